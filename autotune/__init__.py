@@ -1,0 +1,1 @@
+"""Chooses the configuration that a kernel runs with."""

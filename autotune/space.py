@@ -1,0 +1,42 @@
+"""What a kernel tells the tuner: its problem, its search space and its rule."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+
+Config = Mapping[str, int]
+Result = TypeVar("Result")
+
+
+class Problem(NamedTuple):
+    """Everything about a call that the best configuration may depend on."""
+
+    kernel: str  # with the options that change its code, such as "int4.encode.g128"
+    dtype: torch.dtype
+    N: int
+    K: int
+    M: int = 0  # rows of activations; codecs have none
+
+
+@dataclass(frozen=True)
+class Job(Generic[Result]):
+    """One call, ready to run under any configuration of its search space."""
+
+    problem: Problem
+    device: torch.device
+    rule: Config  # what runs when no timing is on record
+    space: Callable[[], Sequence[Config]]
+    run: Callable[[Config], Result]
+    sources: Sequence[Any]  # the jit functions whose text a recorded timing depends on
+
+    def candidates(self) -> list[Config]:
+        """The search space, with the rule's choice first."""
+        return [self.rule, *(config for config in self.space() if config != self.rule)]
+
+
+def combinations(**values: Sequence[int]) -> list[Config]:
+    """Every way to pick one value for each name."""
+    return [dict(zip(values, picked, strict=True)) for picked in product(*values.values())]

@@ -1,0 +1,1 @@
+"""Storage formats: options, tensors, validation and the pure-torch references."""

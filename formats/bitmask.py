@@ -1,0 +1,153 @@
+"""`bitmask`: compressed-tensors' `sparse-bitmask`, for any dtype and any rank from 1.
+
+shape        int64 [rank]
+compressed   the weight's dtype [nonzeros]  in row-major order, bits unchanged
+bitmask      uint8 [..., ceil(K / 8)]       column k is bit k % 8 of byte k // 8
+row_offsets  int64 [...]                    the rows' counts, summed along axis 0 only
+
+From rank 3 on, `row_offsets` are therefore not offsets into `compressed`.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+
+import torch
+
+from weightpress.autotune.space import Config, Job
+from weightpress.errors import InputError
+from weightpress.formats.base import Format, Spec, Tensors
+from weightpress.formats.bits import as_integers, cdiv, pack, popcount, tiles, unpack
+
+# Every other float has a -0.0, which counts as zero.
+_NO_NEGATIVE_ZERO = ("fnuz", "e8m0fnu", "e2m1fn_x2")
+
+
+def magnitude_bits(dtype: torch.dtype) -> int:
+    """The bits of which a nonzero element has at least one, in each integer of `as_integers`."""
+    if dtype.is_complex and dtype.itemsize <= 8:
+        half = 4 * dtype.itemsize
+        return ((1 << (half - 1)) - 1) * (1 + (1 << half))
+    if (dtype.is_floating_point or dtype.is_complex) and not str(dtype).endswith(_NO_NEGATIVE_ZERO):
+        return (1 << (8 * min(dtype.itemsize, 8) - 1)) - 1
+    return -1
+
+
+def _nonzero(tile: torch.Tensor) -> torch.Tensor:
+    kept = (as_integers(tile) & magnitude_bits(tile.dtype)) != 0
+    return kept if kept.ndim == tile.ndim else kept.any(-1)
+
+
+def _tiles(tensor: torch.Tensor, first: int = 0) -> Iterator[tuple[torch.Tensor, slice, slice]]:
+    """Bounded views that cover a tensor in order, each with its rows and columns in the mask."""
+    K = tensor.shape[-1]
+    try:
+        matrix = tensor.view(tensor.shape[:-1].numel(), K)
+    except RuntimeError:  # the leading axes do not merge
+        for i, part in enumerate(tensor):
+            yield from _tiles(part, first + i * part.shape[:-1].numel())
+        return
+    for rows, cols in tiles(matrix):
+        yield matrix[rows, cols], slice(first + rows.start, first + rows.stop), cols
+
+
+def _row_offsets(counts: torch.Tensor) -> torch.Tensor:
+    return counts.cumsum(0) - counts
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Bitmask(Format):
+    name = "bitmask"
+    variable_size = True
+
+    def check(self, weight: Spec) -> None:
+        if not weight.shape:
+            raise InputError(f"{self.name} needs a tensor of rank 1 or more, got {weight}")
+
+    def specs(self, weight: Spec, nonzeros: int | None = None) -> dict[str, Spec]:
+        *leading, K = weight.shape
+        return {
+            "shape": Spec((len(weight.shape),), torch.int64),
+            "compressed": Spec((weight.numel if nonzeros is None else nonzeros,), weight.dtype),
+            "bitmask": Spec((*leading, cdiv(K, 8)), torch.uint8),
+            "row_offsets": Spec(tuple(leading), torch.int64),
+        }
+
+    def measure(self, weight: torch.Tensor) -> dict[str, Spec]:
+        nonzeros = sum(int(_nonzero(tile).count_nonzero()) for tile, _, _ in _tiles(weight))
+        return self.specs(Spec.of(weight), nonzeros)
+
+    def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
+        stored = tensors["compressed"].numel() if "compressed" in tensors else 0
+        self._require_specs(tensors, self.specs(weight, stored), weight)
+        self._require_stored_shape(tensors, "shape", weight)
+        mask, offsets, K = tensors["bitmask"], tensors["row_offsets"], weight.shape[-1]
+        if K % 8 and (mask[..., -1] >> K % 8).any():
+            raise InputError(f"{self.name}: bitmask has bits set beyond the last column, {K - 1}")
+
+        counts = offsets.new_zeros(offsets.numel())
+        for tile, rows, _ in _tiles(mask):
+            counts[rows] += popcount(tile).sum(1)
+        if (marked := int(counts.sum())) != stored:
+            raise InputError(
+                f"{self.name}: bitmask marks {marked} values, but compressed holds {stored}"
+            )
+        if not torch.equal(offsets, _row_offsets(counts.view_as(offsets))):
+            raise InputError(f"{self.name}: row_offsets disagree with the bits set in bitmask")
+        return tensors
+
+    def encode(self, weight: torch.Tensor) -> Tensors:
+        specs = self.specs(Spec.of(weight))
+        counts = weight.new_zeros(specs["row_offsets"].numel, dtype=torch.int64)
+        mask = weight.new_zeros((len(counts), cdiv(weight.shape[-1], 8)), dtype=torch.uint8)
+        for tile, rows, cols in _tiles(weight):
+            kept = _nonzero(tile)
+            mask[rows, cols.start // 8 : cdiv(cols.stop, 8)] = pack(kept.view(torch.uint8), 1)
+            counts[rows] += kept.sum(1)
+
+        values, start = weight.new_empty(int(counts.sum())), 0
+        for tile, _, _ in _tiles(weight):
+            kept = as_integers(tile)[_nonzero(tile)]
+            as_integers(values)[start : start + len(kept)] = kept
+            start += len(kept)
+        return {
+            "shape": torch.tensor(weight.shape, device=weight.device),
+            "compressed": values,
+            "bitmask": mask.view(specs["bitmask"].shape),
+            "row_offsets": _row_offsets(counts.view(specs["row_offsets"].shape)),
+        }
+
+    def decode(self, tensors: Tensors, out: torch.Tensor) -> None:
+        values, start = as_integers(_values(tensors, out.dtype)), 0
+        mask = tensors["bitmask"].view(-1, tensors["bitmask"].shape[-1])
+        for tile, rows, cols in _tiles(out):
+            kept = unpack(mask[rows], 1, cols).bool()
+            stop = start + int(kept.count_nonzero())
+            as_integers(tile).zero_()[kept] = values[start:stop]
+            start = stop
+
+    def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
+        from weightpress.kernels import bitmask
+
+        job = bitmask.encoder(weight, magnitude_bits(weight.dtype))
+
+        def run(config: Config) -> Tensors:
+            tensors = job.run(config)
+            starts = tensors["row_offsets"]
+            counts = starts.flatten().diff(append=starts.new_full((1,), len(tensors["compressed"])))
+            return {**tensors, "row_offsets": _row_offsets(counts.view_as(starts))}
+
+        return job if weight.ndim <= 2 else dataclasses.replace(job, run=run)
+
+    def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
+        from weightpress.kernels import bitmask
+
+        return bitmask.decoder({**tensors, "compressed": _values(tensors, out.dtype)}, out)
+
+    def example(self, weight: Spec, generator: torch.Generator) -> torch.Tensor:
+        dropped = torch.rand(weight.shape, generator=generator, device=generator.device) < 0.5
+        return super().example(weight, generator).masked_fill_(dropped, 0)
+
+
+def _values(tensors: Tensors, dtype: torch.dtype) -> torch.Tensor:
+    """The stored values. Only a dtype other than their own costs a copy."""
+    return tensors["compressed"].to(dtype)

@@ -1,0 +1,77 @@
+"""Torch helpers that the references share."""
+
+from collections.abc import Iterator
+
+import torch
+
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+# Elements in one of a reference's temporaries: small enough for a CPU's cache, large enough to
+# hide a GPU's launches.
+TILE = {"cpu": 1 << 19, "other": 1 << 25}
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def tiles(matrix: torch.Tensor) -> Iterator[tuple[slice, slice]]:
+    """Row and column slices that cover a matrix in row-major order, each tile of bounded size.
+
+    Columns are cut at multiples of 32, so a tile starts on a word of every bit stream.
+    """
+    N, K = matrix.shape
+    # A compiler fuses the temporaries away, and would only unroll the loop.
+    limit = 1 << 62 if torch.compiler.is_compiling() else TILE["cpu" if matrix.is_cpu else "other"]
+    height = max(limit // max(K, 1), 1)
+    for n in range(0, N, height):
+        for k in range(0, K, limit):
+            yield slice(n, min(n + height, N)), slice(k, min(k + limit, K))
+
+
+def pack(fields: torch.Tensor, bits: int) -> torch.Tensor:
+    """Pack rows of uint8 fields of 1, 2, 4 or 8 bits into bytes, lowest first, padding with 0."""
+    per_byte = 8 // bits
+    if fields.shape[1] % per_byte:
+        fields = torch.nn.functional.pad(fields, (0, -fields.shape[1] % per_byte))
+    packed = fields[:, ::per_byte]
+    for i in range(1, per_byte):
+        packed = packed | (fields[:, i::per_byte] << (i * bits))
+    return packed
+
+
+def unpack(packed: torch.Tensor, bits: int, columns: slice) -> torch.Tensor:
+    """These fields of each row of bytes, as uint8. The first must start a byte."""
+    per_byte = 8 // bits
+    packed = packed[:, columns.start // per_byte : cdiv(columns.stop, per_byte)]
+    fields = [(packed >> (i * bits)) & ((1 << bits) - 1) for i in range(per_byte)]
+    return torch.stack(fields, 2).flatten(1)[:, : columns.stop - columns.start]
+
+
+def popcount(x: torch.Tensor) -> torch.Tensor:
+    """The set bits of each uint8."""
+    x = x - ((x >> 1) & 0x55)
+    x = (x & 0x33) + ((x >> 2) & 0x33)
+    return (x + (x >> 4)) & 0x0F
+
+
+def round_once(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Round fp32 to `dtype`. Devices disagree on the bits of a NaN, so all but the sign are set."""
+    rounded = values.to(dtype).view(INTEGERS[dtype.itemsize])
+    return rounded.masked_fill(values.isnan(), torch.iinfo(rounded.dtype).max).view(dtype)
+
+
+def as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory as integers, with a last axis of 2 added for 16-byte elements."""
+    if tensor.element_size() == 16:
+        tensor = torch.view_as_real(tensor)
+    return tensor.view(INTEGERS[tensor.element_size()])
+
+
+def same_tensors(a: dict[str, torch.Tensor], b: dict[str, torch.Tensor]) -> bool:
+    return a.keys() == b.keys() and all(same_bits(a[name], b[name]) for name in a)
+
+
+def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two tensors agree in dtype, shape and every bit, so that NaN and -0.0 count."""
+    return a.dtype == b.dtype and torch.equal(as_integers(a), as_integers(b).to(a.device))

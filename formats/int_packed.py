@@ -1,0 +1,141 @@
+"""`int4` and `int8`: compressed-tensors' `pack-quantized`.
+
+weight_packed      int32 [N, ceil(K * bits / 32)]       code + 2**(bits - 1), lowest bits first
+weight_scale       the weight's dtype [N, groups]
+weight_shape       int64 [2]
+weight_zero_point  int32 [ceil(N * bits / 32), groups]  if asymmetric; packed likewise, down N
+weight_g_idx       int32 [K]                            older files only: each column's group
+"""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from weightpress.errors import InputError
+from weightpress.formats.base import Spec, Tensors
+from weightpress.formats.bits import cdiv, pack, unpack
+from weightpress.formats.scaled import ScaledFormat, Sharing, nearest_code
+
+if TYPE_CHECKING:
+    from weightpress.kernels.codec import Codec
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedInt(ScaledFormat):
+    group_size: int | None = 128
+    symmetric: bool = True
+
+    ct_format = "pack-quantized"
+    variants = (
+        {},
+        {"group_size": 32},
+        {"symmetric": False},
+        {"group_size": None},
+        {"group_size": None, "symmetric": False},
+    )
+
+    def __post_init__(self) -> None:
+        size = self.group_size
+        if size is not None and (type(size) is not int or size < 1):
+            raise InputError(
+                f"{self.name}: option group_size must be a positive integer, or None for one "
+                f"scale per row, got {size!r}"
+            )
+        self._require_choice("symmetric", (True, False))
+
+    @property
+    def sharing(self) -> Sharing:
+        return Sharing(1, self.group_size)
+
+    def specs(self, weight: Spec) -> dict[str, Spec]:
+        N, K = weight.shape
+        groups = self.sharing.scale_shape(weight.shape)[1]
+        specs = {
+            "weight_packed": Spec((N, cdiv(K * self.bits, 32)), torch.int32),
+            "weight_scale": Spec((N, groups), weight.dtype),
+            "weight_shape": Spec((2,), torch.int64),
+        }
+        if not self.symmetric:
+            specs["weight_zero_point"] = Spec((cdiv(N * self.bits, 32), groups), torch.int32)
+        return specs
+
+    def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
+        specs = self._stored_specs(tensors, weight)
+        zero, shuffle = tensors.get("weight_zero_point"), tensors.get("weight_g_idx")
+        plain_zero = zero is not None and zero.dtype == torch.int8 and not self.symmetric
+        if plain_zero:  # as compressed-tensors wrote them up to 0.9.3
+            specs["weight_zero_point"] = Spec(specs["weight_scale"].shape, torch.int8)
+        if shuffle is not None:
+            specs["weight_g_idx"] = Spec(weight.shape[1:], torch.int32)
+        self._require_specs(tensors, specs, weight)
+        self._require_stored_shape(tensors, "weight_shape", weight)
+
+        tensors = dict(tensors)
+        if zero is not None and plain_zero:
+            self._require_range("weight_zero_point", zero, -self._offset, self._offset)
+            shape, dtype = self.specs(weight)["weight_zero_point"]
+            tensors["weight_zero_point"] = zero.new_zeros(shape, dtype=dtype)
+            self._store_zeros(tensors, zero)
+        if shuffle is not None and (shuffle == -1).any():  # the mark of "not reordered"
+            del tensors["weight_g_idx"]
+        elif shuffle is not None:
+            self._require_range("weight_g_idx", shuffle, 0, specs["weight_scale"].shape[1])
+        return tensors
+
+    def _require_range(self, name: str, tensor: torch.Tensor, start: int, stop: int) -> None:
+        if tensor.numel() and not start <= int(tensor.min()) <= int(tensor.max()) < stop:
+            raise InputError(
+                f"{self}: {name} must lie in {start}..{stop - 1}, "
+                f"got {int(tensor.min())}..{int(tensor.max())}"
+            )
+
+    def encode(self, weight: torch.Tensor) -> Tensors:
+        shape = torch.tensor(weight.shape, device=weight.device)
+        return {**super().encode(weight), "weight_shape": shape}
+
+    @property
+    def _offset(self) -> int:
+        return 1 << (self.bits - 1)
+
+    def _pack(self, codes: torch.Tensor, words: torch.Tensor) -> None:
+        """Write int8 codes to the start of each row of words."""
+        packed = pack(codes.view(torch.uint8) + self._offset, self.bits)
+        words.view(torch.uint8)[:, : packed.shape[1]] = packed
+
+    def _unpack(self, words: torch.Tensor, cols: slice) -> torch.Tensor:
+        return unpack(words.view(torch.uint8), self.bits, cols).float() - self._offset
+
+    def _store_codes(
+        self, tensors: Tensors, rows: slice, cols: slice, scaled: torch.Tensor
+    ) -> None:
+        words = tensors["weight_packed"][rows, cols.start * self.bits // 32 :]
+        self._pack(nearest_code(scaled, self.bits), words)
+
+    def _load_codes(self, tensors: Tensors, rows: slice, cols: slice) -> torch.Tensor:
+        return self._unpack(tensors["weight_packed"][rows], cols)
+
+    def _store_zeros(self, tensors: Tensors, zero: torch.Tensor) -> None:
+        if zero.numel():
+            words = zero.new_zeros(tensors["weight_zero_point"].T.shape, dtype=torch.int32)
+            self._pack(zero.T, words)
+            tensors["weight_zero_point"].copy_(words.T)
+
+    def _load_zeros(self, tensors: Tensors) -> torch.Tensor:
+        words = tensors["weight_zero_point"].T.clone(memory_format=torch.contiguous_format)
+        return self._unpack(words, slice(0, len(tensors["weight_scale"]))).T
+
+    def _codec(self) -> "Codec":
+        from weightpress.kernels.int_packed import CODECS
+
+        return CODECS[self.bits]
+
+
+class Int4(PackedInt):
+    name = "int4"
+    bits = 4
+
+
+class Int8(PackedInt):
+    name = "int8"
+    bits = 8

@@ -1,0 +1,37 @@
+"""Every format, by name. Tests, benchmarks and the command line find them here."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from weightpress.errors import InputError
+from weightpress.formats.base import Format
+from weightpress.formats.bitmask import Bitmask
+from weightpress.formats.fp8 import Fp8
+from weightpress.formats.int8_plain import Int8Plain
+from weightpress.formats.int_packed import Int4, Int8
+
+_CLASSES: list[type[Format]] = [Bitmask, Int4, Int8, Int8Plain, Fp8]
+FORMATS = {cls.name: cls for cls in _CLASSES}
+
+
+def list_formats() -> list[str]:
+    """The names that `encode`, `from_tensors` and `compress` accept."""
+    return list(FORMATS)
+
+
+def make_format(name: str, options: Mapping[str, Any]) -> Format:
+    """The format of this name with these options, the rest at their defaults."""
+    if not isinstance(name, str) or name not in FORMATS:
+        raise InputError(f"unknown format {name!r}; choose from {', '.join(FORMATS)}")
+    known = [field.name for field in dataclasses.fields(FORMATS[name])]
+    for option in options:
+        if option not in known:
+            offer = f"its options are {', '.join(known)}" if known else "it has none"
+            raise InputError(f"unknown option {option!r} for {name}; {offer}")
+    return FORMATS[name](**options)
+
+
+def all_variants() -> list[Format]:
+    """Each format under each of the option sets that reach its kernels."""
+    return [cls(**options) for cls in FORMATS.values() for options in cls.variants]

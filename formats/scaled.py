@@ -1,0 +1,223 @@
+"""What compressed-tensors' scaled formats share: scales, zero points, and the reference's loops.
+
+Arithmetic runs in the weight's dtype, as in compressed-tensors' eager encoder: torch computes each
+step in fp32 and rounds it, and every one of those roundings changes bytes. Divisors are tensors,
+because on a GPU torch turns division by a Python number into a multiplication.
+"""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+import torch
+
+from weightpress.autotune.space import Job
+from weightpress.errors import InputError
+from weightpress.formats.base import Format, Shape, Spec, Tensors, dtype_name
+from weightpress.formats.bits import cdiv, round_once, tiles
+
+if TYPE_CHECKING:
+    from weightpress.kernels.codec import Codec, Scheme
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class Sharing(NamedTuple):
+    """How many rows and columns share one scale. None means all of them."""
+
+    rows: int | None
+    columns: int | None
+
+    def scale_shape(self, weight: Shape) -> Shape:
+        if self.rows is None:
+            return (1,)
+        return cdiv(weight[0], self.rows), cdiv(weight[1], self.columns) if self.columns else 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScaledFormat(Format):
+    """A format that stores a small code for each weight, and decodes `(code - zero) * scale`."""
+
+    bits: ClassVar[int]
+    # What compressed-tensors' config calls the format, and the type of its codes.
+    ct_format: ClassVar[str]
+    ct_type: ClassVar[str] = "int"
+
+    @property
+    @abstractmethod
+    def sharing(self) -> Sharing: ...
+
+    @property
+    def has_zero_point(self) -> bool:
+        return not self.options.get("symmetric", True)
+
+    @abstractmethod
+    def _codec(self) -> "Codec": ...
+
+    @abstractmethod
+    def _store_codes(
+        self, tensors: Tensors, rows: slice, cols: slice, scaled: torch.Tensor
+    ) -> None:
+        """Round a tile of `weight / scale + zero` and store it."""
+
+    @abstractmethod
+    def _load_codes(self, tensors: Tensors, rows: slice, cols: slice) -> torch.Tensor:
+        """A tile of codes, as fp32."""
+
+    def _store_zeros(self, tensors: Tensors, zero: torch.Tensor) -> None:
+        tensors["weight_zero_point"].copy_(zero.view_as(tensors["weight_zero_point"]))
+
+    def _load_zeros(self, tensors: Tensors) -> torch.Tensor:
+        return tensors["weight_zero_point"]
+
+    @property
+    def _span(self) -> float:
+        """A symmetric scale is the largest magnitude over this."""
+        return ((1 << self.bits) - 1) / 2
+
+    def check(self, weight: Spec) -> None:
+        if len(weight.shape) != 2 or weight.dtype not in FLOATS:
+            raise InputError(
+                f"{self.name} needs a 2-D weight [N, K] in bfloat16, float16 or float32, "
+                f"got {weight}"
+            )
+
+    def check_output(self, dtype: torch.dtype) -> None:
+        if dtype not in FLOATS:
+            raise InputError(
+                f"{self.name} decodes to bfloat16, float16 or float32, not {dtype_name(dtype)}"
+            )
+
+    def check_finite(self, weight: torch.Tensor, tensors: Tensors) -> None:
+        # A NaN or an infinity always reaches its scale, so the weight need not be read again.
+        scale = tensors["weight_scale"]
+        if not scale.numel() or scale.max().item() < float("inf"):
+            return
+        for rows, cols in tiles(weight):
+            for n, k in (~weight[rows, cols].isfinite()).nonzero()[:1].tolist():
+                value, at = weight[rows, cols][n, k].item(), [rows.start + n, cols.start + k]
+                found = "NaN" if value != value else f"infinity ({value})"
+                raise InputError(f"{self.name} needs finite weights, got {found} at {at}")
+        raise InputError(
+            f"{self}: the weights of one group span more than {dtype_name(weight.dtype)} can hold, "
+            "so its scale would not be finite. Use symmetric=True or a wider dtype"
+        )
+
+    def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
+        self._require_specs(tensors, self._stored_specs(tensors, weight), weight)
+        return tensors
+
+    def _stored_specs(self, tensors: Tensors, weight: Spec) -> dict[str, Spec]:
+        """`specs`, allowing for scales in another float dtype than the weight's."""
+        scale = tensors.get("weight_scale")
+        if scale is not None and scale.dtype in FLOATS:
+            weight = weight._replace(dtype=scale.dtype)
+        return self.specs(weight)
+
+    def encode(self, weight: torch.Tensor) -> Tensors:
+        tensors = {
+            name: weight.new_zeros(spec.shape, dtype=spec.dtype)
+            for name, spec in self.specs(Spec.of(weight)).items()
+        }
+        scale, zero = self._calibrate(*self._extremes(weight))
+        tensors["weight_scale"].copy_(scale.view_as(tensors["weight_scale"]))
+        if zero is not None:
+            self._store_zeros(tensors, zero.to(torch.int8))
+        for rows, cols in tiles(weight):
+            scaled = weight[rows, cols] / self._spread(scale, rows, cols)
+            if zero is not None:
+                scaled += self._spread(zero, rows, cols)
+            self._store_codes(tensors, rows, cols, scaled)
+        return tensors
+
+    def decode(self, tensors: Tensors, out: torch.Tensor) -> None:
+        scale, shuffle = _table(tensors["weight_scale"]), tensors.get("weight_g_idx")
+        zero = _table(self._load_zeros(tensors)) if self.has_zero_point else None
+        for rows, cols in tiles(out):
+            values = self._load_codes(tensors, rows, cols)
+            if zero is not None:
+                values -= self._spread(zero, rows, cols, shuffle)
+            values *= self._spread(scale, rows, cols, shuffle)
+            out[rows, cols] = round_once(values, out.dtype)
+
+    def _extremes(self, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """`min(0, min w)` and `max(0, max w)` of the weights under each scale, in 2-D."""
+        height, width = self.sharing
+        if not weight.numel():
+            zeros = _table(weight.new_zeros(self.sharing.scale_shape(weight.shape)))
+            return zeros, zeros
+
+        def fold(values: torch.Tensor, size: int | None, reduce: str) -> torch.Tensor:
+            """Reduce each run of `size` columns. A reduction over a view copies nothing."""
+            size = min(size or values.shape[1], values.shape[1])
+            whole = values.shape[1] // size * size
+            runs = [values[:, :whole].view(len(values), -1, size), values[:, None, whole:]]
+            return torch.cat([getattr(run, reduce)(2) for run in runs if run.numel()], 1)
+
+        lo, hi = (fold(fold(weight, width, op).T, height, op).T for op in ("amin", "amax"))
+        return lo.clamp(max=0), hi.clamp(min=0)
+
+    def _calibrate(
+        self, lo: torch.Tensor, hi: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        zero = None
+        if self.has_zero_point:
+            half = 1 << (self.bits - 1)
+            scale = (hi - lo) / hi.new_full((1,), 2 * half - 1)
+            zero = (-half - lo / scale).clamp(-half, half - 1).round().nan_to_num(0)
+        else:
+            scale = torch.maximum(-lo, hi) / hi.new_full((1,), self._span)
+        return scale.masked_fill(scale == 0, torch.finfo(scale.dtype).eps), zero
+
+    def _spread(
+        self, table: torch.Tensor, rows: slice, cols: slice, shuffle: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Each weight's entry of a table of scales or zero points, broadcastable to its tile."""
+        height, width = self.sharing
+        if height is not None:
+            table = table[torch.arange(rows.start, rows.stop, device=table.device) // height]
+        if shuffle is not None:
+            return table[:, shuffle[cols]]
+        if width is None or table.shape[1] == 1:
+            return table
+        table = table[:, cols.start // width : cdiv(cols.stop, width)].repeat_interleave(width, 1)
+        return table[:, cols.start % width :][:, : cols.stop - cols.start]
+
+    def _scheme(self) -> "Scheme":
+        from weightpress.kernels.codec import Scheme
+
+        return Scheme(self.name, self._codec(), *self.sharing, not self.has_zero_point)
+
+    def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
+        from weightpress.kernels import scaled
+
+        specs = self.specs(Spec.of(weight))
+
+        def allocate() -> Tensors:
+            # Packed zero points are ORed into place.
+            return {
+                name: (
+                    weight.new_zeros(shape, dtype=dtype)
+                    if (name, dtype) == ("weight_zero_point", torch.int32)
+                    else weight.new_empty(shape, dtype=dtype)
+                )
+                for name, (shape, dtype) in specs.items()
+            }
+
+        return scaled.encoder(self._scheme(), weight, allocate)
+
+    def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
+        from weightpress.kernels import scaled
+
+        return scaled.decoder(self._scheme(), tensors, out)
+
+
+def _table(entries: torch.Tensor) -> torch.Tensor:
+    """Scales or zero points in 2-D, also when there is one for the whole tensor."""
+    return entries if entries.ndim == 2 else entries[None]
+
+
+def nearest_code(scaled: torch.Tensor, bits: int) -> torch.Tensor:
+    """The nearest signed integer of this many bits, ties to even, as int8."""
+    half = 1 << (bits - 1)
+    return scaled.clamp(-half, half - 1).round().to(torch.int8)

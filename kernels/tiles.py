@@ -1,0 +1,107 @@
+"""Addressing shared by the kernels.
+
+A *piece* is a stretch of one row: a group, or an *octet* of eight weights. Kernels number the
+pieces of a matrix in row-major order and give each program a run of consecutive ones, so no lane
+idles whatever K is, and a flat grid serves every shape.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from weightpress.autotune.space import Config, combinations
+
+
+class Matrix(NamedTuple):
+    """A strided [N, K] tensor as one kernel argument."""
+
+    ptr: Any
+    K: Any  # None if no piece reaches past the end of its row
+    stride_n: Any
+    stride_k: Any
+
+    def flat(self) -> "Matrix":
+        """Contiguous rows of whole pieces as a single row, which needs no division to address."""
+        return Matrix(self.ptr, None, None, 1)
+
+
+def as_matrix(tensor: torch.Tensor) -> Matrix:
+    return Matrix(tensor, tensor.shape[1], *tensor.stride())
+
+
+def octet_space() -> list[Config]:
+    """The search space of a kernel whose programs each take a run of OCTETS octets."""
+    return [
+        config
+        for config in combinations(OCTETS=(128, 256, 512, 1024, 2048), num_warps=(2, 4, 8))
+        if 1 <= config["OCTETS"] // (32 * config["num_warps"]) <= 8
+    ]
+
+
+@triton.jit
+def run_of(program: tl.tensor, COUNT: tl.constexpr, INDEX: tl.constexpr) -> tl.tensor:
+    """The numbers of a program's COUNT pieces.
+
+    The hints hide that they are consecutive. Otherwise a thread would load the codes or scales of
+    several adjacent pieces at once, and hand them to their owners through shared memory.
+    """
+    piece = program.to(INDEX) * COUNT + tl.arange(0, COUNT)
+    return tl.multiple_of(tl.max_contiguous(piece, 1), 1)
+
+
+@triton.jit
+def backwards() -> tl.tensor:
+    """This program's number from the end. A second pass starts with what the first left in L2."""
+    return tl.num_programs(0) - 1 - tl.program_id(0)
+
+
+@triton.jit
+def locate(piece: tl.tensor, per_row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each piece's row, and its number within that row."""
+    # Unsigned division takes half the instructions.
+    UNSIGNED: tl.constexpr = tl.uint32 if piece.dtype == tl.int32 else tl.uint64
+    row = (piece.to(UNSIGNED) // tl.cast(per_row, UNSIGNED)).to(piece.dtype)
+    return row, piece - row * per_row
+
+
+@triton.jit
+def columns(start: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """[pieces, WIDTH]: the columns of pieces that begin at `start`."""
+    return start[:, None] + tl.arange(0, WIDTH)[None, :]
+
+
+@triton.jit
+def repeat(x: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
+    """Each element of a vector, TIMES in a row."""
+    return tl.reshape(tl.broadcast_to(x[:, None], x.shape[0], TIMES), x.shape[0] * TIMES)
+
+
+@triton.jit
+def entry(matrix: Matrix, row: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """Pointers to `matrix[row, k]`."""
+    offset = k * matrix.stride_k
+    if matrix.stride_n is not None:
+        offset += row * matrix.stride_n
+    return matrix.ptr + offset
+
+
+@triton.jit
+def tile(
+    matrix: Matrix, row: tl.tensor, start: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """[pieces, WIDTH]: pointers to `matrix[row[i], start[i] + j]`, and which of them exist."""
+    k = columns(start, WIDTH)
+    mask = tl.broadcast_to(inside[:, None], k.shape)
+    if matrix.K is not None:
+        mask &= k < matrix.K
+    return entry(matrix, row[:, None], k), mask
+
+
+@triton.jit
+def store_shape(shape_ptr: tl.tensor, shape: tl.tuple) -> None:
+    """Write a shape, if there is a tensor for it. A copy from the host would stall the stream."""
+    if shape_ptr is not None:
+        for axis in tl.static_range(len(shape)):
+            tl.store(shape_ptr + axis, shape[axis], tl.program_id(0) == 0)

@@ -1,0 +1,43 @@
+"""Which backend and device a call uses."""
+
+import importlib.util
+from typing import Literal
+
+import torch
+
+from weightpress.errors import BackendError, InputError
+
+Backend = Literal["auto", "triton", "torch"]
+
+
+def resolve_backend(backend: str, device: torch.device) -> Backend:
+    """`triton` or `torch`. Raises if Triton is to run and cannot: it never falls back."""
+    if backend not in ("auto", "triton", "torch"):
+        raise InputError(f"backend must be 'auto', 'triton' or 'torch', got {backend!r}")
+    if backend == "torch" or (backend == "auto" and device.type != "cuda"):
+        return "torch"
+    if importlib.util.find_spec("triton") is None:
+        raise BackendError(
+            "backend 'triton' needs the triton package, which is not installed; use backend 'torch'"
+        )
+    from weightpress.kernels.launch import require_driver
+
+    require_driver(device)
+    return "triton"
+
+
+def resolve_device(device: torch.device | str | None) -> torch.device:
+    """The device asked for, if it works; by default a GPU if there is one."""
+    if device is None or device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        chosen = torch.device(device)
+    except (RuntimeError, TypeError):
+        raise InputError(f"unknown device {device!r}; try cpu, cuda or cuda:1") from None
+    try:
+        probe = torch.zeros(1, device=chosen)
+        probe.item()
+    except Exception as error:  # torch raises AssertionError, ImportError and others here
+        reason = str(error).strip().partition("\n")[0]
+        raise BackendError(f"device {chosen} is not available: {reason}") from None
+    return probe.device

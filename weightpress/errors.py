@@ -1,0 +1,13 @@
+"""The exceptions that weightpress raises on purpose."""
+
+
+class WeightpressError(Exception):
+    """The base of every error that weightpress raises on purpose."""
+
+
+class InputError(WeightpressError, ValueError):
+    """An argument, a tensor or a file is not what was needed."""
+
+
+class BackendError(WeightpressError, RuntimeError):
+    """The chosen backend or device cannot run here."""

@@ -1,0 +1,141 @@
+"""`encode` and `decode`: check the arguments, then run the reference or a tuned kernel."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from weightpress.autotune.lookup import choose
+from weightpress.autotune.search import Checker
+from weightpress.autotune.space import Config, Job, Result
+from weightpress.backends import Backend, resolve_backend
+from weightpress.errors import InputError
+from weightpress.formats.base import Format, Spec, Tensors
+from weightpress.formats.bits import as_integers, same_bits, same_tensors
+from weightpress.formats.registry import make_format
+from weightpress.packed import Packed, require_dtype, require_tensor
+
+
+def encode(
+    weight: torch.Tensor,
+    format: str,
+    *,
+    backend: Backend = "auto",
+    check_finite: bool = True,
+    **options: Any,
+) -> Packed:
+    """Encode a weight [N, K] in a format of `list_formats()`.
+
+    Quantizers refuse NaN and infinity, which takes one read from the device. With
+    `check_finite=False` they do not look, and what they store for such weights is unspecified.
+    """
+    return encode_as(make_format(format, options), weight, backend, check_finite)
+
+
+def encode_as(
+    format: Format, weight: torch.Tensor, backend: str, check_finite: bool = True
+) -> Packed:
+    """`encode` for a format that is already made."""
+    weight = require_tensor(weight, "weight")
+    spec = Spec.of(weight)
+    format.check(spec)
+    if resolve_backend(backend, weight.device) == "triton" and weight.numel():
+        tensors = _run(*encode_job(format, weight))
+    else:
+        tensors = format.encode(weight)
+    if check_finite:
+        format.check_finite(weight, tensors)
+    return Packed(format, tensors, spec)
+
+
+def decode(
+    packed: Packed,
+    *,
+    dtype: torch.dtype | None = None,
+    out: torch.Tensor | None = None,
+    backend: Backend = "auto",
+) -> torch.Tensor:
+    """The dense weight, in `out` if given. `dtype` defaults to out's, else to the encoded one."""
+    if not isinstance(packed, Packed):
+        raise InputError(f"decode needs a Packed, got {type(packed).__name__}")
+    format, tensors = packed._format, packed._tensors
+    backend = resolve_backend(backend, packed.device)
+    if dtype is None:
+        dtype = packed.dtype if out is None else require_tensor(out, "out").dtype
+    format.check_output(require_dtype(dtype))
+    if out is None:
+        target = out = torch.empty(packed.shape, dtype=dtype, device=packed.device)
+    else:
+        target = _require_output(out, Spec(tuple(packed.shape), dtype), packed.device)
+
+    if target.numel() and backend == "triton":
+        _run(*decode_job(format, tensors, target))
+    elif target.numel():
+        format.decode(tensors, target)
+    return out
+
+
+def encode_job(format: Format, weight: torch.Tensor) -> tuple[Job[Tensors], Checker]:
+    """The kernels' job, and the function that compares one of its runs with the reference."""
+    job = format.encoder(weight)
+
+    def reference() -> Tensors:
+        tensors = format.encode(weight)
+        format.check_finite(weight, tensors)
+        return tensors
+
+    return job, _checker(job.run, reference, same_tensors)
+
+
+def decode_job(
+    format: Format, tensors: Tensors, out: torch.Tensor
+) -> tuple[Job[torch.Tensor], Checker]:
+    """As `encode_job`."""
+    job = format.decoder(tensors, out)
+
+    def reference() -> torch.Tensor:
+        expected = torch.empty_like(out)
+        format.decode(tensors, expected)
+        return expected
+
+    def run(config: Config) -> torch.Tensor:
+        as_integers(out).fill_(0x5A)  # or the last candidate's output would pass for this one's
+        return job.run(config)
+
+    return job, _checker(run, reference, same_bits)
+
+
+def _checker(
+    run: Callable[[Config], Result],
+    reference: Callable[[], Result],
+    same: Callable[[Result, Result], bool],
+) -> Checker:
+    expected: list[Result] = []
+
+    def check(config: Config) -> bool:
+        if not expected:
+            expected.append(reference())
+        return same(run(config), expected[0])
+
+    return check
+
+
+def _run(job: Job[Result], check: Checker) -> Result:
+    # Triton launches on the current device, not on the tensors'.
+    with torch.cuda.device(job.device) if job.device.type == "cuda" else nullcontext():
+        return job.run(choose(job, check))
+
+
+def _require_output(out: torch.Tensor, spec: Spec, device: torch.device) -> torch.Tensor:
+    target = require_tensor(out, "out")
+    if Spec.of(target) != spec or target.device != device:
+        raise InputError(f"out must be {spec} on {device}, got {Spec.of(out)} on {out.device}")
+    if out.is_conj() or out.is_neg():
+        raise InputError("out must own its values, got a conjugated or negated view")
+    reach = 0
+    for stride, size in sorted(zip(target.stride(), target.shape, strict=True)):
+        if size > 1 and stride <= reach and target.numel():
+            raise InputError(f"out must not overlap itself, got strides {list(target.stride())}")
+        reach += stride * (size - 1)
+    return target

@@ -1,0 +1,1 @@
+"""Compresses, restores, lists and verifies Hugging Face checkpoints."""

@@ -1,0 +1,77 @@
+"""`compress`: a dense checkpoint in, a compressed one out."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from weightpress.backends import Backend, resolve_backend, resolve_device
+from weightpress.checkpoint.output import require_free, write_checkpoint
+from weightpress.checkpoint.plan import make_plan, make_request
+from weightpress.checkpoint.reader import open_dense
+from weightpress.checkpoint.report import Progress, Report, describe, relative_error, tracked
+from weightpress.checkpoint.source import Location
+from weightpress.checkpoint.tensorfile import Slot
+from weightpress.checkpoint.weights import Weight, naming
+from weightpress.errors import InputError
+from weightpress.ops import decode, encode_as
+
+
+def compress(
+    src: Location,
+    out: Location,
+    format: str,
+    *,
+    activations: str | None = None,
+    ignore: str | Sequence[str] = (),
+    dry_run: bool = False,
+    backend: Backend = "auto",
+    device: torch.device | str | None = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Report:
+    """Write the model `src` to the new or empty folder `out`, its linear layers in `format`."""
+    request = make_request(format, options, activations, ignore)
+    folder = require_free(out)
+    device = resolve_device(device)
+    backend = resolve_backend(backend, device)
+    source = open_dense(src, headers_only=dry_run)
+    plan = make_plan(source, request, measure=not dry_run)
+    for warning in plan.warnings:
+        warnings.warn(warning, stacklevel=2)
+    remarks = tuple(plan.notes), tuple(plan.warnings)
+    if dry_run:
+        return Report(tuple(map(describe, plan.weights)), None, None, *remarks)
+
+    rows = []
+    with write_checkpoint(folder, source, plan.config, [w.stored for w in plan.weights]) as slots:
+        for weight in tracked(plan.weights, progress):
+            with naming(f"tensor {weight.name}"):
+                error = _store(weight, source.slots[weight.name].read(), slots, backend, device)
+            rows.append(describe(weight, error))
+    return Report(tuple(rows), backend, str(device), *remarks)
+
+
+def _store(
+    weight: Weight,
+    dense: torch.Tensor,
+    slots: dict[str, Slot],
+    backend: Backend,
+    device: torch.device,
+) -> float:
+    """Write one weight, and return its error."""
+    if weight.format is None:
+        slots[weight.name].write(dense)
+        return 0.0
+    matrix = weight.orient(dense.to(device))
+    packed = encode_as(weight.format, matrix, backend)
+    for part, tensor in packed.tensors.items():
+        slots[weight.keys[part]].write(tensor)
+    error = relative_error(decode(packed, backend=backend), matrix)
+    if error == float("inf"):
+        raise InputError(
+            f"its largest weights lie so near the limit of their dtype that {weight.format.name} "
+            "would decode them as infinity; ignore this tensor, or use a wider dtype"
+        )
+    return error

@@ -1,0 +1,199 @@
+"""compressed-tensors checkpoints: their `quantization_config` and their tensor names."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from weightpress._version import __version__
+from weightpress.checkpoint.source import Json, Source
+from weightpress.checkpoint.weights import Weight, key_of, naming
+from weightpress.errors import InputError
+from weightpress.formats.base import Format, Spec
+from weightpress.formats.registry import FORMATS
+from weightpress.formats.scaled import FLOATS, ScaledFormat
+
+METHOD = "compressed-tensors"
+PRODUCER = "weightpress"
+
+_PARTS = (
+    "weight",
+    "weight_packed",
+    "weight_scale",
+    "weight_shape",
+    "weight_zero_point",
+    "weight_g_idx",
+)
+# Calibration results for static activations, which a dense model has no use for.
+_ACTIVATION_PARTS = ("input_scale", "input_zero_point", "output_scale", "output_zero_point")
+_UNSUPPORTED = {"transform_config": "rotations", "kv_cache_scheme": "a quantized KV cache"}
+
+
+def place(name: str, spec: Spec, format: Format, parts: dict[str, Spec]) -> Weight:
+    """The weight `name`, whose format gives these tensors."""
+    keys = {part: name.removesuffix("weight") + part for part in parts}
+    return Weight(name, spec, format, False, keys, {keys[part]: parts[part] for part in parts})
+
+
+def write_config(format: ScaledFormat, ignore: Sequence[str], activations: bool) -> Json:
+    weights = {**_describe(format), "dynamic": False}
+    inputs = None
+    if activations:
+        inputs = {"num_bits": 8, "type": format.ct_type, "symmetric": True, "strategy": "token"}
+        if weights["strategy"] == "block":
+            inputs |= {"strategy": "group", "group_size": format.sharing.columns}
+        inputs["dynamic"] = True
+    group = {
+        "targets": ["Linear"],
+        "format": format.ct_format,
+        "weights": weights,
+        "input_activations": inputs,
+        "output_activations": None,
+    }
+    return {
+        "quant_method": METHOD,
+        "format": format.ct_format,
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": group},
+        "ignore": list(ignore),
+        "producer": {"name": PRODUCER, "version": __version__},
+    }
+
+
+def read(source: Source, config: Json) -> list[Weight]:
+    """The quantized weights. The tensors that are present decide which those are."""
+    for key, meaning in _UNSUPPORTED.items():
+        if config.get(key):
+            raise InputError(f"{key} asks for {meaning}, which weightpress does not implement")
+    sparsity = config.get("sparsity_config") or {}
+    if (stored := _object(sparsity, "sparsity_config").get("format", "dense")) != "dense":
+        raise InputError(f"weightpress cannot read the sparsity format {stored}")
+    named = _object(config.get("config_groups") or {}, "config_groups")
+    groups = [group for name, group in named.items() if _object(group, name).get("weights")]
+
+    weights = []
+    for name in source.specs:
+        module, _, last = name.rpartition(".")
+        parts = {p: spec for p in _PARTS if (spec := source.specs.get(key_of(module, p)))}
+        if last != next(iter(parts), None) or _is_dense(parts):
+            continue
+        with naming(f"module {module}"):
+            group = _group_of(module, groups)
+            format = _format_of(group.get("format") or config.get("format"), group["weights"])
+            weight = place(key_of(module, "weight"), _spec_of(format, parts), format, parts)
+        extras = [
+            key for part in _ACTIVATION_PARTS if (key := key_of(module, part)) in source.specs
+        ]
+        weight.stored.update({key: source.specs[key] for key in extras})
+        weights.append(weight)
+    return weights
+
+
+def _is_dense(parts: dict[str, Spec]) -> bool:
+    return list(parts) == ["weight"] and parts["weight"].dtype.itemsize > 1
+
+
+def _describe(format: ScaledFormat) -> Json:
+    """The fields of a `weights` object that decide the stored bytes."""
+    rows, columns = format.sharing
+    sharing: Json = {"strategy": "channel" if rows else "tensor"}
+    if columns and rows == 1:
+        sharing = {"strategy": "group", "group_size": columns}
+    elif columns:
+        sharing = {"strategy": "block", "block_structure": [rows, columns]}
+    symmetric = not format.has_zero_point
+    return {"num_bits": format.bits, "type": format.ct_type, "symmetric": symmetric, **sharing}
+
+
+def _format_of(stored: Any, weights: Any) -> ScaledFormat:
+    """The registered format whose description is this `weights` object."""
+    given = {key: value for key, value in _object(weights, "weights").items() if value is not None}
+    size = given.get("group_size")
+    strategy = given.get(
+        "strategy", "tensor" if size is None else "channel" if size == -1 else "group"
+    )
+    wanted = {
+        "num_bits": given.get("num_bits", 8),
+        "type": given.get("type", "int"),
+        "symmetric": given.get("symmetric", True),
+        "strategy": strategy,
+    }
+    if strategy == "group":
+        wanted["group_size"] = size
+    if strategy == "block":
+        block = given.get("block_structure")
+        wanted["block_structure"] = [128, 128] if block == "128x128" else block
+    if stored == "naive-quantized":
+        stored = f"{wanted['type']}-quantized"
+
+    for cls in FORMATS.values():
+        if issubclass(cls, ScaledFormat) and cls.ct_format == stored:
+            try:
+                format = cls(**{f.name: wanted.get(f.name) for f in dataclasses.fields(cls)})
+            except InputError:
+                continue
+            if _describe(format) == wanted:
+                return format
+    described = ", ".join(f"{key}={value}" for key, value in wanted.items())
+    raise InputError(f"weightpress cannot read the format {stored} with {described}")
+
+
+def _group_of(module: str, groups: list[Json]) -> Json:
+    """The config group of a quantized module: by its name, else by a pattern, else by class."""
+
+    def rank(target: Any) -> int | None:
+        if not isinstance(target, str):
+            raise InputError(f"targets must be strings, got {target!r}")
+        if not target.startswith("re:"):
+            return 0 if target == module else 2 if re.fullmatch(r"[A-Z]\w*", target) else None
+        try:
+            return 1 if re.match(target[3:], module) else None
+        except re.error as error:
+            raise InputError(f"target {target} is not a regular expression: {error}") from None
+
+    ranked = [
+        (order, target != "Linear", number)
+        for number, group in enumerate(groups)
+        for target in _list(group.get("targets"))
+        if (order := rank(target)) is not None
+    ]
+    if not ranked:
+        raise InputError("its weight is stored quantized, but no config group targets it")
+    return groups[min(ranked)[2]]
+
+
+def _spec_of(format: ScaledFormat, parts: dict[str, Spec]) -> Spec:
+    """The dense weight's spec, from headers alone. A ragged K comes out rounded up to a word."""
+    packed = format.ct_format == "pack-quantized"
+    for part in ("weight_packed" if packed else "weight", "weight_scale"):
+        if part not in parts:
+            raise InputError(f"missing tensor {part}")
+    codes, scale = parts["weight_packed" if packed else "weight"], parts["weight_scale"]
+    if len(codes.shape) != 2 or codes.dtype in FLOATS or scale.dtype not in FLOATS:
+        raise InputError(f"needs a matrix of codes and float scales, got {codes} and {scale}")
+    N, K = codes.shape
+    return Spec((N, K * 32 // format.bits if packed else K), scale.dtype)
+
+
+def exact_spec(weight: Weight, source: Source) -> Weight:
+    """The weight with the K that its `weight_shape` tensor gives."""
+    if "weight_shape" not in weight.keys:
+        return weight
+    stored = source.slots[weight.keys["weight_shape"]].read()
+    if stored.shape != (2,) or stored.dtype != torch.int64 or stored.min() < 0:
+        raise InputError(f"{weight.keys['weight_shape']} must hold N and K as int64 [2]")
+    return dataclasses.replace(weight, spec=Spec(tuple(stored.tolist()), weight.spec.dtype))
+
+
+def _object(value: Any, name: str) -> Json:
+    if not isinstance(value, dict):
+        raise InputError(f"{name} must be a JSON object, got {value!r}")
+    return value
+
+
+def _list(targets: Any) -> list[Any]:
+    if not isinstance(targets, list):
+        raise InputError(f"targets must be a list, got {targets!r}")
+    return targets

@@ -1,0 +1,50 @@
+"""What the files of a Hugging Face folder are for, told by their relative names."""
+
+import re
+from collections.abc import Sequence
+
+from weightpress.errors import InputError
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = ".safetensors.index.json"
+
+_ANY_WEIGHTS = re.compile(
+    r"\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|ot|onnx|onnx_data|tflite|mlmodel|npz)"
+    r"(\.index(\.\w+)?\.json)?$"
+)
+_SHARD = re.compile(r"-\d+-of-\d+\.safetensors$")
+
+
+def pick_weights(source: str, files: Sequence[str]) -> str:
+    """The safetensors file, or the index of shards, that holds the model."""
+    for standard in (WEIGHTS, "model" + INDEX):
+        if standard in files:
+            return standard
+    top = [file for file in files if "/" not in file and not file.startswith(".")]
+    for suffix in (INDEX, ".safetensors"):
+        found = [file for file in top if file.endswith(suffix)]
+        if found and _SHARD.search(found[0]):
+            raise InputError(f"{source} holds shards such as {found[0]} but no model{INDEX}")
+        if len(found) > 1:
+            raise InputError(f"{source} holds {', '.join(found)}; name the one file to use")
+        if found:
+            return found[0]
+    others = [file for file in top if _ANY_WEIGHTS.search(file)]
+    hint = f"; weightpress cannot read {others[0]}" if others else ""
+    raise InputError(f"{source} holds no safetensors weights{hint}")
+
+
+def side_files(files: Sequence[str]) -> list[str]:
+    """What travels with a model: all but its config, hidden files, and weights in any form.
+
+    A subfolder with weights is another export or another model, and stays behind whole.
+    """
+    exports = {file.split("/")[0] for file in files if _ANY_WEIGHTS.search(file)}
+    return [
+        file
+        for file in files
+        if file != CONFIG
+        and file.split("/")[0] not in exports
+        and not any(part.startswith(".") or part == "__pycache__" for part in file.split("/"))
+    ]

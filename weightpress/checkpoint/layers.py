@@ -1,0 +1,86 @@
+"""What a model's tensors are for, told from their names and shapes and from config.json."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from weightpress.checkpoint.source import Json
+from weightpress.checkpoint.weights import module_of
+from weightpress.formats.base import Spec
+
+# Matrices that stay dense, by a pattern that is searched in ".<module>."
+_ROLES = {
+    "norm": r"\.[^.]*(?i:norm)[^.]*\.$|\.ln(_\w+)?\.$",
+    "output head": r"\.(lm_head|embed_out|output_layer|vocab_projector|classifier|qa_outputs)\."
+    r"|^\.(head|output|proj_out|score|cls|output_projection)\.",
+    "embedding": r"embed|\.(wte|wpe|shared|emb|\w+_emb|relative_attention_bias)\.$",
+    "router": r"\.(gate|shared_expert_gate|wg)\.$|\.(router|gating)\.",
+    "vision or audio tower": r"\.(vis(ion|ual)\w*|audio_\w+|multi_?modal_projector|mm_projector)\.",
+}
+# Layers that engines concatenate, so that they must all be stored alike.
+_FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+)
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
+_EXPERT = re.compile(r"(.*\bexperts)\.\d+\.")
+# Linear layers that share the embedding's weight, so that no file lists them.
+_TIED_HEADS = (
+    r"re:(.*\.)?(\w*lm_head(\.decoder)?|predictions\.decoder|vocab_projector|proj_out"
+    r"|output_projection)$"
+)
+
+
+def dense_role(name: str, spec: Spec, config: Json) -> str | None:
+    """Why a tensor stays dense whatever the format, or None if it is a linear layer's weight."""
+    module = module_of(name)
+    if len(spec.shape) == 3 and "experts" in name:
+        return "experts fused in 3-D"
+    if module is None or len(spec.shape) != 2:
+        return "not a weight matrix"
+    for role, pattern in _ROLES.items():
+        if re.search(pattern, f".{module}."):
+            return role
+    in_a_block = any(part.isdigit() for part in module.split("."))
+    if not in_a_block and spec.shape[0] == config.get("vocab_size"):
+        return "embedding"
+    return None
+
+
+def fusion_key(name: str) -> tuple[str, ...]:
+    """Equal for the weights that an engine fuses into one layer."""
+    if experts := _EXPERT.match(name):
+        return (experts[1],)
+    parent, _, last = name.removesuffix(".weight").rpartition(".")
+    return next(((parent, *siblings) for siblings in _FUSED if last in siblings), (name,))
+
+
+def is_expert(name: str) -> bool:
+    return _EXPERT.match(name) is not None
+
+
+def conv1d_weights(specs: Mapping[str, Spec], config: Json) -> set[str]:
+    """The weights of GPT-2's Conv1D layers, which are stored [K, N]."""
+    names = {n for n in specs if re.search(r"\b(c_attn|q_attn|c_fc|c_proj)\.weight$", n)}
+    shapes = [specs[name].shape for name in names if "c_attn" in name]
+    widened = any(len(shape) == 2 and shape[1] == 3 * shape[0] for shape in shapes)
+    return names if widened or config.get("model_type") in _CONV1D_MODELS else set()
+
+
+def is_causal_lm(config: Json) -> bool:
+    return bool(re.search("ForCausalLM|LMHeadModel", str(config.get("architectures"))))
+
+
+def ignore_list(dense: Iterable[tuple[str, Spec]], config: Json) -> list[str]:
+    """compressed-tensors' `ignore`. A Linear that is missing from it loads with random weights."""
+    modules = []
+    for name, spec in dense:
+        if len(spec.shape) == 2 and (module := module_of(name)) is not None:
+            modules.append(module)
+        elif len(spec.shape) == 3 and "experts" in name:
+            modules.append(name.rpartition(".")[0])
+    if not is_causal_lm(config) and "architectures" in config:
+        # Such a file may be loaded under another class, which puts a prefix before its names.
+        modules = [rf"re:(.*\.)?{re.escape(module)}$" for module in modules] + [_TIED_HEADS]
+    return sorted({"lm_head", *modules})

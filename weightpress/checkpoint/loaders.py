@@ -1,0 +1,62 @@
+"""Names the stock loaders that would refuse or misread a planned checkpoint.
+
+The facts about transformers were seen with 5.27; those about vLLM were read in the source of 0.35.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from weightpress.checkpoint import layers
+from weightpress.checkpoint.source import Json
+from weightpress.checkpoint.weights import Weight
+from weightpress.formats.base import Format
+from weightpress.formats.scaled import ScaledFormat
+
+
+def loader_warnings(
+    format: Format, weights: Sequence[Weight], config: Json, stock: bool, activations: bool
+) -> list[str]:
+    packed = [weight for weight in weights if weight.format]
+    if not (stock and isinstance(format, ScaledFormat)):
+        what = "GPT-2's Conv1D layers" if isinstance(format, ScaledFormat) else format.name
+        return [
+            f"Stock transformers and vLLM have no correct reader for {what}, so the output is "
+            "marked for weightpress and they will refuse it. `weightpress decompress` restores "
+            "an ordinary checkpoint."
+        ]
+    return [
+        *(f"transformers {text}" for text in _transformers(format, packed, config)),
+        *(f"vLLM {text}" for text in _vllm(format, packed, activations)),
+    ]
+
+
+def _transformers(format: ScaledFormat, packed: Sequence[Weight], config: Json) -> Iterator[str]:
+    block = format.options.get("strategy") == "block"
+    experts = any(layers.is_expert(weight.name) for weight in packed)
+    if experts and (format.has_zero_point or block or format.ct_format == "int-quantized"):
+        yield f"cannot load experts in {format}; it takes symmetric int4 and int8, and fp8 by row."
+    if "architectures" in config and not layers.is_causal_lm(config):
+        yield (
+            f"may rename or misread layers of {config['architectures']}, which is not a causal "
+            "language model. Check that it reports no missing weights."
+        )
+
+
+def _vllm(format: ScaledFormat, packed: Sequence[Weight], activations: bool) -> Iterator[str]:
+    if format.ct_format == "int-quantized" and not activations:
+        yield "refuses weight-only int8-plain; add --activations int8, or use the format int8."
+    if format.has_zero_point and format.bits == 8:
+        yield "has no fast kernel for asymmetric 8-bit weights, and may refuse them."
+    if format.options.get("group_size") not in (None, 32, 64, 128):
+        yield "has a fast kernel only for group sizes 32, 64 and 128, and may refuse others."
+    experts = any(layers.is_expert(weight.name) for weight in packed)
+    if experts and format.ct_type == "float" and not activations:
+        yield "refuses weight-only fp8 experts; add --activations fp8."
+    strategy = format.options.get("strategy")
+    if strategy == "tensor" and activations and format.ct_type == "float":
+        yield "requantizes fused layers to their largest scale when the strategy is tensor."
+    if strategy == "block":
+        inner = (".q_proj.weight", ".k_proj.weight", ".gate_proj.weight", ".w1.weight")
+        for weight in packed:
+            if weight.name.endswith(inner) and weight.spec.shape[0] % 128:
+                yield f"cannot fuse {weight.name} in blocks: its N does not divide by 128."
+                break

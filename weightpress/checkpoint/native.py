@@ -1,0 +1,86 @@
+"""Our own checkpoint layout, `quant_method: "weightpress"`, for what no stock loader reads rightly.
+
+A packed module stores `<module>.packed.<name>` and an empty `<module>.weight`. Without that, a
+loader that does not know the method would fill the layer with random weights and carry on.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from weightpress.checkpoint.source import Json, Source
+from weightpress.checkpoint.weights import Weight, key_of, module_of, naming
+from weightpress.errors import InputError
+from weightpress.formats.base import Format, Spec, dtype_name
+from weightpress.formats.registry import make_format
+
+METHOD = "weightpress"
+VERSION = 1
+_FIELDS = {"format": str, "options": dict, "shape": list, "dtype": str, "transposed": bool}
+
+
+def place(
+    name: str, spec: Spec, format: Format, parts: dict[str, Spec], transposed: bool
+) -> Weight:
+    """The weight `name`, whose format gives these tensors."""
+    keys = {part: key_of(module_of(name) or "", f"packed.{part}") for part in parts}
+    stored = {name: Spec((0,), spec.dtype), **{keys[part]: parts[part] for part in parts}}
+    return Weight(name, spec, format, transposed, keys, stored)
+
+
+def write_config(weights: Sequence[Weight]) -> Json:
+    layers = {
+        module_of(weight.name): {
+            "format": weight.format.name,
+            "options": weight.format.options,
+            "shape": list(weight.matrix.shape),
+            "dtype": dtype_name(weight.spec.dtype),
+            "transposed": weight.transposed,
+        }
+        for weight in weights
+        if weight.format
+    }
+    return {"quant_method": METHOD, "format_version": VERSION, "layers": layers}
+
+
+def read(source: Source, config: Json) -> list[Weight]:
+    """The packed weights."""
+    version, layers = config.get("format_version"), config.get("layers")
+    if type(version) is not int or version != VERSION:
+        raise InputError(
+            f"format_version is {version!r}, and this weightpress reads only {VERSION}; upgrade it"
+        )
+    if not isinstance(layers, dict):
+        raise InputError(f"layers must map modules to their formats, got {layers!r}")
+    parts: dict[str, dict[str, Spec]] = {}
+    for key, spec in source.specs.items():
+        module, marker, part = f".{key}".rpartition(".packed.")
+        if marker and "." not in part:
+            parts.setdefault(module[1:], {})[part] = spec
+    for module in parts.keys() - layers.keys():
+        if source.specs.get(key_of(module, "weight"), Spec((), torch.bool)).shape == (0,):
+            raise InputError(f"module {module} is stored packed, but layers does not list it")
+
+    weights = []
+    for module, layer in layers.items():
+        with naming(f"layer {module}"):
+            weights.append(_read_layer(key_of(module, "weight"), layer, parts.get(module, {})))
+    return weights
+
+
+def _read_layer(name: str, layer: Any, parts: dict[str, Spec]) -> Weight:
+    for key, kind in _FIELDS.items():
+        if not isinstance(layer, dict) or not isinstance(layer.get(key), kind):
+            raise InputError(f"needs {key} to be a JSON {kind.__name__}, got {layer!r}")
+    shape, dtype = layer["shape"], vars(torch).get(layer["dtype"])
+    if len(shape) != 2 or not all(type(size) is int and 0 <= size < 2**62 for size in shape):
+        raise InputError(f"needs a shape [N, K], got {shape!r}")
+    if not isinstance(dtype, torch.dtype):
+        raise InputError(f"unknown dtype {layer['dtype']!r}")
+    format, matrix = make_format(layer["format"], layer["options"]), Spec(tuple(shape), dtype)
+    format.check(matrix)
+    if missing := format.specs(matrix).keys() - parts.keys():
+        raise InputError(f"missing tensor packed.{min(missing)}")
+    spec = Spec(matrix.shape[::-1], dtype) if layer["transposed"] else matrix
+    return place(name, spec, format, parts, layer["transposed"])

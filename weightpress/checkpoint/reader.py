@@ -1,0 +1,91 @@
+"""Opens a checkpoint, dense or compressed, as the weights of its dense model."""
+
+from dataclasses import dataclass
+
+import torch
+
+from weightpress.backends import Backend
+from weightpress.checkpoint import ct, native
+from weightpress.checkpoint.source import Json, Location, Source, open_source
+from weightpress.checkpoint.weights import Weight, naming
+from weightpress.errors import InputError
+from weightpress.ops import decode
+from weightpress.packed import Packed, wrap
+
+_CONFIG_KEYS = ("quantization_config", "compression_config")
+_TELLTALES = ("weight_packed", "weight_scale", "weight_scale_inv", "qweight", "row_offsets")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    source: Source
+    weights: dict[str, Weight]  # in the order of their data
+    ours: bool  # whether weightpress compressed it
+
+    @property
+    def dense_config(self) -> Json:
+        return {key: value for key, value in self.source.config.items() if key not in _CONFIG_KEYS}
+
+    def packed(self, weight: Weight) -> Packed:
+        """A packed weight's validated tensors, on the CPU."""
+        assert weight.format is not None
+        tensors = {part: self.source.slots[key].read() for part, key in weight.keys.items()}
+        with naming(f"tensor {weight.name}"):
+            return wrap(weight.format, tensors, weight.matrix)
+
+    def dense(self, weight: Weight, backend: Backend, device: torch.device) -> torch.Tensor:
+        """A weight as its model holds it: decoded on `device`, or else read to the CPU."""
+        if weight.format is None:
+            return self.source.slots[weight.name].read()
+        return weight.orient(decode(self.packed(weight).to(device), backend=backend))
+
+
+def open_checkpoint(src: Location, *, headers_only: bool = False) -> Checkpoint:
+    source = open_source(src, headers_only=headers_only)
+    config = _quantization_config(source)
+    method = config.get("quant_method")
+    with naming(source.name):
+        if not config:
+            packed = []
+        elif method == native.METHOD:
+            packed = native.read(source, config)
+        elif method == ct.METHOD:
+            packed = ct.read(source, config)
+            if not headers_only:
+                packed = [ct.exact_spec(weight, source) for weight in packed]
+        else:
+            raise InputError(f"weightpress cannot read the quant_method {method!r}")
+
+    owners = {key: weight for weight in packed for key in weight.stored}
+    weights = {}
+    for key, spec in source.specs.items():
+        weight = owners.get(key) or Weight.dense(key, spec)
+        weights[weight.name] = weight
+    producer = config.get("producer")
+    signed = isinstance(producer, dict) and producer.get("name") == ct.PRODUCER
+    return Checkpoint(source, weights, signed or method == native.METHOD)
+
+
+def open_dense(src: Location, *, headers_only: bool = False) -> Source:
+    """A checkpoint that must not be compressed."""
+    source = open_source(src, headers_only=headers_only)
+    if config := _quantization_config(source):
+        raise InputError(
+            f"{source.name} is already compressed (quant_method {config.get('quant_method')}), "
+            "and a dense model is needed here"
+        )
+    return source
+
+
+def _quantization_config(source: Source) -> Json:
+    """The config's account of how the weights are compressed; empty if they are not."""
+    config = next(filter(None, map(source.config.get, _CONFIG_KEYS)), None) or {}
+    if not isinstance(config, dict):
+        raise InputError(f"{source.name}: quantization_config must be an object, got {config!r}")
+    for key in () if config else source.specs:
+        if key.rpartition(".")[2] in _TELLTALES:
+            raise InputError(
+                f"{source.name}: tensor {key} belongs to a compressed weight, but no config.json "
+                "has a quantization_config to say how it is stored"
+            )
+    return config

@@ -1,0 +1,108 @@
+"""What `compress`, `decompress`, `inspect` and `verify` return."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from weightpress.checkpoint.weights import Weight
+from weightpress.formats.base import dtype_name
+from weightpress.formats.bits import same_bits, tiles
+
+# Called with the bytes of dense weights done so far, and their total.
+Progress = Callable[[int, int], object]
+
+
+@dataclass(frozen=True)
+class TensorReport:
+    """One tensor of the dense model."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    format: str | None  # None: stored dense
+    options: dict[str, Any]
+    nbytes: int  # as stored
+    dense_nbytes: int
+    reason: str | None = None  # why `compress` left it dense
+    error: float | None = None  # norm(decoded - source) / norm(source)
+    problem: str | None = None  # why it fails `verify`
+
+
+@dataclass(frozen=True)
+class Report:
+    tensors: tuple[TensorReport, ...]
+    backend: str | None = None  # None: nothing was computed
+    device: str | None = None
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        """False if `verify` found a problem."""
+        return not any(tensor.problem for tensor in self.tensors)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    @property
+    def dense_nbytes(self) -> int:
+        return sum(tensor.dense_nbytes for tensor in self.tensors)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything, as strict JSON can hold it: an error that is not finite becomes a string."""
+        content = dataclasses.asdict(self)
+        for tensor in content["tensors"]:
+            if tensor["error"] is not None and not math.isfinite(tensor["error"]):
+                tensor["error"] = str(tensor["error"])
+        return {"ok": self.ok, "nbytes": self.nbytes, "dense_nbytes": self.dense_nbytes, **content}
+
+
+def describe(
+    weight: Weight, error: float | None = None, problem: str | None = None
+) -> TensorReport:
+    format, spec = weight.format, weight.spec
+    return TensorReport(
+        name=weight.name,
+        shape=spec.shape,
+        dtype=dtype_name(spec.dtype),
+        format=format.name if format else None,
+        options=format.options if format else {},
+        nbytes=weight.nbytes,
+        dense_nbytes=spec.nbytes,
+        reason=weight.reason,
+        error=error,
+        problem=problem,
+    )
+
+
+def tracked(weights: Iterable[Weight], progress: Progress | None) -> Iterator[Weight]:
+    """Yield each weight, and report progress around it."""
+    weights = list(weights)
+    done, total = 0, sum(weight.spec.nbytes for weight in weights)
+    if progress:
+        progress(done, total)
+    for weight in weights:
+        yield weight
+        done += weight.spec.nbytes
+        if progress:
+            progress(done, total)
+
+
+def relative_error(decoded: torch.Tensor, source: torch.Tensor) -> float:
+    """The Frobenius norm of the difference over that of the source, without a wide copy."""
+    if same_bits(decoded, source):
+        return 0.0
+    if source.ndim != 2:
+        decoded, source = decoded.reshape(1, -1), source.reshape(1, -1)
+    wide = torch.complex128 if source.is_complex() or decoded.is_complex() else torch.float64
+    sums = torch.zeros(2, dtype=torch.float64, device=decoded.device)
+    for tile in tiles(source):
+        a, b = decoded[tile].to(wide), source[tile].to(decoded.device, wide)
+        sums += torch.stack([torch.linalg.vector_norm(x).square() for x in (a - b, b)])
+    difference, size = sums.tolist()
+    return math.sqrt(difference / size) if size else math.inf if difference else 0.0

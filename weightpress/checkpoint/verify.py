@@ -1,0 +1,99 @@
+"""`verify`: compare a compressed checkpoint with its source."""
+
+import dataclasses
+
+import torch
+
+from weightpress.backends import Backend, resolve_backend, resolve_device
+from weightpress.checkpoint.reader import Checkpoint, open_checkpoint, open_dense
+from weightpress.checkpoint.report import (
+    Progress,
+    Report,
+    TensorReport,
+    describe,
+    relative_error,
+    tracked,
+)
+from weightpress.checkpoint.source import Location
+from weightpress.checkpoint.weights import Weight
+from weightpress.errors import InputError
+from weightpress.formats.base import Spec
+from weightpress.formats.bits import as_integers, same_bits
+from weightpress.ops import decode
+
+
+def verify(
+    src: Location,
+    out: Location,
+    *,
+    backend: Backend = "auto",
+    device: torch.device | str | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    """Report the error of each tensor of `out` against the dense model `src`.
+
+    If weightpress wrote `out`, each tensor is also encoded again, by the reference and on the CPU,
+    and the report is not `ok` if one stored byte differs.
+    """
+    device = resolve_device(device)
+    backend = resolve_backend(backend, device)
+    checkpoint, source = open_checkpoint(out), open_dense(src)
+    if not checkpoint.weights.keys() & source.specs.keys():
+        raise InputError(f"{checkpoint.source.name} and {source.name} share no tensor name")
+
+    rows, notes = [], []
+    for weight in tracked(checkpoint.weights.values(), progress):
+        if weight.name in source.slots:
+            original = source.slots[weight.name].read()
+            rows.append(_compare(checkpoint, weight, original, backend, device))
+        else:
+            rows.append(describe(weight, problem="the source has no such tensor"))
+    for name in sorted(source.specs.keys() - checkpoint.weights.keys()):
+        rows.append(describe(Weight(name, source.specs[name]), problem="it is missing"))
+
+    if not checkpoint.ours:
+        # Other tools add and drop tied copies and buffers.
+        unpaired = source.specs.keys() ^ checkpoint.weights.keys()
+        notes.append("weightpress did not compress this checkpoint, so only errors are reported.")
+        notes += [f"{row.name}: {row.problem}." for row in rows if row.name in unpaired]
+        rows = [dataclasses.replace(r, problem=None) if r.name in unpaired else r for r in rows]
+    return Report(tuple(rows), backend, str(device), tuple(notes))
+
+
+def _compare(
+    checkpoint: Checkpoint,
+    weight: Weight,
+    original: torch.Tensor,
+    backend: Backend,
+    device: torch.device,
+) -> TensorReport:
+    wanted = Spec.of(original)
+    if weight.spec.shape != wanted.shape or (checkpoint.ours and weight.spec != wanted):
+        return describe(weight, problem=f"it is {weight.spec}, but the source's is {wanted}")
+    if weight.format is None:
+        stored = checkpoint.dense(weight, backend, device)
+        problem = _difference("it", stored, original) if checkpoint.ours else None
+        return describe(weight, relative_error(stored, original), problem)
+
+    try:
+        packed = checkpoint.packed(weight)
+    except InputError as error:
+        return describe(weight, problem=str(error).removeprefix(f"tensor {weight.name}: "))
+    matrix, problem = weight.orient(original), None
+    if checkpoint.ours:
+        expected = weight.format.encode(matrix)
+        found = (_difference(part, t, expected.get(part)) for part, t in packed.tensors.items())
+        problem = "; ".join(filter(None, found)) or None
+    decoded = decode(packed.to(device), backend=backend)
+    return describe(weight, relative_error(decoded, matrix), problem)
+
+
+def _difference(name: str, stored: torch.Tensor, expected: torch.Tensor | None) -> str | None:
+    if expected is None:
+        return f"{name} should not be there"
+    if Spec.of(stored) != Spec.of(expected):
+        return f"{name} is {Spec.of(stored)}, not {Spec.of(expected)}"
+    if same_bits(stored, expected):
+        return None
+    count = int((as_integers(stored) != as_integers(expected)).count_nonzero())
+    return f"{name} differs in {count} of {stored.numel()} elements"

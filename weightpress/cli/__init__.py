@@ -1,0 +1,31 @@
+"""The `weightpress` command."""
+
+import signal
+import sys
+import warnings
+from typing import Any
+
+import torch
+
+from weightpress.cli.commands import app
+from weightpress.cli.render import say
+from weightpress.errors import WeightpressError
+
+
+def main() -> None:
+    """Run a command. Whatever the user can mend ends in one message, not a traceback."""
+
+    def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+        say(f"warning: {message}")
+
+    # Unwinding, unlike the default action, removes a partly written output.
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = show_warning
+            app(prog_name="weightpress")
+    except (WeightpressError, OSError, torch.OutOfMemoryError) as error:
+        say(f"error: {error}")
+        sys.exit(1)
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -1,0 +1,164 @@
+"""The commands and their flags."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+import weightpress as wp
+from weightpress.backends import Backend
+from weightpress.cli import render
+from weightpress.errors import InputError
+from weightpress.formats.registry import make_format
+from weightpress.selftest import self_test
+
+app = typer.Typer(
+    help="Compress model weights with Triton kernels.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Src = Annotated[str, typer.Argument(help="A model folder, a safetensors file or a Hub id.")]
+Out = Annotated[str, typer.Argument(help="A new or empty folder.")]
+BackendFlag = Annotated[Backend, typer.Option(help="auto is triton on a GPU, else torch.")]
+DeviceFlag = Annotated[
+    str | None, typer.Option(help="Such as cpu or cuda:1. By default a GPU, if there is one.")
+]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"weightpress {wp.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def compress(
+    src: Src,
+    out: Out,
+    format: Annotated[str, typer.Option(help=f"One of {', '.join(wp.list_formats())}.")] = "int4",
+    group_size: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N",
+            help="Weights to a scale, or none for one scale per row. By default the largest of "
+            "128, 64 and 32 that fits the model.",
+        ),
+    ] = None,
+    option: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="A format's option, such as symmetric=false."),
+    ] = None,
+    activations: Annotated[
+        str | None,
+        typer.Option(metavar="int8|fp8", help="Declare dynamic 8-bit activations (W8A8)."),
+    ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(metavar="REGEX", help="Leave layers dense whose names contain a match."),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the plan and write nothing.")
+    ] = False,
+    backend: BackendFlag = "auto",
+    device: DeviceFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Compress the linear layers of a model."""
+    settings = [*(option or ()), *([] if group_size is None else [f"group_size={group_size}"])]
+    options = _parse_options(settings)
+    make_format(format, options)  # so that an unknown option cannot pass for a keyword below
+    with render.progress("Compressing") as progress:
+        report = wp.compress(
+            src,
+            out,
+            format,
+            activations=activations,
+            ignore=ignore or (),
+            dry_run=dry_run,
+            backend=backend,
+            device=device,
+            progress=progress,
+            **options,
+        )
+    render.report(report, as_json)
+    if dry_run:
+        render.say("This was a dry run: nothing was written.")
+
+
+@app.command()
+def decompress(
+    src: Src,
+    out: Out,
+    backend: BackendFlag = "auto",
+    device: DeviceFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Decode a compressed checkpoint into an ordinary dense one."""
+    with render.progress("Decompressing") as progress:
+        report = wp.decompress(src, out, backend=backend, device=device, progress=progress)
+    render.report(report, as_json)
+
+
+@app.command()
+def inspect(src: Src, as_json: JsonFlag = False) -> None:
+    """List a checkpoint's formats and sizes, from its headers alone."""
+    render.report(wp.inspect(src), as_json)
+
+
+@app.command()
+def verify(
+    src: Src,
+    out: Annotated[str, typer.Argument(help="The compressed checkpoint.")],
+    backend: BackendFlag = "auto",
+    device: DeviceFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Report each tensor's error, and fail if a stored code is not the reference's."""
+    with render.progress("Verifying") as progress:
+        report = wp.verify(src, out, backend=backend, device=device, progress=progress)
+    render.report(report, as_json, each_tensor=True)
+    failed = [tensor for tensor in report.tensors if tensor.problem]
+    for tensor in failed[:20]:
+        render.say(f"{tensor.name}: {tensor.problem}")
+    if failed:
+        raise wp.WeightpressError(f"{len(failed)} of {len(report.tensors)} tensors do not verify")
+    if not report.notes:
+        render.say(f"Verified: all {len(report.tensors)} tensors are what the reference writes.")
+
+
+@app.command()
+def check(device: DeviceFlag = None, as_json: JsonFlag = False) -> None:
+    """Compare every kernel with its reference here, and print versions for a bug report."""
+    with render.progress("Checking") as progress:
+        versions, outcomes = self_test(device, progress)
+    render.self_test(versions, outcomes, as_json)
+    if failed := [outcome for outcome in outcomes if outcome.problem]:
+        raise wp.WeightpressError(f"{len(failed)} of {len(outcomes)} checks failed")
+
+
+def _parse_options(settings: list[str]) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for setting in settings:
+        key, equals, text = (part.strip() for part in setting.partition("="))
+        if not equals:
+            raise InputError(f"--option needs KEY=VALUE, got {setting!r}")
+        try:
+            value = None if text.lower() == "none" else json.loads(text.lower())
+        except ValueError:
+            value = text
+        if options.setdefault(key := key.replace("-", "_"), value) != value:
+            raise InputError(f"option {key} is given twice, as {options[key]!r} and {value!r}")
+    return options

@@ -1,0 +1,156 @@
+"""Tables and JSON on stdout; messages and progress on stderr.
+
+Names come from users' files, so they are printed as plain text with control characters escaped.
+"""
+
+import json
+import math
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import rich.progress
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from weightpress.checkpoint.report import Progress, Report, TensorReport
+from weightpress.selftest import Outcome
+
+
+def say(message: str) -> None:
+    print(_printable(message), file=sys.stderr)
+
+
+@contextmanager
+def progress(label: str) -> Iterator[Progress]:
+    """A bar that appears once there is progress, and leaves the terminal alone before."""
+    bar = rich.progress.Progress(console=Console(stderr=True))
+    task = bar.add_task(label)
+
+    def update(done: int, total: int) -> None:
+        bar.update(task, completed=done, total=total)
+        bar.start()
+
+    try:
+        yield update
+    except BaseException:
+        bar.update(task, visible=False)
+        raise
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+
+
+def report(report: Report, as_json: bool, *, each_tensor: bool = False) -> None:
+    if report.backend:
+        say(f"Used the {report.backend} backend on {report.device}.")
+    if as_json:
+        print(json.dumps(report.to_dict(), indent=2))
+        return
+
+    # Blocks repeat, so tensors that differ only in their numbers share a row.
+    groups: dict[tuple[str, str], list[TensorReport]] = defaultdict(list)
+    for tensor in sorted(report.tensors, key=lambda tensor: _natural(tensor.name)):
+        name = tensor.name if each_tensor else re.sub(r"(?<![^.])\d+(?![^.])", "*", tensor.name)
+        groups[name, _storage(tensor)].append(tensor)
+    rows = [
+        [
+            tensors[0].name if len(tensors) == 1 else f"{name} ({len(tensors)})",
+            storage,
+            *_figures(tensors),
+        ]
+        for (name, storage), tensors in groups.items()
+    ]
+    columns = ["tensor", "format", "dense", "size", "bits/weight", "error"]
+    if all(tensor.error is None for tensor in report.tensors):
+        columns.pop()
+    _table(columns, rows, ["total", "", *_figures(report.tensors)], numbers_from=2)
+    for note in report.notes:
+        print(_printable(note))
+
+
+def self_test(versions: dict[str, str], outcomes: Sequence[Outcome], as_json: bool) -> None:
+    if as_json:
+        checks = [outcome._asdict() for outcome in outcomes]
+        ok = not any(outcome.problem for outcome in outcomes)
+        print(json.dumps({"ok": ok, "versions": versions, "checks": checks}, indent=2))
+        return
+    for name, version in versions.items():
+        print(f"{name}: {version}")
+    results: dict[str, list[str]] = defaultdict(list)
+    for outcome in outcomes:
+        failure = f"{outcome.operation} {outcome.weight}: {outcome.problem}"
+        results[outcome.format] += [failure] if outcome.problem else []
+    rows = [[format, failures[0] if failures else "ok"] for format, failures in results.items()]
+    _table(["format", "kernels against the reference"], rows)
+
+
+def _storage(tensor: TensorReport) -> str:
+    if tensor.problem:
+        return f"{tensor.format or tensor.dtype} FAILED"
+    if tensor.format is None:
+        return (
+            f"{tensor.dtype}, {tensor.reason}"
+            if tensor.reason and len(tensor.shape) > 1
+            else tensor.dtype
+        )
+    words = [tensor.format]
+    for key, value in tensor.options.items():
+        if key == "group_size":
+            words.append(f"g{value}" if value else "per row")
+        elif key == "symmetric":
+            words += [] if value else ["asymmetric"]
+        else:
+            words.append(value if isinstance(value, str) else f"{key}={value}")
+    return " ".join(words)
+
+
+def _figures(tensors: Sequence[TensorReport]) -> list[str]:
+    """Dense size, stored size, bits per weight, and the worst error."""
+    stored, weights = sum(t.nbytes for t in tensors), sum(math.prod(t.shape) for t in tensors)
+    errors = [tensor.error for tensor in tensors if tensor.error is not None]
+    worst = max(errors, key=lambda error: (math.isnan(error), error), default=None)
+    return [
+        _size(sum(tensor.dense_nbytes for tensor in tensors)),
+        _size(stored),
+        f"{8 * stored / weights:.2f}" if weights else "",
+        "" if worst is None else f"{worst:.2%}" if worst else "0",
+    ]
+
+
+def _size(nbytes: int) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= size:
+            return f"{nbytes / size:.1f} {unit}"
+    return f"{nbytes} B"
+
+
+def _table(
+    columns: list[str],
+    rows: list[list[str]],
+    total: list[str] | None = None,
+    numbers_from: int | None = None,
+) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for i, column in enumerate(columns):
+        number = numbers_from is not None and i >= numbers_from
+        table.add_column(
+            column, justify="right" if number else "left", no_wrap=number, overflow="fold"
+        )
+    for row in [*rows, *([total] if total else [])]:
+        cells = [Text(_printable(cell)) for cell in row[: len(columns)]]
+        table.add_row(*cells, style="bold" if row is total else None)
+    # In a pipe, a row stays on one line.
+    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+
+
+def _natural(name: str) -> list[tuple[int, str]]:
+    return [(len(part) if part.isdigit() else 0, part) for part in name.split(".")]
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

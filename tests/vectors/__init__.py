@@ -1,0 +1,64 @@
+"""The recorded vectors, each as a format with the peer's tensors."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+import weightpress as wp
+from tests.support import assert_same, decode, encode
+from weightpress.formats.registry import make_format
+
+PATHS = sorted(Path(__file__).parent.glob("*/*.safetensors"))
+
+
+class Vector(NamedTuple):
+    format: object
+    weight: torch.Tensor
+    tensors: dict
+    decoded: torch.Tensor
+    encodes: bool  # whether encoding `weight` must give `tensors`
+
+
+def name(path):
+    return f"{path.parent.name}/{path.stem}"
+
+
+def load(path):
+    with safe_open(path, "pt") as file:
+        meta = file.metadata()
+    content = load_file(path)
+
+    def under(prefix):
+        return {k.removeprefix(prefix): v for k, v in content.items() if k.startswith(prefix)}
+
+    if path.parent.name == "sparse_bitmask":
+        tensors = under("out.")
+        decoded = tensors.pop("decompressed")
+        return Vector(make_format("bitmask", {}), content["in.dense"], tensors, decoded, True)
+
+    peer = json.loads(meta["options"])
+    if meta["layout"] == "pack-quantized":
+        options = {"group_size": peer.get("group_size"), "symmetric": peer["symmetric"]}
+        format = make_format(f"int{peer['num_bits']}", options)
+    elif peer["type"] == "int":
+        format = make_format("int8-plain", {k: peer[k] for k in ("strategy", "symmetric")})
+    else:
+        format = make_format("fp8", {"strategy": peer["strategy"]})
+    # The model_free route stores -0.0 where the oneshot route, which we follow, stores +0.0.
+    encodes = meta["check"] == "encode+decode" and meta["route"] == "oneshot"
+    return Vector(format, content["input"], under("packed."), content["decoded"], encodes)
+
+
+def check(path, backend, device):
+    format, weight, tensors, decoded, encodes = load(path)
+    if encodes:
+        assert_same(encode(format, weight.to(device), backend).tensors, tensors)
+    stored = {key: tensor.to(device) for key, tensor in tensors.items()}
+    packed = wp.from_tensors(
+        format.name, stored, shape=weight.shape, dtype=weight.dtype, **format.options
+    )
+    assert_same(decode(packed, backend), decoded, "decoded")

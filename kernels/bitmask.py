@@ -20,6 +20,7 @@ from weightpress.kernels.tiles import (
     Matrix,
     backwards,
     locate,
+    octet_rule,
     octet_space,
     repeat,
     run_of,
@@ -228,12 +229,6 @@ def _geometry(dense: torch.Tensor) -> dict[str, Any]:
     }
 
 
-def _rule(dense: torch.Tensor) -> Config:
-    # Wide elements, and addresses that differ for every weight, leave registers for one octet.
-    light = dense.element_size() <= 4 and _rows(dense).matrix.stride_n is None
-    return {"OCTETS": 512 if light else 128, "num_warps": 4}
-
-
 def _problem(operation: str, dense: torch.Tensor) -> Problem:
     K = dense.shape[-1]
     return Problem(f"bitmask.{operation}", dense.dtype, dense.numel() // K, K)
@@ -275,8 +270,8 @@ def encoder(weight: torch.Tensor, magnitude: int) -> Job[Tensors]:
         )
         return {"shape": shape, "compressed": values, "bitmask": mask, "row_offsets": offsets}
 
-    sources = [mark_nonzeros, compact_nonzeros]
-    return Job(_problem("encode", weight), weight.device, _rule(weight), octet_space, run, sources)
+    rule, sources = octet_rule(geometry["dense"].matrix), [mark_nonzeros, compact_nonzeros]
+    return Job(_problem("encode", weight), weight.device, rule, octet_space, run, sources)
 
 
 def decoder(tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
@@ -306,5 +301,5 @@ def decoder(tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
         )
         return out
 
-    sources = [count_runs, expand_nonzeros]
-    return Job(_problem("decode", out), out.device, _rule(out), octet_space, run, sources)
+    rule, sources = octet_rule(geometry["dense"].matrix), [count_runs, expand_nonzeros]
+    return Job(_problem("decode", out), out.device, rule, octet_space, run, sources)

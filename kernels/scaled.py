@@ -18,12 +18,11 @@ from weightpress.kernels.tiles import (
     columns,
     entry,
     locate,
+    octet_rule,
     octet_space,
     run_of,
     tile,
 )
-
-_DECODE_RULE: Config = {"OCTETS": 512, "num_warps": 4}
 
 
 @triton.jit(do_not_specialize=["total"])
@@ -107,4 +106,6 @@ def decoder(scheme: Scheme, tensors: Tensors, out: torch.Tensor) -> Job[torch.Te
         return out
 
     problem = scheme.problem("decode", out)
-    return Job(problem, out.device, _DECODE_RULE, octet_space, run, [decode_octets, scheme.codec])
+    return Job(
+        problem, out.device, octet_rule(dense), octet_space, run, [decode_octets, scheme.codec]
+    )

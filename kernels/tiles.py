@@ -31,6 +31,14 @@ def as_matrix(tensor: torch.Tensor) -> Matrix:
     return Matrix(tensor, tensor.shape[1], *tensor.stride())
 
 
+def octet_rule(matrix: Matrix) -> Config:
+    """Four octets to a thread; or one, where each element takes an access and an address."""
+    tensor = matrix.ptr
+    sizes = (tensor.data_ptr(), matrix.K or 0, matrix.stride_n or 0)
+    vectors = matrix.stride_k == 1 and all(size % 16 == 0 for size in sizes)
+    return {"OCTETS": 512 if vectors and tensor.element_size() <= 4 else 128, "num_warps": 4}
+
+
 def octet_space() -> list[Config]:
     """The search space of a kernel whose programs each take a run of OCTETS octets."""
     return [

@@ -26,13 +26,12 @@ from weightpress.kernels.tiles import (
     columns,
     entry,
     locate,
+    octet_rule,
     octet_space,
     run_of,
     store_shape,
     tile,
 )
-
-_RULE: Config = {"OCTETS": 1024, "num_warps": 8}
 
 
 @triton.jit(do_not_specialize=["total", "per_group"])
@@ -158,5 +157,5 @@ def encoder(scheme: Scheme, weight: torch.Tensor, allocate: Callable[[], Tensors
         )
         return tensors
 
-    sources = [find_extremes, encode_octets, scheme.codec]
-    return Job(scheme.problem("encode", weight), weight.device, _RULE, octet_space, run, sources)
+    rule, sources = octet_rule(as_matrix(weight)), [find_extremes, encode_octets, scheme.codec]
+    return Job(scheme.problem("encode", weight), weight.device, rule, octet_space, run, sources)

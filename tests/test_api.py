@@ -1,0 +1,155 @@
+"""The public names, their errors, and the package's shape."""
+
+import ast
+import copy
+import pickle
+import re
+import shutil
+import zipfile
+
+import pytest
+import torch
+
+import weightpress as wp
+from tests.support import ROOT, assert_same, run_python
+
+WEIGHT = torch.linspace(-1, 1, 4 * 256).view(4, 256).bfloat16()
+
+# A module may import only from its own layer and those below it.
+LAYERS = [
+    {"__main__"},
+    {"cli"},
+    {"__init__", "selftest"},
+    {"checkpoint"},
+    {"ops"},
+    {"packed", "backends"},
+    {"formats"},
+    {"kernels"},
+    {"autotune"},
+    {"errors", "_version"},
+]
+
+
+def test_exports():
+    assert sorted(wp.__all__) == [
+        "Packed",
+        "WeightpressError",
+        "__version__",
+        "compress",
+        "decode",
+        "decompress",
+        "encode",
+        "from_tensors",
+        "inspect",
+        "list_formats",
+        "verify",
+    ]
+    assert wp.list_formats() == ["bitmask", "int4", "int8", "int8-plain", "fp8"]
+
+
+def test_packed():
+    packed = wp.encode(torch.nn.Parameter(WEIGHT), "int4", group_size=64)
+    assert (packed.format, packed.options) == ("int4", {"group_size": 64, "symmetric": True})
+    assert (packed.shape, packed.dtype, packed.nbytes) == ((4, 256), torch.bfloat16, 512 + 32 + 16)
+    assert not any(tensor.requires_grad for tensor in packed.tensors.values())
+    assert packed.to("meta").device == torch.device("meta")
+    packed.tensors.clear()
+    for twin in (copy.deepcopy(packed), pickle.loads(pickle.dumps(packed))):
+        assert_same(wp.decode(twin), wp.decode(packed))
+
+
+@pytest.mark.parametrize(
+    ("weight", "format", "options", "message"),
+    [
+        (WEIGHT, "int9", {}, "unknown format 'int9'"),
+        (WEIGHT, "bitmask", {"group_size": 8}, "it has none"),
+        (WEIGHT, "int4", {"group_size": True}, "positive integer"),
+        (WEIGHT, "int4", {"symmetric": 1}, "True or False, got 1"),
+        (WEIGHT, "fp8", {"strategy": "group"}, "'block', got 'group'"),
+        (WEIGHT, "int4", {"backend": "cuda"}, "backend must be"),
+        (WEIGHT[0], "int4", {}, r"2-D .* got bfloat16 \[256\]"),
+        (WEIGHT.double(), "fp8", {}, "got float64"),
+        (WEIGHT[0, 0], "bitmask", {}, "rank 1 or more"),
+        (WEIGHT.tolist(), "int4", {}, "got list"),
+        (WEIGHT.to("meta"), "int4", {}, "meta"),
+        (WEIGHT.to_sparse(), "bitmask", {}, "sparse_coo"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_encode_names_what_is_wrong(weight, format, options, message):
+    with pytest.raises(ValueError, match=message) as caught:
+        wp.encode(weight, format, **options)
+    assert isinstance(caught.value, wp.WeightpressError)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"dtype": torch.int8}, "not int8"),
+        ({"dtype": "float16"}, "must be a torch.dtype"),
+        ({"out": torch.empty(4, 255)}, r"out must be float32 \[4, 256\]"),
+        ({"out": torch.empty(4, 256), "dtype": torch.float16}, "out must be float16"),
+        ({"out": torch.empty(1, 256).expand(4, 256)}, "overlap"),
+    ],
+)
+def test_decode_names_what_is_wrong(arguments, message):
+    with pytest.raises(wp.WeightpressError, match=message):
+        wp.decode(wp.encode(WEIGHT, "int4"), **arguments)
+
+
+def test_the_reference_needs_neither_triton_nor_transformers():
+    run = run_python(
+        "-c",
+        "import sys, torch, weightpress as wp; wp.decode(wp.encode(torch.ones(2, 8), 'int4'));"
+        "print({'triton', 'transformers'} & sys.modules.keys())",
+    )
+    assert run.stdout == "set()\n", run.stderr
+
+
+@pytest.mark.parametrize("rows", [0, 2])
+def test_the_triton_backend_never_falls_back(rows):
+    code = (
+        f"import torch, weightpress as w; w.encode(torch.ones({rows}, 8), 'fp8', backend='triton')"
+    )
+    assert "BackendError: backend 'triton' needs" in run_python("-c", code).stderr
+
+
+def test_imports_run_one_way():
+    depth = {name: i for i, layer in enumerate(LAYERS) for name in layer}
+    folders = [ROOT / name for name in ("weightpress", "kernels", "formats", "autotune")]
+    for path in (path for folder in folders for path in folder.rglob("*.py")):
+        own = path.relative_to(ROOT).with_suffix("").parts
+        own = own[1] if own[0] == "weightpress" else own[0]
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [getattr(node, "module", None) or alias.name for alias in node.names]
+                for parts in (name.split(".") for name in names if name.startswith("weightpress")):
+                    assert depth[[*parts, "__init__"][1]] >= depth[own], f"{path} imports {parts}"
+
+
+def test_kernels_is_no_package_of_its_own():
+    # With this file, transformers takes our folder for Hugging Face's `kernels`.
+    assert not (ROOT / "kernels" / "__init__.py").exists()
+
+
+def test_the_wheel_holds_the_linked_folders(tmp_path):
+    pytest.importorskip("build")
+    junk = shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", "build", "tests")
+    tree = shutil.copytree(ROOT, tmp_path / "tree", symlinks=True, ignore=junk)
+    run = run_python("-m", "build", "--no-isolation", "--outdir", tmp_path, tree)
+    assert run.returncode == 0, run.stdout + run.stderr
+    names = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
+    linked = [p for name in ("kernels", "formats", "autotune") for p in (ROOT / name).glob("*.py")]
+    assert {f"weightpress/{path.relative_to(ROOT)}" for path in linked} <= names
+    assert all(name.startswith("weightpress") for name in names)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_documented_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    scope = {}
+    for block in blocks:
+        if "HuggingFaceTB" not in block:  # the tests that download run those calls
+            exec(block, scope)

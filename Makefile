@@ -1,0 +1,37 @@
+# Every target sets up what it needs in $(VENV). PINS adds requirements, such as PINS=torch==2.13.0.
+PYTHON ?= python3
+VENV ?= .venv
+PINS ?=
+BIN := $(VENV)/bin
+MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+DEMO := build/demo-int4
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+.PHONY: demo test test-full lint
+
+demo: $(VENV)/base.stamp
+	rm -rf $(DEMO)
+	$(BIN)/weightpress compress $(MODEL) $(DEMO) --format int4
+	$(BIN)/weightpress verify $(MODEL) $(DEMO) > $(DEMO).errors.txt
+
+test: $(VENV)/dev.stamp
+	$(PYTEST)
+
+test-full: $(VENV)/dev.stamp
+	$(PYTEST) --full
+
+lint: $(VENV)/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/base.stamp: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e . $(PINS)
+	touch $@
+
+$(VENV)/dev.stamp: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e '.[dev]' $(PINS)
+	touch $@ $(VENV)/base.stamp

@@ -1,0 +1,1 @@
+"""Benchmarks. Run them through gpu_run.sh."""

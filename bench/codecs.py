@@ -1,0 +1,139 @@
+"""Tunes or times one format's encoders and decoders: python -m bench.codecs tune|time FORMAT."""
+
+import argparse
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+import weightpress as wp
+from bench import results, timing
+from bench.peers import CONTENDERS, Codec
+from bench.targets import SHAPES, target_share
+from weightpress.autotune import gpu, store
+from weightpress.autotune.search import Checker, search
+from weightpress.autotune.space import Job
+from weightpress.backends import resolve_device
+from weightpress.checkpoint.report import relative_error
+from weightpress.formats.base import Format, Spec
+from weightpress.formats.bits import same_bits, same_tensors
+from weightpress.formats.registry import FORMATS
+from weightpress.ops import decode_job, encode_as, encode_job
+
+Row = dict[str, Any]
+_SMOKE_SHAPE = (128, 128)
+
+
+def cases(name: str, smoke: bool) -> Iterator[tuple[Format, tuple[int, int]]]:
+    """The default options at every shape, and the others at the target's shape."""
+    default, *others = (FORMATS[name](**options) for options in FORMATS[name].variants)
+    if smoke:
+        yield default, _SMOKE_SHAPE
+        return
+    yield from ((default, shape) for shape in SHAPES)
+    yield from ((format, SHAPES[0]) for format in others)
+
+
+def tune(format: Format, weight: torch.Tensor) -> Iterator[Row]:
+    """Search both kernels, and put the winners in the cache and in a table ready to ship."""
+    model = gpu.name(weight.device)
+    jobs: dict[str, tuple[Job[Any], Checker]] = {
+        "encode": encode_job(format, weight),
+        "decode": decode_job(format, format.encode(weight), torch.empty_like(weight)),
+    }
+    for operation, (job, check) in jobs.items():
+        if model is None:
+            yield {"operation": operation, "error": None if check(job.rule) else "wrong output"}
+            continue
+        trials = search(job, check)
+        best = trials[0]
+        assert best.time_us is not None
+        store.record(model, job, best.config, best.time_us)
+        table = results.folder() / f"table-{store.table_name(model)}"
+        results.merge(table, {store.table_key(job.problem): best.config})
+        for trial in trials:
+            yield {"operation": operation, "rule": trial.config == job.rule, **trial._asdict()}
+
+
+def time(format: Format, weight: torch.Tensor) -> Iterator[Row]:
+    """Check every contender, then time those that work beside a copy of as many bytes."""
+    expected = encode_as(format, weight, "torch")
+    traffic = weight.nbytes + expected.nbytes
+    count = -(-timing.COLD_BYTES // expected.nbytes) if weight.is_cuda else 1
+    weights = [weight.clone() for _ in range(count)]
+    blocks = [weight.new_ones(traffic // 2, dtype=torch.uint8) for _ in range(count)]
+
+    calls: dict[str, dict[str, list[timing.Call]]] = {
+        operation: {"copy": [block.clone for block in blocks]} for operation in ("encode", "decode")
+    }
+    facts: dict[str, Row] = {"copy": {}}
+    torch.compiler.reset()
+    for name, make in CONTENDERS.items():
+        try:
+            if (codec := make(format, weight)) is None:
+                continue
+            encoded = [codec.encode(w) for w in weights]
+            facts[name] = _check(name, codec, encoded[0], weight, expected)
+        except Exception as error:  # a peer that is missing or fails is a row that says so
+            reason = str(error).strip().partition("\n")[0].partition(" (/")[0]
+            yield {"contender": name, "error": f"{type(error).__name__}: {reason}"}
+            continue
+        calls["encode"][name] = [partial(codec.encode, w) for w in weights]
+        if codec.decode:
+            calls["decode"][name] = [partial(codec.decode, item) for item in encoded]
+
+    for operation, contenders in calls.items():
+        times = timing.measure(contenders) if weight.is_cuda else {}
+        medians = {name: min(s[1] for s in modes.values() if s) for name, modes in times.items()}
+        for name in contenders:
+            yield {
+                "operation": operation,
+                "contender": name,
+                "bytes": traffic,
+                **times.get(name, {"graph_us": None, "eager_us": None}),
+                "share_of_copy": medians["copy"] / medians[name] if times else None,
+                "target": target_share(format, operation),
+                **facts[name],
+            }
+
+
+def _check(name: str, codec: Codec, encoded: Any, weight: torch.Tensor, expected: wp.Packed) -> Row:
+    if codec.decode is None:
+        return {}
+    decoded = codec.decode(encoded)
+    exact = same_bits(decoded, wp.decode(expected, backend="torch"))
+    if name == "weightpress" and not (exact and same_tensors(encoded.tensors, expected.tensors)):
+        raise AssertionError("the kernels differ from the reference")
+    return {"same_as_reference": exact, "relative_error": relative_error(decoded, weight)}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("step", choices=["tune", "time"])
+    parser.add_argument("format", choices=list(FORMATS))
+    parser.add_argument("--smoke", action="store_true", help="one small case; needs no GPU")
+    arguments = parser.parse_args()
+    device = resolve_device(None)
+    if device.type != "cuda" and not arguments.smoke:
+        parser.error("there is no GPU here; only --smoke runs without one")
+
+    rows: list[Row] = []
+    for format, shape in cases(arguments.format, arguments.smoke):
+        generator = torch.Generator(device).manual_seed(0)
+        weight = format.example(Spec(shape, torch.bfloat16), generator)
+        case = {"format": format.name, "options": format.options, "shape": shape}
+        try:
+            for row in (tune if arguments.step == "tune" else time)(format, weight):
+                rows.append(case | row)
+                print(format, list(shape), row, flush=True)
+        except Exception as error:  # the remaining cases may still work
+            rows.append(case | {"error": f"{type(error).__name__}: {error}"})
+            print(format, list(shape), rows[-1]["error"], flush=True)
+        results.save(device, f"{arguments.step}:{arguments.format}", rows)
+    ours = [row for row in rows if row.get("contender", "weightpress") == "weightpress"]
+    return int(any(row.get("error") for row in ours))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,81 @@
+"""Counts what the compiled kernels execute, and fails where that would rule out their targets.
+
+This runs under ptxrun, an emulator of PTX that is not part of this repository:
+python -m ptxrun -m bench.counts. It prints a Markdown table. Counts are not timings.
+"""
+
+import argparse
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import ptxrun
+import torch
+
+from bench.targets import target_share
+from weightpress.formats.base import Format, Spec
+from weightpress.formats.bits import same_bits, same_tensors
+from weightpress.formats.registry import all_variants
+from weightpress.ops import decode, encode_as
+
+_BYTES_PER_US = 3.0e6  # an H100's copy bandwidth
+_SECTORS_PER_US = 4 * 132 * 1980  # what its L1 caches serve: four per SM and clock
+_ROOM = 0.8  # arithmetic may take this share of the time that the target allows
+
+
+def assess(launches: list[Any], allowed_us: float, weights: int) -> tuple[list[str], bool]:
+    """One call's cells of the table, and whether it is within every limit."""
+    floors: dict[str, float] = defaultdict(float)
+    for launch in launches:
+        for resource, floor in launch.floors_us.items():
+            floors[resource] += floor
+        floors["L1"] += launch.sectors_requested / _SECTORS_PER_US
+    memory = floors.pop("memory") / allowed_us
+    busiest = max(floors, key=floors.__getitem__)
+    main = max(launches, key=lambda launch: launch.sass_instructions)
+    fills = main.programs >= 128 and main.programs * main.warps >= 1024
+    spills = any(launch.spill_bytes for launch in launches)
+    cells = [
+        f"{32 * sum(launch.sass_instructions for launch in launches) / weights:.1f}",
+        str(max(launch.registers for launch in launches)) + (" and spills" if spills else ""),
+        f"{floors[busiest] / allowed_us:.0%} {busiest}",
+        f"{memory:.0%}",
+    ]
+    return cells, fills and not spills and floors[busiest] < _ROOM * allowed_us and memory <= 1
+
+
+def count(format: Format, spec: Spec) -> bool:
+    weight = format.example(spec, torch.Generator().manual_seed(0))
+    packed = encode_as(format, weight, "torch")
+    calls: dict[str, Callable[[], bool]] = {
+        "encode": lambda: same_tensors(encode_as(format, weight, "triton").tensors, packed.tensors),
+        "decode": lambda: same_bits(decode(packed, backend="triton"), decode(packed)),
+    }
+    row, passed = [str(format)], True
+    for operation, call in calls.items():
+        with ptxrun.profile() as launches:
+            right = call()
+        bandwidth = _BYTES_PER_US * target_share(format, operation)
+        cells, within = assess(launches, (weight.nbytes + packed.nbytes) / bandwidth, spec.numel)
+        row += cells
+        passed = passed and right and within
+    print("|", " | ".join(row), "|" if passed else "| FAILS", flush=True)
+    return passed
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("formats", nargs="*", help="by default all")
+    parser.add_argument("--shape", type=int, nargs=2, default=(4096, 4096))
+    parser.add_argument("--dtype", default="bfloat16")
+    arguments = parser.parse_args()
+    spec = Spec(tuple(arguments.shape), getattr(torch, arguments.dtype))
+    columns = ["registers", "busiest", "memory"]
+    print("|", " | ".join(["Format", "Encode", *columns, "Decode", *columns]), "|")
+    print("| --- " * 9 + "|")
+    formats = [f for f in all_variants() if f.name in (arguments.formats or [f.name])]
+    return sum(not count(format, spec) for format in formats)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

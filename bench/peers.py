@@ -1,0 +1,121 @@
+"""The contenders. Each turns a format and a weight into its own encode and decode calls.
+
+A contender returns None for a format that it has no counterpart of, and imports its package only
+when asked, so that a missing one becomes a row that says so.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+import weightpress as wp
+from weightpress.checkpoint import ct
+from weightpress.formats.base import Format
+from weightpress.formats.scaled import ScaledFormat
+
+
+class Codec(NamedTuple):
+    encode: Callable[[torch.Tensor], Any]
+    decode: Callable[[Any], torch.Tensor] | None  # takes what `encode` returned
+
+
+def weightpress(format: Format, weight: torch.Tensor) -> Codec:
+    return Codec(
+        lambda w: wp.encode(w, format.name, backend="triton", check_finite=False, **format.options),
+        lambda packed: wp.decode(packed, backend="triton"),
+    )
+
+
+def compiled_reference(format: Format, weight: torch.Tensor) -> Codec:
+    def decode(tensors: dict[str, torch.Tensor]) -> torch.Tensor:
+        out = torch.empty_like(weight)
+        format.decode(tensors, out)
+        return out
+
+    backend = "inductor" if weight.is_cuda else "eager"
+    return Codec(
+        torch.compile(format.encode, dynamic=False, backend=backend),
+        torch.compile(decode, dynamic=False, backend=backend),
+    )
+
+
+def compressed_tensors(format: Format, weight: torch.Tensor) -> Codec | None:
+    if format.name == "bitmask":
+        from compressed_tensors import BitmaskTensor  # gone after 0.14
+
+        return Codec(BitmaskTensor.from_dense, lambda sparse: sparse.decompress().to(weight.device))
+    if not isinstance(format, ScaledFormat):
+        return None
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationScheme
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    scheme = QuantizationScheme(**ct.write_config(format, [], False)["config_groups"]["group_0"])
+    compressor = BaseCompressor.get_value_from_registry(format.ct_format)
+    height, width = _block(format, weight)
+    shape = format.sharing.scale_shape(weight.shape)
+
+    def encode(w: torch.Tensor) -> Any:
+        cells = w.view(len(w) // height, height, -1, width)
+        lo, hi = cells.amin((1, 3)).view(shape), cells.amax((1, 3)).view(shape)
+        scale, zero = calculate_qparams(lo, hi, scheme.weights)
+        state = {"weight": w, "weight_scale": scale, "weight_zero_point": zero}
+        return compressor.compress(state, scheme)
+
+    return Codec(encode, lambda state: compressor.decompress(state, scheme)["weight"])
+
+
+def torchao(format: Format, weight: torch.Tensor) -> Codec | None:
+    """Its nearest scheme. The bytes are its own."""
+    if not isinstance(format, ScaledFormat):
+        return None
+    from torchao import quantization as q
+
+    block = _block(format, weight)
+    if format.bits == 4:
+        return Codec(lambda w: q.Int4TilePackedTo4dTensor.from_hp(w, list(block)), None)
+    granularity = {
+        "tensor": q.PerTensor(),
+        "block": q.PerBlock(block),
+        "channel": q.PerRow(),
+    }.get(format.options.get("strategy", ""), q.PerGroup(block[1]))
+    mapping = q.MappingType.ASYMMETRIC if format.has_zero_point else q.MappingType.SYMMETRIC
+
+    def encode(w: torch.Tensor) -> Any:
+        if format.ct_type == "float":
+            return q.Float8Tensor.from_hp(w, granularity=granularity)
+        return q.Int8Tensor.from_hp(w, granularity, mapping)
+
+    return Codec(encode, lambda tensor: tensor.dequantize())
+
+
+def masked_scatter(format: Format, weight: torch.Tensor) -> Codec | None:
+    """With a whole byte of mask to a weight."""
+    if format.name != "bitmask":
+        return None
+    return Codec(
+        lambda w: (mask := w != 0, w.masked_select(mask)),
+        lambda parts: torch.zeros_like(weight).masked_scatter_(*parts),
+    )
+
+
+def sparse_csr(format: Format, weight: torch.Tensor) -> Codec | None:
+    if format.name != "bitmask":
+        return None
+    return Codec(lambda w: w.to_sparse_csr(), lambda sparse: sparse.to_dense())
+
+
+def _block(format: ScaledFormat, weight: torch.Tensor) -> tuple[int, int]:
+    rows, columns = format.sharing
+    return rows or weight.shape[0], columns or weight.shape[1]
+
+
+CONTENDERS: dict[str, Callable[[Format, torch.Tensor], Codec | None]] = {
+    "weightpress": weightpress,
+    "torch.compile": compiled_reference,
+    "compressed-tensors": compressed_tensors,
+    "torchao": torchao,
+    "masked_scatter": masked_scatter,
+    "to_sparse_csr": sparse_csr,
+}

@@ -1,0 +1,68 @@
+"""The benchmark script in its smoke mode, and the timing logic with a stand-in for the GPU."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import weightpress as wp
+from bench import codecs, timing
+from tests.support import DEFAULTS, ROOT, example, label
+
+
+def test_a_failing_part_does_not_stop_the_rest(tmp_path):
+    run = subprocess.run(
+        [ROOT / "bench" / "gpu_run.sh", "--smoke", "time:int9", "tests", "tune:fp8", "time:int4"],
+        env={**os.environ, "PYTHON": sys.executable, "RESULTS": str(tmp_path), "COMMIT": "abc"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert (run.returncode, run.stdout.splitlines()[-1]) == (1, "failed: time:int9"), run.stdout
+    (path,) = [path for path in tmp_path.iterdir() if not path.name.startswith("table-")]
+    report = json.loads(path.read_text())
+    assert report.keys() == {"tune:fp8", "time:int4"}
+    assert report["time:int4"]["commit"] == "abc"
+    assert report["time:int4"]["versions"]["weightpress"] == wp.__version__
+    rows = report["time:int4"]["rows"]
+    assert {"copy", "weightpress", "torch.compile", "torchao"} <= {r["contender"] for r in rows}
+    assert any(row.get("eager_us") for row in rows) == torch.cuda.is_available()
+
+
+@pytest.mark.parametrize("format", DEFAULTS, ids=label)
+def test_every_format_has_working_contenders(format, device):
+    rows = list(codecs.time(format, example(format, (128, 128)).to(device)))
+    assert all(
+        "ImportError" in r["error"] or "No module" in r["error"] for r in rows if "error" in r
+    )
+    assert all(row.get("relative_error", 0) < 0.2 for row in rows)
+    assert [r["same_as_reference"] for r in rows if r["contender"] == "weightpress"] == [True] * 2
+
+
+def test_times_are_per_call_and_only_capturable_calls_have_a_graph_time(monkeypatch):
+    clock = []
+
+    class Graph:
+        def replay(self):
+            clock.append(4)
+
+    def elapsed(run):
+        clock.clear()
+        run()
+        return sum(clock)
+
+    fast, slow = (lambda: clock.append(5)), (lambda: clock.append(30))
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: None)
+    for context in ("graph", "stream"):
+        monkeypatch.setattr(torch.cuda, context, contextlib.nullcontext)
+    monkeypatch.setattr(timing, "_elapsed_us", elapsed)
+    monkeypatch.setattr(timing, "_waits", lambda call: call is slow)
+    assert timing.measure({"fast": [fast] * 2, "slow": [slow] * 3}) == {
+        "fast": {"graph_us": [2, 2, 2], "eager_us": [5, 5, 5]},
+        "slow": {"graph_us": None, "eager_us": [30, 30, 30]},
+    }

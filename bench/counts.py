@@ -56,7 +56,9 @@ def count(format: Format, spec: Spec) -> bool:
         with ptxrun.profile() as launches:
             right = call()
         bandwidth = _BYTES_PER_US * target_share(format, operation)
-        cells, within = assess(launches, (weight.nbytes + packed.nbytes) / bandwidth, spec.numel)
+        cells, within = assess(
+            launches, (weight.nbytes + packed.nbytes) / bandwidth, weight.numel()
+        )
         row += cells
         passed = passed and right and within
     print("|", " | ".join(row), "|" if passed else "| FAILS", flush=True)

@@ -97,10 +97,18 @@ class Format(ABC):
     def check_finite(self, weight: torch.Tensor, tensors: Tensors) -> None:  # noqa: B027
         """Raise if `weight` held a value that `tensors` cannot stand for. Reads from the device."""
 
+    def fit(self, weight: Spec) -> Spec:
+        """The nearest float weight that the format can hold, no smaller than this matrix."""
+        return weight
+
     def example(self, weight: Spec, generator: torch.Generator) -> torch.Tensor:
-        """A random weight of the kind that the format is meant for, on the generator's device."""
-        values = torch.randn(weight.shape, generator=generator, device=generator.device)
-        return values.mul_(0.02).to(weight.dtype)
+        """A random weight of the kind that the format is meant for, on the generator's device.
+
+        Its shape and dtype are those of `fit(weight)`.
+        """
+        shape, dtype = self.fit(weight)
+        values = torch.randn(shape, generator=generator, device=generator.device)
+        return values.mul_(0.02).to(dtype)
 
     def _require_choice(self, option: str, choices: Collection[Any]) -> None:
         value = getattr(self, option)

@@ -48,7 +48,8 @@ def example(format, shape, dtype=torch.bfloat16, seed=0):
 
 def awkward(format, shape, dtype, seed=0):
     """An example whose rows hold zeros, ties, outliers, subnormals and extreme magnitudes."""
-    weight = example(format, shape, torch.float32, seed)
+    shape, dtype = format.fit(Spec(shape, dtype))
+    weight = example(format, shape, torch.float32, seed).float()
     info, K = torch.finfo(dtype), shape[1]
     generator = torch.Generator().manual_seed(seed)
     halves = torch.randint(-15, 16, (K,), generator=generator) / 2

@@ -18,10 +18,6 @@ def test_vectors(path):
     vectors.check(path, "torch", torch.device("cpu"))
 
 
-def test_every_format_has_vectors():
-    assert {vectors.load(path).format.name for path in vectors.PATHS} == set(wp.list_formats())
-
-
 def test_int4_by_hand():
     weight = torch.tensor([[-7.5, -2.5, -0.5, 0, 0.5, 1.5, 3.25, 7.5], [0.0] * 8])
     packed = wp.encode(weight, "int4")
@@ -58,7 +54,11 @@ def test_tensors_are_as_planned_and_survive_a_file(format, shape):
     assert {name: Spec.of(t) for name, t in packed.tensors.items()} == format.measure(weight)
     assert packed.nbytes <= sum(spec.nbytes for spec in format.specs(Spec.of(weight)).values())
     again = wp.from_tensors(
-        packed.format, load(save(packed.tensors)), shape=shape, dtype=packed.dtype, **packed.options
+        packed.format,
+        load(save(packed.tensors)),
+        shape=packed.shape,
+        dtype=packed.dtype,
+        **packed.options,
     )
     assert_same(decode(again, "torch"), decode(packed, "torch"))
 

@@ -10,9 +10,9 @@ from weightpress.formats.registry import make_format
 SHAPE = (9, 300)
 
 
-def rewrap(packed, tensors, shape=SHAPE):
+def rewrap(packed, tensors, shape=None):
     return wp.from_tensors(
-        packed.format, tensors, shape=shape, dtype=packed.dtype, **packed.options
+        packed.format, tensors, shape=shape or packed.shape, dtype=packed.dtype, **packed.options
     )
 
 
@@ -35,14 +35,13 @@ def test_each_tensor_is_checked(format):
         rewrap(packed, {**packed.tensors, "bias": torch.zeros(9)})
 
 
-@pytest.mark.parametrize(
-    "shape", [(10, 300), (9, 299), (9,), (9, 300, 1), (-9, 300), (9.0, 300), 9]
-)
 @pytest.mark.parametrize("format", VARIANTS, ids=label)
-def test_shape_is_checked(format, shape):
+def test_shape_is_checked(format):
     packed = encode(format, example(format, SHAPE), "torch")
-    with pytest.raises(wp.WeightpressError):
-        rewrap(packed, packed.tensors, shape)
+    N, K = packed.shape
+    for shape in [(N + 1, K), (N, K // 2), (N,), (N, K, 1), (-N, K), (float(N), K), N]:
+        with pytest.raises(wp.WeightpressError):
+            rewrap(packed, packed.tensors, shape)
 
 
 @pytest.mark.parametrize(

@@ -122,9 +122,10 @@ def test_64_bit_indices(format, shape, device, monkeypatch):
 
 @pytest.mark.parametrize("format", DEFAULTS, ids=label)
 def test_offsets_beyond_2_to_the_31(format, device):
-    # Only the three rows of this 4 GiB are ever touched.
+    # Only the few rows of this 4 GiB are ever touched.
     weight = example(format, (3, 256))
-    spread = torch.empty_strided((3, 256), (2**30 + 256, 1), dtype=weight.dtype, device=device)
+    strides = (2**31 // (len(weight) - 1) // 256 * 256 + 256, 1)
+    spread = torch.empty_strided(weight.shape, strides, dtype=weight.dtype, device=device)
     packed = encode(format, spread.copy_(weight), "triton")
     assert_same(packed.tensors, encode(format, weight, "torch").tensors)
     wp.decode(packed, out=spread.zero_(), backend="triton")

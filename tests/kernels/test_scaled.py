@@ -80,5 +80,5 @@ def test_stored_tensors_may_be_any_views(format, device):
         lambda t: torch.cat([t.flatten()[:1], t.flatten()])[1:].view(t.shape),
     ):
         tensors = {name: view(t.to(device)) for name, t in packed.tensors.items()}
-        again = wp.from_tensors(format.name, tensors, shape=(9, 256), dtype=packed.dtype)
+        again = wp.from_tensors(format.name, tensors, shape=packed.shape, dtype=packed.dtype)
         assert_same(decode(again, "triton"), wp.decode(packed))

@@ -12,7 +12,13 @@ import weightpress as wp
 from tests.support import assert_same, decode, encode
 from weightpress.formats.registry import make_format
 
-PATHS = sorted(Path(__file__).parent.glob("*/*.safetensors"))
+FOLDER = Path(__file__).parent
+# The other folders have tests of their own.
+PATHS = [
+    path
+    for name in ("int4", "int8", "fp8", "sparse_bitmask")
+    for path in sorted((FOLDER / name).glob("*.safetensors"))
+]
 
 
 class Vector(NamedTuple):

@@ -40,3 +40,29 @@ class Job(Generic[Result]):
 def combinations(**values: Sequence[int]) -> list[Config]:
     """Every way to pick one value for each name."""
     return [dict(zip(values, picked, strict=True)) for picked in product(*values.values())]
+
+
+def chain(
+    first: Job[Any], second: Job[Any], run: Callable[[Config, Config], Result]
+) -> Job[Result]:
+    """Two jobs as one, run by `run`. Its search space varies one of them at a time."""
+
+    def join(*configs: Config) -> Config:
+        return {f"{i}.{key}": value for i, c in enumerate(configs) for key, value in c.items()}
+
+    def split(config: Config, i: int) -> Config:
+        return {key[2:]: value for key, value in config.items() if key.startswith(f"{i}.")}
+
+    def space() -> list[Config]:
+        varied = [join(config, second.rule) for config in first.space()]
+        return varied + [join(first.rule, config) for config in second.space()]
+
+    wider = max(first.problem, second.problem, key=lambda problem: problem.dtype.itemsize)
+    return Job(
+        wider._replace(kernel=f"{first.problem.kernel}+{second.problem.kernel}"),
+        first.device,
+        join(first.rule, second.rule),
+        space,
+        lambda config: run(split(config, 0), split(config, 1)),
+        [*first.sources, *second.sources],
+    )

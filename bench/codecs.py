@@ -122,7 +122,7 @@ def main() -> int:
     for format, shape in cases(arguments.format, arguments.smoke):
         generator = torch.Generator(device).manual_seed(0)
         weight = format.example(Spec(shape, torch.bfloat16), generator)
-        case = {"format": format.name, "options": format.options, "shape": shape}
+        case = {"format": format.name, "options": format.plain_options, "shape": shape}
         try:
             for row in (tune if arguments.step == "tune" else time)(format, weight):
                 rows.append(case | row)

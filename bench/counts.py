@@ -55,7 +55,7 @@ def count(format: Format, spec: Spec) -> bool:
     for operation, call in calls.items():
         with ptxrun.profile() as launches:
             right = call()
-        bandwidth = _BYTES_PER_US * target_share(format, operation)
+        bandwidth = _BYTES_PER_US * (target_share(format, operation) or 1)
         cells, within = assess(
             launches, (weight.nbytes + packed.nbytes) / bandwidth, weight.numel()
         )
@@ -76,6 +76,7 @@ def main() -> int:
     print("|", " | ".join(["Format", "Encode", *columns, "Decode", *columns]), "|")
     print("| --- " * 9 + "|")
     formats = [f for f in all_variants() if f.name in (arguments.formats or [f.name])]
+    formats = [format for format in formats if target_share(format, "encode")]
     return sum(not count(format, spec) for format in formats)
 
 

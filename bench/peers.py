@@ -92,7 +92,7 @@ def torchao(format: Format, weight: torch.Tensor) -> Codec | None:
 
 def masked_scatter(format: Format, weight: torch.Tensor) -> Codec | None:
     """With a whole byte of mask to a weight."""
-    if format.name != "bitmask":
+    if format.name not in ("bitmask", "csr"):
         return None
     return Codec(
         lambda w: (mask := w != 0, w.masked_select(mask)),
@@ -101,7 +101,7 @@ def masked_scatter(format: Format, weight: torch.Tensor) -> Codec | None:
 
 
 def sparse_csr(format: Format, weight: torch.Tensor) -> Codec | None:
-    if format.name != "bitmask":
+    if format.name not in ("bitmask", "csr"):
         return None
     return Codec(lambda w: w.to_sparse_csr(), lambda sparse: sparse.to_dense())
 

@@ -50,6 +50,8 @@ class Format(ABC):
     """
 
     name: ClassVar[str]
+    # Whether it gains only on weights that hold zeros. If so, `measure` looks at the weights.
+    sparse: ClassVar[bool] = False
     # Whether the stored size depends on the weights. If so, `specs` is only a bound.
     variable_size: ClassVar[bool] = False
     # Sets of options that between them reach every kernel. Tests, benchmarks and `check` run each.
@@ -59,8 +61,18 @@ class Format(ABC):
     def options(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
+    @property
+    def plain_options(self) -> dict[str, Any]:
+        """The options as JSON holds them, which the constructor takes too."""
+        stored = self.as_stored().options
+        return {k: dtype_name(v) if isinstance(v, torch.dtype) else v for k, v in stored.items()}
+
+    def as_stored(self) -> "Format":
+        """The format without options that hold data for one encoding."""
+        return self
+
     def __str__(self) -> str:
-        options = ", ".join(f"{key}={value}" for key, value in self.options.items())
+        options = ", ".join(f"{key}={value}" for key, value in self.plain_options.items())
         return f"{self.name} ({options})" if options else self.name
 
     @abstractmethod
@@ -72,7 +84,7 @@ class Format(ABC):
         """The tensors that encoding such a weight gives."""
 
     def measure(self, weight: torch.Tensor) -> dict[str, Spec]:
-        """The tensors that encoding this very weight gives."""
+        """The tensors that encoding this very weight gives. Raises if it is not sparse enough."""
         return self.specs(Spec.of(weight))
 
     @abstractmethod

@@ -16,25 +16,7 @@ import torch
 from weightpress.autotune.space import Config, Job
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec, Tensors
-from weightpress.formats.bits import as_integers, cdiv, pack, popcount, tiles, unpack
-
-# Every other float has a -0.0, which counts as zero.
-_NO_NEGATIVE_ZERO = ("fnuz", "e8m0fnu", "e2m1fn_x2")
-
-
-def magnitude_bits(dtype: torch.dtype) -> int:
-    """The bits of which a nonzero element has at least one, in each integer of `as_integers`."""
-    if dtype.is_complex and dtype.itemsize <= 8:
-        half = 4 * dtype.itemsize
-        return ((1 << (half - 1)) - 1) * (1 + (1 << half))
-    if (dtype.is_floating_point or dtype.is_complex) and not str(dtype).endswith(_NO_NEGATIVE_ZERO):
-        return (1 << (8 * min(dtype.itemsize, 8) - 1)) - 1
-    return -1
-
-
-def _nonzero(tile: torch.Tensor) -> torch.Tensor:
-    kept = (as_integers(tile) & magnitude_bits(tile.dtype)) != 0
-    return kept if kept.ndim == tile.ndim else kept.any(-1)
+from weightpress.formats.bits import as_integers, cdiv, magnitude_bits, nonzero, pack, popcount, tiles, unpack
 
 
 def _tiles(tensor: torch.Tensor, first: int = 0) -> Iterator[tuple[torch.Tensor, slice, slice]]:
@@ -57,6 +39,7 @@ def _row_offsets(counts: torch.Tensor) -> torch.Tensor:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Bitmask(Format):
     name = "bitmask"
+    sparse = True
     variable_size = True
 
     def check(self, weight: Spec) -> None:
@@ -73,7 +56,7 @@ class Bitmask(Format):
         }
 
     def measure(self, weight: torch.Tensor) -> dict[str, Spec]:
-        nonzeros = sum(int(_nonzero(tile).count_nonzero()) for tile, _, _ in _tiles(weight))
+        nonzeros = sum(int(nonzero(tile).count_nonzero()) for tile, _, _ in _tiles(weight))
         return self.specs(Spec.of(weight), nonzeros)
 
     def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
@@ -100,13 +83,13 @@ class Bitmask(Format):
         counts = weight.new_zeros(specs["row_offsets"].numel, dtype=torch.int64)
         mask = weight.new_zeros((len(counts), cdiv(weight.shape[-1], 8)), dtype=torch.uint8)
         for tile, rows, cols in _tiles(weight):
-            kept = _nonzero(tile)
+            kept = nonzero(tile)
             mask[rows, cols.start // 8 : cdiv(cols.stop, 8)] = pack(kept.view(torch.uint8), 1)
             counts[rows] += kept.sum(1)
 
         values, start = weight.new_empty(int(counts.sum())), 0
         for tile, _, _ in _tiles(weight):
-            kept = as_integers(tile)[_nonzero(tile)]
+            kept = as_integers(tile)[nonzero(tile)]
             as_integers(values)[start : start + len(kept)] = kept
             start += len(kept)
         return {

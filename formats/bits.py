@@ -10,6 +10,9 @@ INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # hide a GPU's launches.
 TILE = {"cpu": 1 << 19, "other": 1 << 25}
 
+# Every other float has a -0.0, which counts as zero.
+_NO_NEGATIVE_ZERO = ("fnuz", "e8m0fnu", "e2m1fn_x2")
+
 
 def cdiv(a: int, b: int) -> int:
     return -(-a // b)
@@ -66,6 +69,22 @@ def as_integers(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.element_size() == 16:
         tensor = torch.view_as_real(tensor)
     return tensor.view(INTEGERS[tensor.element_size()])
+
+
+def magnitude_bits(dtype: torch.dtype) -> int:
+    """The bits of which a nonzero element has at least one, in each integer of `as_integers`."""
+    if dtype.is_complex and dtype.itemsize <= 8:
+        half = 4 * dtype.itemsize
+        return ((1 << (half - 1)) - 1) * (1 + (1 << half))
+    if (dtype.is_floating_point or dtype.is_complex) and not str(dtype).endswith(_NO_NEGATIVE_ZERO):
+        return (1 << (8 * min(dtype.itemsize, 8) - 1)) - 1
+    return -1
+
+
+def nonzero(tile: torch.Tensor) -> torch.Tensor:
+    """`tile != 0`, for every dtype."""
+    kept = (as_integers(tile) & magnitude_bits(tile.dtype)) != 0
+    return kept if kept.ndim == tile.ndim else kept.any(-1)
 
 
 def same_tensors(a: dict[str, torch.Tensor], b: dict[str, torch.Tensor]) -> bool:

@@ -7,11 +7,28 @@ from typing import Any
 from weightpress.errors import InputError
 from weightpress.formats.base import Format
 from weightpress.formats.bitmask import Bitmask
+from weightpress.formats.csr import Csr
 from weightpress.formats.fp8 import Fp8
 from weightpress.formats.int8_plain import Int8Plain
 from weightpress.formats.int_packed import Int4, Int8
+from weightpress.formats.rowwise import Rowwise
+from weightpress.formats.sparse24 import Sparse24
+from weightpress.formats.stacked import BitmaskFp8, BitmaskInt8, Sparse24Fp8, Sparse24Int8
 
-_CLASSES: list[type[Format]] = [Bitmask, Int4, Int8, Int8Plain, Fp8]
+_CLASSES: list[type[Format]] = [
+    Bitmask,
+    Sparse24,
+    Csr,
+    Rowwise,
+    Int4,
+    Int8,
+    Int8Plain,
+    Fp8,
+    BitmaskInt8,
+    BitmaskFp8,
+    Sparse24Int8,
+    Sparse24Fp8,
+]
 FORMATS = {cls.name: cls for cls in _CLASSES}
 
 

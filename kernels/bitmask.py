@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, Problem
-from weightpress.kernels.launch import Tensors, cdiv, index_type, launch, power_of_two
+from weightpress.kernels.launch import Tensors, cdiv, index_type, integers, launch, power_of_two
 from weightpress.kernels.numerics import popcount
 from weightpress.kernels.scan import starts_of
 from weightpress.kernels.tiles import (
@@ -29,7 +29,6 @@ from weightpress.kernels.tiles import (
 )
 
 _LONGEST_ROW = 1 << 16  # beyond this, recounting the whole mask beats counting from a row's start
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Rows(NamedTuple):
@@ -39,15 +38,8 @@ class Rows(NamedTuple):
     inner_axes: Any  # (size, stride) of the leading axes but the outermost, innermost first
 
 
-def _integers(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory as integers; of a 16-byte element, the first of its two."""
-    if tensor.element_size() == 16:
-        tensor = torch.view_as_real(tensor)[..., 0]
-    return tensor.view(_INTEGERS[tensor.element_size()])
-
-
 def _rows(tensor: torch.Tensor) -> Rows:
-    tensor = _integers(tensor)
+    tensor = integers(tensor)
     axes: list[tuple[int, int]] = []
     for size, stride in zip(tensor.shape[-2::-1], tensor.stride()[-2::-1], strict=True):
         if axes and stride == math.prod(axes[-1]):
@@ -225,7 +217,7 @@ def _geometry(dense: torch.Tensor) -> dict[str, Any]:
         "total": total,
         "per_row": per_row,
         "PARTS": 2 if dense.element_size() == 16 else 1,
-        "INDEX": index_type(8 * total, [_integers(dense)]),
+        "INDEX": index_type(8 * total, [integers(dense)]),
     }
 
 
@@ -263,7 +255,7 @@ def encoder(weight: torch.Tensor, magnitude: int) -> Job[Tensors]:
             programs,
             (),
             starts_ptr=starts,
-            values_ptr=_integers(values),
+            values_ptr=integers(values),
             offsets_ptr=offsets,
             ROWS_PER_WORD=cdiv(4, geometry["per_row"]),
             **shared,
@@ -294,7 +286,7 @@ def decoder(tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
             (),
             mask_ptr=mask,
             starts_ptr=starts,
-            values_ptr=_integers(tensors["compressed"]),
+            values_ptr=integers(tensors["compressed"]),
             ROW_WORDS=row_words,
             **geometry,
             **config,

@@ -13,6 +13,7 @@ from weightpress.errors import BackendError
 
 Tensors = dict[str, torch.Tensor]
 
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 INT32_SAFE = 2**31 - 2**20  # the margin covers lanes of the last program that lie past the end
 
 
@@ -57,6 +58,13 @@ def index_type(count: int, tensors: Iterable[torch.Tensor]) -> tl.dtype:
         )
         count = max(count, reach)
     return tl.int32 if count < INT32_SAFE else tl.int64
+
+
+def integers(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory as integers; of a 16-byte element, the first of its two."""
+    if tensor.element_size() == 16:
+        tensor = torch.view_as_real(tensor)[..., 0]
+    return tensor.view(_INTEGERS[tensor.element_size()])
 
 
 def cdiv(a: int, b: int) -> int:

@@ -46,7 +46,7 @@ def test_exports():
         "list_formats",
         "verify",
     ]
-    assert wp.list_formats() == ["bitmask", "int4", "int8", "int8-plain", "fp8"]
+    assert wp.list_formats() == [*("bitmask", "sparse24", "csr", "rowwise", "int4", "int8", "int8-plain", "fp8"),*("bitmask+int8", "bitmask+fp8", "sparse24+int8", "sparse24+fp8")]
 
 
 def test_packed():

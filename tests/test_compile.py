@@ -36,7 +36,7 @@ def compile_for():
     ) as process:
 
         def ask(format, target, shape, dtype, whole_space=False):
-            case = {"name": format.name, "options": format.options, "target": target}
+            case = {"name": format.name, "options": format.plain_options, "target": target}
             case |= {"shape": shape, "dtype": dtype, "whole_space": whole_space}
             print(json.dumps(case), file=process.stdin, flush=True)
             answer = json.loads(process.stdout.readline())

@@ -18,7 +18,7 @@ class Packed:
     """
 
     def __init__(self, format: Format, tensors: Tensors, weight: Spec) -> None:
-        self._format, self._tensors, self._weight = format, tensors, weight
+        self._format, self._tensors, self._weight = format.as_stored(), tensors, weight
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:

@@ -33,7 +33,7 @@ def write_config(weights: Sequence[Weight]) -> Json:
     layers = {
         module_of(weight.name): {
             "format": weight.format.name,
-            "options": weight.format.options,
+            "options": weight.format.plain_options,
             "shape": list(weight.matrix.shape),
             "dtype": dtype_name(weight.spec.dtype),
             "transposed": weight.transposed,

@@ -71,7 +71,7 @@ def describe(
         shape=spec.shape,
         dtype=dtype_name(spec.dtype),
         format=format.name if format else None,
-        options=format.options if format else {},
+        options=format.plain_options if format else {},
         nbytes=weight.nbytes,
         dense_nbytes=spec.nbytes,
         reason=weight.reason,

@@ -1,0 +1,176 @@
+"""Kernels of `sparse24`. A thread holds an octet: two groups of four, and one byte of the mask."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from weightpress.autotune.space import Config, Job, Problem
+from weightpress.kernels.launch import Tensors, cdiv, index_type, integers, launch
+from weightpress.kernels.tiles import (
+    Matrix,
+    as_matrix,
+    columns,
+    locate,
+    octet_rule,
+    octet_space,
+    run_of,
+    store_shape,
+    tile,
+)
+
+
+@triton.jit
+def _key(x: tl.tensor, NAN: tl.constexpr, ZERO: tl.constexpr) -> tl.tensor:
+    """An unsigned integer that ranks as the magnitude does; see `formats.sparse24.Ranking`."""
+    WIDTH: tl.constexpr = x.dtype.primitive_bitwidth
+    wide = x.to(tl.int64 if WIDTH == 64 else tl.int32)
+    if NAN:
+        key = tl.minimum(wide & ((1 << (WIDTH - 1)) - 1), NAN)
+    else:
+        key = tl.abs(wide)
+    if ZERO:
+        key = tl.where(wide == -128, 0, key + 1)
+    return key.to(tl.uint64 if WIDTH == 64 else tl.uint32)
+
+
+@triton.jit
+def _bit(condition: tl.tensor, VALUE: tl.constexpr) -> tl.tensor:
+    return tl.where(condition, VALUE, 0)
+
+
+@triton.jit(do_not_specialize=["N", "K"])
+def keep_pairs(
+    dense: Matrix,
+    values: Matrix,
+    mask_ptr: tl.tensor,
+    shape_ptr: tl.tensor,
+    lossy_ptr: tl.tensor,  # set if a nonzero is dropped
+    N: tl.tensor,
+    K: tl.tensor,
+    per_row: tl.tensor,
+    NAN: tl.constexpr,
+    ZERO: tl.constexpr,
+    INDEX: tl.constexpr,
+    OCTETS: tl.constexpr,
+) -> None:
+    piece = run_of(tl.program_id(0), OCTETS, INDEX)
+    inside = piece < N.to(INDEX) * per_row
+    row, octet = locate(piece, per_row)
+    place = piece if dense.stride_n is None else octet
+    pointers, exists = tile(dense, row, place * 8, inside, 8)
+    even, odd = tl.split(tl.reshape(tl.load(pointers, exists, 0), OCTETS, 2, 2, 2))
+    w0, w2 = tl.split(even)
+    w1, w3 = tl.split(odd)
+
+    a, b, c, d = _key(w0, NAN, ZERO), _key(w1, NAN, ZERO), _key(w2, NAN, ZERO), _key(w3, NAN, ZERO)
+    weaker_winner = tl.minimum(tl.maximum(a, b), tl.maximum(c, d))
+    stronger_loser = tl.maximum(tl.minimum(a, b), tl.minimum(c, d))
+    second = tl.maximum(weaker_winner, stronger_loser)
+    third = tl.minimum(weaker_winner, stronger_loser)
+    clear = (
+        _bit(a >= second, 1) | _bit(b >= second, 2) | _bit(c >= second, 4) | _bit(d >= second, 8)
+    )
+    # Where second and third tie, this is the choice that torch.topk makes on a CPU.
+    tied = tl.where(d < second, 0b0110, tl.where((c < second) | (b > second), 0b1010, 0b1100))
+    tied = tl.where(a > second, tl.where((c < second) | (d < second), 0b0011, 0b0101), tied)
+    kept = tl.where(second == third, tied, clear)
+
+    first = tl.where(kept & 1 != 0, w0, tl.where(kept & 2 != 0, w1, w2))
+    last = tl.where(kept & 8 != 0, w3, tl.where(kept & 4 != 0, w2, w1))
+    pointers, exists = tile(values, row, place * 4, inside, 4)
+    tl.store(pointers, tl.reshape(tl.join(first, last), OCTETS, 4), exists)
+    if dense.K is not None:
+        kept = tl.where(columns(octet * 2, 2) * 4 < K, kept, 0)
+    byte = tl.sum(kept << 4 * tl.arange(0, 2)[None, :], 1)
+    tl.store(mask_ptr + piece, byte.to(tl.uint8), inside)
+    if lossy_ptr is not None:
+        tl.store(lossy_ptr + tl.zeros_like(piece), 1, tl.max(third, 1) > ZERO)
+    store_shape(shape_ptr, (N, K))
+
+
+@triton.jit(do_not_specialize=["total"])
+def spread_pairs(
+    dense: Matrix,
+    values: Matrix,
+    mask_ptr: tl.tensor,
+    total: tl.tensor,
+    per_row: tl.tensor,
+    INDEX: tl.constexpr,
+    OCTETS: tl.constexpr,
+) -> None:
+    piece = run_of(tl.program_id(0), OCTETS, INDEX)
+    inside = piece < total
+    row, octet = locate(piece, per_row)
+    place = piece if dense.stride_n is None else octet
+    pointers, exists = tile(values, row, place * 4, inside, 4)
+    first, last = tl.split(tl.reshape(tl.load(pointers, exists), OCTETS, 2, 2))
+    kept = tl.load(mask_ptr + piece, inside).to(tl.int32)[:, None] >> 4 * tl.arange(0, 2)[None, :]
+
+    zero = tl.zeros_like(first)
+    w0 = tl.where(kept & 1 != 0, first, zero)
+    w1 = tl.where(kept & 2 != 0, tl.where(kept & 1 != 0, last, first), zero)
+    w2 = tl.where(kept & 4 != 0, tl.where(kept & 8 != 0, first, last), zero)
+    w3 = tl.where(kept & 8 != 0, last, zero)
+    pointers, exists = tile(dense, row, place * 8, inside, 8)
+    tl.store(pointers, tl.reshape(tl.join(tl.join(w0, w2), tl.join(w1, w3)), OCTETS, 8), exists)
+
+
+def _matrices(dense: torch.Tensor, values: torch.Tensor) -> tuple[Matrix, Matrix]:
+    wide, narrow = as_matrix(integers(dense)), as_matrix(integers(values))
+    flat = dense.shape[1] % 8 == 0 and dense.is_contiguous()
+    return (wide.flat(), narrow.flat()) if flat else (wide, narrow)
+
+
+def _job(
+    operation: str, dense: torch.Tensor, run: Callable[[Config], Any], kernel: Any
+) -> Job[Any]:
+    problem = Problem(f"sparse24.{operation}", dense.dtype, *dense.shape)
+    return Job(problem, dense.device, octet_rule(as_matrix(dense)), octet_space, run, [kernel])
+
+
+def encoder(
+    weight: torch.Tensor, nan_key: int, zero_key: int, refuse: Callable[[], None] | None
+) -> Job[Tensors]:
+    """The job that encodes `weight`. It calls `refuse`, if given, rather than drop a nonzero."""
+    N, K = weight.shape
+    octets = cdiv(K, 8)
+
+    def run(config: Config) -> Tensors:
+        shape = weight.new_empty((2, 1), dtype=torch.int64)
+        values = weight.new_empty((N, K // 2))
+        mask = weight.new_empty((N, octets), dtype=torch.uint8)
+        lossy = weight.new_zeros(1, dtype=torch.int32) if refuse else None
+        launch(
+            keep_pairs,
+            cdiv(N * octets, config["OCTETS"]),
+            (*_matrices(weight, values), mask, shape, lossy, N, K, octets),
+            NAN=nan_key,
+            ZERO=zero_key,
+            INDEX=index_type(N * octets * 8, [weight]),
+            **config,
+        )
+        if refuse and lossy:
+            refuse()
+        return {"shape": shape, "compressed": values, "bitmask": mask}
+
+    return _job("encode", weight, run, keep_pairs)
+
+
+def decoder(tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
+    """The job that decodes `tensors` into `out`."""
+    mask = tensors["bitmask"]
+
+    def run(config: Config) -> torch.Tensor:
+        launch(
+            spread_pairs,
+            cdiv(mask.numel(), config["OCTETS"]),
+            (*_matrices(out, tensors["compressed"]), mask, mask.numel(), mask.shape[1]),
+            INDEX=index_type(mask.numel() * 8, [out]),
+            **config,
+        )
+        return out
+
+    return _job("decode", out, run, spread_pairs)

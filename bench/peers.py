@@ -45,6 +45,12 @@ def compressed_tensors(format: Format, weight: torch.Tensor) -> Codec | None:
         from compressed_tensors import BitmaskTensor  # gone after 0.14
 
         return Codec(BitmaskTensor.from_dense, lambda sparse: sparse.decompress().to(weight.device))
+    if format.name == "sparse24":
+        from compressed_tensors import Sparse24BitMaskTensor  # gone after 0.14
+
+        return Codec(
+            Sparse24BitMaskTensor.from_dense, lambda sparse: sparse.decompress().to(weight.device)
+        )
     if not isinstance(format, ScaledFormat):
         return None
     from compressed_tensors.compressors import BaseCompressor
@@ -106,6 +112,16 @@ def sparse_csr(format: Format, weight: torch.Tensor) -> Codec | None:
     return Codec(lambda w: w.to_sparse_csr(), lambda sparse: sparse.to_dense())
 
 
+def index_select(format: Format, weight: torch.Tensor) -> Codec | None:
+    """`torch._rowwise_prune` itself takes only CPU tensors."""
+    if format.name != "rowwise":
+        return None
+    return Codec(
+        lambda w: (rows := w.any(1).nonzero()[:, 0], w.index_select(0, rows)),
+        lambda parts: torch.zeros_like(weight).index_copy_(0, *parts),
+    )
+
+
 def _block(format: ScaledFormat, weight: torch.Tensor) -> tuple[int, int]:
     rows, columns = format.sharing
     return rows or weight.shape[0], columns or weight.shape[1]
@@ -118,4 +134,5 @@ CONTENDERS: dict[str, Callable[[Format, torch.Tensor], Codec | None]] = {
     "torchao": torchao,
     "masked_scatter": masked_scatter,
     "to_sparse_csr": sparse_csr,
+    "index_select": index_select,
 }

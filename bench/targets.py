@@ -7,7 +7,7 @@ from weightpress.formats.stacked import Stacked
 SHAPES = [(8192, 28672), (4096, 4096), (14336, 4096), (4096, 14336)]
 
 _FIXED_SIZE = {"encode": 0.88, "decode": 0.90}
-_SHARES = dict.fromkeys(("bitmask", "csr"), {"encode": 0.55, "decode": 0.80})
+_SHARES = {name: {"encode": 0.55, "decode": 0.80} for name in ("bitmask", "csr")}
 
 
 def target_share(format: Format, operation: str) -> float | None:

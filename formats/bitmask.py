@@ -16,7 +16,16 @@ import torch
 from weightpress.autotune.space import Config, Job
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec, Tensors
-from weightpress.formats.bits import as_integers, cdiv, magnitude_bits, nonzero, pack, popcount, tiles, unpack
+from weightpress.formats.bits import (
+    as_integers,
+    cdiv,
+    magnitude_bits,
+    nonzero,
+    pack,
+    popcount,
+    tiles,
+    unpack,
+)
 
 
 def _tiles(tensor: torch.Tensor, first: int = 0) -> Iterator[tuple[torch.Tensor, slice, slice]]:

@@ -11,6 +11,7 @@ from weightpress.formats.csr import Csr
 from weightpress.formats.fp8 import Fp8
 from weightpress.formats.int8_plain import Int8Plain
 from weightpress.formats.int_packed import Int4, Int8
+from weightpress.formats.paddle import PaddleInt4, PaddleInt8, PaddleW4A8, PaddleW4AFp8
 from weightpress.formats.rowwise import Rowwise
 from weightpress.formats.sparse24 import Sparse24
 from weightpress.formats.stacked import BitmaskFp8, BitmaskInt8, Sparse24Fp8, Sparse24Int8
@@ -24,6 +25,10 @@ _CLASSES: list[type[Format]] = [
     Int8,
     Int8Plain,
     Fp8,
+    PaddleInt8,
+    PaddleInt4,
+    PaddleW4A8,
+    PaddleW4AFp8,
     BitmaskInt8,
     BitmaskFp8,
     Sparse24Int8,

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from weightpress.autotune.space import Job
-from weightpress.errors import InputError
+from weightpress.errors import InputError, NotSparseError
 from weightpress.formats.base import Format, Spec, Tensors, dtype_name
 from weightpress.formats.bits import as_integers, cdiv, pack, popcount, tiles, unpack
 
@@ -120,7 +120,7 @@ class Sparse24(Format):
             counts = torch.stack([key < 0 for key in _smallness(weight[rows, cols])]).sum(0)
             for n, group in (counts > 2).nonzero()[:1].tolist():
                 k = cols.start + 4 * group
-                raise InputError(
+                raise NotSparseError(
                     f"the weight is not 2:4 sparse: row {rows.start + n} has {counts[n, group]} "
                     f"nonzeros in columns {k} to {k + 3}. Prune it first, or give sparse24 "
                     "prune=True to keep the two largest"

@@ -65,8 +65,9 @@ class Stacked(Format):
         return {**self.storage.specs(specs.pop("weight")), **specs}
 
     def measure(self, weight: torch.Tensor) -> dict[str, Spec]:
-        codes = self.quantizer.encode(weight)["weight"]
-        return {**self.specs(Spec.of(weight)), **self.storage.measure(codes)}
+        quantized = self.quantizer.encode(weight)
+        self.check_finite(weight, quantized)
+        return {**self.specs(Spec.of(weight)), **self.storage.measure(quantized["weight"])}
 
     def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
         self._require_names(tensors, self.specs(weight))

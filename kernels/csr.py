@@ -74,12 +74,18 @@ def stage_nonzeros(
         slot_ptr = staged_ptr + tl.program_id(0).to(INDEX) * SLOT
         cursor = before.to(tl.uint32)
         for j in tl.static_range(8):
-            word = (run_of(tl.zeros_like(found), OCTETS, tl.int32) * 8 + j) << 16
+            word = (tl.arange(0, OCTETS) * 8 + j) << 16
             if bits.dtype.primitive_bitwidth <= 16:
                 word |= tl.sum(tl.where(place == j, bits.to(tl.int32) & 0xFFFF, 0), 1)
             kept = marks & (1 << j) != 0
             tl.store(slot_ptr + cursor, word, kept)
             cursor = tl.where(kept, cursor + 1, cursor)
+
+
+@triton.jit
+def _run_from(first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """As `run_of`, from any number. A constant `first` would fold away, and the hints with it."""
+    return tl.multiple_of(tl.max_contiguous(first + tl.arange(0, COUNT), 1), 1)
 
 
 @triton.jit
@@ -121,7 +127,7 @@ def place_nonzeros(
     done = tl.zeros_like(found)
     if found <= SLOT:
         while done < found:
-            i = done + run_of(tl.zeros_like(found), OCTETS, tl.int32)
+            i = _run_from(done, OCTETS)
             word = tl.load(staged_ptr + program.to(INDEX) * SLOT + i, i < found, 0)
             pointers, k = _source(dense, first, word >> 16, per_row)
             tl.store(columns_ptr + i, k.to(tl.int32), i < found)
@@ -134,7 +140,7 @@ def place_nonzeros(
             done += OCTETS
     else:
         for eighth in range(8):
-            position = run_of(tl.zeros_like(found) + eighth, OCTETS, tl.int32)
+            position = _run_from(eighth * OCTETS, OCTETS)
             pointers, k = _source(dense, first, position, per_row)
             inside = first + (position >> 3) < last
             if dense.K is not None:
@@ -152,7 +158,7 @@ def place_nonzeros(
     row = locate(first + (per_row - 1), per_row)[0]
     stop = locate(last + (per_row - 1), per_row)[0]
     while row < stop:
-        rows = row + run_of(tl.zeros_like(found), OCTETS, tl.int32)
+        rows = _run_from(row, OCTETS)
         offset = tl.load(offsets_ptr + rows, rows < stop) + start.to(tl.int32)
         tl.store(offsets_ptr + rows, offset, rows < stop)
         row += OCTETS
@@ -205,7 +211,7 @@ def scatter_nonzeros(
     ROWS: tl.constexpr = OCTETS * 8 // WIDTH
     LANES: tl.constexpr = WIDTH // 8  # entries of a row in one step
     top = tl.program_id(0).to(INDEX) * ROWS
-    lane = run_of(tl.zeros_like(top), OCTETS, tl.int32)
+    lane = tl.arange(0, OCTETS)
     block, right = tl.zeros_like(top), tl.cast(dense.K, INDEX)
     if ROWS == 1:
         if SPAN:

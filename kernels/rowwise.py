@@ -20,7 +20,7 @@ from weightpress.kernels.tiles import (
     tile,
 )
 
-_NUMBERED = 8192  # rows to a program of `count_rows` and `number_rows`
+_NUMBERED = 4096  # rows to a program of `count_rows` and `number_rows`
 _PROBE = 128
 
 
@@ -176,7 +176,7 @@ def _nonzero_rows(weight: torch.Tensor, magnitude: int, config: Config) -> torch
 def _number(keep: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, int]:
     """The mapping, and how many rows it keeps."""
     programs = cdiv(len(keep), _NUMBERED)
-    flags, options = (keep, keep.stride(0), len(keep)), {"BLOCK": _NUMBERED, "num_warps": 32}
+    flags, options = (keep, keep.stride(0), len(keep)), {"BLOCK": _NUMBERED, "num_warps": 16}
     starts = keep.new_empty(programs, dtype=torch.int32)
     if programs > 1:
         launch(count_rows, programs, (*flags, starts), **options)

@@ -27,10 +27,7 @@ def _key(x: tl.tensor, NAN: tl.constexpr, ZERO: tl.constexpr) -> tl.tensor:
     """An unsigned integer that ranks as the magnitude does; see `formats.sparse24.Ranking`."""
     WIDTH: tl.constexpr = x.dtype.primitive_bitwidth
     wide = x.to(tl.int64 if WIDTH == 64 else tl.int32)
-    if NAN:
-        key = tl.minimum(wide & ((1 << (WIDTH - 1)) - 1), NAN)
-    else:
-        key = tl.abs(wide)
+    key = tl.minimum(wide & ((1 << (WIDTH - 1)) - 1), NAN) if NAN else tl.abs(wide)
     if ZERO:
         key = tl.where(wide == -128, 0, key + 1)
     return key.to(tl.uint64 if WIDTH == 64 else tl.uint32)

@@ -34,6 +34,8 @@ LAYERS = [
 
 def test_exports():
     assert sorted(wp.__all__) == [
+        "Embedding",
+        "EmbeddingBag",
         "Packed",
         "WeightpressError",
         "__version__",
@@ -46,7 +48,10 @@ def test_exports():
         "list_formats",
         "verify",
     ]
-    assert wp.list_formats() == [*("bitmask", "sparse24", "csr", "rowwise", "int4", "int8", "int8-plain", "fp8"),*("bitmask+int8", "bitmask+fp8", "sparse24+int8", "sparse24+fp8")]
+    assert wp.list_formats() == [
+        *("bitmask", "sparse24", "csr", "rowwise", "int4", "int8", "int8-plain", "fp8"),
+        *("bitmask+int8", "bitmask+fp8", "sparse24+int8", "sparse24+fp8"),
+    ]
 
 
 def test_packed():

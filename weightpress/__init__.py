@@ -7,10 +7,13 @@ from weightpress.checkpoint.inspect import inspect
 from weightpress.checkpoint.verify import verify
 from weightpress.errors import WeightpressError
 from weightpress.formats.registry import list_formats
+from weightpress.nn.embedding import Embedding, EmbeddingBag
 from weightpress.ops import decode, encode
 from weightpress.packed import Packed, from_tensors
 
 __all__ = [
+    "Embedding",
+    "EmbeddingBag",
     "Packed",
     "WeightpressError",
     "__version__",

@@ -9,5 +9,9 @@ class InputError(WeightpressError, ValueError):
     """An argument, a tensor or a file is not what was needed."""
 
 
+class NotSparseError(InputError):
+    """A weight has nonzeros where its format has no room for them."""
+
+
 class BackendError(WeightpressError, RuntimeError):
     """The chosen backend or device cannot run here."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ def encode_as(
     spec = Spec.of(weight)
     format.check(spec)
     if resolve_backend(backend, weight.device) == "triton" and weight.numel():
-        tensors = _run(*encode_job(format, weight))
+        tensors = run_job(*encode_job(format, weight))
     else:
         tensors = format.encode(weight)
     if check_finite:
@@ -70,7 +71,7 @@ def decode(
         target = _require_output(out, Spec(tuple(packed.shape), dtype), packed.device)
 
     if target.numel() and backend == "triton":
-        _run(*decode_job(format, tensors, target))
+        run_job(*decode_job(format, tensors, target))
     elif target.numel():
         format.decode(tensors, target)
     return out
@@ -93,17 +94,29 @@ def decode_job(
 ) -> tuple[Job[torch.Tensor], Checker]:
     """As `encode_job`."""
     job = format.decoder(tensors, out)
+    return job, _fills(job, out, partial(format.decode, tensors))
 
+
+def run_into(
+    job: Job[torch.Tensor], out: torch.Tensor, fill: Callable[[torch.Tensor], None]
+) -> None:
+    """Run a job that must write to `out` what the reference `fill` would."""
+    run_job(job, _fills(job, out, fill))
+
+
+def _fills(
+    job: Job[torch.Tensor], out: torch.Tensor, fill: Callable[[torch.Tensor], None]
+) -> Checker:
     def reference() -> torch.Tensor:
         expected = torch.empty_like(out)
-        format.decode(tensors, expected)
+        fill(expected)
         return expected
 
     def run(config: Config) -> torch.Tensor:
         as_integers(out).fill_(0x5A)  # or the last candidate's output would pass for this one's
         return job.run(config)
 
-    return job, _checker(run, reference, same_bits)
+    return _checker(run, reference, same_bits)
 
 
 def _checker(
@@ -121,7 +134,7 @@ def _checker(
     return check
 
 
-def _run(job: Job[Result], check: Checker) -> Result:
+def run_job(job: Job[Result], check: Checker) -> Result:
     # Triton launches on the current device, not on the tensors'.
     with torch.cuda.device(job.device) if job.device.type == "cuda" else nullcontext():
         return job.run(choose(job, check))

@@ -5,12 +5,14 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
+from weightpress.formats.base import Spec
+
 Q = "model.layers.0.self_attn.q_proj.weight"
 DOWN = "model.layers.1.mlp.down_proj.weight"
 
 
-def llama(hidden=128, inner=192, dtype=torch.bfloat16, tied=True, zeros=0.0):
-    """The tensors and config of a two-layer Llama."""
+def llama(hidden=128, inner=192, dtype=torch.bfloat16, tied=True, zeros=0.0, like=None):
+    """The tensors and config of a two-layer Llama, with weights fit for the format `like`."""
     shapes = {"model.embed_tokens": (96, hidden), "model.norm": (hidden,)}
     if not tied:
         shapes["lm_head"] = (96, hidden)
@@ -25,6 +27,8 @@ def llama(hidden=128, inner=192, dtype=torch.bfloat16, tied=True, zeros=0.0):
     for module, shape in shapes.items():
         weight = torch.randn(shape, generator=generator) * 0.05 + (len(shape) == 1)
         weight[torch.rand(shape, generator=generator) < zeros] = 0
+        if like and "_proj" in module:
+            weight = like.example(Spec(shape, dtype), generator)
         tensors[f"{module}.weight"] = weight.to(dtype)
     config = {
         "architectures": ["LlamaForCausalLM"],

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:(Stock|vLLM)")
 
 @pytest.mark.parametrize("format", VARIANTS, ids=label)
 def test_round_trip(format, tmp_path, out):
-    tensors, config = llama(inner=256, tied=False, zeros=0.5)
+    tensors, config = llama(inner=256, tied=False, like=format)
     src = save(tmp_path / "src", tensors, config)
     report = wp.compress(src, out, format.name, **format.options)
     expected = {
@@ -43,7 +43,7 @@ def test_round_trip(format, tmp_path, out):
 
 @pytest.mark.parametrize("format", DEFAULTS, ids=label)
 def test_verify_notices_one_changed_bit_in_any_tensor(format, tmp_path, out):
-    src = save(tmp_path / "src", *llama(inner=256, zeros=0.5))
+    src = save(tmp_path / "src", *llama(inner=256, like=format))
     wp.compress(src, out, format.name)
     tensors, config = load(out)
     keys = [k for k in tensors if k.startswith(Q.removesuffix("weight")) and tensors[k].numel()]

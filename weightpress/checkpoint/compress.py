@@ -8,9 +8,10 @@ import torch
 
 from weightpress.backends import Backend, resolve_backend, resolve_device
 from weightpress.checkpoint.output import require_free, write_checkpoint
-from weightpress.checkpoint.plan import make_plan, make_request
+from weightpress.checkpoint.plan import make_plan
 from weightpress.checkpoint.reader import open_dense
 from weightpress.checkpoint.report import Progress, Report, describe, relative_error, tracked
+from weightpress.checkpoint.request import make_request
 from weightpress.checkpoint.source import Location
 from weightpress.checkpoint.tensorfile import Slot
 from weightpress.checkpoint.weights import Weight, naming
@@ -25,6 +26,7 @@ def compress(
     *,
     activations: str | None = None,
     ignore: str | Sequence[str] = (),
+    prune: float | str | None = None,
     dry_run: bool = False,
     backend: Backend = "auto",
     device: torch.device | str | None = None,
@@ -32,12 +34,19 @@ def compress(
     **options: Any,
 ) -> Report:
     """Write the model `src` to the new or empty folder `out`, its linear layers in `format`."""
-    request = make_request(format, options, activations, ignore)
+    request = make_request(format, options, activations, ignore, prune)
     folder = require_free(out)
     device = resolve_device(device)
     backend = resolve_backend(backend, device)
     source = open_dense(src, headers_only=dry_run)
-    plan = make_plan(source, request, measure=not dry_run)
+
+    def load(weight: Weight) -> tuple[torch.Tensor, torch.Tensor]:
+        """The source's matrix, and the one to encode."""
+        matrix = weight.orient(source.slots[weight.name].read().to(device))
+        pruning = request.pruning
+        return matrix, pruning.apply(matrix, request.format, backend) if pruning else matrix
+
+    plan = make_plan(source, request, None if dry_run else lambda weight: load(weight)[1])
     for warning in plan.warnings:
         warnings.warn(warning, stacklevel=2)
     remarks = tuple(plan.notes), tuple(plan.warnings)
@@ -48,24 +57,24 @@ def compress(
     with write_checkpoint(folder, source, plan.config, [w.stored for w in plan.weights]) as slots:
         for weight in tracked(plan.weights, progress):
             with naming(f"tensor {weight.name}"):
-                error = _store(weight, source.slots[weight.name].read(), slots, backend, device)
-            rows.append(describe(weight, error))
+                if weight.format:
+                    rows.append(describe(weight, _store(weight, *load(weight), slots, backend)))
+                else:
+                    slots[weight.name].write(source.slots[weight.name].read())
+                    rows.append(describe(weight, 0.0))
     return Report(tuple(rows), backend, str(device), *remarks)
 
 
 def _store(
     weight: Weight,
-    dense: torch.Tensor,
+    matrix: torch.Tensor,
+    pruned: torch.Tensor,
     slots: dict[str, Slot],
     backend: Backend,
-    device: torch.device,
 ) -> float:
-    """Write one weight, and return its error."""
-    if weight.format is None:
-        slots[weight.name].write(dense)
-        return 0.0
-    matrix = weight.orient(dense.to(device))
-    packed = encode_as(weight.format, matrix, backend)
+    """Write one packed weight, and return its error."""
+    assert weight.format is not None
+    packed = encode_as(weight.format, pruned, backend)
     for part, tensor in packed.tensors.items():
         slots[weight.keys[part]].write(tensor)
     error = relative_error(decode(packed, backend=backend), matrix)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from weightpress._version import __version__
+from weightpress.checkpoint import ct_sparse
 from weightpress.checkpoint.source import Json, Source
 from weightpress.checkpoint.weights import Weight, key_of, naming
 from weightpress.errors import InputError
@@ -16,7 +16,6 @@ from weightpress.formats.registry import FORMATS
 from weightpress.formats.scaled import FLOATS, ScaledFormat
 
 METHOD = "compressed-tensors"
-PRODUCER = "weightpress"
 
 _PARTS = (
     "weight",
@@ -58,37 +57,38 @@ def write_config(format: ScaledFormat, ignore: Sequence[str], activations: bool)
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
         "ignore": list(ignore),
-        "producer": {"name": PRODUCER, "version": __version__},
     }
 
 
 def read(source: Source, config: Json) -> list[Weight]:
-    """The quantized weights. The tensors that are present decide which those are."""
+    """The quantized and the sparse weights. The tensors that are present decide which those are."""
     for key, meaning in _UNSUPPORTED.items():
         if config.get(key):
             raise InputError(f"{key} asks for {meaning}, which weightpress does not implement")
-    sparsity = config.get("sparsity_config") or {}
-    if (stored := _object(sparsity, "sparsity_config").get("format", "dense")) != "dense":
-        raise InputError(f"weightpress cannot read the sparsity format {stored}")
+    sparsity = _object(config.get("sparsity_config") or {}, "sparsity_config")
+    sparse = ct_sparse.read(source, sparsity.get("format", "dense"))
+    specs = source.specs | {name: weight.spec for name, weight in sparse.items()}
     named = _object(config.get("config_groups") or {}, "config_groups")
     groups = [group for name, group in named.items() if _object(group, name).get("weights")]
 
     weights = []
-    for name in source.specs:
+    for name in specs:
         module, _, last = name.rpartition(".")
-        parts = {p: spec for p in _PARTS if (spec := source.specs.get(key_of(module, p)))}
+        parts = {p: spec for p in _PARTS if (spec := specs.get(key_of(module, p)))}
         if last != next(iter(parts), None) or _is_dense(parts):
             continue
         with naming(f"module {module}"):
             group = _group_of(module, groups)
             format = _format_of(group.get("format") or config.get("format"), group["weights"])
             weight = place(key_of(module, "weight"), _spec_of(format, parts), format, parts)
+            if name in sparse:
+                weight = ct_sparse.stack(sparse.pop(name), weight)
         extras = [
             key for part in _ACTIVATION_PARTS if (key := key_of(module, part)) in source.specs
         ]
         weight.stored.update({key: source.specs[key] for key in extras})
         weights.append(weight)
-    return weights
+    return [*weights, *sparse.values()]
 
 
 def _is_dense(parts: dict[str, Spec]) -> bool:
@@ -178,12 +178,12 @@ def _spec_of(format: ScaledFormat, parts: dict[str, Spec]) -> Spec:
 
 
 def exact_spec(weight: Weight, source: Source) -> Weight:
-    """The weight with the K that its `weight_shape` tensor gives."""
-    if "weight_shape" not in weight.keys:
+    """The weight with the shape that its `weight_shape` or `shape` tensor gives."""
+    if (key := weight.keys.get("weight_shape") or weight.keys.get("shape")) is None:
         return weight
-    stored = source.slots[weight.keys["weight_shape"]].read()
-    if stored.shape != (2,) or stored.dtype != torch.int64 or stored.min() < 0:
-        raise InputError(f"{weight.keys['weight_shape']} must hold N and K as int64 [2]")
+    stored, rank = source.slots[key].read().flatten(), len(weight.spec.shape)
+    if stored.shape != (rank,) or stored.dtype != torch.int64 or stored.min() < 0:
+        raise InputError(f"{key} must hold the weight's {rank} sizes as int64")
     return dataclasses.replace(weight, spec=Spec(tuple(stored.tolist()), weight.spec.dtype))
 
 

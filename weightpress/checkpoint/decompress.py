@@ -6,7 +6,7 @@ import torch
 
 from weightpress.backends import Backend, resolve_backend, resolve_device
 from weightpress.checkpoint.output import require_free, write_checkpoint
-from weightpress.checkpoint.reader import open_checkpoint
+from weightpress.checkpoint.reader import dense_config, open_checkpoint
 from weightpress.checkpoint.report import Progress, Report, describe, tracked
 from weightpress.checkpoint.source import Location
 from weightpress.checkpoint.weights import Weight
@@ -35,7 +35,8 @@ def decompress(
 
     dense = [Weight.dense(weight.name, weight.spec) for weight in weights]
     layers = [weight.stored for weight in dense]
-    with write_checkpoint(folder, checkpoint.source, checkpoint.dense_config, layers) as slots:
+    config = dense_config(checkpoint.source)
+    with write_checkpoint(folder, checkpoint.source, config, layers) as slots:
         for weight in tracked(weights, progress):
             slots[weight.name].write(checkpoint.dense(weight, backend, device))
     return Report(tuple(map(describe, dense)), backend, str(device), warnings=remarks)

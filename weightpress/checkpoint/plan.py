@@ -1,32 +1,25 @@
 """Decides, before anything is written, which tensors are compressed, how, and to what size."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from weightpress.checkpoint import ct, layers, native
+import torch
+
+from weightpress._version import __version__
+from weightpress.checkpoint import ct, layers, native, pruning
 from weightpress.checkpoint.loaders import loader_warnings
+from weightpress.checkpoint.reader import PRODUCER, dense_config
+from weightpress.checkpoint.request import Request
 from weightpress.checkpoint.source import Json, Source
-from weightpress.checkpoint.weights import Weight, module_of
-from weightpress.errors import InputError
-from weightpress.formats.base import Format, Spec, dtype_name
+from weightpress.checkpoint.weights import Weight, module_of, naming
+from weightpress.errors import InputError, NotSparseError
+from weightpress.formats.base import Format, Spec
 from weightpress.formats.registry import make_format
 from weightpress.formats.scaled import ScaledFormat
+from weightpress.formats.stacked import Stacked
 
 _GROUP_SIZES = (128, 64, 32)
-_ACTIVATIONS = {"int8": "int8-plain", "fp8": "fp8"}  # and the weight format that each goes with
-
-
-@dataclass(frozen=True)
-class Request:
-    """What the user asked for, checked as far as that is possible without the model."""
-
-    format: Format
-    sized: bool  # whether the user chose the group size
-    activations: bool
-    ignore: list[re.Pattern[str]]
-    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -37,42 +30,17 @@ class Plan:
     warnings: list[str]
 
 
-def make_request(
-    name: str, options: Mapping[str, Any], activations: str | None, ignore: str | Sequence[str]
-) -> Request:
-    format, notes = make_format(name, options), []
-    if activations is not None:
-        if activations not in _ACTIVATIONS:
-            raise InputError(f"activations must be 'int8' or 'fp8', got {activations!r}")
-        if (name, activations) == ("int8", "int8") and options.get("group_size") is None:
-            format = make_format("int8-plain", {"symmetric": format.options["symmetric"]})
-            notes.append("W8A8 is stored as int8-plain, with one scale per row.")
-        if format.name != _ACTIVATIONS[activations]:
-            raise InputError(
-                f"{activations} activations need the format {_ACTIVATIONS[activations]}, "
-                f"got {format}"
-            )
-    patterns = []
-    for pattern in [ignore] if isinstance(ignore, str) else ignore:
-        try:
-            patterns.append(re.compile(pattern.removeprefix("re:")))
-        except re.error as error:
-            raise InputError(f"ignore: {pattern!r} is not a regular expression: {error}") from None
-    return Request(format, "group_size" in options, activations is not None, patterns, notes)
-
-
-def make_plan(source: Source, request: Request, *, measure: bool) -> Plan:
-    """Plan from the headers. With `measure`, read the data where a size depends on it."""
+def make_plan(
+    source: Source, request: Request, load: Callable[[Weight], torch.Tensor] | None
+) -> Plan:
+    """Plan from the headers, and for a sparse format from the matrices that `load` gives."""
     specs, notes = source.specs, list(request.notes)
-    dense = {
-        name: reason
-        for name, spec in specs.items()
-        if (reason := _why_dense(name, spec, source.config, request))
-    }
     transposed = layers.conv1d_weights(specs, source.config)
     drafts = {
         name: Weight(name, spec, transposed=name in transposed) for name, spec in specs.items()
     }
+    reasons = {name: _why_dense(draft, source.config, request) for name, draft in drafts.items()}
+    dense = {name: reason for name, reason in reasons.items() if reason}
     _share_decisions(dense, specs)
 
     widths = {name: drafts[name].matrix.shape[1] for name in specs if name not in dense}
@@ -82,14 +50,17 @@ def make_plan(source: Source, request: Request, *, measure: bool) -> Plan:
         raise InputError(f"{source.name} has no weight that {format.name} can compress ({found})")
 
     stock = isinstance(format, ScaledFormat) and not transposed - dense.keys()
-    exact = measure or not format.variable_size
+    exact = load is not None or not format.variable_size
     packed = {}
     for name in [name for name in specs if name not in dense]:
         draft = drafts[name]
-        if measure and format.variable_size:
-            parts = format.measure(draft.orient(source.slots[name].read()))
-        else:
-            parts = format.specs(draft.matrix)
+        try:
+            with naming(f"tensor {name}"):
+                measured = format.measure(load(draft)) if load and format.sparse else None
+        except NotSparseError:
+            dense[name] = "it is not 2:4 sparse"
+            continue
+        parts = measured or format.specs(draft.matrix)
         if stock:
             packed[name] = ct.place(name, draft.spec, format, parts)
         else:
@@ -110,12 +81,18 @@ def make_plan(source: Source, request: Request, *, measure: bool) -> Plan:
     ]
     if not exact:
         notes.append(f"The size of {format.name} depends on the weights; this is an upper bound.")
+    elif load is None and format.sparse and not request.pruning:
+        notes.append(f"This takes every layer to be sparse enough for {format.name}.")
     if all(name in dense for name in specs):
+        cause = "has too few zeros for" if format.sparse else "would grow in"
+        advice = " Prune it first." if format.sparse and not request.pruning else ""
         warnings.append(
-            f"There is nothing to gain: {format.name} would make every weight larger, "
-            "so the output is a dense copy."
+            f"There is nothing to gain: every weight {cause} {format.name}, "
+            f"so the output is a dense copy.{advice}"
         )
         return Plan(weights, source.config, notes, warnings)
+    if exact:
+        warnings += _wasted_sparsity(format, weights, request)
 
     if isinstance(format, ScaledFormat) and stock:
         ignore = layers.ignore_list(((name, specs[name]) for name in dense), source.config)
@@ -124,23 +101,43 @@ def make_plan(source: Source, request: Request, *, measure: bool) -> Plan:
         raise InputError("activations cannot be declared for GPT-2's Conv1D layers")
     else:
         config = native.write_config(weights)
+    config["producer"] = {"name": PRODUCER, "version": __version__}
+    if request.pruning:
+        config["producer"]["prune"] = request.pruning.amount
+        warnings.append(pruning.WARNING)
     warnings += loader_warnings(format, weights, source.config, stock, request.activations)
-    return Plan(weights, {**source.config, "quantization_config": config}, notes, warnings)
+    return Plan(weights, {**dense_config(source), "quantization_config": config}, notes, warnings)
+
+
+def _wasted_sparsity(format: Format, weights: Sequence[Weight], request: Request) -> list[str]:
+    if request.pruning and not format.sparse:
+        return [f"{format.name} stores zeros like any other weight, so pruning saves no space."]
+    if isinstance(format, Stacked):
+        packed = [weight for weight in weights if weight.format]
+        plain = [spec for w in packed for spec in format.quantizer.specs(w.matrix).values()]
+        if sum(weight.nbytes for weight in packed) >= sum(spec.nbytes for spec in plain):
+            return [
+                f"There is nothing to gain: the weights have too few zeros, so "
+                f"{format.quantizer.name} alone would be smaller than {format.name}."
+            ]
+    return []
 
 
 def _matches(pattern: re.Pattern[str], name: str) -> bool:
     return bool(pattern.search(name) or pattern.search(module_of(name) or name))
 
 
-def _why_dense(name: str, spec: Spec, config: Json, request: Request) -> str | None:
-    if role := layers.dense_role(name, spec, config):
+def _why_dense(weight: Weight, config: Json, request: Request) -> str | None:
+    if role := layers.dense_role(weight.name, weight.spec, config):
         return role
-    if any(_matches(pattern, name) for pattern in request.ignore):
+    if any(_matches(pattern, weight.name) for pattern in request.ignore):
         return "ignored"
     try:
-        request.format.check(spec)
-    except InputError:
-        return f"{request.format.name} does not take {dtype_name(spec.dtype)}"
+        request.format.check(weight.matrix)
+        if request.pruning:
+            request.pruning.check(weight.matrix)
+    except InputError as error:
+        return str(error)
     return None
 
 

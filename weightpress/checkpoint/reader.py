@@ -6,14 +6,16 @@ import torch
 
 from weightpress.backends import Backend
 from weightpress.checkpoint import ct, native
+from weightpress.checkpoint.pruning import Pruning
 from weightpress.checkpoint.source import Json, Location, Source, open_source
 from weightpress.checkpoint.weights import Weight, naming
 from weightpress.errors import InputError
 from weightpress.ops import decode
 from weightpress.packed import Packed, wrap
 
-_CONFIG_KEYS = ("quantization_config", "compression_config")
-_TELLTALES = ("weight_packed", "weight_scale", "weight_scale_inv", "qweight", "row_offsets")
+_CONFIG_KEYS = ("quantization_config", "compression_config", "sparsity_config")
+PRODUCER = "weightpress"
+_TELLTALES = ("weight_packed", "weight_scale", "weight_scale_inv", "qweight", "bitmask")
 
 
 @dataclass(frozen=True)
@@ -21,10 +23,14 @@ class Checkpoint:
     source: Source
     weights: dict[str, Weight]  # in the order of their data
     ours: bool  # whether weightpress compressed it
+    config: Json  # its quantization_config
 
     @property
-    def dense_config(self) -> Json:
-        return {key: value for key, value in self.source.config.items() if key not in _CONFIG_KEYS}
+    def pruning(self) -> Pruning | None:
+        """What `compress` did to the packed weights before it encoded them."""
+        producer = self.config.get("producer")
+        amount = producer.get("prune") if self.ours and isinstance(producer, dict) else None
+        return None if amount is None else Pruning.parse(amount)
 
     def packed(self, weight: Weight) -> Packed:
         """A packed weight's validated tensors, on the CPU."""
@@ -38,6 +44,11 @@ class Checkpoint:
         if weight.format is None:
             return self.source.slots[weight.name].read()
         return weight.orient(decode(self.packed(weight).to(device), backend=backend))
+
+
+def dense_config(source: Source) -> Json:
+    """config.json without its account of compression."""
+    return {key: value for key, value in source.config.items() if key not in _CONFIG_KEYS}
 
 
 def open_checkpoint(src: Location, *, headers_only: bool = False) -> Checkpoint:
@@ -62,8 +73,8 @@ def open_checkpoint(src: Location, *, headers_only: bool = False) -> Checkpoint:
         weight = owners.get(key) or Weight.dense(key, spec)
         weights[weight.name] = weight
     producer = config.get("producer")
-    signed = isinstance(producer, dict) and producer.get("name") == ct.PRODUCER
-    return Checkpoint(source, weights, signed or method == native.METHOD)
+    signed = isinstance(producer, dict) and producer.get("name") == PRODUCER
+    return Checkpoint(source, weights, signed or method == native.METHOD, config)
 
 
 def open_dense(src: Location, *, headers_only: bool = False) -> Source:
@@ -79,9 +90,16 @@ def open_dense(src: Location, *, headers_only: bool = False) -> Source:
 
 def _quantization_config(source: Source) -> Json:
     """The config's account of how the weights are compressed; empty if they are not."""
-    config = next(filter(None, map(source.config.get, _CONFIG_KEYS)), None) or {}
+    config = next(filter(None, map(source.config.get, _CONFIG_KEYS[:2])), None) or {}
     if not isinstance(config, dict):
         raise InputError(f"{source.name}: quantization_config must be an object, got {config!r}")
+    if sparsity := source.config.get("sparsity_config"):  # where the earliest releases put it
+        config = {"sparsity_config": sparsity, **config}
+    if sparsity := config.get("sparsity_config"):
+        config = {"quant_method": ct.METHOD, **config}
+        says_dense = isinstance(sparsity, dict) and sparsity.get("format", "dense") == "dense"
+        if says_dense and config["quant_method"] == ct.METHOD and not config.get("config_groups"):
+            config = {}
     for key in () if config else source.specs:
         if key.rpartition(".")[2] in _TELLTALES:
             raise InputError(

@@ -20,6 +20,7 @@ from weightpress.errors import InputError
 from weightpress.formats.base import Spec
 from weightpress.formats.bits import as_integers, same_bits
 from weightpress.ops import decode
+from weightpress.packed import Packed
 
 
 def verify(
@@ -81,11 +82,20 @@ def _compare(
         return describe(weight, problem=str(error).removeprefix(f"tensor {weight.name}: "))
     matrix, problem = weight.orient(original), None
     if checkpoint.ours:
-        expected = weight.format.encode(matrix)
-        found = (_difference(part, t, expected.get(part)) for part, t in packed.tensors.items())
-        problem = "; ".join(filter(None, found)) or None
+        problem = _encode_again(checkpoint, packed, matrix)
     decoded = decode(packed.to(device), backend=backend)
     return describe(weight, relative_error(decoded, matrix), problem)
+
+
+def _encode_again(checkpoint: Checkpoint, packed: Packed, matrix: torch.Tensor) -> str | None:
+    try:
+        if pruning := checkpoint.pruning:
+            matrix = pruning.apply(matrix, packed._format, "torch")
+        expected = packed._format.encode(matrix)
+    except InputError as error:
+        return f"the source does not encode to it: {error}"
+    found = (_difference(part, t, expected.get(part)) for part, t in packed.tensors.items())
+    return "; ".join(filter(None, found)) or None
 
 
 def _difference(name: str, stored: torch.Tensor, expected: torch.Tensor | None) -> str | None:

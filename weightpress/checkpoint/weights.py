@@ -56,4 +56,4 @@ def naming(subject: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{subject}: {error}") from None
+        raise type(error)(f"{subject}: {error}") from None

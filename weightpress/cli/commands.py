@@ -69,6 +69,12 @@ def compress(
         list[str] | None,
         typer.Option(metavar="REGEX", help="Leave layers dense whose names contain a match."),
     ] = None,
+    prune: Annotated[
+        str | None,
+        typer.Option(
+            metavar="0.5|2:4", help="Zero this share of each layer, or two weights in four."
+        ),
+    ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the plan and write nothing.")
     ] = False,
@@ -87,6 +93,7 @@ def compress(
             format,
             activations=activations,
             ignore=ignore or (),
+            prune=prune,
             dry_run=dry_run,
             backend=backend,
             device=device,

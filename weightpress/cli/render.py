@@ -104,7 +104,7 @@ def _storage(tensor: TensorReport) -> str:
             words.append(f"g{value}" if value else "per row")
         elif key == "symmetric":
             words += [] if value else ["asymmetric"]
-        else:
+        elif value is not None and value is not False:
             words.append(value if isinstance(value, str) else f"{key}={value}")
     return " ".join(words)
 

@@ -1,0 +1,266 @@
+"""PaddlePaddle's weight-only formats, as `paddle.nn.quant.weight_quantize` gives them.
+
+weight  int8 [N, K] for 8 bits, [N/2, K] for `paddle-int4`, [K/2, N] for the two `w4` formats
+scale   the weight's dtype, [N] or [ceil(K / group_size), N]
+"""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+import torch
+
+from weightpress.autotune.space import Job
+from weightpress.errors import InputError
+from weightpress.formats.base import Format, Shape, Spec, Tensors, dtype_name
+from weightpress.formats.bits import cdiv, round_once
+from weightpress.formats.paddle_layouts import ROWS, Layout, tiles
+
+if TYPE_CHECKING:
+    from weightpress.kernels.paddle import Scheme
+
+HALVES = (torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaddleFormat(Format):
+    """Symmetric codes, each stored as `(code + bias) mod 2**bits` where `layout` puts it."""
+
+    arch: int = 80
+    group_size: int | None = None
+    rounding: str = "cpu"
+
+    bits: ClassVar[int]
+    bias: ClassVar[int]
+    _arches: ClassVar[tuple[int, ...]] = (70, 75, 80, 86, 89, 90, 100)
+
+    def __post_init__(self) -> None:
+        self._require_choice("arch", self._arches)
+        self._require_choice("group_size", (None, 64, 128))
+        self._require_choice("rounding", ("cpu", "cuda"))
+
+    @property
+    def layout(self) -> str:
+        """The order of the codes, as `kernels.paddle.position` names it."""
+        return "sm70" if self.arch == 70 else "sm75"
+
+    @property
+    def storage(self) -> Layout:
+        return Layout(self.layout, self.bits, self.bias)
+
+    def codes(self, tensors: Tensors, rows: slice, cols: slice) -> torch.Tensor:
+        """The signed codes of `weight[rows, cols]`, as int8. The slices have no step."""
+        weight, N = tensors["weight"], tensors["scale"].shape[-1]
+        K = weight.numel() * 8 // self.bits // max(N, 1)
+        down, across = range(N)[rows], range(K)[cols]
+        if not (len(down) and len(across)):
+            return weight.new_empty(len(down), len(across))
+        return self.storage.read(
+            weight, K, slice(down.start, down.stop), slice(across.start, across.stop)
+        )
+
+    def _label(self, N: int, K: int) -> Shape:
+        """The shape that Paddle gives the buffer of codes."""
+        return N * self.bits // 8, K
+
+    def _scale_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype
+
+    def check(self, weight: Spec) -> None:
+        if len(weight.shape) != 2 or weight.dtype not in HALVES:
+            raise InputError(
+                f"{self.name} needs a 2-D weight [N, K] in bfloat16 or float16, got {weight}"
+            )
+        for axis, size, step in zip("NK", weight.shape, (ROWS, self.storage.block), strict=True):
+            if size % step:
+                raise InputError(
+                    f"{self.name} with arch {self.arch} needs {axis} to be a multiple of {step}, "
+                    f"got {axis} = {size}"
+                )
+
+    def fit(self, weight: Spec) -> Spec:
+        (N, K), block = weight.shape, self.storage.block
+        dtype = weight.dtype if weight.dtype in HALVES else torch.float16
+        return Spec((cdiv(N, ROWS) * ROWS, cdiv(K, block) * block), dtype)
+
+    def specs(self, weight: Spec) -> dict[str, Spec]:
+        N, K = weight.shape
+        scales = (cdiv(K, self.group_size), N) if self.group_size else (N,)
+        return {
+            "weight": Spec(self._label(N, K), torch.int8),
+            "scale": Spec(scales, self._scale_dtype(weight.dtype)),
+        }
+
+    def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
+        scale = tensors.get("scale")
+        if scale is not None and scale.dtype in HALVES:
+            weight = weight._replace(dtype=scale.dtype)
+        self._require_specs(tensors, self.specs(weight), weight)
+        return tensors
+
+    def check_output(self, dtype: torch.dtype) -> None:
+        if dtype not in (*HALVES, torch.float32):
+            raise InputError(
+                f"{self.name} decodes to bfloat16, float16 or float32, not {dtype_name(dtype)}"
+            )
+
+    def check_finite(self, weight: torch.Tensor, tensors: Tensors) -> None:
+        if found := first_nonfinite(weight, tensors["scale"]):
+            what, n, k = found
+            raise InputError(f"{self.name} needs finite weights, got {what} at {[n, k]}")
+
+    def encode(self, weight: torch.Tensor) -> Tensors:
+        N, K = weight.shape
+        specs = self.specs(Spec.of(weight))
+        largest = weight.new_zeros(cdiv(K, self.group_size) if self.group_size else 1, N)
+        for rows, cols in tiles(N, K, weight.device):
+            sizes, span = weight[rows, cols].abs(), self.group_size or cols.stop - cols.start
+            sizes = torch.nn.functional.pad(sizes, (0, -sizes.shape[1] % span))
+            known = largest[self._groups(cols), rows]
+            known.copy_(torch.maximum(known, sizes.unflatten(1, (-1, span)).amax(2).T))
+
+        most = weight.new_full((1,), (1 << (self.bits - 1)) - 1, dtype=torch.float32)
+        scale = (largest.float() / most).to(specs["scale"].dtype)
+        if K and self.rounding == "cpu" and not self.group_size:
+            # Paddle starts its search for the largest from the first weight, sign of zero included.
+            scale = torch.where(largest == 0, weight[:, 0], scale)
+
+        codes = weight.new_empty(specs["weight"].shape, dtype=torch.int8)
+        for rows, cols in tiles(N, K, weight.device):
+            a, s = self._spread(largest, rows, cols), self._spread(scale, rows, cols)
+            self.storage.write(codes, K, rows, cols, self._quantize(weight[rows, cols], a, s))
+        return {"weight": codes, "scale": scale.view(specs["scale"].shape)}
+
+    def _quantize(self, w: torch.Tensor, a: torch.Tensor, s: torch.Tensor) -> torch.Tensor:
+        """The codes of weights `w` under largest magnitudes `a` and scales `s`."""
+        most = (1 << (self.bits - 1)) - 1
+        if self.rounding == "cpu":
+            ratio = w.float() / s
+            if self.bits == 4:
+                ratio = ratio.nan_to_num(-most, -most, -most)
+        elif self.bits == 4 and self.arch == 70:
+            ratio = w.float() * (torch.ones_like(s) / s)
+        else:
+            ratio = w.float() / a * most
+        ratio = ratio.nan_to_num(most if self.bits == 8 else 0).clamp(-most, most)
+        whole = ratio.trunc()
+        return (whole + (2 * (ratio - whole)).trunc()).to(torch.int8)  # ties away from zero
+
+    def decode(self, tensors: Tensors, out: torch.Tensor) -> None:
+        scale = torch.atleast_2d(tensors["scale"])
+        for rows, cols in tiles(out.shape[0], out.shape[1], out.device):
+            values = self.codes(tensors, rows, cols).float() * self._spread(scale, rows, cols)
+            out[rows, cols] = round_once(values, out.dtype)
+
+    def _groups(self, cols: slice) -> slice:
+        size = self.group_size
+        return slice(cols.start // size, cdiv(cols.stop, size)) if size else slice(0, 1)
+
+    def _spread(self, table: torch.Tensor, rows: slice, cols: slice) -> torch.Tensor:
+        """Each weight's entry of a table [groups, N], in fp32 and broadcastable to its tile."""
+        entries = table[self._groups(cols), rows].T.float()
+        if not self.group_size:
+            return entries
+        return entries.repeat_interleave(self.group_size, 1)[:, : cols.stop - cols.start]
+
+    def scheme(self) -> "Scheme":
+        """The format as its kernels see it."""
+        from weightpress.kernels.paddle import Scheme
+
+        return Scheme(self.name, self.layout, self.bits, self.bias, self.group_size)
+
+    def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
+        from weightpress.kernels.paddle_encode import encoder
+
+        specs = self.specs(Spec.of(weight))
+
+        def allocate() -> Tensors:
+            return {name: weight.new_empty(s.shape, dtype=s.dtype) for name, s in specs.items()}
+
+        return encoder(self.scheme(), self.rounding, weight, allocate)
+
+    def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
+        from weightpress.kernels.paddle_decode import decoder
+
+        return decoder(self.scheme(), tensors, out)
+
+
+def first_nonfinite(weight: torch.Tensor, scale: torch.Tensor) -> tuple[str, int, int] | None:
+    """What and where a NaN or an infinity is. Each reaches its scale, so that is read first."""
+    if not scale.numel() or scale.max().item() < float("inf"):
+        return None
+    for rows, cols in tiles(weight.shape[0], weight.shape[1], weight.device):
+        for n, k in (~weight[rows, cols].isfinite()).nonzero()[:1].tolist():
+            value = weight[rows, cols][n, k].item()
+            what = "NaN" if value != value else f"infinity ({value})"
+            return what, rows.start + n, cols.start + k
+    return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaddleInt8(PaddleFormat):
+    name = "paddle-int8"
+    bits = 8
+    bias = 128
+    variants = (
+        {},
+        {"group_size": 128, "rounding": "cuda"},
+        {"arch": 70},
+        {"arch": 70, "group_size": 64},
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaddleInt4(PaddleFormat):
+    name = "paddle-int4"
+    bits = 4
+    bias = 8
+    variants = (
+        {},
+        {"group_size": 64},
+        {"arch": 70, "rounding": "cuda"},
+        {"arch": 70, "group_size": 128},
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _W4(PaddleFormat):
+    """The codes of `paddle-int4`, arranged for a matmul with 8-bit activations."""
+
+    bits = 4
+    _arches = PaddleFormat._arches[1:]
+
+    @property
+    def layout(self) -> str:
+        return self.name.removeprefix("paddle-")
+
+    def _label(self, N: int, K: int) -> Shape:
+        return K // 2, N
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaddleW4A8(_W4):
+    name = "paddle-w4a8"
+    bias = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaddleW4AFp8(_W4):
+    name = "paddle-w4afp8"
+    bias = 7
+    variants = ({}, {"group_size": 128, "rounding": "cuda"})
+
+
+@dataclass(frozen=True, kw_only=True)
+class LlmInt8(PaddleFormat):
+    """Plain int8 rows with fp32 scales. It is not registered: only `compat.paddle` offers it."""
+
+    name = "llm.int8"
+    bits = 8
+    bias = 0
+
+    @property
+    def layout(self) -> str:
+        return "plain"
+
+    def _scale_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32

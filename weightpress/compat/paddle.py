@@ -1,0 +1,122 @@
+"""`weight_quantize` and `weight_dequantize` of `paddle.nn.quant`, on torch tensors.
+
+As in Paddle, a weight is [K, N] = [in, out], the transpose of torch's.
+"""
+
+import torch
+
+from weightpress.backends import Backend, resolve_backend
+from weightpress.errors import InputError
+from weightpress.formats.base import Spec
+from weightpress.formats.bits import same_bits
+from weightpress.formats.paddle import (
+    HALVES,
+    LlmInt8,
+    PaddleFormat,
+    PaddleInt4,
+    PaddleInt8,
+    PaddleW4A8,
+    PaddleW4AFp8,
+    first_nonfinite,
+)
+from weightpress.formats.paddle_layouts import tiles
+from weightpress.ops import _checker, _run, decode, encode_as
+from weightpress.packed import require_tensor, wrap
+
+__all__ = ["weight_dequantize", "weight_quantize"]
+
+_WEIGHT_ONLY: dict[str, type[PaddleFormat]] = {
+    "weight_only_int8": PaddleInt8,
+    "weight_only_int4": PaddleInt4,
+}
+_REARRANGING: dict[str, type[PaddleFormat]] = {"w4a8": PaddleW4A8, "w4afp8": PaddleW4AFp8}
+_ALGORITHMS = {**_WEIGHT_ONLY, "llm.int8": LlmInt8, **_REARRANGING}
+
+
+def weight_quantize(
+    x: torch.Tensor,
+    algo: str = "weight_only_int8",
+    arch: int | None = None,
+    group_size: int = -1,
+    *,
+    rounding: str = "cpu",
+    backend: Backend = "auto",
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The stored codes and the scales of a weight [K, N] in float16 or bfloat16.
+
+    "w4a8" and "w4afp8" instead rearrange int8 [K/2, N], two codes to a byte, and their scales are
+    zeros with no meaning. `arch=None` means 80. `rounding` names the one of Paddle's kernels to
+    match, "cpu" or "cuda", wherever `x` is.
+    """
+    x = require_tensor(x, "x")
+    format = _format(_ALGORITHMS, algo, 80 if arch is None else arch, group_size, rounding)
+    if algo in _REARRANGING:
+        if x.ndim != 2 or x.dtype != torch.int8:
+            raise InputError(f"{algo} needs x to be packed int8 [K/2, N], got {Spec.of(x)}")
+        return _rearrange(format, x.T, backend), x.new_zeros(x.shape[1], dtype=torch.float32)
+    if x.ndim != 2 or x.dtype not in HALVES:
+        raise InputError(f"{algo} needs x to be [K, N] in bfloat16 or float16, got {Spec.of(x)}")
+    tensors = encode_as(format, x.T, backend, check_finite=False).tensors
+    if found := first_nonfinite(x.T, tensors["scale"]):
+        what, n, k = found
+        raise InputError(f"{algo} needs finite weights, got {what} at {[k, n]}")
+    return tensors["weight"], tensors["scale"]
+
+
+def weight_dequantize(
+    x: torch.Tensor,
+    scale: torch.Tensor,
+    algo: str = "weight_only_int8",
+    out_dtype: object = "float16",
+    group_size: int = -1,
+    *,
+    arch: int = 80,
+    backend: Backend = "auto",
+) -> torch.Tensor:
+    """The weight [K, N] that the results of `weight_quantize` stand for.
+
+    As in Paddle, it has the dtype of `scale`, and `out_dtype` is ignored.
+    """
+    x, scale = require_tensor(x, "x"), require_tensor(scale, "scale")
+    format = _format(_WEIGHT_ONLY, algo, arch, group_size, "cpu")
+    if x.ndim != 2 or x.dtype != torch.int8:
+        raise InputError(f"{algo} needs x to be 2-D int8 from weight_quantize, got {Spec.of(x)}")
+    if scale.dtype not in HALVES:
+        raise InputError(f"{algo} needs scale in bfloat16 or float16, got {Spec.of(scale)}")
+    N, K = len(x) * 8 // format.bits, x.shape[1]
+    packed = wrap(format, {"weight": x, "scale": scale}, Spec((N, K), scale.dtype))
+    out = scale.new_empty(K, N)
+    decode(packed, out=out.T, backend=backend)
+    return out
+
+
+def _format(
+    known: dict[str, type[PaddleFormat]], algo: str, arch: int, group_size: int, rounding: str
+) -> PaddleFormat:
+    if not isinstance(algo, str) or algo not in known:
+        raise InputError(f"algo must be {' or '.join(map(repr, known))}, got {algo!r}")
+    if type(group_size) is not int or group_size not in (-1, 64, 128):
+        raise InputError(f"group_size must be -1, 64 or 128, got {group_size!r}")
+    group = None if group_size == -1 else group_size
+    return known[algo](arch=arch, group_size=group, rounding=rounding)
+
+
+def _rearrange(format: PaddleFormat, pairs: torch.Tensor, backend: str) -> torch.Tensor:
+    """The stored form of int8 [N, K/2], which has each even column in a low nibble."""
+    N, K = len(pairs), 2 * pairs.shape[1]
+    format.check(Spec((N, K), torch.float16))
+
+    def reference() -> torch.Tensor:
+        out = pairs.new_empty(K // 2, N)
+        for rows, cols in tiles(N, K, pairs.device):
+            tile = pairs[rows, cols.start // 2 : cols.stop // 2]
+            codes = torch.stack([tile << 4, tile], 2).flatten(1) >> 4
+            format.storage.write(out, K, rows, cols, codes)
+        return out
+
+    if resolve_backend(backend, pairs.device) == "torch" or not pairs.numel():
+        return reference()
+    from weightpress.kernels.paddle_arrange import arranger
+
+    job = arranger(format.scheme(), pairs)
+    return _run(job, _checker(job.run, reference, same_bits))

@@ -1,0 +1,199 @@
+"""`Embedding` and `EmbeddingBag` over a `rowwise` table. Pruned rows read as zeros."""
+
+from typing import Any
+
+import torch
+
+from weightpress.backends import Backend, resolve_backend
+from weightpress.errors import InputError
+from weightpress.formats import rowwise
+from weightpress.formats.base import Spec, Tensors, dtype_name
+from weightpress.formats.bits import round_once, tiles
+from weightpress.ops import run_into
+from weightpress.packed import Packed, require_tensor, wrap
+
+_MODES = ("sum", "mean", "max")
+
+
+class _Table(torch.nn.Module):
+    """The stored tensors. A state dict may keep other rows, so loading replaces them."""
+
+    weight: torch.Tensor
+    mapping: torch.Tensor
+
+    def __init__(self, packed: Packed) -> None:
+        super().__init__()
+        if not isinstance(packed, Packed) or packed.format != "rowwise":
+            raise InputError(f"an embedding needs a Packed in the format rowwise, got {packed!r}")
+        for name, tensor in packed.tensors.items():
+            self.register_buffer(name, tensor)
+
+    @property
+    def tensors(self) -> Tensors:
+        return {"weight": self.weight, "mapping": self.mapping}
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        given = {name: state[prefix + name] for name in self.tensors if prefix + name in state}
+        if given:
+            given = self.tensors | given
+            dense = Spec((len(self.mapping), self.weight.shape[1]), given["weight"].dtype)
+            wrap(rowwise.Rowwise(index_dtype=given["mapping"].dtype), given, dense)
+            for name, tensor in self.tensors.items():  # new ones: a Packed may share the old
+                setattr(self, name, tensor.new_empty(given[name].shape))
+            state = state | {prefix + name: tensor for name, tensor in given.items()}
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+class _Lookup(torch.nn.Module):
+    def __init__(self, packed: Packed, backend: Backend) -> None:
+        super().__init__()
+        self.packed, self.backend = _Table(packed), backend
+        self.num_embeddings, self.embedding_dim = packed.shape
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}, kept={len(self.packed.weight)}"
+
+    def _integers(self, value: object, role: str) -> torch.Tensor:
+        tensor, device = require_tensor(value, role), self.packed.mapping.device
+        if tensor.dtype not in (torch.int32, torch.int64) or tensor.device != device:
+            raise InputError(
+                f"{role} must be int32 or int64 on {device}, "
+                f"got {Spec.of(tensor)} on {tensor.device}"
+            )
+        return tensor.flatten().contiguous()
+
+    def _indices(self, input: torch.Tensor) -> torch.Tensor:
+        indices = self._integers(input, "input")
+        if indices.numel() and _may_read(indices):
+            low, high = torch.stack(indices.aminmax()).tolist()
+            if low < 0 or high >= self.num_embeddings:
+                raise InputError(
+                    f"input must lie in 0..{self.num_embeddings - 1}, got {low}..{high}"
+                )
+        return indices
+
+
+def _may_read(tensor: torch.Tensor) -> bool:
+    """A graph capture allows no read. The kernels then treat a stray index as a pruned row."""
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+class Embedding(_Lookup):
+    """Like `torch.nn.Embedding`, for inference."""
+
+    def __init__(self, packed: Packed, *, backend: Backend = "auto") -> None:
+        super().__init__(packed, backend)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        indices, tensors = self._indices(input), self.packed.tensors
+        out = self.packed.weight.new_empty((len(indices), self.embedding_dim))
+
+        def reference(out: torch.Tensor) -> None:
+            rowwise.look_up(tensors, out, indices)
+
+        if resolve_backend(self.backend, out.device) == "triton" and out.numel():
+            from weightpress.kernels.rowwise import decoder
+
+            run_into(decoder(tensors, out, indices), out, reference)
+        else:
+            reference(out)
+        return out.view(*input.shape, self.embedding_dim)
+
+
+class EmbeddingBag(_Lookup):
+    """Like `torch.nn.EmbeddingBag`, for inference."""
+
+    def __init__(
+        self,
+        packed: Packed,
+        mode: str = "sum",
+        *,
+        include_last_offset: bool = False,
+        backend: Backend = "auto",
+    ) -> None:
+        super().__init__(packed, backend)
+        if mode not in _MODES:
+            raise InputError(f"mode must be 'sum', 'mean' or 'max', got {mode!r}")
+        if not packed.dtype.is_floating_point:
+            raise InputError(f"EmbeddingBag needs a float table, got {dtype_name(packed.dtype)}")
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    def forward(
+        self,
+        input: torch.Tensor,
+        offsets: torch.Tensor | None = None,
+        per_sample_weights: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        indices, tensors = self._indices(input), self.packed.tensors
+        offsets, bags = self._offsets(input, offsets)
+        weights = None if per_sample_weights is None else self._weights(input, per_sample_weights)
+        out = self.packed.weight.new_empty((bags, self.embedding_dim))
+
+        def reference(out: torch.Tensor) -> None:
+            _reduce(tensors, indices, offsets, weights, self.mode, out)
+
+        if resolve_backend(self.backend, out.device) == "triton" and out.numel():
+            from weightpress.kernels.embedding_bag import job
+
+            run_into(job(tensors, indices, offsets, weights, self.mode, out), out, reference)
+        elif out.numel():
+            reference(out)
+        return out
+
+    def _offsets(self, input: torch.Tensor, given: torch.Tensor | None) -> tuple[torch.Tensor, int]:
+        """Where each bag starts, and how many there are."""
+        if input.ndim == 2 and given is None:
+            return torch.arange(len(input), device=input.device) * input.shape[1], len(input)
+        if input.ndim != 1 or given is None or require_tensor(given, "offsets").ndim != 1:
+            raise InputError("input must be 2-D with no offsets, or 1-D with 1-D offsets")
+        offsets = self._integers(given, "offsets")
+        if len(offsets) < self.include_last_offset:
+            raise InputError("include_last_offset needs at least one offset")
+        if len(offsets) and _may_read(offsets):
+            steps = offsets.diff(append=offsets.new_full((1,), len(input)))
+            if (offsets[0] != 0) | (steps < 0).any():
+                raise InputError(f"offsets must rise from 0 to at most {len(input)}, got {given}")
+        return offsets, len(offsets) - self.include_last_offset
+
+    def _weights(self, input: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
+        weights = require_tensor(given, "per_sample_weights")
+        wanted = Spec(tuple(input.shape), self.packed.weight.dtype)
+        if self.mode != "sum":
+            raise InputError(f"per_sample_weights need mode 'sum', got {self.mode!r}")
+        if Spec.of(weights) != wanted or weights.device != input.device:
+            raise InputError(
+                f"per_sample_weights must be {wanted} on {input.device}, "
+                f"got {Spec.of(weights)} on {weights.device}"
+            )
+        if given.requires_grad and torch.is_grad_enabled():
+            raise InputError("EmbeddingBag gives no gradient for per_sample_weights; detach them")
+        return weights.flatten().contiguous()
+
+
+def _reduce(
+    tensors: Tensors,
+    indices: torch.Tensor,
+    offsets: torch.Tensor,
+    weights: torch.Tensor | None,
+    mode: str,
+    out: torch.Tensor,
+) -> None:
+    """The reference: each bag in its own order, in fp32 or wider, rounded once."""
+    wide = torch.promote_types(out.dtype, torch.float32)
+    counts = offsets.diff(append=offsets.new_full((1,), len(indices)))[: len(out)]
+    for bags, cols in tiles(out):
+        table = {**tensors, "weight": tensors["weight"][:, cols]}
+        result = torch.zeros_like(out[bags, cols], dtype=wide)
+        for step in range(int(counts[bags].max())):
+            live = (counts[bags] > step).nonzero()[:, 0]
+            places, rows = offsets[bags][live] + step, result[live]
+            rowwise.look_up(table, rows, indices[places])
+            if weights is not None:
+                rows *= weights[places, None]
+            if step and mode == "max":
+                result[live] = torch.maximum(result[live], rows)
+            else:
+                result[live] += rows
+        if mode == "mean":
+            result /= counts[bags, None].clamp(min=1)
+        out[bags, cols] = round_once(result + 0.0, out.dtype)

@@ -1,0 +1,1 @@
+"""Pruning: drop-ins for torch's data sparsifier, its scheduler and `_rowwise_prune`."""

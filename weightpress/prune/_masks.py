@@ -1,0 +1,102 @@
+"""`block_norm_mask`: check the arguments, then run the reference or the tuned kernels."""
+
+import math
+import operator
+from collections.abc import Sequence
+from numbers import Real
+
+import torch
+
+from weightpress.autotune.search import Checker
+from weightpress.autotune.space import Job
+from weightpress.backends import resolve_backend
+from weightpress.errors import InputError
+from weightpress.formats.base import Spec
+from weightpress.formats.bits import cdiv, same_bits
+from weightpress.ops import _checker, _run
+from weightpress.packed import require_tensor
+from weightpress.prune._reference import Block, block_mask
+
+NORMS = ("L1", "L2")
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def block_norm_mask(
+    data: torch.Tensor,
+    level: float,
+    block_shape: Sequence[int],
+    zeros_per_block: int,
+    norm: str = "L1",
+    backend: str = "auto",
+) -> torch.Tensor:
+    """An int8 mask shaped like `data`, in which 1 keeps an element.
+
+    It drops the `zeros_per_block` smallest elements of the share `level` of blocks whose mean
+    size is lowest. Ties go to the lower index, and NaN is the largest size.
+    """
+    matrix = _as_matrix(require_tensor(data, "data"))
+    h, w = require_block(block_shape)
+    zeros = _require_zeros(zeros_per_block, h * w)
+    level = _require_level(level)
+    if norm not in NORMS:
+        raise InputError(f"norm must be 'L1' or 'L2', got {norm!r}")
+    backend = resolve_backend(backend, data.device)
+
+    N, K = matrix.shape
+    count = round(level * (cdiv(N, h) * cdiv(K, w)))
+    if count == 0 or zeros == 0:
+        return data.new_ones(data.shape, dtype=torch.int8)
+    # Padding that follows all of a block's elements changes nothing.
+    h = min(h, N)
+    w = min(w, K) if h == 1 else w
+    task = (matrix, (h, w), count, min(zeros, h * w), norm == "L2")
+    mask = _run(*mask_job(*task)) if backend == "triton" else block_mask(*task)
+    return mask.view(data.shape)
+
+
+def mask_job(
+    data: torch.Tensor, block: Block, count: int, zeros: int, square: bool
+) -> tuple[Job[torch.Tensor], Checker]:
+    """The kernels' job, and the function that compares one of its runs with the reference."""
+    from weightpress.kernels.block_norm import masker
+
+    job = masker(data, block, count, zeros, square)
+    return job, _checker(job.run, lambda: block_mask(data, block, count, zeros, square), same_bits)
+
+
+def require_block(shape: Sequence[int]) -> Block:
+    try:
+        h, w = map(operator.index, shape)
+    except (TypeError, ValueError):
+        h = w = 0
+    if h < 1 or w < 1:
+        raise InputError(f"sparse_block_shape must be two positive integers, got {shape!r}")
+    return h, w
+
+
+def _require_zeros(zeros: int, slots: int) -> int:
+    if not (hasattr(zeros, "__index__") and 0 <= zeros <= slots and zeros == int(zeros)):
+        raise InputError(
+            f"zeros_per_block must be an integer from 0 to the block's {slots} elements, "
+            f"got {zeros!r}"
+        )
+    return int(zeros)
+
+
+def _require_level(level: object) -> float:
+    if isinstance(level, torch.Tensor) and level.numel() == 1:
+        level = level.item()
+    if not isinstance(level, Real) or math.isnan(level) or level < 0:
+        raise InputError(f"sparsity_level must be a number of at least 0, got {level!r}")
+    return min(float(level), 1.0)
+
+
+def _as_matrix(data: torch.Tensor) -> torch.Tensor:
+    if data.dtype not in _DTYPES:
+        raise InputError(
+            f"pruning needs bfloat16, float16, float32 or float64, got {Spec.of(data)}"
+        )
+    matrix = torch.atleast_2d(data.squeeze())
+    if matrix.ndim > 2:
+        raise InputError(f"pruning needs at most two axes longer than 1, got {Spec.of(data)}")
+    return matrix

@@ -116,7 +116,7 @@ class PaddleFormat(Format):
             sizes, span = weight[rows, cols].abs(), self.group_size or cols.stop - cols.start
             sizes = torch.nn.functional.pad(sizes, (0, -sizes.shape[1] % span))
             known = largest[self._groups(cols), rows]
-            known.copy_(torch.maximum(known, sizes.unflatten(1, (-1, span)).amax(2).T))
+            known.copy_(torch.maximum(known, sizes.reshape(len(sizes), -1, span).amax(2).T))
 
         most = weight.new_full((1,), (1 << (self.bits - 1)) - 1, dtype=torch.float32)
         scale = (largest.float() / most).to(specs["scale"].dtype)
@@ -146,7 +146,7 @@ class PaddleFormat(Format):
         return (whole + (2 * (ratio - whole)).trunc()).to(torch.int8)  # ties away from zero
 
     def decode(self, tensors: Tensors, out: torch.Tensor) -> None:
-        scale = torch.atleast_2d(tensors["scale"])
+        scale = tensors["scale"].view(-1, len(out))
         for rows, cols in tiles(out.shape[0], out.shape[1], out.device):
             values = self.codes(tensors, rows, cols).float() * self._spread(scale, rows, cols)
             out[rows, cols] = round_once(values, out.dtype)

@@ -48,11 +48,14 @@ def reduce_bags(
             slot, stored = slot_of(
                 mapping_ptr, tl.load(indices_ptr + i + j, inside), inside, N, kept
             )
-            x = _wide(tl.load(table_ptr + slot.to(tl.int64) * K + k, stored & (k < K), 0.0))
+            x = _wide(
+                tl.load(table_ptr + slot.to(tl.int64) * K + k, k < tl.where(stored, K, 0), 0.0)
+            )
             if weights_ptr is not None:
                 x *= _wide(tl.load(weights_ptr + i + j, inside, 0.0))
             if MODE == "max":
-                result = tl.where(inside & ((i + j == start) | (x > result) | (x != x)), x, result)
+                larger = tl.where((x > result) | (x != x), x, result)
+                result = tl.where(inside, tl.where(i + j == start, x, larger), result)
             else:
                 result += x
         i += STEP

@@ -140,7 +140,7 @@ def store_fields(
     LAYOUT: tl.constexpr,
     BITS: tl.constexpr,
 ) -> None:
-    """Store the tile at (top, left), given for each way as int32 fields: codes as they are stored."""
+    """Store the tile at (top, left), given for each way as int32 fields: the stored codes."""
     ROWS: tl.constexpr = fields[0].shape[0]
     WIDTH: tl.constexpr = fields[0].shape[1] * len(fields)
     cell = tl.zeros_like(fields[0])

@@ -96,7 +96,7 @@ def _quantize(
         else:
             ratio = tl.fma(w, factors[0], factors[1]) * factors[2]
         ratio = tl.maximum(tl.minimum(ratio, MOST), -MOST)
-        if METHOD == "divide" or METHOD == "reciprocal":  # noqa: PLR1714, SIM109
+        if METHOD == "divide" or METHOD == "reciprocal":
             # Setting the last bit moves a tie away from zero, and no other number past a tie.
             ratio = (ratio.to(tl.int32, bitcast=True) | 1).to(tl.float32, bitcast=True)
         code = nearest_integer(ratio)
@@ -160,7 +160,7 @@ def encode_strips(
 
 
 def _method(scheme: Scheme, rounding: str) -> str:
-    """Paddle's w / scale (by a factor, or in full for fp32 scales), w * (1 / scale) or w / a * B."""
+    """Paddle's w / scale (by a factor; in full for fp32 scales), w * (1 / scale) or w / a * B."""
     if rounding == "cpu":
         return "divide" if scheme.layout == "plain" else "scale"
     return "reciprocal" if (scheme.layout, scheme.bits) == ("sm70", 4) else "largest"

@@ -1,4 +1,4 @@
-"""Compiles what a format launches for named targets, with no GPU, and prints a JSON report.
+"""Compiles what a case launches for named targets, with no GPU, and prints a JSON report.
 
 It runs as a process of its own, because Triton's interpreter and compiler cannot share one.
 """
@@ -14,8 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from weightpress.formats.base import Spec
-from weightpress.formats.registry import make_format
+from tests import compile_cases
 
 TARGETS = {f"sm_{arch}": GPUTarget("cuda", arch, 32) for arch in (80, 89, 90, 100, 120)}
 TARGETS["gfx942"] = GPUTarget("hip", "gfx942", 64)
@@ -47,9 +46,9 @@ def stack_bytes(cubin):
     return int(re.search(rb"STACK:(\d+)", usage)[1])
 
 
-def compile_case(name, options, target, shape, dtype, whole_space):
+def compile_case(case, arguments, target, whole_space):
     triton.runtime.driver.set_active(NamedTarget(target))
-    format, kernels = make_format(name, options), []
+    kernels = []
 
     def compile_instead(function, grid):
         def run(*args, **kwargs):
@@ -63,8 +62,7 @@ def compile_case(name, options, target, shape, dtype, whole_space):
         return run
 
     JITFunction.__getitem__ = compile_instead
-    weight = format.example(Spec(tuple(shape), getattr(torch, dtype)), torch.manual_seed(0))
-    for job in (format.encoder(weight), format.decoder(format.encode(weight), weight.clone())):
+    for job in getattr(compile_cases, case)(*arguments):
         for config in job.candidates() if whole_space else [job.rule]:
             job.run(config)
     return kernels

@@ -28,14 +28,18 @@ def label(value):
     return str(value).removeprefix("torch.").replace(" ", "")
 
 
-def sample(formats, cases, share):
-    """Every (format, case). Without --full only one in `share` runs, a different one by format."""
+def sample(formats, cases, share, slow=0):
+    """Every (format, case). Without --full only one in `share` runs, a different one by format.
+
+    The interpreter leaves the last `slow` cases to --full.
+    """
+    quick = len(cases) - slow * INTERPRETED
     return [
         pytest.param(
             format,
             case,
             id=f"{label(format)}-{label(case)}",
-            marks=[pytest.mark.full] if (i + j) % share else [],
+            marks=[pytest.mark.full] if (i + j) % share or j >= quick else [],
         )
         for i, format in enumerate(formats)
         for j, case in enumerate(cases)

@@ -50,6 +50,7 @@ def test_exports():
     ]
     assert wp.list_formats() == [
         *("bitmask", "sparse24", "csr", "rowwise", "int4", "int8", "int8-plain", "fp8"),
+        *("paddle-int8", "paddle-int4", "paddle-w4a8", "paddle-w4afp8"),
         *("bitmask+int8", "bitmask+fp8", "sparse24+int8", "sparse24+fp8"),
     ]
 
@@ -151,7 +152,11 @@ def test_the_wheel_holds_the_linked_folders(tmp_path):
     assert all(name.startswith("weightpress") for name in names)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+PAGES = ["README.md", *(f"docs/{name}.md" for name in ("api", "compat", "paddle", "pruning"))]
+
+
+@pytest.mark.filterwarnings("ignore:Stock transformers")
+@pytest.mark.parametrize("page", PAGES)
 def test_documented_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -35,30 +35,51 @@ def compile_for():
         text=True,
     ) as process:
 
-        def ask(format, target, shape, dtype, whole_space=False):
-            case = {"name": format.name, "options": format.plain_options, "target": target}
-            case |= {"shape": shape, "dtype": dtype, "whole_space": whole_space}
-            print(json.dumps(case), file=process.stdin, flush=True)
+        def ask(target, case, *arguments, whole_space=False):
+            question = {"target": target, "case": case, "arguments": arguments}
+            print(json.dumps(question | {"whole_space": whole_space}), file=process.stdin)
+            process.stdin.flush()
             answer = json.loads(process.stdout.readline())
             assert "error" not in answer, answer["error"]
-            assert len(answer["kernels"]) >= 2
+            assert answer["kernels"]
+            assert whole_space or [k for k in answer["kernels"] if k["spill_bytes"]] == []
             return answer["kernels"]
 
         yield ask
 
 
-@pytest.mark.parametrize(("format", "target"), sample(VARIANTS, TARGETS, 3))
-def test_compiles(format, target, compile_for, full):
+@pytest.mark.parametrize(("format", "target"), sample(VARIANTS, TARGETS, 5))
+def test_codecs_compile(format, target, compile_for, full):
     for dtype in ("bfloat16", "float16", "float32") if full else ("bfloat16",):
-        compile_for(format, target, (4, 4096), dtype)
+        compile_for(target, "codec", format.name, format.plain_options, (4, 4096), dtype)
 
 
-@pytest.mark.parametrize(("format", "weight"), sample(VARIANTS, WEIGHTS, 5))
-def test_no_spills_on_sm_90(format, weight, compile_for):
-    assert [k for k in compile_for(format, "sm_90", *weight) if k["spill_bytes"] != 0] == []
+@pytest.mark.parametrize(("format", "weight"), sample(VARIANTS, WEIGHTS, 8))
+def test_codecs_never_spill(format, weight, compile_for):
+    compile_for("sm_90", "codec", format.name, format.plain_options, *weight)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize(("format", "target"), sample(DEFAULTS, TARGETS, 1))
 def test_whole_search_space_compiles(format, target, compile_for):
-    compile_for(format, target, (4, 4096), "bfloat16", whole_space=True)
+    arguments = (format.name, format.plain_options, (4, 4096), "bfloat16")
+    compile_for(target, "codec", *arguments, whole_space=True)
+
+
+OTHERS = [
+    ("mask", "bfloat16", (4, 4096), (1, 4), 2, True),
+    ("mask", "float16", (4, 4096), (1, 1), 1, True),
+    ("mask", "float32", (9, 1019), (4, 4), 16, False),
+    ("mask", "float64", (9, 1019), (3, 5), 7, True),
+    ("mask", "float32", (128, 128), (64, 64), 100, False),
+    ("embedding", "bfloat16", "sum"),
+    ("embedding", "float64", "mean"),
+    ("embedding", "float16", "max"),
+    ("rearrange", "paddle-w4a8"),
+    ("rearrange", "paddle-w4afp8"),
+]
+
+
+@pytest.mark.parametrize(("case", "target"), sample(OTHERS, TARGETS, 6))
+def test_other_kernels_compile(case, target, compile_for):
+    compile_for(target, *case)

@@ -97,6 +97,11 @@ def decode_job(
     return job, _fills(job, out, partial(format.decode, tensors))
 
 
+def run_exact(job: Job[torch.Tensor], reference: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """Run a job that must return what `reference` would."""
+    return run_job(job, _checker(job.run, reference, same_bits))
+
+
 def run_into(
     job: Job[torch.Tensor], out: torch.Tensor, fill: Callable[[torch.Tensor], None]
 ) -> None:

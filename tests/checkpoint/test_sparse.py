@@ -89,6 +89,7 @@ def test_a_leftover_dense_sparsity_config_means_nothing(src, tmp_path, out):
         ("bitmask", "2:4", lambda w: w.view(-1, 4)),
     ],
 )
+@pytest.mark.filterwarnings("always")
 def test_prune_keeps_the_largest(format, prune, runs, src, out, tmp_path, cli):
     run = cli("compress", src, out, "--format", format, "--prune", prune)
     assert run.code == 0
@@ -101,7 +102,9 @@ def test_prune_keeps_the_largest(format, prune, runs, src, out, tmp_path, cli):
     kept = pruned != 0
     assert_same(pruned[kept], dense[kept])
     assert (kept.double().mean(1) == (0.125 if format == "csr" else 0.5)).all()
-    assert (dense.abs().masked_fill(kept, 0).amax(1) <= pruned.abs().masked_fill(~kept, 9).amin(1)).all()
+    assert (
+        dense.abs().masked_fill(kept, 0).amax(1) <= pruned.abs().masked_fill(~kept, 9).amin(1)
+    ).all()
 
 
 @pytest.mark.parametrize(("format", "prune"), [("rowwise", 0.25), ("sparse24+fp8", "2:4")])
@@ -137,3 +140,10 @@ def test_pruning_for_a_format_that_stores_zeros_warns(src, out):
     with pytest.warns(UserWarning, match="saves no space"):
         wp.compress(src, out, "int4", prune=0.5)
     assert wp.verify(src, out).ok
+
+
+def test_the_prune_option_of_sparse24_means_two_of_four(src, out, tmp_path, cli):
+    common = ("--format", "sparse24")
+    assert cli("compress", src, out, *common, "--option", "prune=true").code == 0
+    assert cli("compress", src, tmp_path / "flag", *common, "--prune", "2:4").code == 0
+    assert_same(load(out)[0], load(tmp_path / "flag")[0])

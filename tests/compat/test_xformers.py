@@ -223,7 +223,7 @@ def test_maybe_sparsify():
     assert_same(additive.to(dtype=torch.float16).to_bool(), mask[None])
 
 
-@pytest.mark.parametrize("divisible_by", [1, 4, 7])
+@pytest.mark.parametrize("divisible_by", [1, 4, 5])
 def test_create_random_sparsity(divisible_by):
     dense = random(3, 11, 13)
     places = (torch.rand(11 * 13, generator=torch.manual_seed(6)) > 0.7).nonzero()[:, 0]

@@ -11,6 +11,7 @@ from tests import vectors
 from tests.support import FLOATS, VARIANTS, assert_same, awkward, decode, encode, example, label
 from weightpress.formats import bits
 from weightpress.formats.base import Spec
+from weightpress.formats.stacked import Stacked
 
 
 @pytest.mark.parametrize("path", vectors.PATHS, ids=vectors.name)
@@ -101,4 +102,5 @@ def test_temporaries_are_bounded(format, shape, monkeypatch):
     with LargestTemporary() as mode:
         packed = wp.encode(weight, format.name, **format.options)
         decoded = wp.decode(packed)
-    assert mode.apart_from(weight, decoded, *packed.tensors.values()) <= weight.nbytes // 8
+    limit = weight.numel() if isinstance(format, Stacked) else weight.nbytes // 8  # dense codes
+    assert mode.apart_from(weight, decoded, *packed.tensors.values()) <= limit

@@ -8,7 +8,8 @@ from tests.prune.cases import DTYPES, hard
 from tests.support import assert_same, label, moved, sample
 from weightpress.autotune.search import JunkAllocations
 from weightpress.kernels import block_norm
-from weightpress.prune._masks import block_norm_mask, mask_job
+from weightpress.prune._masks import block_norm_mask
+from weightpress.prune._reference import block_mask
 
 SETTINGS = [
     (0.5, (1, 1), 1, "L1"),
@@ -70,7 +71,8 @@ def test_wide_indices(settings, device, monkeypatch):
 
 def test_every_configuration(device, full):
     data = hard((43, 131), torch.bfloat16).to(device)
-    job, right = mask_job(data, (1, 2), 1500, 1, False)
-    configs = job.candidates() if full else job.candidates()[1::3]
-    with JunkAllocations():
-        assert [config for config in configs if not right(config)] == []
+    task = ((1, 2), 1500, 1, False)
+    job, expected = block_norm.masker(data, *task), block_mask(data.cpu(), *task)
+    for config in job.candidates() if full else job.candidates()[1::3]:
+        with JunkAllocations():
+            assert_same(job.run(config), expected, str(config))

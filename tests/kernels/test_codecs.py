@@ -52,7 +52,7 @@ def test_awkward_values(format, dtype, device):
 SHAPES = [(1, 1), (131, 7), (3, 576), (130, 131), (5, 1000), (2, 5120), (1, 32768), (2, 32801)]
 
 
-@pytest.mark.parametrize(("format", "shape"), sample(VARIANTS, SHAPES, 4))
+@pytest.mark.parametrize(("format", "shape"), sample(VARIANTS, SHAPES, 4, slow=2))
 def test_shapes(format, shape, device):
     assert_kernels_match(format, example(format, shape), device)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from weightpress.checkpoint.pruning import Pruning
+from weightpress.checkpoint.pruning import TWO_OF_FOUR, Pruning
 from weightpress.errors import InputError
 from weightpress.formats.base import Format
 from weightpress.formats.registry import make_format
@@ -50,6 +50,8 @@ def make_request(
             raise InputError(f"ignore: {pattern!r} is not a regular expression: {error}") from None
     if options.get("mask") is not None:
         raise InputError("one mask cannot serve every layer; zero the rows first, or use prune")
+    if isinstance(prune, bool) and "prune" in format.options:  # sparse24's own option
+        prune = TWO_OF_FOUR if prune else None
     pruning = None if prune is None else Pruning.parse(prune)
     if pruning:
         pruning.check_format(format)

@@ -86,6 +86,9 @@ def compress(
     settings = [*(option or ()), *([] if group_size is None else [f"group_size={group_size}"])]
     options = _parse_options(settings)
     make_format(format, options)  # so that an unknown option cannot pass for a keyword below
+    if prune is not None and "prune" in options:
+        raise InputError("give --prune or --option prune=, not both")
+    prune = options.pop("prune", prune)
     with render.progress("Compressing") as progress:
         report = wp.compress(
             src,

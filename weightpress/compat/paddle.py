@@ -8,7 +8,6 @@ import torch
 from weightpress.backends import Backend, resolve_backend
 from weightpress.errors import InputError
 from weightpress.formats.base import Spec
-from weightpress.formats.bits import same_bits
 from weightpress.formats.paddle import (
     HALVES,
     LlmInt8,
@@ -20,7 +19,7 @@ from weightpress.formats.paddle import (
     first_nonfinite,
 )
 from weightpress.formats.paddle_layouts import tiles
-from weightpress.ops import _checker, _run, decode, encode_as
+from weightpress.ops import decode, encode_as, run_exact
 from weightpress.packed import require_tensor, wrap
 
 __all__ = ["weight_dequantize", "weight_quantize"]
@@ -30,7 +29,7 @@ _WEIGHT_ONLY: dict[str, type[PaddleFormat]] = {
     "weight_only_int4": PaddleInt4,
 }
 _REARRANGING: dict[str, type[PaddleFormat]] = {"w4a8": PaddleW4A8, "w4afp8": PaddleW4AFp8}
-_ALGORITHMS = {**_WEIGHT_ONLY, "llm.int8": LlmInt8, **_REARRANGING}
+_ALGORITHMS: dict[str, type[PaddleFormat]] = {**_WEIGHT_ONLY, "llm.int8": LlmInt8, **_REARRANGING}
 
 
 def weight_quantize(
@@ -118,5 +117,4 @@ def _rearrange(format: PaddleFormat, pairs: torch.Tensor, backend: str) -> torch
         return reference()
     from weightpress.kernels.paddle_arrange import arranger
 
-    job = arranger(format.scheme(), pairs)
-    return _run(job, _checker(job.run, reference, same_bits))
+    return run_exact(arranger(format.scheme(), pairs), reference)

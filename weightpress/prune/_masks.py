@@ -7,13 +7,11 @@ from numbers import Real
 
 import torch
 
-from weightpress.autotune.search import Checker
-from weightpress.autotune.space import Job
 from weightpress.backends import resolve_backend
 from weightpress.errors import InputError
 from weightpress.formats.base import Spec
-from weightpress.formats.bits import cdiv, same_bits
-from weightpress.ops import _checker, _run
+from weightpress.formats.bits import cdiv
+from weightpress.ops import run_exact
 from weightpress.packed import require_tensor
 from weightpress.prune._reference import Block, block_mask
 
@@ -50,18 +48,11 @@ def block_norm_mask(
     h = min(h, N)
     w = min(w, K) if h == 1 else w
     task = (matrix, (h, w), count, min(zeros, h * w), norm == "L2")
-    mask = _run(*mask_job(*task)) if backend == "triton" else block_mask(*task)
-    return mask.view(data.shape)
-
-
-def mask_job(
-    data: torch.Tensor, block: Block, count: int, zeros: int, square: bool
-) -> tuple[Job[torch.Tensor], Checker]:
-    """The kernels' job, and the function that compares one of its runs with the reference."""
+    if backend == "torch":
+        return block_mask(*task).view(data.shape)
     from weightpress.kernels.block_norm import masker
 
-    job = masker(data, block, count, zeros, square)
-    return job, _checker(job.run, lambda: block_mask(data, block, count, zeros, square), same_bits)
+    return run_exact(masker(*task), lambda: block_mask(*task)).view(data.shape)
 
 
 def require_block(shape: Sequence[int]) -> Block:
@@ -96,7 +87,7 @@ def _as_matrix(data: torch.Tensor) -> torch.Tensor:
         raise InputError(
             f"pruning needs bfloat16, float16, float32 or float64, got {Spec.of(data)}"
         )
-    matrix = torch.atleast_2d(data.squeeze())
+    matrix = data.squeeze()
     if matrix.ndim > 2:
         raise InputError(f"pruning needs at most two axes longer than 1, got {Spec.of(data)}")
-    return matrix
+    return matrix if matrix.ndim == 2 else matrix.view(1, matrix.numel())

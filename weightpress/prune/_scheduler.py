@@ -1,0 +1,124 @@
+"""Schedulers, which change a setting of a data sparsifier as training goes on."""
+
+import warnings
+from typing import Any
+
+from weightpress.errors import InputError
+from weightpress.prune._errors import InputTypeError
+
+
+class _CountedStep:
+    """Takes the place of a sparsifier's `step`, so that a scheduler can tell whether it ran."""
+
+    def __init__(self, sparsifier: Any) -> None:
+        self.sparsifier, self.step = sparsifier, sparsifier.step
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.sparsifier._step_count += 1
+        return self.step(*args, **kwargs)
+
+
+class BaseDataScheduler:
+    """Sets `schedule_param` of each entry to what a subclass's `get_schedule_param` returns.
+
+    The constructor takes the first step. After that, step the sparsifier before the scheduler.
+    """
+
+    def __init__(
+        self, data_sparsifier: Any, schedule_param: str, last_epoch: int = -1, verbose: bool = False
+    ) -> None:
+        if not all(hasattr(data_sparsifier, name) for name in ("data_groups", "step")):
+            raise InputTypeError(f"needs a data sparsifier, got {type(data_sparsifier).__name__}")
+        self.data_sparsifier, self.schedule_param = data_sparsifier, schedule_param
+        self.base_param = self._current()
+        self.last_epoch, self.verbose = last_epoch, verbose
+        self._step_count, self._get_sp_called_within_step = 0, False
+        if not isinstance(data_sparsifier.step, _CountedStep):
+            data_sparsifier.step = _CountedStep(data_sparsifier)
+        data_sparsifier._step_count = 0
+        self.step()
+
+    def get_schedule_param(self) -> dict[str, Any]:
+        """The new value for each name, at `last_epoch`."""
+        raise NotImplementedError("a scheduler must define get_schedule_param")
+
+    def get_last_param(self) -> dict[str, Any]:
+        """Each entry's value after the last step."""
+        return self._last_param
+
+    def step(self) -> None:
+        """Advance one epoch. The masks change at the sparsifier's next step."""
+        if self._step_count == 1:
+            self._check_order()
+        self._step_count += 1
+        self.last_epoch += 1
+        self._get_sp_called_within_step = True
+        try:
+            values = self.get_schedule_param()
+        finally:
+            self._get_sp_called_within_step = False
+        for name, value in values.items():
+            self.data_sparsifier.data_groups[name][self.schedule_param] = value
+            if self.verbose:
+                print(f"Adjusting {self.schedule_param} for group {name} to {value}")
+        self._last_param = self._current()
+        self.data_sparsifier.enable_mask_update = True
+
+    def state_dict(self) -> dict[str, Any]:
+        """Every attribute but the sparsifier, which has a state dict of its own."""
+        return {key: value for key, value in vars(self).items() if key != "data_sparsifier"}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        vars(self).update(state_dict)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.schedule_param}: {self.base_param})"
+
+    def _current(self) -> dict[str, Any]:
+        groups = self.data_sparsifier.data_groups
+        return {name: config.get(self.schedule_param) for name, config in groups.items()}
+
+    def _check_order(self) -> None:
+        # Warning filters match on the opening words, so these are torch's.
+        if not isinstance(self.data_sparsifier.step, _CountedStep):
+            opening = "Seems like `data_sparsifier.step()` has been overridden"
+        elif self.data_sparsifier._step_count < 1:
+            opening = "Detected call of `scheduler.step()` before `data_sparsifier.step()`"
+        else:
+            return
+        warnings.warn(
+            f"{opening}. Step the sparsifier first, or the schedule's first value is never used.",
+            stacklevel=3,
+        )
+
+
+class CubicScheduler(BaseDataScheduler):
+    """Raises each entry's `sparsity_level` from `initial_level` to the one that it has now.
+
+    The rise starts at epoch `start` and takes `steps` epochs, fast at first and then slowly.
+    """
+
+    def __init__(
+        self,
+        data_sparsifier: Any,
+        steps: int,
+        *,
+        start: int = 0,
+        initial_level: float = 0.0,
+        last_epoch: int = -1,
+        verbose: bool = False,
+    ) -> None:
+        if not (steps >= 1 and start >= 0 and 0 <= initial_level <= 1):
+            raise InputError(
+                "needs steps >= 1, start >= 0 and initial_level in 0..1, "
+                f"got {steps}, {start} and {initial_level}"
+            )
+        self.steps, self.start, self.initial_level = steps, start, initial_level
+        super().__init__(data_sparsifier, "sparsity_level", last_epoch, verbose)
+
+    def get_schedule_param(self) -> dict[str, Any]:
+        left = (1 - min(max(self.last_epoch - self.start, 0) / self.steps, 1)) ** 3
+        return {
+            name: left * self.initial_level + (1 - left) * final
+            for name, final in self.base_param.items()
+        }

@@ -48,9 +48,8 @@ def reduce_bags(
             slot, stored = slot_of(
                 mapping_ptr, tl.load(indices_ptr + i + j, inside), inside, N, kept
             )
-            x = _wide(
-                tl.load(table_ptr + slot.to(tl.int64) * K + k, k < tl.where(stored, K, 0), 0.0)
-            )
+            length = tl.where(stored, K, 0)
+            x = _wide(tl.load(table_ptr + slot.to(tl.int64) * K + k, k < length, 0.0))
             if weights_ptr is not None:
                 x *= _wide(tl.load(weights_ptr + i + j, inside, 0.0))
             if MODE == "max":

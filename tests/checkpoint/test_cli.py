@@ -173,4 +173,6 @@ def test_check_passes_and_can_fail(cli, monkeypatch):
     run = cli("check", "--json")
     failed = [check for check in json.loads(run.out)["checks"] if check["problem"]]
     assert run.code == 1
-    assert {(check["format"][:3], check["operation"]) for check in failed} == {("fp8", "encode")}
+    assert {("fp8" in check["format"], check["operation"]) for check in failed} == {
+        (True, "encode")
+    }

@@ -13,7 +13,7 @@ from tests.support import DEFAULTS, VARIANTS, assert_same, label
 from weightpress.checkpoint import output
 from weightpress.checkpoint.tensorfile import Slot, read_header
 
-pytestmark = pytest.mark.filterwarnings("ignore:(Stock|vLLM)")
+pytestmark = pytest.mark.filterwarnings("ignore:(Pruning|Stock|vLLM)")
 
 
 @pytest.mark.parametrize("format", VARIANTS, ids=label)

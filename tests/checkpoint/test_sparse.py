@@ -3,6 +3,8 @@
 import json
 import shutil
 
+import warnings
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -31,7 +33,10 @@ def expected(name):
 def test_peer_checkpoints_open(name, backend, out, device):
     rows = {row.name: row for row in wp.inspect(FOLDER / name).tensors}
     wanted = load_file(expected(name))
-    assert {n: row.shape for n, row in rows.items()} == {n: t.shape for n, t in wanted.items()}
+    assert rows.keys() == wanted.keys()
+    for key, tensor in wanted.items():  # headers give a bitmask's K only to a byte
+        *leading, K = tensor.shape
+        assert rows[key].shape == (*leading, K + -K % 8 * (rows[key].format == "bitmask"))
     assert rows[Q].format == FORMATS[name]
     wp.decompress(FOLDER / name, out, backend=backend, device=device)
     tensors, config = load(out)
@@ -89,8 +94,8 @@ def test_a_leftover_dense_sparsity_config_means_nothing(src, tmp_path, out):
         ("bitmask", "2:4", lambda w: w.view(-1, 4)),
     ],
 )
-@pytest.mark.filterwarnings("always")
 def test_prune_keeps_the_largest(format, prune, runs, src, out, tmp_path, cli):
+    warnings.simplefilter("always")
     run = cli("compress", src, out, "--format", format, "--prune", prune)
     assert run.code == 0
     assert "ruins a language model" in run.err

@@ -119,7 +119,7 @@ def test_sparse_cs_converts_with_the_kernels(device, monkeypatch):
     expected = SparseCS(dense)
     monkeypatch.setattr(ops, "resolve_backend", lambda *_: "triton")  # as for a GPU's tensors
     for reference in ("encode", "decode"):
-        monkeypatch.setattr(csr.Csr, reference, None)
+        monkeypatch.setattr(csr.Csr, reference, lambda *_: pytest.fail("the reference ran"))
     sparse = SparseCS(dense.to(device), device)
     for name in ("values", "row_indices", "row_offsets", "column_indices"):
         assert_same(getattr(sparse, name), getattr(expected, name), name)

@@ -62,7 +62,7 @@ def open_checkpoint(src: Location, *, headers_only: bool = False) -> Checkpoint:
             packed = native.read(source, config)
         elif method == ct.METHOD:
             packed = ct.read(source, config)
-            if source.slots:
+            if not headers_only:
                 packed = [ct.exact_spec(weight, source) for weight in packed]
         else:
             raise InputError(f"weightpress cannot read the quant_method {method!r}")

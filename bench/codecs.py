@@ -15,9 +15,9 @@ from weightpress.autotune import gpu, store
 from weightpress.autotune.search import Checker, search
 from weightpress.autotune.space import Job
 from weightpress.backends import resolve_device
+from weightpress.bits import same_bits, same_tensors
 from weightpress.checkpoint.report import relative_error
 from weightpress.formats.base import Format, Spec
-from weightpress.formats.bits import same_bits, same_tensors
 from weightpress.formats.registry import FORMATS
 from weightpress.ops import decode_job, encode_as, encode_job
 

@@ -17,3 +17,32 @@ def target_share(format: Format, operation: str) -> float | None:
     if operation == "encode" and format.options.get("strategy") == "tensor":
         return 0.50  # the weight must be read twice
     return _SHARES.get(format.name, _FIXED_SIZE)[operation]
+
+
+# The matmul's aims, as speed-ups over dense cuBLAS at these M.
+TOKENS = (1, 16, 128, 2048)
+_SPEED_UPS = {
+    ("int4", False): (3.2, 3.1, 1.5, 0.9),
+    ("int4", True): (3.2, 3.1, 2.4, 1.5),
+    ("8 bits", False): (1.8, 1.8, 1.5, 0.9),
+    ("8 bits", True): (1.8, 1.8, 1.6, 1.6),
+    ("sparse24", False): (1.6, 1.55, 1.3, 0.85),
+    ("bitmask", False): (1.35, 1.3, 0.95, 0.8),
+    ("csr", False): (2.2, 2.0, 1.0, 0.8),
+}
+
+
+def target_speed_up(format: Format, activations: str | None, M: int) -> float | None:
+    kind = {4: "int4", 8: "8 bits"}.get(getattr(format, "bits", 0), format.name)
+    aims = _SPEED_UPS.get((kind, activations is not None))
+    return aims[TOKENS.index(M)] if aims and M in TOKENS else None
+
+
+def activation_kinds(format: Format) -> list[str | None]:
+    """What a format's matmul is measured with."""
+    if isinstance(format, Stacked):
+        return activation_kinds(format.quantizer)
+    if format.name == "fp8":
+        return [None, "fp8-block" if format.options["strategy"] == "block" else "fp8"]
+    bits = getattr(format, "bits", 0)
+    return [None, "int8", "fp8"] if bits == 4 else [None, "int8"] if bits == 8 else [None]

@@ -10,6 +10,7 @@ import torch
 
 from weightpress.autotune.space import Job
 from weightpress.errors import InputError
+from weightpress.layouts.contents import Contents
 
 Tensors = dict[str, torch.Tensor]
 Shape = tuple[int, ...]
@@ -102,6 +103,14 @@ class Format(ABC):
 
     @abstractmethod
     def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]: ...
+
+    @abstractmethod
+    def contents(self, tensors: Tensors, weight: Spec, kernels: bool) -> Contents:
+        """A stored matrix, as a compute layout is made from it. With `kernels`, those read it."""
+
+    @abstractmethod
+    def restore(self, contents: Contents) -> tuple["Format", Tensors]:
+        """The inverse of `contents`. After a cut or a join, a kindred format may have to serve."""
 
     def check_output(self, dtype: torch.dtype) -> None:  # noqa: B027
         """Raise unless the format can decode to this dtype."""

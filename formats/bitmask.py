@@ -14,9 +14,7 @@ from collections.abc import Iterator
 import torch
 
 from weightpress.autotune.space import Config, Job
-from weightpress.errors import InputError
-from weightpress.formats.base import Format, Spec, Tensors
-from weightpress.formats.bits import (
+from weightpress.bits import (
     as_integers,
     cdiv,
     magnitude_bits,
@@ -26,6 +24,10 @@ from weightpress.formats.bits import (
     tiles,
     unpack,
 )
+from weightpress.errors import InputError
+from weightpress.formats.base import Format, Spec, Tensors
+from weightpress.formats.sparse_rows import encoded_slabs, scattered_contents
+from weightpress.layouts.contents import Contents
 
 
 def _tiles(tensor: torch.Tensor, first: int = 0) -> Iterator[tuple[torch.Tensor, slice, slice]]:
@@ -134,6 +136,29 @@ class Bitmask(Format):
         from weightpress.kernels import bitmask
 
         return bitmask.decoder({**tensors, "compressed": _values(tensors, out.dtype)}, out)
+
+    def contents(self, tensors: Tensors, weight: Spec, kernels: bool) -> Contents:
+        values, offsets = tensors["compressed"], tensors["row_offsets"]
+
+        def rows_of(rows: slice) -> Tensors:
+            start = int(offsets[rows.start])
+            stop = int(offsets[rows.stop]) if rows.stop < len(offsets) else len(values)
+            return {
+                "compressed": values[start:stop].clone(),  # the kernels need it aligned
+                "bitmask": tensors["bitmask"][rows],
+                "row_offsets": offsets[rows] - start,
+            }
+
+        return scattered_contents(self, rows_of, weight, values.device, kernels)
+
+    def restore(self, contents: Contents) -> tuple[Format, Tensors]:
+        slabs, total = encoded_slabs(self, contents), 0
+        for slab in slabs:
+            slab["row_offsets"] += total
+            total += len(slab["compressed"])
+        tensors = {name: torch.cat([slab[name] for slab in slabs]) for name in slabs[0]}
+        shape = torch.tensor([contents.N, contents.K], device=contents.device)
+        return self, {**tensors, "shape": shape}
 
     def example(self, weight: Spec, generator: torch.Generator) -> torch.Tensor:
         dropped = torch.rand(weight.shape, generator=generator, device=generator.device) < 0.5

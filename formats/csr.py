@@ -14,9 +14,11 @@ from collections.abc import Iterator
 import torch
 
 from weightpress.autotune.space import Config, Job
+from weightpress.bits import as_integers, magnitude_bits, nonzero, tiles
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec, Tensors
-from weightpress.formats.bits import as_integers, magnitude_bits, nonzero, tiles
+from weightpress.formats.sparse_rows import encoded_slabs, scattered_contents
+from weightpress.layouts.contents import Contents
 
 _INT32_MAX = 2**31 - 1
 
@@ -171,6 +173,24 @@ class Csr(Format):
         from weightpress.kernels import csr
 
         return csr.decoder({**tensors, "values": tensors["values"].to(out.dtype)}, out)
+
+    def contents(self, tensors: Tensors, weight: Spec, kernels: bool) -> Contents:
+        def stored_rows(rows: slice) -> Tensors:
+            offsets = tensors["row_offsets"][rows.start : rows.stop + 1]
+            entries = slice(int(offsets[0]), int(offsets[-1]))
+            cut = {name: tensors[name][entries].clone() for name in ("values", "column_indices")}
+            return {**cut, "row_offsets": offsets - entries.start}
+
+        return scattered_contents(self, stored_rows, weight, tensors["values"].device, kernels)
+
+    def restore(self, contents: Contents) -> tuple[Format, Tensors]:
+        slabs = encoded_slabs(self, contents)
+        values, columns = (
+            torch.cat([s[name] for s in slabs]) for name in ("values", "column_indices")
+        )
+        self._check_count(len(values))
+        counts = torch.cat([columns.new_zeros(1), *(slab["row_offsets"].diff() for slab in slabs)])
+        return self, _arrays(values, counts.cumsum(0).int(), columns)
 
     def example(self, weight: Spec, generator: torch.Generator) -> torch.Tensor:
         dropped = torch.rand(weight.shape, generator=generator, device=generator.device) < 0.9

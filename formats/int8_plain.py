@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from weightpress.formats.base import Spec, Tensors
+from weightpress.formats.base import Format, Spec, Tensors
+from weightpress.formats.int_packed import Int8
 from weightpress.formats.scaled import ScaledFormat, Sharing, nearest_code
+from weightpress.layouts.contents import Contents
 
 if TYPE_CHECKING:
     from weightpress.kernels.codec import Codec
@@ -56,6 +58,9 @@ class Int8Plain(ScaledFormat):
 
     def _load_codes(self, tensors: Tensors, rows: slice, cols: slice) -> torch.Tensor:
         return tensors["weight"][rows, cols].float()
+
+    def _restore_otherwise(self, contents: Contents) -> tuple[Format, Tensors]:
+        return Int8(symmetric=self.symmetric).restore(contents)
 
     def _codec(self) -> "Codec":
         from weightpress.kernels.int8_plain import CODEC

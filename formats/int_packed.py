@@ -7,15 +7,17 @@ weight_zero_point  int32 [ceil(N * bits / 32), groups]  if asymmetric; packed li
 weight_g_idx       int32 [K]                            older files only: each column's group
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
 
+from weightpress.bits import cdiv, pack, unpack
 from weightpress.errors import InputError
-from weightpress.formats.base import Spec, Tensors
-from weightpress.formats.bits import cdiv, pack, unpack
+from weightpress.formats.base import Format, Spec, Tensors
 from weightpress.formats.scaled import ScaledFormat, Sharing, nearest_code
+from weightpress.layouts.contents import Contents, Sheet, regular_groups, stored_sheet
 
 if TYPE_CHECKING:
     from weightpress.kernels.codec import Codec
@@ -123,7 +125,40 @@ class PackedInt(ScaledFormat):
 
     def _load_zeros(self, tensors: Tensors) -> torch.Tensor:
         words = tensors["weight_zero_point"].T.clone(memory_format=torch.contiguous_format)
+        if not words.numel():
+            return words.T
         return self._unpack(words, slice(0, len(tensors["weight_scale"]))).T
+
+    def _sheet(self, tensors: Tensors, K: int) -> Sheet:
+        return stored_sheet(tensors["weight_packed"], self.bits, K, self._offset)
+
+    def restore(self, contents: Contents) -> tuple[Format, Tensors]:
+        (format, tensors), N, K = self._restore_tables(contents), contents.N, contents.K
+        words = tensors["weight_scale"].new_zeros((N, cdiv(K * self.bits, 32)), dtype=torch.int32)
+        for rows in contents.slabs():
+            self._pack(contents.codes(rows), words[rows])
+        shape = torch.tensor([N, K], device=contents.device)
+        return format, {"weight_packed": words, **tensors, "weight_shape": shape}
+
+    def _restore_tables(self, contents: Contents) -> tuple[Format, Tensors]:
+        """In its own groups; else in smaller ones; else with each column's group listed."""
+        if tables := self.tables(contents):
+            return self, tables
+        groups, K = contents.column_groups, contents.K
+        size, count = math.gcd(*(groups.diff().nonzero()[:, 0] + 1).tolist()), int(groups.max()) + 1
+        extra = {}
+        if size < 8:
+            size = min(self.group_size or K, (K - 1) // (count - 1))
+            extra = {"weight_g_idx": groups.to(contents.device, torch.int32)}
+            listed = torch.arange(cdiv(K, size), device="cpu").clamp(max=count - 1)
+            scales, zeros = (
+                t if t is None else t[:, listed] for t in (contents.scales, contents.zeros)
+            )
+            contents = replace(contents, scales=scales, zeros=zeros, groups=regular_groups(K, size))
+        format = replace(self, group_size=size)
+        tables = format.tables(contents)
+        assert tables is not None
+        return format, tables | extra
 
     def _codec(self) -> "Codec":
         from weightpress.kernels.int_packed import CODECS

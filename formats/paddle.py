@@ -10,13 +10,16 @@ from typing import TYPE_CHECKING, ClassVar
 import torch
 
 from weightpress.autotune.space import Job
+from weightpress.bits import cdiv, round_once
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Shape, Spec, Tensors, dtype_name
-from weightpress.formats.bits import cdiv, round_once
+from weightpress.formats.int_packed import Int4, Int8
 from weightpress.formats.paddle_layouts import ROWS, Layout, tiles
+from weightpress.layouts.contents import Contents, Sheet, regular_groups
 
 if TYPE_CHECKING:
     from weightpress.kernels.paddle import Scheme
+    from weightpress.kernels.repack import Source
 
 HALVES = (torch.bfloat16, torch.float16)
 
@@ -161,6 +164,36 @@ class PaddleFormat(Format):
         if not self.group_size:
             return entries
         return entries.repeat_interleave(self.group_size, 1)[:, : cols.stop - cols.start]
+
+    def contents(self, tensors: Tensors, weight: Spec, kernels: bool) -> Contents:
+        (N, K), scale = weight.shape, tensors["scale"]
+
+        def read(rows: slice) -> torch.Tensor:
+            return self.codes(tensors, rows, slice(0, K)).view(torch.uint8) & ((1 << self.bits) - 1)
+
+        def source() -> "Source":
+            from weightpress.kernels.paddle import position
+            from weightpress.kernels.repack import Source
+
+            return Source(tensors["weight"].view(torch.uint8), K, -self.bias, position, self.layout)
+
+        scales = scale.view(-1, N).T if scale.numel() else scale.new_ones(N, 1)
+        sheets, groups = (Sheet(read, source),), regular_groups(K, self.group_size)
+        return Contents(
+            "plain", f"int{self.bits}", N, K, scale.device, sheets, scales, None, groups
+        )
+
+    def restore(self, contents: Contents) -> tuple[Format, Tensors]:
+        assert contents.scales is not None
+        weight = Spec((contents.N, contents.K), contents.scales.dtype)
+        scales = contents.regular(contents.scales, self.group_size)
+        if scales is None or self.fit(weight) != weight:
+            return (Int4 if self.bits == 4 else Int8)(group_size=self.group_size).restore(contents)
+        specs = self.specs(weight)
+        codes = scales.new_empty(specs["weight"].shape, dtype=torch.int8)
+        for rows in contents.slabs():
+            self.storage.write(codes, contents.K, rows, slice(0, contents.K), contents.codes(rows))
+        return self, {"weight": codes, "scale": scales.T.reshape(specs["scale"].shape).contiguous()}
 
     def scheme(self) -> "Scheme":
         """The format as its kernels see it."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from weightpress.formats.bits import TILE, cdiv, pack, unpack
+from weightpress.bits import TILE, cdiv, pack, unpack
 
 ROWS = 16  # N is a multiple of this
 BLOCK = 64  # and in most layouts K is a multiple of this

@@ -11,9 +11,12 @@ from typing import Any
 import torch
 
 from weightpress.autotune.space import Job
+from weightpress.bits import as_integers, magnitude_bits, tiles
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec, Tensors, dtype_name
-from weightpress.formats.bits import as_integers, magnitude_bits, tiles
+from weightpress.formats.sparse_rows import element_of
+from weightpress.layouts.contents import Contents, stored_sheet
+from weightpress.layouts.layout import ELEMENTS
 
 DTYPES = (
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
@@ -46,7 +49,7 @@ class Rowwise(Format):
 
     def __post_init__(self) -> None:
         for dtype in (torch.int32, torch.int64):
-            if self.index_dtype == dtype_name(dtype):
+            if self.index_dtype in (dtype_name(dtype), str(dtype)):
                 object.__setattr__(self, "index_dtype", dtype)
         self._require_choice("index_dtype", (torch.int32, torch.int64))
         mask = self.mask
@@ -125,6 +128,18 @@ class Rowwise(Format):
         from weightpress.kernels import rowwise
 
         return rowwise.decoder({**tensors, "weight": tensors["weight"].to(out.dtype)}, out)
+
+    def contents(self, tensors: Tensors, weight: Spec, kernels: bool) -> Contents:
+        (N, K), table = weight.shape, tensors["weight"]
+        sheets = (stored_sheet(table, 8, K * table.element_size()),)
+        kept = (tensors["mapping"] >= 0).nonzero()[:, 0]
+        return Contents("plain", element_of(table.dtype), N, K, table.device, sheets, kept=kept)
+
+    def restore(self, contents: Contents) -> tuple[Format, Tensors]:
+        keep = torch.zeros(contents.N, dtype=torch.bool, device=contents.device)
+        keep[slice(None) if contents.kept is None else contents.kept] = True
+        table = contents.whole(ELEMENTS[contents.element])
+        return self, {"weight": table, "mapping": _number(keep).to(self.index_dtype)}
 
     def example(self, weight: Spec, generator: torch.Generator) -> torch.Tensor:
         dropped = torch.rand(weight.shape[0], generator=generator, device=generator.device) < 0.5

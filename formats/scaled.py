@@ -6,15 +6,17 @@ because on a GPU torch turns division by a Python number into a multiplication.
 """
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import torch
 
 from weightpress.autotune.space import Job
+from weightpress.bits import cdiv, round_once, same_bits, tiles
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Shape, Spec, Tensors, dtype_name
-from weightpress.formats.bits import cdiv, round_once, tiles
+from weightpress.layouts.contents import Contents, Sheet, regular_groups, stored_sheet
+from weightpress.layouts.layout import ELEMENTS
 
 if TYPE_CHECKING:
     from weightpress.kernels.codec import Codec, Scheme
@@ -182,6 +184,69 @@ class ScaledFormat(Format):
             return table
         table = table[:, cols.start // width : cdiv(cols.stop, width)].repeat_interleave(width, 1)
         return table[:, cols.start % width :][:, : cols.stop - cols.start]
+
+    def _sheet(self, tensors: Tensors, K: int) -> Sheet:
+        return stored_sheet(tensors["weight"], 8, K)
+
+    def contents(self, tensors: Tensors, weight: Spec, kernels: bool) -> Contents:
+        N, K = weight.shape
+        element = "fp8" if self.ct_type == "float" else f"int{self.bits}"
+        sheets = (self._sheet(tensors, K),)
+        codes = Contents("plain", element, N, K, tensors["weight_scale"].device, sheets)
+        return self.with_tables(codes, tensors)
+
+    def with_tables(self, codes: Contents, tensors: Tensors) -> Contents:
+        """Bare codes, with the stored scales and zero points."""
+        height, width = self.sharing
+
+        def by_row(table: torch.Tensor) -> torch.Tensor:
+            table = _table(table) if table.numel() else table.new_ones(codes.N, 1)
+            return table.repeat_interleave(height or codes.N, 0)[: codes.N]
+
+        zeros = by_row(self._load_zeros(tensors)).to(torch.int8) if self.has_zero_point else None
+        shuffle = tensors.get("weight_g_idx")
+        groups = regular_groups(codes.K, width) if shuffle is None else shuffle.cpu().long()
+        return replace(codes, scales=by_row(tensors["weight_scale"]), zeros=zeros, groups=groups)
+
+    def tables(self, contents: Contents) -> Tensors | None:
+        """The stored scales and zero points, or None if this format cannot share them so."""
+        assert contents.scales is not None
+        height, width = self.sharing
+        specs = self.specs(Spec((contents.N, contents.K), contents.scales.dtype))
+        tensors = {
+            name: contents.scales.new_zeros(spec.shape, dtype=spec.dtype)
+            for name, spec in specs.items()
+            if name in ("weight_scale", "weight_zero_point")
+        }
+        for name, whole in zip(tensors, (contents.scales, contents.zeros), strict=False):
+            if (table := contents.regular(whole, width)) is None:
+                return None
+            if not table.numel():
+                continue
+            shared = table[:: height or contents.N]
+            if not same_bits(
+                shared.repeat_interleave(height or contents.N, 0)[: contents.N], table
+            ):
+                return None
+            if name == "weight_scale":
+                tensors[name].copy_(shared.reshape(tensors[name].shape))
+            else:
+                self._store_zeros(tensors, shared.contiguous())
+        return tensors
+
+    def kin(self) -> list["ScaledFormat"]:
+        """The format under each way to share scales, its own first."""
+        strategies = dict.fromkeys(v.get("strategy", "channel") for v in self.variants)
+        return [self, *(type(self)(**self.options | {"strategy": s}) for s in strategies)]
+
+    def restore(self, contents: Contents) -> tuple[Format, Tensors]:
+        for format in self.kin():
+            if tables := format.tables(contents):
+                return format, {"weight": contents.whole(ELEMENTS[contents.element]), **tables}
+        return self._restore_otherwise(contents)
+
+    def _restore_otherwise(self, contents: Contents) -> tuple[Format, Tensors]:
+        raise InputError(f"{self.name} cannot store the scales of a weight cut or joined this way")
 
     def _scheme(self) -> "Scheme":
         from weightpress.kernels.codec import Scheme

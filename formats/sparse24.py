@@ -13,9 +13,12 @@ from typing import NamedTuple
 import torch
 
 from weightpress.autotune.space import Job
+from weightpress.bits import as_integers, cdiv, pack, popcount, tiles, unpack
 from weightpress.errors import InputError, NotSparseError
 from weightpress.formats.base import Format, Spec, Tensors, dtype_name
-from weightpress.formats.bits import as_integers, cdiv, pack, popcount, tiles, unpack
+from weightpress.formats.sparse_rows import element_of
+from weightpress.layouts.contents import Contents, stored_sheet
+from weightpress.layouts.layout import ELEMENTS
 
 
 class Ranking(NamedTuple):
@@ -173,6 +176,23 @@ class Sparse24(Format):
         from weightpress.kernels import sparse24
 
         return sparse24.decoder({**tensors, "compressed": tensors["compressed"].to(out.dtype)}, out)
+
+    def contents(self, tensors: Tensors, weight: Spec, kernels: bool) -> Contents:
+        (N, K), values = weight.shape, tensors["compressed"]
+        sheets = (
+            stored_sheet(values, 8, K // 2 * values.element_size()),
+            stored_sheet(tensors["bitmask"], 2, K // 2),
+        )
+        return Contents("2:4", element_of(values.dtype), N, K, values.device, sheets)
+
+    def restore(self, contents: Contents) -> tuple[Format, Tensors]:
+        N, K = contents.N, contents.K
+        mask = torch.empty((N, cdiv(K, 8)), dtype=torch.uint8, device=contents.device)
+        for rows in contents.slabs():
+            mask[rows] = pack(contents.sheets[1].read(rows), 2)
+        values = contents.whole(ELEMENTS[contents.element])
+        shape = torch.tensor([[N], [K]], device=contents.device)
+        return self, {"shape": shape, "compressed": values, "bitmask": mask}
 
     def example(self, weight: Spec, generator: torch.Generator) -> torch.Tensor:
         dense = super().example(weight, generator)

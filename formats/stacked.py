@@ -18,6 +18,7 @@ from weightpress.formats.fp8 import Fp8
 from weightpress.formats.int8_plain import Int8Plain
 from weightpress.formats.scaled import ScaledFormat
 from weightpress.formats.sparse24 import Sparse24
+from weightpress.layouts.contents import Contents
 
 _DENSE_PARTS = ("weight_scale", "weight_zero_point")
 
@@ -121,6 +122,16 @@ class Stacked(Format):
             return scale.run(second)
 
         return chain(*stages(), run)
+
+    def contents(self, tensors: Tensors, weight: Spec, kernels: bool) -> Contents:
+        codes = self.storage.contents(tensors, self._codes(weight), kernels)
+        return self.quantizer.with_tables(codes, tensors)
+
+    def restore(self, contents: Contents) -> tuple[Format, Tensors]:
+        for quantizer in self.quantizer.kin():
+            if tables := quantizer.tables(contents):
+                return type(self)(**quantizer.options), self.storage.restore(contents)[1] | tables
+        raise InputError(f"{self.name} cannot store the scales of a weight cut or joined this way")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,9 +4,7 @@ The arithmetic is compressed-tensors' eager path: every intermediate result is r
 weight's dtype, and each of those roundings changes bytes.
 """
 
-import hashlib
-from dataclasses import dataclass, fields
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +12,7 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Problem
+from weightpress.kernels.constants import Constants
 from weightpress.kernels.launch import Tensors
 from weightpress.kernels.numerics import (
     clamp_unsigned,
@@ -27,7 +26,7 @@ from weightpress.kernels.tiles import Matrix, as_matrix
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Codec:
+class Codec(Constants):
     """A scaled format, as one constexpr argument made of numbers and jit functions."""
 
     BITS: int  # of a stored code
@@ -36,16 +35,6 @@ class Codec:
     to_value: Any  # (field, zero point, BITS) -> fp32 multiple of the scale
     store_zero: Any = None  # (zeros, row, group, zero point, mask, BITS)
     load_zero: Any = None  # (zeros, row, group, mask, BITS) -> zero point
-
-    @cached_property
-    def cache_key(self) -> str:
-        """A digest of the numbers and of the functions' source, callees included."""
-        parts = [getattr(self, field.name) for field in fields(self)]
-        text = repr([getattr(part, "cache_key", part) for part in parts])
-        return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-    def __repr__(self) -> str:
-        return f"Codec_{self.cache_key}"  # Triton files compiled kernels under this
 
 
 class Scheme(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -43,11 +43,52 @@ def describe_driver() -> str:
     return f"{target.backend} {target.arch}"
 
 
-def launch(kernel: Any, programs: int, args: tuple[Any, ...], **options: Any) -> None:
+def launch(kernel: Any, programs: int, args: tuple[Any, ...], **options: Any) -> Any:
     """Launch on a flat grid. Fusing a multiply into an add would change bytes, so it is off."""
     # The interpreter computes with numpy, which would warn about lanes that are masked off.
     with numpy.errstate(all="ignore") if triton.knobs.runtime.interpret else nullcontext():
-        kernel[(programs,)](*args, enable_fp_fusion=False, **options)
+        return kernel[(programs,)](*args, enable_fp_fusion=False, **options)
+
+
+class Launcher:
+    """A kernel with fixed options, which from its second launch on skips Triton's dispatch.
+
+    That saves more host time than a small matmul runs for. Every launch must therefore agree in
+    what Triton specializes on: dtypes, Nones, and the alignment of pointers and integers.
+    """
+
+    def __init__(self, kernel: Any, **options: Any) -> None:
+        self._kernel, self._options = kernel, options
+        self._compiled: Any = None
+        self._constants: list[Any] = []
+
+    def __call__(self, programs: int, *args: Any) -> None:
+        if self._compiled is not None:
+            self._compiled[programs, 1, 1](*args, *self._constants)
+            return
+        compiled = launch(self._kernel, programs, args, **self._options)
+        if isinstance(compiled, triton.compiler.CompiledKernel):
+            self._constants = [self._options[name] for name in self._kernel.arg_names[len(args) :]]
+            self._compiled = compiled
+
+
+class Machine(NamedTuple):
+    """What a rule needs to know of a GPU."""
+
+    processors: int
+    shared: int  # bytes of shared memory for one program
+    fp8: bool  # whether `words.dot` multiplies e4m3 without widening it
+
+
+def current_machine() -> Machine:
+    """The current device. The interpreter takes an H100's paths."""
+    if triton.knobs.runtime.interpret:
+        return Machine(132, 227 << 10, True)
+    driver = triton.runtime.driver.active
+    facts = driver.utils.get_device_properties(driver.get_current_device())
+    target = driver.get_current_target()
+    fp8 = target.backend == "cuda" and target.arch >= 89
+    return Machine(facts["multiprocessor_count"], facts["max_shared_mem"], fp8)
 
 
 def index_type(count: int, tensors: Iterable[torch.Tensor]) -> tl.dtype:

@@ -10,8 +10,8 @@ import torch
 
 import weightpress as wp
 from weightpress.autotune.search import JunkAllocations
+from weightpress.bits import as_integers
 from weightpress.formats.base import Spec
-from weightpress.formats.bits import as_integers
 from weightpress.formats.registry import FORMATS, all_variants
 
 ROOT = Path(__file__).parent.parent

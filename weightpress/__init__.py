@@ -7,22 +7,30 @@ from weightpress.checkpoint.inspect import inspect
 from weightpress.checkpoint.verify import verify
 from weightpress.errors import WeightpressError
 from weightpress.formats.registry import list_formats
+from weightpress.matmul import linear
 from weightpress.nn.embedding import Embedding, EmbeddingBag
+from weightpress.nn.linear import Linear
 from weightpress.ops import decode, encode
 from weightpress.packed import Packed, from_tensors
+from weightpress.prepared import Prepared, cat, prepare
 
 __all__ = [
     "Embedding",
     "EmbeddingBag",
+    "Linear",
     "Packed",
+    "Prepared",
     "WeightpressError",
     "__version__",
+    "cat",
     "compress",
     "decode",
     "decompress",
     "encode",
     "from_tensors",
     "inspect",
+    "linear",
     "list_formats",
+    "prepare",
     "verify",
 ]

@@ -1,6 +1,7 @@
 """Which backend and device a call uses."""
 
 import importlib.util
+from contextlib import AbstractContextManager, nullcontext
 from typing import Literal
 
 import torch
@@ -10,11 +11,15 @@ from weightpress.errors import BackendError, InputError
 Backend = Literal["auto", "triton", "torch"]
 
 
-def resolve_backend(backend: str, device: torch.device) -> Backend:
-    """`triton` or `torch`. Raises if Triton is to run and cannot: it never falls back."""
+def require_backend(backend: str) -> str:
     if backend not in ("auto", "triton", "torch"):
         raise InputError(f"backend must be 'auto', 'triton' or 'torch', got {backend!r}")
-    if backend == "torch" or (backend == "auto" and device.type != "cuda"):
+    return backend
+
+
+def resolve_backend(backend: str, device: torch.device) -> Backend:
+    """`triton` or `torch`. Raises if Triton is to run and cannot: it never falls back."""
+    if require_backend(backend) == "torch" or (backend == "auto" and device.type != "cuda"):
         return "torch"
     if importlib.util.find_spec("triton") is None:
         raise BackendError(
@@ -24,6 +29,11 @@ def resolve_backend(backend: str, device: torch.device) -> Backend:
 
     require_driver(device)
     return "triton"
+
+
+def launching_on(device: torch.device) -> AbstractContextManager[object]:
+    """Triton launches on the current device, not on the tensors'."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def resolve_device(device: torch.device | str | None) -> torch.device:

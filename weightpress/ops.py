@@ -1,7 +1,6 @@
 """`encode` and `decode`: check the arguments, then run the reference or a tuned kernel."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,10 +9,10 @@ import torch
 from weightpress.autotune.lookup import choose
 from weightpress.autotune.search import Checker
 from weightpress.autotune.space import Config, Job, Result
-from weightpress.backends import Backend, resolve_backend
+from weightpress.backends import Backend, launching_on, resolve_backend
+from weightpress.bits import as_integers, same_bits, same_tensors
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec, Tensors
-from weightpress.formats.bits import as_integers, same_bits, same_tensors
 from weightpress.formats.registry import make_format
 from weightpress.packed import Packed, require_dtype, require_tensor
 
@@ -140,8 +139,7 @@ def _checker(
 
 
 def run_job(job: Job[Result], check: Checker) -> Result:
-    # Triton launches on the current device, not on the tensors'.
-    with torch.cuda.device(job.device) if job.device.type == "cuda" else nullcontext():
+    with launching_on(job.device):
         return job.run(choose(job, check))
 
 

@@ -13,9 +13,9 @@ import torch
 from weightpress._version import __version__
 from weightpress.autotune.search import JunkAllocations
 from weightpress.backends import resolve_backend, resolve_device
+from weightpress.bits import same_bits, same_tensors
 from weightpress.errors import BackendError
 from weightpress.formats.base import Format, Spec
-from weightpress.formats.bits import same_bits, same_tensors
 from weightpress.formats.registry import all_variants
 from weightpress.ops import decode, encode_as
 

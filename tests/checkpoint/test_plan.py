@@ -81,7 +81,8 @@ def test_a_tensor_that_would_grow_stays_dense(tmp_path, out):
 def test_a_sparse_format_on_dense_weights_gains_nothing(src, out):
     with pytest.warns(UserWarning, match="nothing to gain"):
         wp.compress(src, out, "bitmask")
-    assert load(out)[1] == load(src)[1]
+    assert load(out)[1].items() > load(src)[1].items()
+    assert "quantization_config" not in load(out)[1]
     assert_same(load(out)[0], load(src)[0])
 
 

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-
 import warnings
 
 import pytest
@@ -13,6 +12,7 @@ import weightpress as wp
 from tests import vectors
 from tests.checkpoint.models import DOWN, Q, contents, llama, load, save
 from tests.support import assert_same
+from weightpress.compat.compressed_tensors import BitmaskCompressor
 
 pytestmark = pytest.mark.filterwarnings("ignore:(Stock|Pruning by)")
 FOLDER = vectors.FOLDER / "sparse_checkpoints"
@@ -152,3 +152,48 @@ def test_the_prune_option_of_sparse24_means_two_of_four(src, out, tmp_path, cli)
     assert cli("compress", src, out, *common, "--option", "prune=true").code == 0
     assert cli("compress", src, tmp_path / "flag", *common, "--prune", "2:4").code == 0
     assert_same(load(out)[0], load(tmp_path / "flag")[0])
+
+
+def test_a_dense_copy_says_that_it_is_unpruned_and_is_verified_strictly(src, out):
+    with pytest.warns(UserWarning, match="nothing to gain|unpruned") as caught:
+        wp.compress(src, out, "csr", prune=0.5)
+    assert "14 layers" in str(caught[0].message)
+    assert wp.verify(src, out).ok
+    tensors, config = load(out)
+    tensors[Q] *= 2
+    assert not wp.verify(src, save(out, tensors, config)).ok
+
+
+@pytest.mark.parametrize(
+    "names", [("user.weight", "bias.weight"), ("gate.weight.weight", "fc.weight", "fc.bias")]
+)
+def test_modules_may_be_called_weight_or_bias_and_hold_integers(names, tmp_path, out):
+    state = {name: torch.eye(8, dtype=torch.int8) for name in names}
+    compressor = BitmaskCompressor()
+    stored = compressor.compress(state)
+    assert_same(dict(compressor.decompress_from_state_dict(stored)), state)
+    config = {"sparsity_config": {"format": "sparse-bitmask"}}
+    wp.decompress(save(tmp_path / "src", stored, config), out)
+    assert_same(load(out)[0], state)
+
+
+def test_an_absurd_shape_is_refused(tmp_path, out):
+    tensors, config = load(FOLDER / "bitmask_bf16")
+    tensors[DOWN.replace("weight", "shape")][1] += 2**62
+    with pytest.raises(wp.WeightpressError, match=r"down_proj\.shape says"):
+        wp.decompress(save(tmp_path / "src", tensors, config), out)
+
+
+def test_our_layout_needs_its_config_and_its_placeholders(src, out):
+    wp.compress(src, out, "paddle-int4")
+    tensors, config = load(out)
+    with pytest.raises(wp.WeightpressError, match=r"no config\.json has a quantization_config"):
+        wp.inspect(save(out, tensors, {}))
+    with pytest.raises(wp.WeightpressError, match=f"needs an empty tensor {Q}"):
+        wp.inspect(save(out, {**tensors, Q: torch.ones(128, 128)}, config))
+
+
+def test_only_group_sizes_that_the_format_takes_are_offered(tmp_path, out):
+    src = save(tmp_path / "src", *llama(inner=96))
+    with pytest.raises(wp.WeightpressError, match=r"none \(per row\) always fits"):
+        wp.compress(src, out, "paddle-int4", arch=70, group_size=64)

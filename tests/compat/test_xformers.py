@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from tests.support import assert_same, label
 from tests.vectors import FOLDER
+from weightpress import bits
 from weightpress.compat.xformers import (
     AttentionMask,
     SparseCS,
@@ -18,7 +19,6 @@ from weightpress.compat.xformers import (
     maybe_sparsify,
 )
 from weightpress.errors import InputError
-from weightpress.formats import bits
 
 INDICES = ["row_indices", "row_offsets", "column_indices"]
 MATRIX = torch.tensor([[0.0, 5, 0, 0], [1, 0, 2, 3], [0, 4, 6, 0]])

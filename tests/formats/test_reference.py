@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 import weightpress as wp
 from tests import vectors
 from tests.support import FLOATS, VARIANTS, assert_same, awkward, decode, encode, example, label
-from weightpress.formats import bits
+from weightpress import bits
 from weightpress.formats.base import Spec
 from weightpress.formats.stacked import Stacked
 

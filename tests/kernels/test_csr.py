@@ -7,10 +7,9 @@ from safetensors.torch import load_file
 import weightpress as wp
 from tests.support import assert_kernels_match, assert_same, decode, encode, example, label
 from tests.vectors import FOLDER
-from weightpress import ops
+from weightpress import bits, csr, ops
 from weightpress.compat.xformers import SparseCS
 from weightpress.errors import InputError
-from weightpress.formats import bits, csr
 
 CSR = csr.Csr()
 BACKENDS = ["torch", "triton"]

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from tests.support import assert_same, label
-from weightpress.formats.bits import round_once
+from weightpress.bits import round_once
 from weightpress.kernels import numerics
 from weightpress.kernels.launch import launch
 

@@ -109,3 +109,8 @@ def test_a_state_dict_may_keep_other_rows_but_must_be_sound():
     assert_same(wp.decode(full), torch.ones_like(dense))
     with pytest.raises(wp.WeightpressError, match="mapping must number"):
         layer.load_state_dict({**state, "packed.mapping": state["packed.mapping"] + 1})
+
+
+def test_casting_spares_the_mapping():
+    packed, dense = table()
+    assert_same(wp.Embedding(packed).type(torch.float16)(torch.arange(20)), dense.half())

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import weightpress as wp
 from tests import vectors
 from tests.support import assert_kernels_match, assert_same, decode, encode, label
-from weightpress.formats.bits import INTEGERS
+from weightpress.bits import INTEGERS
 from weightpress.formats.sparse24 import _RANKINGS, Sparse24
 
 PRUNE = Sparse24(prune=True)

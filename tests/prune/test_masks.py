@@ -5,8 +5,8 @@ import torch
 
 from tests.prune.cases import DTYPES, hard, oracle
 from tests.support import assert_same, label
+from weightpress.bits import TILE
 from weightpress.errors import InputError
-from weightpress.formats.bits import TILE
 from weightpress.prune._masks import block_norm_mask
 
 BLOCKS = [((1, 1), 1), ((1, 4), 2), ((3, 2), 6), ((2, 5), 7), ((40, 3), 50), ((2, 30), 45)]

@@ -162,6 +162,7 @@ def test_the_cubic_schedule_and_its_resumption():
         levels.append(sparsifier.data_groups["a"]["sparsity_level"])
         state, (sparsifier, scheduler) = scheduler.state_dict(), make()
         scheduler.load_state_dict(state)
+        assert sparsifier.data_groups["a"]["sparsity_level"] == levels[-1]
         sparsifier.step()
         scheduler.step()
     assert levels == [0.25, 0.25, 0.6875, 0.75, 0.75]

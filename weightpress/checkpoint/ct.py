@@ -75,7 +75,7 @@ def read(source: Source, config: Json) -> list[Weight]:
     for name in specs:
         module, _, last = name.rpartition(".")
         parts = {p: spec for p in _PARTS if (spec := specs.get(key_of(module, p)))}
-        if last != next(iter(parts), None) or _is_dense(parts):
+        if last != next(iter(parts), None) or _is_dense(parts, bool(groups)):
             continue
         with naming(f"module {module}"):
             group = _group_of(module, groups)
@@ -91,8 +91,8 @@ def read(source: Source, config: Json) -> list[Weight]:
     return [*weights, *sparse.values()]
 
 
-def _is_dense(parts: dict[str, Spec]) -> bool:
-    return list(parts) == ["weight"] and parts["weight"].dtype.itemsize > 1
+def _is_dense(parts: dict[str, Spec], quantized: bool) -> bool:
+    return list(parts) == ["weight"] and (parts["weight"].dtype.itemsize > 1 or not quantized)
 
 
 def _describe(format: ScaledFormat) -> Json:
@@ -136,7 +136,7 @@ def _format_of(stored: Any, weights: Any) -> ScaledFormat:
                 continue
             if _describe(format) == wanted:
                 return format
-    described = ", ".join(f"{key}={value}" for key, value in wanted.items())
+    described = ", ".join(f"{key}={value!r}" for key, value in wanted.items())
     raise InputError(f"weightpress cannot read the format {stored} with {described}")
 
 
@@ -184,7 +184,10 @@ def exact_spec(weight: Weight, source: Source) -> Weight:
     stored, rank = source.slots[key].read().flatten(), len(weight.spec.shape)
     if stored.shape != (rank,) or stored.dtype != torch.int64 or stored.min() < 0:
         raise InputError(f"{key} must hold the weight's {rank} sizes as int64")
-    return dataclasses.replace(weight, spec=Spec(tuple(stored.tolist()), weight.spec.dtype))
+    shape, bound = tuple(stored.tolist()), weight.spec.shape
+    if shape[:-1] != bound[:-1] or shape[-1] > bound[-1]:
+        raise InputError(f"{key} says {list(shape)}, but the other tensors hold {list(bound)}")
+    return dataclasses.replace(weight, spec=Spec(shape, weight.spec.dtype))
 
 
 def _object(value: Any, name: str) -> Json:

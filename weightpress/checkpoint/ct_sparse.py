@@ -4,12 +4,13 @@ From 0.9 on, `m.weight` became `m.compressed`, `m.bitmask` and so on. Before, ev
 became `t.compressed` and so on, whatever the config's targets said.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
 from weightpress.checkpoint.source import Source
-from weightpress.checkpoint.weights import Weight, key_of, module_of, naming
+from weightpress.checkpoint.weights import Weight, key_of, naming
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec
 from weightpress.formats.bitmask import Bitmask
@@ -19,6 +20,15 @@ from weightpress.formats.stacked import Stacked
 
 _STORAGES: dict[str, Format] = {"sparse-bitmask": Bitmask(), "sparse-24-bitmask": Sparse24()}
 _MARKS = ("compressed", "bitmask")
+_PARTS = (*_MARKS, "shape", "row_offsets")
+
+
+def has_old_names(prefixes: Collection[str], keys: Collection[str]) -> bool:
+    """Whether the prefixes name tensors, not modules. A module too may be called weight or bias."""
+    ends = [prefix.rpartition(".")[2] for prefix in prefixes]
+    tensors = sum(end.startswith(("weight", "bias")) for end in ends)
+    all_sparse = all(key.rpartition(".")[0] in prefixes and key.endswith(_PARTS) for key in keys)
+    return "weight" in ends and (tensors == len(ends) or (all_sparse and 2 * tensors > len(ends)))
 
 
 def read(source: Source, stored: Any) -> dict[str, Weight]:
@@ -29,7 +39,7 @@ def read(source: Source, stored: Any) -> dict[str, Weight]:
         return {}
     if not isinstance(stored, str) or stored not in _STORAGES:
         raise InputError(f"weightpress cannot read sparse tensors in the sparsity format {stored}")
-    old_names = any(module_of(prefix) is not None for prefix in prefixes)
+    old_names = has_old_names(prefixes, source.specs)
 
     weights = {}
     for prefix in prefixes:

@@ -44,6 +44,13 @@ def write_config(weights: Sequence[Weight]) -> Json:
     return {"quant_method": METHOD, "format_version": VERSION, "layers": layers}
 
 
+def is_packed(source: Source, key: str) -> bool:
+    """Whether this tensor is one of a packed module's."""
+    module, marker, _ = f".{key}".rpartition(".packed.")
+    placeholder = source.specs.get(key_of(module[1:], "weight"))
+    return bool(marker) and placeholder is not None and placeholder.shape == (0,)
+
+
 def read(source: Source, config: Json) -> list[Weight]:
     """The packed weights."""
     version, layers = config.get("format_version"), config.get("layers")
@@ -59,13 +66,15 @@ def read(source: Source, config: Json) -> list[Weight]:
         if marker and "." not in part:
             parts.setdefault(module[1:], {})[part] = spec
     for module in parts.keys() - layers.keys():
-        if source.specs.get(key_of(module, "weight"), Spec((), torch.bool)).shape == (0,):
+        if is_packed(source, key_of(module, "packed.")):
             raise InputError(f"module {module} is stored packed, but layers does not list it")
 
     weights = []
     for module, layer in layers.items():
         with naming(f"layer {module}"):
             weights.append(_read_layer(key_of(module, "weight"), layer, parts.get(module, {})))
+            if not is_packed(source, key_of(module, "packed.")):
+                raise InputError(f"needs an empty tensor {key_of(module, 'weight')}")
     return weights
 
 

@@ -9,7 +9,7 @@ import torch
 from weightpress._version import __version__
 from weightpress.checkpoint import ct, layers, native, pruning
 from weightpress.checkpoint.loaders import loader_warnings
-from weightpress.checkpoint.reader import PRODUCER, dense_config
+from weightpress.checkpoint.reader import COPIED_BY, PRODUCER, dense_config
 from weightpress.checkpoint.request import Request
 from weightpress.checkpoint.source import Json, Source
 from weightpress.checkpoint.weights import Weight, module_of, naming
@@ -83,6 +83,12 @@ def make_plan(
         notes.append(f"The size of {format.name} depends on the weights; this is an upper bound.")
     elif load is None and format.sparse and not request.pruning:
         notes.append(f"This takes every layer to be sparse enough for {format.name}.")
+    if request.pruning and (spared := [name for name in packed if name in dense]):
+        warnings.append(
+            f"{len(spared)} layers, such as {spared[0]}, were left dense and unpruned, because "
+            f"they would grow in {format.name}. Prune more, or use bitmask."
+        )
+    producer = {"name": PRODUCER, "version": __version__}
     if all(name in dense for name in specs):
         cause = "has too few zeros for" if format.sparse else "would grow in"
         advice = " Prune it first." if format.sparse and not request.pruning else ""
@@ -90,7 +96,7 @@ def make_plan(
             f"There is nothing to gain: every weight {cause} {format.name}, "
             f"so the output is a dense copy.{advice}"
         )
-        return Plan(weights, source.config, notes, warnings)
+        return Plan(weights, {**source.config, COPIED_BY: producer}, notes, warnings)
     if exact:
         warnings += _wasted_sparsity(format, weights, request)
 
@@ -101,7 +107,7 @@ def make_plan(
         raise InputError("activations cannot be declared for GPT-2's Conv1D layers")
     else:
         config = native.write_config(weights)
-    config["producer"] = {"name": PRODUCER, "version": __version__}
+    config["producer"] = producer
     if request.pruning:
         config["producer"]["prune"] = request.pruning.amount
         warnings.append(pruning.WARNING)
@@ -150,6 +156,14 @@ def _share_decisions(dense: dict[str, str], specs: Mapping[str, Spec]) -> None:
             dense.setdefault(name, "engines fuse it with a dense layer")
 
 
+def _takes_groups_of(format: Format, size: int) -> bool:
+    try:
+        make_format(format.name, {**format.options, "group_size": size})
+    except InputError:
+        return False
+    return True
+
+
 def _fit_groups(
     request: Request, widths: Mapping[str, int], dense: dict[str, str], notes: list[str]
 ) -> Format:
@@ -166,8 +180,10 @@ def _fit_groups(
     if size is None:
         return format
 
+    sizes = [size for size in _GROUP_SIZES if _takes_groups_of(format, size)]
+
     def largest(Ks: Sequence[int]) -> int | None:
-        return next((size for size in _GROUP_SIZES if all(K % size == 0 for K in Ks)), None)
+        return next((size for size in sizes if all(K % size == 0 for K in Ks)), None)
 
     if request.sized:
         for name, K in widths.items():

@@ -15,6 +15,7 @@ from weightpress.packed import Packed, wrap
 
 _CONFIG_KEYS = ("quantization_config", "compression_config", "sparsity_config")
 PRODUCER = "weightpress"
+COPIED_BY = "copied_by"  # signs an output in which nothing could be compressed
 _TELLTALES = ("weight_packed", "weight_scale", "weight_scale_inv", "qweight", "bitmask")
 
 
@@ -48,7 +49,9 @@ class Checkpoint:
 
 def dense_config(source: Source) -> Json:
     """config.json without its account of compression."""
-    return {key: value for key, value in source.config.items() if key not in _CONFIG_KEYS}
+    return {
+        key: value for key, value in source.config.items() if key not in (*_CONFIG_KEYS, COPIED_BY)
+    }
 
 
 def open_checkpoint(src: Location, *, headers_only: bool = False) -> Checkpoint:
@@ -72,7 +75,7 @@ def open_checkpoint(src: Location, *, headers_only: bool = False) -> Checkpoint:
     for key, spec in source.specs.items():
         weight = owners.get(key) or Weight.dense(key, spec)
         weights[weight.name] = weight
-    producer = config.get("producer")
+    producer = config.get("producer") if config else source.config.get(COPIED_BY)
     signed = isinstance(producer, dict) and producer.get("name") == PRODUCER
     return Checkpoint(source, weights, signed or method == native.METHOD, config)
 
@@ -101,7 +104,7 @@ def _quantization_config(source: Source) -> Json:
         if says_dense and config["quant_method"] == ct.METHOD and not config.get("config_groups"):
             config = {}
     for key in () if config else source.specs:
-        if key.rpartition(".")[2] in _TELLTALES:
+        if key.rpartition(".")[2] in _TELLTALES or native.is_packed(source, key):
             raise InputError(
                 f"{source.name}: tensor {key} belongs to a compressed weight, but no config.json "
                 "has a quantization_config to say how it is stored"

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from weightpress.bits import same_bits, tiles
 from weightpress.checkpoint.weights import Weight
 from weightpress.formats.base import dtype_name
-from weightpress.formats.bits import same_bits, tiles
 
 # Called with the bytes of dense weights done so far, and their total.
 Progress = Callable[[int, int], object]

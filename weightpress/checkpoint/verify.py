@@ -5,6 +5,7 @@ import dataclasses
 import torch
 
 from weightpress.backends import Backend, resolve_backend, resolve_device
+from weightpress.bits import as_integers, same_bits
 from weightpress.checkpoint.reader import Checkpoint, open_checkpoint, open_dense
 from weightpress.checkpoint.report import (
     Progress,
@@ -18,7 +19,6 @@ from weightpress.checkpoint.source import Location
 from weightpress.checkpoint.weights import Weight
 from weightpress.errors import InputError
 from weightpress.formats.base import Spec
-from weightpress.formats.bits import as_integers, same_bits
 from weightpress.ops import decode
 from weightpress.packed import Packed
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from weightpress.bits import TILE
 from weightpress.formats.base import Spec, Tensors
-from weightpress.formats.bits import TILE
 from weightpress.formats.csr import Csr, longest_first, rows_of
 from weightpress.ops import decode
 from weightpress.packed import Packed

@@ -10,9 +10,10 @@ from typing import Any, ClassVar, Self
 
 import torch
 
+from weightpress import bits
+from weightpress.checkpoint.ct_sparse import has_old_names
 from weightpress.checkpoint.source import open_source
 from weightpress.errors import InputError
-from weightpress.formats import bits
 from weightpress.formats.base import Spec, Tensors
 from weightpress.ops import decode, encode
 from weightpress.packed import from_tensors, require_tensor
@@ -216,16 +217,13 @@ class _Compressor(ABC):
             raise InputError(f"{type(self).__name__} needs tensor {missing[0]}, which is missing")
         others = [key for key in keys if key not in used]
 
-        # Up to 0.8.1 every tensor was encoded, and under its whole name, not its module's.
-        whole = {prefix for prefix in groups if prefix.rpartition(".")[2] in ("weight", "bias")}
-        if not others and any(prefix.endswith("weight") for prefix in whole):
-            whole = set(groups)
+        old_names = has_old_names(groups, keys)
         for prefix, group in groups.items():
             try:
                 weight = self.decompress_weight({part: read(key) for part, key in group.items()})
             except InputError as error:
                 raise InputError(f"{prefix}: {error}") from None
-            yield prefix if prefix in whole else f"{prefix}.weight", weight
+            yield prefix if old_names else f"{prefix}.weight", weight
         for key in others:
             if not any(word in key for word in skipped):
                 yield key, read(key)

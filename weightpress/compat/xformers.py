@@ -5,11 +5,11 @@ from typing import Self
 
 import torch
 
+from weightpress.bits import nonzero
 from weightpress.compat import _pattern
 from weightpress.compat._pattern import Pattern
 from weightpress.errors import InputError
 from weightpress.formats.base import Spec, dtype_name
-from weightpress.formats.bits import nonzero
 from weightpress.ops import encode
 from weightpress.packed import from_tensors, require_tensor
 

@@ -1,14 +1,15 @@
 """`Embedding` and `EmbeddingBag` over a `rowwise` table. Pruned rows read as zeros."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 
 from weightpress.backends import Backend, resolve_backend
+from weightpress.bits import round_once, tiles
 from weightpress.errors import InputError
 from weightpress.formats import rowwise
 from weightpress.formats.base import Spec, Tensors, dtype_name
-from weightpress.formats.bits import round_once, tiles
 from weightpress.ops import run_into
 from weightpress.packed import Packed, require_tensor, wrap
 
@@ -31,6 +32,13 @@ class _Table(torch.nn.Module):
     @property
     def tensors(self) -> Tensors:
         return {"weight": self.weight, "mapping": self.mapping}
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        mapping = self.mapping
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        if self.mapping.dtype != mapping.dtype:  # `Module.type` casts integers too
+            self.mapping = mapping.to(self.mapping.device)
+        return self
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         given = {name: state[prefix + name] for name in self.tensors if prefix + name in state}

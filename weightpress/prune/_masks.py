@@ -8,9 +8,9 @@ from numbers import Real
 import torch
 
 from weightpress.backends import resolve_backend
+from weightpress.bits import cdiv
 from weightpress.errors import InputError
 from weightpress.formats.base import Spec
-from weightpress.formats.bits import cdiv
 from weightpress.ops import run_exact
 from weightpress.packed import require_tensor
 from weightpress.prune._reference import Block, block_mask

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from weightpress.formats.bits import INTEGERS, TILE, as_integers, cdiv, tiles
+from weightpress.bits import INTEGERS, TILE, as_integers, cdiv, tiles
 
 Block = tuple[int, int]
 

@@ -116,6 +116,12 @@ class CubicScheduler(BaseDataScheduler):
         self.steps, self.start, self.initial_level = steps, start, initial_level
         super().__init__(data_sparsifier, "sparsity_level", last_epoch, verbose)
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Also restore the sparsifier's levels, which the constructor's step has reset."""
+        super().load_state_dict(state_dict)
+        for name, config in self.data_sparsifier.data_groups.items():
+            config["sparsity_level"] = self._last_param.get(name, config["sparsity_level"])
+
     def get_schedule_param(self) -> dict[str, Any]:
         left = (1 - min(max(self.last_epoch - self.start, 0) / self.steps, 1)) ** 3
         return {

@@ -1,0 +1,74 @@
+"""How each kind of code in the compute layouts becomes numbers, exactly and with no conversion.
+
+A `pair` function gives weights (P, 0) and (P, 1) of each octet, less the zero point, in a 16-bit
+float dtype. A `quad` function gives four weights as bytes for the 8-bit tensor cores. Integers are
+in two's complement, so that a field of zeros is the weight 0 in every kind.
+"""
+
+import triton
+import triton.language as tl
+
+from weightpress.kernels.words import and_xor, e4m3_pair, permute, subtract_pairs, word
+
+
+@triton.jit
+def int4_pair(words: tl.tuple, P: tl.constexpr, zero: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    # Weight (p, h) is nibble p + 4 h. In the last bits of 128.0 or 1024.0, a unit is worth 1.
+    EIGHT: tl.constexpr = 0x43084308 if tl.bfloat16 == DTYPE else 0x64086408
+    offset = word(EIGHT) if zero is None else and_xor(zero * 0x10001, 0x000F000F, EIGHT)
+    return subtract_pairs(and_xor(words[0] >> 4 * P, 0x000F000F, EIGHT), offset, DTYPE)
+
+
+@triton.jit
+def _signed_bytes(quad: tl.tensor, SELECTOR: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    if tl.bfloat16 == DTYPE:
+        # bf16 has room for seven bits. The sign bit turns the 128 to subtract into 256.
+        spread = permute(quad, 0x43, SELECTOR)
+        pair = subtract_pairs(spread & 0xFF7FFF7F, spread & 0xFF80FF80, DTYPE)
+    else:
+        pair = subtract_pairs(permute(quad ^ 0x80808080, 0x64, SELECTOR), 0x64806480, DTYPE)
+    return pair
+
+
+@triton.jit
+def int8_pair(words: tl.tuple, P: tl.constexpr, zero: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    pair = _signed_bytes(words[P // 2], 0x4342 if P % 2 else 0x4140, DTYPE)
+    if zero is not None:
+        pair = subtract_pairs(pair, _signed_bytes(zero, 0x4040, DTYPE), DTYPE)
+    return pair
+
+
+@triton.jit
+def fp8_pair(words: tl.tuple, P: tl.constexpr, zero: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return e4m3_pair(words[P // 2], P % 2, DTYPE)
+
+
+@triton.jit
+def raw_pair(words: tl.tuple, P: tl.constexpr, zero: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The first two planes, zipped."""
+    return permute(words[P // 2], words[2 + P // 2], 0x7362 if P % 2 else 0x5140)
+
+
+@triton.jit
+def byte_quad(words: tl.tuple, Q: tl.constexpr, zero: tl.tensor) -> tl.tensor:
+    return words[Q]
+
+
+@triton.jit
+def int4_quad(words: tl.tuple, Q: tl.constexpr, zero: tl.tensor) -> tl.tensor:
+    """The even or the odd nibbles as int8: 16 times the code, or else the code less `zero`."""
+    if zero is None:
+        quad = (words[0] << 4 * (1 - Q)) & 0xF0F0F0F0
+    else:
+        raised = and_xor(words[0] >> 4 * Q, 0x0F0F0F0F, 0x88888888)  # so that no byte borrows
+        quad = (raised - and_xor(zero, 0xF, 8) * 0x01010101) ^ 0x80808080
+    return quad
+
+
+@triton.jit
+def int4_e4m3_quad(words: tl.tuple, Q: tl.constexpr, zero: tl.tensor) -> tl.tensor:
+    """The low or the high four nibbles as e4m3, looked up in a table for each sign."""
+    index = (words[0] & 0x77777777) >> 16 * Q
+    sign = and_xor(words[0] >> 1, 0x44444444, 0x32103210) >> 16 * Q
+    positive = permute(0x44403800, 0x4E4C4A48, index)
+    return permute(positive, permute(0xCACCCED0, 0xB8C0C4C8, index), sign)

@@ -1,0 +1,154 @@
+"""The host side of the fused matmul. All that can be is settled once, in a `Plan`."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from weightpress.autotune.space import Config
+from weightpress.kernels import counters, schedules
+from weightpress.kernels.launch import Launcher, cdiv, current_machine, launch, power_of_two
+from weightpress.kernels.matmul import expand, multiply
+from weightpress.kernels.stage import stage
+from weightpress.kernels.weight_tile import BYTES, Decoder, decoder
+
+Parts = Sequence[Any]  # codes, masks, starts, scales, zeros, places and order, or None for each
+
+_BYTE_DTYPES = {"int8": torch.int8, "fp8": torch.uint8}
+
+
+class Weight(NamedTuple):
+    """A compute layout as the kernels see it. `layouts.layout.Layout` explains the fields."""
+
+    storage: str
+    element: str
+    group: int
+    scale: str
+    zeros: bool
+    ordered: bool
+    N: int
+    K: int
+    stored: int
+    steps: int
+
+    def decoder(self, activations: str | None = None) -> Decoder:
+        return decoder(self.storage, self.element, self.group, self.scale, self.zeros, activations)
+
+
+def decode(weight: Weight, parts: Parts, dtype: torch.dtype) -> torch.Tensor:
+    """The dense [N, K]. The weight must not be empty."""
+    out = parts[0].new_empty((weight.N, weight.K), dtype=dtype)
+    args = (out, *parts, weight.N, weight.K, weight.stored, weight.steps)
+    programs = cdiv(weight.N, 64) * weight.steps
+    launch(expand, programs, args, DECODER=weight.decoder(), ROWS=64, num_warps=4)
+    return out
+
+
+class Product:
+    """One weight's layout, with activations of one dtype and quantization."""
+
+    def __init__(self, weight: Weight, dtype: torch.dtype, activations: str | None) -> None:
+        self.weight, self.dtype, self.machine = weight, dtype, current_machine()
+        self.kind = activations and activations.removesuffix("-block")
+        self.blocks = self.kind != activations
+        # Where the 8-bit tensor cores cannot serve, the rounded activations travel as floats.
+        self.bytes = (
+            self.kind is not None
+            and weight.group not in (8, 16)
+            and (self.kind == "int8" or self.machine.fp8)
+            and (not weight.zeros or (weight.element, self.kind) == ("int4", "int8"))
+        )
+        self.decoder = weight.decoder(self.kind if self.bytes else None)
+
+    def task(self, M: int) -> schedules.Task:
+        weight = self.weight
+        bits = 4 * self.decoder.WORDS
+        return schedules.Task(
+            M,
+            weight.stored,
+            weight.steps,
+            {"plain": bits, "2:4": bits // 2 + 1, "bitmask": 2 * bits + 2}[weight.storage],
+            weight.storage == "bitmask",
+            1 if self.bytes else self.dtype.itemsize,
+            self.bytes and (self.kind == "fp8" or weight.group > 0),
+            self.kind is None,
+            self.machine,
+        )
+
+
+class Plan:
+    """Runs a product under one schedule, for any M of a bucket. Nothing in it may be empty.
+
+    `regular` says that x is aligned to 16 bytes and has contiguous rows of whole octets.
+    """
+
+    def __init__(self, product: Product, config: Config, regular: bool) -> None:
+        weight = self._weight = product.weight
+        self._product, self._regular, self._config = product, regular, config
+        self._decodes = config == schedules.DECODE_FIRST
+        self._staged = product.kind is not None or weight.ordered or not regular
+        octets = None if self._staged or weight.K % 128 == 0 else weight.K // 8
+        self._sizes = (weight.N, octets, weight.stored, weight.steps)
+        self._multiply = Launcher(
+            multiply, DECODER=product.decoder, X_BLOCKS=product.bytes and product.blocks, **config
+        )
+        self._width = min(power_of_two(128 * weight.steps), 4096)
+        self._stage = self._stager()
+
+    def __call__(self, x: torch.Tensor, bias: torch.Tensor | None, parts: Parts) -> torch.Tensor:
+        """`x` is [M, K], and `bias` contiguous."""
+        if self._decodes:
+            dense = decode(self._weight, parts, x.dtype)
+            return torch.nn.functional.linear(x, dense, None if bias is None else bias.to(x.dtype))
+        M, N, config = x.shape[0], self._weight.N, self._config
+        y = x.new_empty((M, N))
+        scales = partials = tallies = None
+        if self._staged:
+            x, scales = self._stage_input(x, parts[6])
+        tiles, splits = -(-N // config["ROWS"]) * -(-M // config["TOKENS"]), config["SPLITS"]
+        if splits > 1:
+            partials = x.new_empty((splits, M, N), dtype=torch.float32)
+            tallies = counters.borrow(x.device, tiles)
+        pitch = x.stride(0) * x.element_size() >> 4
+        self._multiply(
+            tiles * splits,
+            x,
+            scales,
+            bias,
+            y,
+            partials,
+            tallies,
+            M,
+            pitch,
+            *parts[:6],
+            *self._sizes,
+        )
+        return y
+
+    def _stager(self) -> Launcher:
+        product = self._product
+        return Launcher(
+            stage,
+            UNIT=8 if self._regular else 1,
+            KIND=product.kind,
+            BLOCKS=product.blocks,
+            SHUFFLE=BYTES[self._weight.element, str(product.kind)].order if product.bytes else None,
+            WIDTH=self._width,
+            num_warps=max(self._width // 512, 1),
+        )
+
+    def _stage_input(
+        self, x: torch.Tensor, order: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        product, (M, K), steps = self._product, x.shape, self._weight.steps
+        dtype, scales = x.dtype, None
+        if product.bytes:
+            dtype = _BYTE_DTYPES[str(product.kind)]
+            scales = x.new_empty((steps, M) if product.blocks else M, dtype=torch.float32)
+        staged = x.new_empty((M, 128 * steps), dtype=dtype)
+        shares = min(cdiv(128 * steps, self._width), cdiv(product.machine.processors, M))
+        pitch, stride = x.stride()
+        # Triton specializes on the strides and alignment of an irregular x, which may change.
+        run, pitch = (self._stage, pitch >> 3) if self._regular else (self._stager(), pitch)
+        run(M * shares, x, staged, scales, M, pitch, stride, order, K, steps, shares)
+        return staged, scales

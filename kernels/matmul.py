@@ -1,0 +1,187 @@
+"""The fused matmul `x @ W.T + bias` over any compute layout, and the kernel that decodes one.
+
+The weight is the left operand, because only that one may come from registers. So a program computes
+a tile of the transposed result, and the tokens lie on the side that may be narrow.
+"""
+
+import triton
+import triton.language as tl
+
+from weightpress.kernels.fetch import Place
+from weightpress.kernels.numerics import narrow, widen
+from weightpress.kernels.tiles import locate
+from weightpress.kernels.weight_tile import byte_tiles, float_tile, group_scales
+from weightpress.kernels.words import dot, pipelined
+
+
+@triton.jit
+def _activations(
+    rows_ptr: tl.tensor, wanted: tl.tensor, k: tl.tensor, K: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """[WIDTH, tokens]. K is None for rows that are padded to whole steps."""
+    columns = tl.arange(0, WIDTH)[:, None]
+    if K is not None:
+        wanted &= columns < K - k
+    return tl.load(rows_ptr + columns + k, wanted, 0)
+
+
+@triton.jit
+def _is_last(counter_ptr: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
+    """Whether every other split of this tile has stored its part. If so, the counter is 0 again.
+
+    One thread does the atomic. The first barrier puts every thread's stores before its release, and
+    the second every thread's loads after its acquire.
+    """
+    tl.debug_barrier()
+    last = tl.atomic_add(counter_ptr, 1, sem="acq_rel", scope="gpu") == SPLITS - 1
+    tl.debug_barrier()
+    tl.store(counter_ptr, 0, last)
+    return last
+
+
+@triton.jit(
+    do_not_specialize=["M", "pitch", "octets", "stored", "steps"],
+    do_not_specialize_on_alignment=["bias_ptr", "counters_ptr"],
+)
+def multiply(
+    x_ptr: tl.tensor,
+    x_scales_ptr: tl.tensor,  # [M], or [steps, M] if X_BLOCKS; None for float activations
+    bias_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
+    counters_ptr: tl.tensor,
+    M: tl.tensor,
+    pitch: tl.tensor,  # of x, in units of 16 bytes
+    codes_ptr: tl.tensor,
+    masks_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    zeros_ptr: tl.tensor,
+    places_ptr: tl.tensor,  # the column of y for each row, if only the first `stored` have weights
+    N: tl.tensor,
+    octets: tl.tensor,  # K / 8, or None if x has whole steps
+    stored: tl.tensor,
+    steps: tl.tensor,
+    DECODER: tl.constexpr,
+    X_BLOCKS: tl.constexpr,
+    ROWS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    X: tl.constexpr = x_ptr.dtype.element_ty
+    tile, split = locate(tl.program_id(0), SPLITS)
+    down, across = locate(tile, tl.cdiv(M, TOKENS))
+    first, last = down * (ROWS // 16), (stored - 1) >> 4
+    m = (across * TOKENS + tl.arange(0, TOKENS))[None, :]
+    x_ptr += m.to(tl.int64) * pitch * (128 // X.primitive_bitwidth)
+    K = None if octets is None else octets * 8
+
+    # Sums of int8 products are exact, so they stay integers unless a scale comes in between.
+    WHOLE: tl.constexpr = tl.int8 == X and DECODER.GROUP == 0
+    total = tl.zeros((ROWS, TOKENS), tl.int32 if WHOLE else tl.float32)
+    begin, end = steps * split // SPLITS, steps * (split + 1) // SPLITS
+    if places_ptr is not None:
+        end = tl.where(first <= last, end, begin)
+    for step in pipelined(begin, end):
+        place = Place(first, last, step, steps)
+        words = DECODER.fetch(codes_ptr, masks_ptr, starts_ptr, place, ROWS, DECODER.WORDS)
+        if DECODER.quad is None:
+            w = float_tile(words, scales_ptr, zeros_ptr, place, DECODER, X)
+            total = dot(w, _activations(x_ptr, m < M, step * 128, K, 128), total)
+        else:
+            tiles = byte_tiles(words, zeros_ptr, place, DECODER, X)
+            for i in tl.static_range(len(tiles)):
+                k = step * 128 + i * (128 // len(tiles))
+                x = _activations(x_ptr, m < M, k, None, 128 // len(tiles))
+                if WHOLE:
+                    total = dot(tiles[i], x, total)
+                else:
+                    # This also keeps fp8 sums out of the tensor cores' short accumulator.
+                    empty = tl.zeros((ROWS, TOKENS), tl.int32 if tl.int8 == X else tl.float32)
+                    part = dot(tiles[i], x, empty).to(tl.float32)
+                    factor = tl.full((1, 1), 1, tl.float32)
+                    if DECODER.GROUP > 0:
+                        factor *= group_scales(scales_ptr, place, i, DECODER, ROWS)
+                    if X_BLOCKS:
+                        factor *= tl.load(x_scales_ptr + tl.cast(step, tl.int64) * M + m, m < M)
+                    total = tl.fma(part, factor, total)
+
+    y = total.to(tl.float32)
+    if DECODER.GROUP == 0 and scales_ptr is not None:
+        y *= group_scales(scales_ptr, Place(first, last, 0, 1), 0, DECODER, ROWS)
+    if x_scales_ptr is not None and not X_BLOCKS:
+        y *= tl.load(x_scales_ptr + m, m < M) * DECODER.UNIT
+    elif DECODER.UNIT != 1:
+        y *= DECODER.UNIT
+
+    n = (down * ROWS + tl.arange(0, ROWS))[:, None]
+    inside = (n < N) & (m < M)
+    row = m.to(tl.int64) * N
+    if SPLITS == 1:
+        _finish(y, y_ptr + row, bias_ptr, places_ptr, n, N, stored, inside)
+    else:
+        # Whichever split comes last adds all of them up in their own order, so the bits are the
+        # same on every run, and no program waits for another.
+        partials_ptr += row + n
+        size = M.to(tl.int64) * N
+        tl.store(partials_ptr + split * size, y, inside)
+        if _is_last(counters_ptr + tile, SPLITS):
+            y = tl.load(partials_ptr, inside, cache_modifier=".cg")
+            for other in tl.static_range(1, SPLITS):
+                y += tl.load(partials_ptr + other * size, inside, cache_modifier=".cg")
+            _finish(y, y_ptr + row, bias_ptr, places_ptr, n, N, stored, inside)
+
+
+@triton.jit
+def _finish(
+    y: tl.tensor,
+    rows_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    places_ptr: tl.tensor,
+    n: tl.tensor,
+    N: tl.tensor,
+    stored: tl.tensor,
+    inside: tl.tensor,
+) -> None:
+    column = n
+    if places_ptr is not None:
+        y, column = tl.where(n < stored, y, 0.0), tl.load(places_ptr + n, n < N, 0)
+    if bias_ptr is not None:
+        y += widen(tl.load(bias_ptr + column, n < N))
+    tl.store(rows_ptr + column, narrow(y, rows_ptr.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["N", "stored", "steps"])
+def expand(
+    out_ptr: tl.tensor,
+    codes_ptr: tl.tensor,
+    masks_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    zeros_ptr: tl.tensor,
+    places_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    stored: tl.tensor,
+    steps: tl.tensor,
+    DECODER: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    DTYPE: tl.constexpr = out_ptr.dtype.element_ty
+    down, step = locate(tl.program_id(0), steps)
+    place = Place(down * (ROWS // 16), (stored - 1) >> 4, step, steps)
+    words = DECODER.fetch(codes_ptr, masks_ptr, starts_ptr, place, ROWS, DECODER.WORDS)
+    if DECODER.GROUP == 0 and scales_ptr is not None:
+        w = float_tile(words, scales_ptr, zeros_ptr, place, DECODER, tl.float32)
+        w = narrow(w * group_scales(scales_ptr, place, 0, DECODER, ROWS), DTYPE)
+    else:
+        w = float_tile(words, scales_ptr, zeros_ptr, place, DECODER, DTYPE)
+
+    n, k = (down * ROWS + tl.arange(0, ROWS))[:, None], (step * 128 + tl.arange(0, 128))[None, :]
+    row = n
+    if places_ptr is not None:
+        w, row = tl.where(n < stored, w, tl.zeros_like(w)), tl.load(places_ptr + n, n < N, 0)
+    if order_ptr is not None:
+        k = tl.load(order_ptr + k)
+    tl.store(out_ptr + row.to(tl.int64) * K + k, w, (n < N) & (k < K))

@@ -1,0 +1,83 @@
+"""The matmul's rule and search space.
+
+One kernel serves every M. For a few tokens it is bound by memory, so K is split until each
+processor has several programs' loads in flight. For many, wide tiles share each decoded weight.
+"""
+
+from typing import NamedTuple
+
+from weightpress.autotune.space import Config, combinations
+from weightpress.kernels.launch import Machine, cdiv
+
+DECODE_FIRST: Config = {"DECODE": 1}  # then multiply with torch
+_ALWAYS_FUSED = 128  # tokens
+_FUSED_BY_RULE = 2048
+_INT32_STEPS = 1024  # that a sum of int8 products is sure to survive
+
+
+class Task(NamedTuple):
+    """What the choice of a schedule depends on."""
+
+    M: int  # a power of two, at least 16
+    rows: int  # that hold weights
+    steps: int
+    weight_bits: int  # loaded for each weight, at the most
+    gathers: bool  # whether the loads of values depend on those of masks
+    x_bytes: int  # of an activation that the kernel reads
+    two_sums: bool  # whether each step is summed apart from the total
+    may_decode: bool
+    machine: Machine
+
+    def fits(self, config: Config) -> bool:
+        """Whether its shared memory is sure to suffice, and its sums to stay in registers."""
+        rows, tokens = config["ROWS"], config["TOKENS"]
+        stage = 128 * (tokens * self.x_bytes + rows * (self.weight_bits + 2) // 8)
+        shared = max(stage * config["num_stages"], rows * tokens * 4) + 4096
+        sums = rows * tokens * (1 + self.two_sums) // (32 * config["num_warps"])
+        return shared <= self.machine.shared and sums <= 128
+
+    def splits(self, rows: int, tokens: int, waves: int) -> int:
+        """How far to split K, for `waves` programs to a processor."""
+        tiles = cdiv(self.rows, rows) * cdiv(self.M, tokens)
+        wanted = min(waves * self.machine.processors // tiles, self.steps // 2, 16)
+        return max(1 << max(wanted.bit_length() - 1, 0), cdiv(self.steps, _INT32_STEPS))
+
+
+def rule(task: Task) -> Config:
+    if task.may_decode and task.M > _FUSED_BY_RULE:
+        return DECODE_FIRST
+    if task.x_bytes == 4:  # without tensor cores
+        tile = {"ROWS": 32, "TOKENS": 16, "num_warps": 4, "num_stages": 1}
+        return tile | {"SPLITS": task.splits(32, 16, 2)}
+
+    wide = task.gathers or task.weight_bits > 16  # registers hold only one fragment to a warp
+    for tokens in (t for t in (256, 128, 64, 32, 16) if t <= task.M):
+        if tokens == 256 and (wide or task.M < 1024):
+            continue
+        rows, warps = (128, 8) if tokens > 32 else (64, 4) if wide else (128, 4)
+        depths = (1,) if task.gathers and tokens <= 64 else (4, 3, 2) if tokens <= 64 else (3, 2)
+        for stages in depths if tokens < 256 else (3,):
+            config = {"ROWS": rows, "TOKENS": tokens, "num_warps": warps, "num_stages": stages}
+            if task.fits(config):
+                waves = 1 if tokens > 64 else 4 if rows == 64 else 2
+                return config | {"SPLITS": task.splits(rows, tokens, waves)}
+    tile = {"ROWS": 64, "TOKENS": 16, "num_warps": 4, "num_stages": 1}
+    return tile | {"SPLITS": task.splits(64, 16, 2)}
+
+
+def space(task: Task) -> list[Config]:
+    configs: list[Config] = [DECODE_FIRST] if task.may_decode and task.M > _ALWAYS_FUSED else []
+    if task.x_bytes == 4:
+        return configs
+    small = task.M <= 64
+    for config in combinations(
+        ROWS=(64, 128) if small else (128, 256),
+        TOKENS=(task.M,) if small else [t for t in (64, 128, 256) if t <= task.M],
+        num_warps=(4, 8),
+        num_stages=(1, 3) if task.gathers else (3, 5) if small else (2, 3, 4),
+    ):
+        rows, tokens = config["ROWS"], config["TOKENS"]
+        if task.fits(config) and rows // (16 * config["num_warps"]) in (1, 2):
+            splits = {task.splits(rows, tokens, n) for n in ((1, 2, 4, 8) if small else (1, 2))}
+            configs += [{**config, "SPLITS": count} for count in sorted(splits)]
+    return configs

@@ -1,0 +1,212 @@
+"""A compute layout's tile decoder: words of codes in, an operand for the tensor cores out."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from weightpress.kernels import elements, fetch
+from weightpress.kernels.constants import Constants
+from weightpress.kernels.fetch import Place, blocks, stack_four
+from weightpress.kernels.numerics import narrow, widen
+from weightpress.kernels.words import halves, multiply_pairs, permute, word
+
+FLOATS = {"bfloat16": tl.bfloat16, "float16": tl.float16, "float32": tl.float32}
+
+_FETCHES = {"plain": fetch.plain, "2:4": fetch.two_of_four, "bitmask": fetch.bitmask}
+# The words of an octet, and the function that widens them.
+_ELEMENTS = {
+    "int4": (1, elements.int4_pair),
+    "int8": (2, elements.int8_pair),
+    "fp8": (2, elements.fp8_pair),
+    "bfloat16": (4, elements.raw_pair),
+    "float16": (4, elements.raw_pair),
+    "float32": (8, elements.raw_pair),
+}
+
+
+class Bytes(NamedTuple):
+    """How an element meets 8-bit activations."""
+
+    quad: Any
+    # The order of the columns that `quad` gives, as axes of [j, p // 2, p % 2, t, h].
+    order: tuple[int, ...]
+
+
+BYTES = {
+    ("int8", "int8"): Bytes(elements.byte_quad, (0, 1, 3, 2, 4)),
+    ("fp8", "fp8"): Bytes(elements.byte_quad, (0, 1, 3, 2, 4)),
+    ("int4", "int8"): Bytes(elements.int4_quad, (0, 2, 3, 4, 1)),
+    ("int4", "fp8"): Bytes(elements.int4_e4m3_quad, (0, 4, 3, 1, 2)),
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Decoder(Constants):
+    fetch: Any
+    pair: Any
+    quad: Any  # None for float activations
+    WORDS: int  # of an octet
+    RAW: Any  # the dtype of codes that are floats already, or None
+    GROUP: int  # the columns that share a scale, 8 to 128; or 0 for whole rows
+    SCALE: Any  # the scales' dtype, or None
+    UNIT: float  # what 1 in a quad is worth
+
+
+@functools.cache
+def decoder(
+    storage: str, element: str, group: int, scale: str, zeros: bool, activations: str | None = None
+) -> Decoder:
+    words, pair = _ELEMENTS[element]
+    quad = BYTES[element, activations].quad if activations else None
+    unit = 1 / 16 if quad is elements.int4_quad and not zeros else 1.0
+    raw = FLOATS.get(element)
+    return Decoder(_FETCHES[storage], pair, quad, words, raw, group, FLOATS.get(scale), unit)
+
+
+@triton.jit
+def _entries(
+    table_ptr: tl.tensor,
+    place: Place,
+    slot: tl.tensor,  # [1, slots]: which of a step's groups
+    ROWS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> tl.tensor:
+    """[ROWS, slots]: words whose low SIZE bytes are a scale or a zero point. A pair, if SIZE is 2.
+
+    Rows share words, because only loads of whole words can be pipelined.
+    """
+    LINES: tl.constexpr = 4 * SIZE
+    SLOTS: tl.constexpr = 128 // GROUP if GROUP > 0 else 1
+    row = tl.arange(0, ROWS)[:, None]
+    if GROUP == 0:
+        place = Place(place.first, place.last, 0, 1)
+    start = blocks(place, row // 16).to(tl.int64) * (LINES * SLOTS)
+    entries = word(tl.load(table_ptr + (row % LINES * SLOTS + slot) + start))
+    if SIZE == 2:
+        entries = permute(entries, 0, 0x1010 + row % 16 // LINES * 0x2222)
+    elif SIZE == 1:
+        entries = permute(entries, 0, 0x4440 + row % 16 // LINES)
+    return entries
+
+
+@triton.jit
+def _of_octets(
+    table_ptr: tl.tensor,
+    place: Place,
+    P: tl.constexpr,
+    ROWS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> tl.tensor:
+    """[ROWS, 1, 4 or 1]: the entry for pair P of each octet."""
+    if GROUP == 0 or GROUP == 128:
+        slot = tl.zeros((1, 1), tl.int32)
+    elif GROUP >= 32:
+        slot = tl.arange(0, 128 // GROUP)[None, :]
+    else:
+        slot = tl.arange(0, 4)[None, :] * (32 // GROUP) + 8 * P // GROUP
+    entries = _entries(table_ptr, place, slot, ROWS, GROUP, SIZE)
+    if GROUP == 64:
+        entries = tl.reshape(tl.broadcast_to(entries[:, :, None], ROWS, 2, 2), ROWS, 4)
+    return entries[:, None, :]
+
+
+@triton.jit
+def _value(entries: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
+    if tl.float32 == SCALE:
+        scale = entries.to(tl.float32, bitcast=True)
+    else:
+        scale = widen(halves(entries, SCALE)[0])
+    return scale
+
+
+@triton.jit
+def group_scales(
+    scales_ptr: tl.tensor,
+    place: Place,
+    SLOT: tl.constexpr,
+    DECODER: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tl.tensor:
+    """[ROWS, 1] in fp32: the scales of one of a step's groups, or of whole rows."""
+    SIZE: tl.constexpr = DECODER.SCALE.primitive_bitwidth // 8
+    slot = tl.full((1, 1), SLOT, tl.int32)
+    return _value(_entries(scales_ptr, place, slot, ROWS, DECODER.GROUP, SIZE), DECODER.SCALE)
+
+
+@triton.jit
+def float_tile(
+    words: tl.tuple,
+    scales_ptr: tl.tensor,
+    zeros_ptr: tl.tensor,
+    place: Place,
+    DECODER: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """[rows, 128]: the weights as `decode` rounds them to DTYPE, but for scales of whole rows."""
+    ROWS: tl.constexpr = words[0].shape[0]
+    GROUP: tl.constexpr = DECODER.GROUP
+    # Whether everything can stay in pairs. If not, the way leads through fp32.
+    if DECODER.RAW is not None:
+        PAIR: tl.constexpr = DECODER.RAW
+    elif tl.float32 != DTYPE and (GROUP == 0 or DECODER.SCALE == DTYPE):
+        PAIR: tl.constexpr = DTYPE  # type: ignore[no-redef]
+    else:
+        PAIR: tl.constexpr = tl.float16  # type: ignore[no-redef]
+    PAIRED: tl.constexpr = PAIR == DTYPE and (GROUP == 0 or DECODER.SCALE == DTYPE)
+
+    pairs: tl.tuple = ()
+    for p in tl.static_range(4):
+        if p == 0 or (GROUP > 0 and 8 * p % max(GROUP, 1) == 0):
+            zero = None if zeros_ptr is None else _of_octets(zeros_ptr, place, p, ROWS, GROUP, 1)
+            if GROUP > 0:
+                scale = _of_octets(
+                    scales_ptr, place, p, ROWS, GROUP, DECODER.SCALE.primitive_bitwidth // 8
+                )
+        pair = DECODER.pair(words, p, zero, PAIR)
+        if PAIRED and GROUP > 0:
+            pair = multiply_pairs(pair, scale, DTYPE)
+        if tl.float32 == PAIR:
+            upper = DECODER.pair(words[4:], p, zero, PAIR)
+            low = permute(pair, upper, 0x5410).to(tl.float32, bitcast=True)
+            high = permute(pair, upper, 0x7632).to(tl.float32, bitcast=True)
+        else:
+            low, high = halves(pair, PAIR)
+        both = tl.join(low, high)
+        if not PAIRED:
+            both = widen(both)
+            if GROUP > 0:
+                both *= _value(scale, DECODER.SCALE)[:, :, :, None]
+        pairs += (both,)
+    tile = tl.reshape(tl.permute(stack_four(pairs, 0, 1), 0, 2, 4, 5, 1, 3), ROWS, 128)
+    return tile if PAIRED else narrow(tile, DTYPE)
+
+
+@triton.jit
+def byte_tiles(
+    words: tl.tuple, zeros_ptr: tl.tensor, place: Place, DECODER: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tuple:
+    """The codes of a step as int8 or as the bytes of e4m3, in one tile for each group."""
+    ROWS: tl.constexpr = words[0].shape[0]
+    zero = None if zeros_ptr is None else _of_octets(zeros_ptr, place, 0, ROWS, DECODER.GROUP, 1)
+    quads = tl.join(DECODER.quad(words, 0, zero), DECODER.quad(words, 1, zero))
+    if DECODER.GROUP == 64:
+        parts: tl.tuple = tl.split(tl.permute(tl.reshape(quads, ROWS, 4, 2, 2, 2), 0, 1, 3, 4, 2))
+    elif DECODER.GROUP == 32:
+        even, odd = tl.split(tl.permute(tl.reshape(quads, ROWS, 4, 2, 1, 2, 2), 0, 1, 3, 5, 2, 4))
+        parts = (tl.split(even)[0], tl.split(odd)[0], tl.split(even)[1], tl.split(odd)[1])
+    else:
+        parts = (quads,)
+
+    tiles: tl.tuple = ()
+    for i in tl.static_range(len(parts)):
+        fields: tl.tuple = ()
+        for byte in tl.static_range(4):
+            fields += ((parts[i] >> 8 * byte).to(DTYPE),)
+        tile = tl.permute(stack_four(fields, 0, 1), 0, 2, 3, 1, 4, 5)
+        tiles += (tl.reshape(tile, ROWS, 128 // len(parts)),)
+    return tiles

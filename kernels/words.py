@@ -1,0 +1,146 @@
+"""Operations on uint32 words that hold four bytes or a *pair* of 16-bit floats, and the dots.
+
+As in `numerics`, each PTX form stands beside a portable twin.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from weightpress.kernels.numerics import from_e4m3, has_ptx, narrow, widen
+
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+def _interpreted_range(start: Any, stop: Any) -> range:
+    return range(start.handle.data.item(), stop.handle.data.item())
+
+
+# A loop that the compiler can pipeline. Triton 3.6's interpreter cannot run its own.
+pipelined = _interpreted_range if _INTERPRETED else tl.range
+
+
+@triton.jit
+def word(x: tl.tensor) -> tl.tensor:
+    return tl.cast(x, tl.uint32)
+
+
+@triton.jit
+def permute(a: tl.tensor, b: tl.tensor, selector: tl.tensor) -> tl.tensor:
+    """Byte i is the byte of (a, b) that nibble i numbers; with its top bit set, that byte's sign."""
+    a, b, selector = word(a), word(b), word(selector)
+    if has_ptx(2, 0):
+        picked = tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, selector], tl.uint32, True, 1
+        )
+    else:
+        both = a.to(tl.uint64) | (b.to(tl.uint64) << 32)
+        picked = word(0)
+        for i in tl.static_range(4):
+            byte = word(both >> (8 * ((selector >> 4 * i) & 7))) & 0xFF
+            picked |= tl.where((selector >> 4 * i) & 8 != 0, (byte >> 7) * 0xFF, byte) << 8 * i
+    return picked
+
+
+@triton.jit
+def and_xor(x: tl.tensor, MASK: tl.constexpr, FLIP: tl.constexpr) -> tl.tensor:
+    """`x & MASK ^ FLIP`. With two literals, the compiler would spend two instructions."""
+    if has_ptx(5, 0):
+        x = tl.inline_asm_elementwise(
+            "lop3.b32 $0, $1, $2, $3, 0x6A;",
+            "=r,r,r,r",
+            [x, word(MASK), word(FLIP)],
+            tl.uint32,
+            True,
+            1,
+        )
+    else:
+        x = x & MASK ^ FLIP
+    return x
+
+
+@triton.jit
+def halves(pair: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    low, high = pair.to(tl.uint16), (pair >> 16).to(tl.uint16)
+    return low.to(DTYPE, bitcast=True), high.to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def _pair_of(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return word(low.to(tl.uint16, bitcast=True)) | (word(high.to(tl.uint16, bitcast=True)) << 16)
+
+
+@triton.jit
+def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """`a * b + c` on pairs. The product must be exact in fp32, and the sum too unless c is 0."""
+    b, c = word(b), word(c)
+    if has_ptx(8, 0) and tl.bfloat16 == DTYPE:
+        d = tl.inline_asm_elementwise(
+            "fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.uint32, True, 1
+        )
+    elif has_ptx(6, 0) and tl.float16 == DTYPE:
+        d = tl.inline_asm_elementwise(
+            "fma.rn.f16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.uint32, True, 1
+        )
+    else:
+        x, y, z = halves(a, DTYPE), halves(b, DTYPE), halves(c, DTYPE)
+        low = narrow(widen(x[0]) * widen(y[0]) + widen(z[0]), DTYPE)
+        d = _pair_of(low, narrow(widen(x[1]) * widen(y[1]) + widen(z[1]), DTYPE))
+    return d
+
+
+@triton.jit
+def subtract_pairs(a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """For pairs of small integers."""
+    return _fma(word(b), 0xBF80BF80 if tl.bfloat16 == DTYPE else 0xBC00BC00, a, DTYPE)
+
+
+@triton.jit
+def multiply_pairs(a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return _fma(a, b, 0x80008000, DTYPE)
+
+
+@triton.jit
+def e4m3_pair(quad: tl.tensor, HIGH: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """The low or the high two bytes of a word, as a pair."""
+    if has_ptx(8, 9):
+        two = (quad >> 16 * HIGH).to(tl.uint16)
+        pair = tl.inline_asm_elementwise(
+            "cvt.rn.f16x2.e4m3x2 $0, $1;", "=r,h", [two], tl.uint32, True, 1
+        )
+    else:
+        small = (permute(quad, 0, 0xB3A2 if HIGH else 0x9180) << 7) & 0xBF80BF80
+        pair = multiply_pairs(small, 0x5C005C00, tl.float16)  # 256
+        # A NaN has become 480. Only that overflows when multiplied by 140, and infinity * 0 is NaN.
+        pair = _fma(multiply_pairs(pair, 0x58605860, tl.float16), 0, pair, tl.float16)
+    if tl.bfloat16 == DTYPE:
+        low, high = halves(pair, tl.float16)
+        low, high = widen(low).to(tl.uint32, bitcast=True), widen(high).to(tl.uint32, bitcast=True)
+        pair = permute(low, high, 0x7632)
+    return pair
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Ask for memory to be brought into L2."""
+    if has_ptx(2, 0):
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1
+        )
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`total + a @ b`, never through tf32. Unsigned bytes stand for e4m3."""
+    if a.dtype == tl.uint8 and has_ptx(8, 9):
+        total = tl.dot(a.to(tl.float8e4nv, bitcast=True), b.to(tl.float8e4nv, bitcast=True), total)
+    elif a.dtype == tl.uint8:
+        total = tl.dot(from_e4m3(a).to(tl.float16), from_e4m3(b).to(tl.float16), total)
+    elif a.dtype == tl.int8:
+        total = tl.dot(a, b, total, out_dtype=tl.int32)
+    elif _INTERPRETED or a.dtype == tl.float32:
+        total = tl.dot(widen(a), widen(b), total, input_precision="ieee")
+    else:
+        total = tl.dot(a, b, total)
+    return total

@@ -1,0 +1,1 @@
+"""Compute layouts: weights as the matmul wants them. They are never stored."""

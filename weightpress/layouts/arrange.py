@@ -1,0 +1,151 @@
+"""From a weight's contents to its compute layout, and back."""
+
+from functools import partial
+
+import torch
+
+from weightpress.bits import INTEGERS, cdiv
+from weightpress.layouts import compact
+from weightpress.layouts.contents import Contents, Sheet
+from weightpress.layouts.layout import ELEMENTS, Layout, bits_of
+from weightpress.layouts.tables import pack_table, plan_columns, unpack_table
+from weightpress.layouts.weave import table
+
+Parts = dict[str, torch.Tensor]
+
+
+def arrange(contents: Contents, kernels: bool) -> tuple[Layout, Parts]:
+    """The layout and its tensors. Both backends give the same bytes."""
+    tables = {"scales": contents.scales, "zeros": contents.zeros}
+    table_bits = sum(8 * t.element_size() for t in tables.values() if t is not None)
+    columns = plan_columns(contents.column_groups, bits_of(contents.element), table_bits)
+    layout = Layout(
+        contents.storage,
+        contents.element,
+        columns.group,
+        "" if contents.scales is None else str(contents.scales.dtype).removeprefix("torch."),
+        contents.zeros is not None,
+        columns.order is not None,
+        contents.N,
+        contents.K,
+        contents.stored,
+        columns.steps,
+    )
+    parts = {
+        name: pack_table(entries[:, columns.slots], columns.group)
+        for name, entries in tables.items()
+        if entries is not None
+    }
+    if contents.kept is not None:
+        dropped = contents.kept.new_ones(contents.N).index_fill_(0, contents.kept, 0)
+        parts["places"] = dropped.argsort(stable=True).int()
+    order = None
+    if columns.order is not None:
+        order = parts["order"] = columns.order.to(contents.device)
+
+    if layout.storage == "bitmask":
+        parts |= _compact(contents, layout, order, kernels)
+    else:
+        for i in range(len(contents.sheets)):
+            parts[("codes", "masks")[i]] = _weave(contents, layout, i, order, kernels)
+    return layout, {name: parts[name] for name in layout.names}
+
+
+def _unit(layout: Layout) -> int:
+    """The columns that can only move together."""
+    return 4 if layout.storage == "2:4" else 1
+
+
+def _read(
+    contents: Contents, layout: Layout, sheet: int, order: torch.Tensor | None, rows: slice
+) -> torch.Tensor:
+    fields = contents.sheets[sheet].read(rows)
+    if order is None:
+        return fields
+    unit = _unit(layout)
+    units = torch.nn.functional.pad(fields.reshape(len(fields), layout.K // unit, -1), (0, 0, 0, 1))
+    return units[:, order[::unit] // unit].flatten(1)
+
+
+def _weave(
+    contents: Contents, layout: Layout, sheet: int, order: torch.Tensor | None, kernels: bool
+) -> torch.Tensor:
+    weave, source = layout.weaves[sheet], contents.sheets[sheet].source
+    shape = (cdiv(layout.stored, 16), layout.steps, weave.words)
+    words = torch.empty(shape, dtype=torch.int32, device=contents.device)
+    if kernels and words.numel():
+        from weightpress.kernels import repack
+
+        assert source is not None
+        assert order is None or weave.width == 128
+        fields = (layout.stored, contents.fields(sheet, layout.K))
+        repack.weave(source(), fields, table(weave, contents.device), order, words)
+    else:
+        for rows in contents.slabs():
+            slab = weave.pack(_read(contents, layout, sheet, order, rows), layout.steps)
+            words[rows.start // 16 : cdiv(rows.stop, 16)] = slab
+    return words
+
+
+def _compact(
+    contents: Contents, layout: Layout, order: torch.Tensor | None, kernels: bool
+) -> Parts:
+    dtype, shrink = INTEGERS[ELEMENTS[layout.element].itemsize], compact.compact
+    if kernels:
+        from weightpress.kernels import repack
+
+        shrink = repack.compact
+    none = partial(torch.empty, dtype=torch.int32, device=contents.device)
+    slabs: list[tuple[torch.Tensor, ...]] = [(none(0, dtype.itemsize), none(0, 32), none(0).long())]
+    for rows in contents.slabs():
+        fields = _read(contents, layout, 0, order, rows)
+        dense = fields.reshape(-1).view(dtype).view(len(fields), -1)
+        slabs.append(shrink(dense, layout.steps))
+    return compact.join(slabs)
+
+
+def contents_of(layout: Layout, parts: Parts, groups: torch.Tensor | None = None) -> Contents:
+    """What a layout holds. Without the `groups` that it was made from, each slot is one."""
+    device, unit = parts["codes"].device, _unit(layout)
+    # Where each column is stored. Padding sorts last.
+    homes = parts["order"].argsort(stable=True)[: layout.K] if layout.ordered else None
+
+    def read(sheet: int, rows: slice) -> torch.Tensor:
+        fragments, weave = slice(rows.start // 16, cdiv(rows.stop, 16)), layout.weaves[sheet]
+        if layout.storage == "bitmask":
+            dtype = INTEGERS[ELEMENTS[layout.element].itemsize]
+            fields = compact.expand(parts, fragments, layout.steps, dtype).view(torch.uint8)
+        else:
+            fields = weave.unpack(parts[("codes", "masks")[sheet]][fragments])
+        fields = fields[rows.start % 16 :][: rows.stop - rows.start]
+        if homes is None:
+            return fields[:, : layout.K * weave.width // 128]
+        units = fields.view(len(fields), 128 * layout.steps // unit, -1)
+        return units[:, homes[::unit] // unit].flatten(1)
+
+    chosen: torch.Tensor | slice = slice(None)
+    if layout.group:
+        slots = torch.arange(layout.K, device="cpu") if homes is None else homes.cpu()
+        slots = slots // layout.group
+        if groups is None:
+            groups = slots
+        else:
+            chosen = slots.new_zeros(int(groups.max()) + 1).scatter_(0, groups, slots)
+    else:
+        groups = None
+
+    def entries(name: str, dtype: torch.dtype) -> torch.Tensor:
+        return unpack_table(parts[name], dtype, layout.stored)[:, chosen]
+
+    return Contents(
+        layout.storage,
+        layout.element,
+        layout.N,
+        layout.K,
+        device,
+        tuple(Sheet(partial(read, sheet)) for sheet in range(len(layout.weaves))),
+        entries("scales", ELEMENTS[layout.scale]) if layout.scale else None,
+        entries("zeros", torch.int8) if layout.zeros else None,
+        groups,
+        parts["places"][: layout.stored].long() if "places" in parts else None,
+    )

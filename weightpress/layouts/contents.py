@@ -1,0 +1,125 @@
+"""A weight apart from any arrangement of its bytes: what formats and layouts exchange.
+
+Codes are read on demand, a bounded slab of rows at a time.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from weightpress.bits import INTEGERS, TILE, cdiv, round_once, unpack
+from weightpress.layouts.layout import ELEMENTS, bits_of
+from weightpress.layouts.weave import weaves
+
+if TYPE_CHECKING:
+    from weightpress.kernels.repack import Source
+
+
+class Sheet(NamedTuple):
+    """A matrix of fields of at most a byte. Integers are in two's complement."""
+
+    read: Callable[[slice], torch.Tensor]  # some rows, at least one, as uint8
+    source: Callable[[], "Source"] | None = None  # all of it, for a kernel
+
+
+def stored_sheet(matrix: torch.Tensor, bits: int, width: int, add: int = 0) -> Sheet:
+    """The first `width` fields in each row of a contiguous tensor, plus `add`."""
+
+    def read(rows: slice) -> torch.Tensor:
+        fields = unpack(matrix[rows].view(torch.uint8), bits, slice(0, width))
+        return (fields + add) & ((1 << bits) - 1)
+
+    def source() -> "Source":
+        from weightpress.kernels.repack import Source
+
+        data = matrix.view(torch.uint8)
+        return Source(data, data.shape[1] * 8 // bits, add)
+
+    return Sheet(read, source)
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    storage: str
+    element: str
+    N: int
+    K: int
+    device: torch.device
+    # The bytes of the codes, or their nibbles. For 2:4 those of the kept ones, then the mask bits
+    # in twos.
+    sheets: tuple[Sheet, ...]
+    scales: torch.Tensor | None = None  # [rows, groups]
+    zeros: torch.Tensor | None = None  # int8, likewise
+    groups: torch.Tensor | None = None  # int64 [K] on the CPU: each column's. None for one group
+    kept: torch.Tensor | None = None  # int64: the rows that the sheets hold. The others are zeros
+
+    @property
+    def stored(self) -> int:
+        return self.N if self.kept is None else len(self.kept)
+
+    @property
+    def column_groups(self) -> torch.Tensor:
+        if self.groups is None:
+            return torch.zeros(self.K, dtype=torch.int64, device="cpu")
+        return self.groups
+
+    def fields(self, sheet: int, columns: int) -> int:
+        """How many fields of a sheet stand for so many columns."""
+        return columns * weaves(self.storage, bits_of(self.element))[sheet].width // 128
+
+    def slabs(self) -> Iterator[slice]:
+        """Stored rows in whole fragments. Unless the weight is tiny, no slab is all of it."""
+        most = TILE["cpu" if self.device.type == "cpu" else "other"]
+        height = 16 * max(min(most // (16 * max(self.K, 1)), cdiv(self.stored, 64)), 1)
+        for top in range(0, self.stored if self.K else 0, height):
+            yield slice(top, min(top + height, self.stored))
+
+    def whole(self, dtype: torch.dtype) -> torch.Tensor:
+        """All of the first sheet, as a matrix of `dtype`."""
+        shape = (self.stored, self.fields(0, self.K) // dtype.itemsize)
+        matrix = torch.empty(shape, dtype=dtype, device=self.device)
+        for rows in self.slabs():
+            matrix.view(torch.uint8)[rows] = self.sheets[0].read(rows)
+        return matrix
+
+    def codes(self, rows: slice) -> torch.Tensor:
+        """These stored rows in the element's dtype, zeros included."""
+        fields, dtype = self.sheets[0].read(rows), ELEMENTS[self.element]
+        if self.element == "int4":
+            return (fields << 4).view(torch.int8) >> 4
+        codes = fields.reshape(-1).clone().view(INTEGERS[dtype.itemsize]).view(len(fields), -1)
+        if self.storage == "2:4":
+            twos = self.sheets[1].read(rows)
+            kept = torch.stack([twos & 1, twos >> 1], 2).flatten(1).bool()
+            codes = codes.new_zeros(kept.shape).masked_scatter_(kept, codes)
+        return codes.view(dtype)
+
+    def dense(self, rows: slice, dtype: torch.dtype) -> torch.Tensor:
+        """These stored rows as `decode` gives them."""
+        if self.scales is None:
+            return self.codes(rows).to(dtype)
+        values = self.codes(rows).float()
+        if self.zeros is not None:
+            values -= self._spread(self.zeros[rows])
+        return round_once(values.mul_(self._spread(self.scales[rows])), dtype)
+
+    def _spread(self, table: torch.Tensor) -> torch.Tensor:
+        if self.groups is None:
+            return table.float()
+        return table.float().gather(1, self.groups.to(self.device).expand(len(table), -1))
+
+    def regular(self, table: torch.Tensor, size: int | None) -> torch.Tensor | None:
+        """A table with a column for every `size` weights, or None if the groups cut across those."""
+        if self.groups is None:
+            return table.expand(-1, cdiv(self.K, size) if size else 1)
+        size = min(size or self.K, self.K)
+        firsts = self.groups[::size]
+        if not torch.equal(firsts.repeat_interleave(size)[: self.K], self.groups):
+            return None
+        return table[:, firsts]
+
+
+def regular_groups(K: int, size: int | None) -> torch.Tensor | None:
+    return torch.arange(K, device="cpu") // size if size and size < K else None

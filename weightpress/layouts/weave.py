@@ -1,0 +1,66 @@
+"""The orders in which a compute layout keeps the fields of a block of 16 rows by 128 columns.
+
+Blocks follow each other along a row of blocks. `kernels/fetch.py` says why these orders.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+
+from weightpress.bits import cdiv, pack, unpack
+
+
+class Weave(NamedTuple):
+    """A permutation of the axes of a block."""
+
+    bits: int  # of a field
+    axes: str  # a letter for each axis of a row, outermost first
+    sizes: tuple[int, ...]
+    order: str  # the axes in memory, with r for the row
+
+    @property
+    def width(self) -> int:
+        """The fields in one row of a block."""
+        return math.prod(self.sizes)
+
+    @property
+    def words(self) -> int:
+        return self.width * self.bits // 2
+
+    def _shuffle(self, fields: torch.Tensor) -> torch.Tensor:
+        blocks = fields.view(len(fields) // 16, 16, -1, *self.sizes)
+        return blocks.permute([f"FrS{self.axes}".index(axis) for axis in f"FS{self.order}"])
+
+    def pack(self, fields: torch.Tensor, steps: int) -> torch.Tensor:
+        """uint8 [rows, fields] as int32 [fragments, steps, words], padded with zeros."""
+        padded = fields.new_zeros(cdiv(len(fields), 16) * 16, steps * self.width)
+        padded[: len(fields), : fields.shape[1]] = fields
+        packed = pack(self._shuffle(padded).reshape(-1, 16 * self.width), self.bits)
+        return packed.view(torch.int32).view(-1, steps, self.words)
+
+    def unpack(self, words: torch.Tensor) -> torch.Tensor:
+        """The inverse of `pack`, padding included."""
+        fields = words.new_empty(16 * len(words), words.shape[1] * self.width, dtype=torch.uint8)
+        stream, shuffled = words.view(torch.uint8).flatten(0, 1), self._shuffle(fields)
+        shuffled.copy_(unpack(stream, self.bits, slice(0, 16 * self.width)).view(shuffled.shape))
+        return fields
+
+
+@functools.cache
+def table(weave: Weave, device: torch.device) -> torch.Tensor:
+    """int32 [fields of a word, words]: the row-major number that each field has in its block."""
+    numbers = torch.arange(16 * weave.width, dtype=torch.int32, device="cpu").view(16, -1)
+    return weave._shuffle(numbers).reshape(weave.words, -1).T.contiguous().to(device)
+
+
+def weaves(storage: str, bits: int) -> tuple[Weave, ...]:
+    """One for the codes, which are split into bytes `b` if wider; for 2:4, one for the masks too."""
+    if bits == 4:
+        return (Weave(4, "jpth", (4, 4, 4, 2), "rtjhp"),)
+    if storage == "2:4":  # u numbers the two fours that a lane's neighbours share, and v the values
+        values = Weave(8, "jqauvb", (4, 2, 2, 2, 2, bits // 8), "bqrujav")
+        return values, Weave(2, "Jjpt", (2, 2, 4, 4), "rtJpj")
+    sizes = (4, 2, 2, 4, 2, bits // 8)
+    return (Weave(8, "jqathb", sizes, "bqrtjah"),)

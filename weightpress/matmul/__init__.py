@@ -1,0 +1,5 @@
+"""`linear`: the product of activations and a prepared weight."""
+
+from weightpress.matmul.operator import linear
+
+__all__ = ["linear"]

@@ -1,0 +1,109 @@
+"""The torch operator `weightpress::linear`, and the way around it for plain eager calls."""
+
+from typing import Any
+
+import torch
+
+from weightpress.backends import Backend
+from weightpress.errors import InputError
+from weightpress.layouts.layout import parse
+from weightpress.matmul import dispatch
+from weightpress.packed import Packed
+from weightpress.prepared import Prepared, prepare
+
+_multiply = torch.library.custom_op("weightpress::linear", dispatch.multiply, mutates_args=())
+_decode = torch.library.custom_op("weightpress::decode", dispatch.decode, mutates_args=())
+
+
+@_multiply.register_fake
+def _fake_multiply(
+    x: torch.Tensor,
+    bias: torch.Tensor | None,
+    tensors: list[torch.Tensor],
+    key: str,
+    activations: str | None,
+    backend: str,
+) -> torch.Tensor:
+    layout = parse(key)
+    dispatch.check(x, bias, tensors[0].device, layout, activations)
+    return x.new_empty((*x.shape[:-1], layout.N))
+
+
+@_decode.register_fake
+def _fake_decode(
+    tensors: list[torch.Tensor], key: str, dtype: torch.dtype, backend: str
+) -> torch.Tensor:
+    return tensors[0].new_empty((parse(key).N, parse(key).K), dtype=dtype)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    _, bias, tensors, ctx.key, _, ctx.backend = inputs
+    ctx.bias_dtype = None if bias is None else bias.dtype
+    ctx.save_for_backward(*tensors)
+
+
+def _backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+    """The rounding of 8-bit activations passes gradients straight through."""
+    tensors, of_x, of_bias = list(ctx.saved_tensors), None, None
+    if ctx.needs_input_grad[0]:
+        of_x = grad @ _decode(tensors, ctx.key, grad.dtype, ctx.backend)
+    if ctx.needs_input_grad[1]:
+        of_bias = grad[None].sum(list(range(grad.ndim)), dtype=torch.float32).to(ctx.bias_dtype)
+    return of_x, of_bias, [None] * len(tensors), None, None, None
+
+
+_multiply.register_autograd(_backward, setup_context=_remember)
+
+
+def linear(
+    x: torch.Tensor,
+    weight: Prepared | Packed,
+    bias: torch.Tensor | None = None,
+    *,
+    activations: str | None = None,
+    backend: Backend = "auto",
+) -> torch.Tensor:
+    """`x @ weight.T + bias`, summed in fp32 and rounded to the dtype of `x`.
+
+    `activations` first rounds each token to "int8" or "fp8", or each 128 of its elements to
+    "fp8-block". A `Packed` weight is prepared anew on every call.
+    """
+    if not isinstance(weight, Prepared):
+        if not isinstance(weight, Packed):
+            raise InputError(f"linear needs a Prepared weight, got {type(weight).__name__}")
+        weight = prepare(weight, backend=backend)
+    return call(x, bias, weight._tensors, weight._key, activations, backend)
+
+
+def call(
+    x: torch.Tensor,
+    bias: torch.Tensor | None,
+    tensors: list[torch.Tensor],
+    key: str,
+    activations: str | None,
+    backend: str,
+) -> torch.Tensor:
+    if not (isinstance(x, torch.Tensor) and (bias is None or isinstance(bias, torch.Tensor))):
+        raise InputError(
+            f"x and bias must be tensors, got {type(x).__name__}, {type(bias).__name__}"
+        )
+    if torch._C._is_any_autocast_enabled() and x.is_floating_point():
+        kind = x.device.type
+        if kind != "meta" and torch.is_autocast_enabled(kind):
+            x = x.to(torch.get_autocast_dtype(kind))
+    # The dispatcher costs more than a small matmul, so it serves only those who need to see it.
+    if (
+        torch.compiler.is_compiling()
+        or type(x) is not torch.Tensor
+        or x.is_meta
+        or (
+            torch.is_grad_enabled()
+            and (x.requires_grad or (bias is not None and bias.requires_grad))
+        )
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+    ):
+        y: torch.Tensor = _multiply(x, bias, tensors, key, activations, backend)
+        return y
+    return dispatch.multiply(x, bias, tensors, key, activations, backend)

@@ -1,0 +1,41 @@
+"""The matmul in torch, which decodes a bounded slab of the weight at a time."""
+
+import torch
+
+from weightpress.layouts.contents import Contents
+
+_MOST = {"int8": 127.0, "fp8": 448.0}
+
+
+def round_activations(x: torch.Tensor, activations: str) -> torch.Tensor:
+    """[M, K] in fp32, as 8 bits hold it with a scale for each token, or for each 128 of a token."""
+    kind, (M, K) = activations.removesuffix("-block"), x.shape
+    wide = x.float()
+    if not wide.numel():
+        return wide
+    if kind != activations:
+        wide = torch.nn.functional.pad(wide, (0, -K % 128)).reshape(-1, 128)
+    largest = wide.abs().amax(1, keepdim=True).clamp(min=2.0**-100)
+    most = torch.full_like(largest, _MOST[kind])
+    scaled = wide * (most / largest)
+    codes = scaled.round() if kind == "int8" else scaled.to(torch.float8_e4m3fn).float()
+    return (codes * (largest / most)).reshape(M, -1)[:, :K]
+
+
+def multiply(
+    x: torch.Tensor, weight: Contents, bias: torch.Tensor | None, activations: str | None
+) -> torch.Tensor:
+    wide = round_activations(x, activations) if activations else x.float()
+    y = wide.new_zeros(len(x), weight.N)
+    with torch.autocast(x.device.type, enabled=False):
+        for rows in weight.slabs():
+            dense = weight.dense(rows, torch.float32 if activations else x.dtype)
+            y[:, rows if weight.kept is None else weight.kept[rows]] = wide @ dense.float().T
+    return (y if bias is None else y + bias).to(x.dtype)
+
+
+def decode(weight: Contents, dtype: torch.dtype) -> torch.Tensor:
+    dense = torch.zeros(weight.N, weight.K, dtype=dtype, device=weight.device)
+    for rows in weight.slabs():
+        dense[rows if weight.kept is None else weight.kept[rows]] = weight.dense(rows, dtype)
+    return dense

@@ -1,0 +1,144 @@
+"""A weight in a compute layout."""
+
+import copy
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from weightpress.backends import Backend, launching_on, resolve_backend
+from weightpress.errors import InputError
+from weightpress.formats.base import Format, Spec, dtype_name
+from weightpress.kernels import counters
+from weightpress.layouts import cuts
+from weightpress.layouts.arrange import Parts, arrange, contents_of
+from weightpress.layouts.contents import Contents
+from weightpress.packed import Packed
+
+
+class Prepared:
+    """A weight as `linear` wants it. Get one from `prepare`.
+
+    Its layout may change with any version, so store `to_packed()` instead. Pickling does that.
+    """
+
+    def __init__(
+        self, contents: Contents, format: Format, dtype: torch.dtype, kernels: bool
+    ) -> None:
+        self._format, self._dtype, self._groups = format, dtype, contents.groups
+        with launching_on(contents.device):
+            self._layout, parts = arrange(contents, kernels)
+        self._key = self._layout.key
+        self._hold(parts)
+
+    def _hold(self, parts: Parts) -> None:
+        self._parts, self._tensors = parts, list(parts.values())
+        if self.device.type == "cuda":
+            counters.reserve(self.device)
+
+    def _holding(self, parts: Parts) -> "Prepared":
+        """The same weight in these copies of its tensors."""
+        twin = object.__new__(Prepared)
+        vars(twin).update(vars(self))
+        twin._hold(parts)
+        return twin
+
+    def _contents(self) -> Contents:
+        if self.device.type == "meta":
+            raise InputError("the weight is on the meta device, and holds no data")
+        return contents_of(self._layout, self._parts, self._groups)
+
+    @property
+    def format(self) -> str:
+        """The format that it was prepared from."""
+        return self._format.name
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((self._layout.N, self._layout.K))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype that was encoded."""
+        return self._dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._tensors[0].device
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._tensors)
+
+    def to(self, device: torch.device | str | int) -> "Prepared":
+        """The same weight on another device."""
+        if not isinstance(device, torch.device | str | int):
+            raise InputError(f"Prepared.to needs a device, got {device!r}")
+        return self._holding({name: tensor.to(device) for name, tensor in self._parts.items()})
+
+    def to_packed(self) -> Packed:
+        """The weight in a storage format: its own, unless a cut or a join has outgrown that."""
+        format, tensors = self._format.restore(self._contents())
+        return Packed(format, tensors, Spec(tuple(self.shape), self._dtype))
+
+    def narrow(self, dim: int, start: int, length: int) -> "Prepared":
+        """A copy of some rows (`dim` 0) or columns (1), with the same codes and scales."""
+        dim, size = _axis(dim), self.shape[_axis(dim)]
+        try:
+            first, length = operator.index(start), operator.index(length)
+        except TypeError:
+            raise InputError(f"narrow needs integers, got {start!r} and {length!r}") from None
+        first += size if first < 0 else 0
+        if not 0 <= first <= first + length <= size:
+            raise InputError(f"narrow: start {start} and length {length} do not fit in {size}")
+        cut = cuts.cut_columns if dim else cuts.cut_rows
+        return Prepared(
+            cut(self._contents(), first, first + length), self._format, self._dtype, False
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Prepared":
+        return self._holding(copy.deepcopy(self._parts, memo))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return prepare, (self.to_packed(),)
+
+    def __repr__(self) -> str:
+        weight = Spec(tuple(self.shape), self._dtype)
+        return f"Prepared({self.format}, {weight}, {self.nbytes} bytes on {self.device})"
+
+
+def prepare(packed: Packed, *, backend: Backend = "auto") -> Prepared:
+    """Repack a weight [N, K] for `linear`, losslessly."""
+    if not isinstance(packed, Packed):
+        raise InputError(f"prepare needs a Packed, got {type(packed).__name__}")
+    if len(packed.shape) != 2 or not packed.dtype.is_floating_point or packed.device.type == "meta":
+        raise InputError(f"prepare needs a float weight [N, K] that holds data, got {packed}")
+    kernels = resolve_backend(backend, packed.device) == "triton"
+    contents = packed._format.contents(packed._tensors, packed._weight, kernels)
+    return Prepared(contents, packed._format, packed.dtype, kernels)
+
+
+def cat(parts: Iterable[Prepared], dim: int = 0) -> Prepared:
+    """Join weights along N (`dim` 0) or K (1). Each keeps its codes and scales."""
+    parts, dim = list(parts), _axis(dim)
+    if not parts or not all(isinstance(part, Prepared) for part in parts):
+        raise InputError(f"cat needs one or more Prepared, got {[type(p).__name__ for p in parts]}")
+
+    def kind(part: Prepared) -> str:
+        layout = part._layout
+        words = [layout.storage, "asymmetric" * layout.zeros, layout.element]
+        words += [f"with {layout.scale} scales"] if layout.scale else []
+        words += [f"from {dtype_name(part.dtype)} on {part.device}"]
+        return " ".join(filter(None, words)) + f", {'KN'[dim]} = {part.shape[1 - dim]}"
+
+    if len(kinds := dict.fromkeys(map(kind, parts))) > 1:
+        raise InputError(f"cat needs weights of one kind, got {'; '.join(kinds)}")
+    join = cuts.join_columns if dim else cuts.join_rows
+    return Prepared(join([p._contents() for p in parts]), parts[0]._format, parts[0].dtype, False)
+
+
+def _axis(dim: int) -> int:
+    if type(dim) is not int or not -2 <= dim < 2:
+        raise InputError(f"dim must be 0 (N) or 1 (K), got {dim!r}")
+    return dim % 2

@@ -1,8 +1,10 @@
 """How each storage of the compute layouts gives a program its words of codes.
 
-A weight is cut into *blocks* of a 16-row *fragment* by a 128-column *step*. A fetch returns words
-[rows, t, j]. Word (t, j) holds the *octet* of columns `32 j + 8 p + 2 t + h`, for p < 4 and h < 2,
-which is what lane t of a row needs to feed a tensor core, so that no weight changes threads.
+A weight is cut into *blocks* of a 16-row *fragment* by a 128-column *step*. A warp takes a block,
+and lane `4 g + t` its rows g and g + 8, the two *halves*. A fetch returns words [lanes, j, half].
+Word j holds the *octet* of columns `32 j + 8 p + 2 t + h`, for p < 4 and h < 2. That is what the
+lane needs to feed a tensor core, so no weight changes threads. Every load has the lanes as its
+first axis, because the compiler then deals them out to threads in just that way.
 
 With 4-bit codes that is one word. Wider codes are split into *planes* of one byte, lowest first,
 and each plane into two *quads*: weight (p, h) is byte `2 (p % 2) + h` of quad `p // 2`.
@@ -32,21 +34,9 @@ def blocks(place: Place, fragment: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _rows(
-    base_ptr: tl.tensor,
-    place: Place,
-    ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PARTS: tl.constexpr,
-) -> tl.tuple:
-    """Load blocks laid out as [PARTS, 16 rows, WIDTH words], a tile [ROWS, WIDTH] for each part."""
-    row = tl.arange(0, ROWS)
-    start = blocks(place, row // 16).to(tl.int64) * (PARTS * 16 * WIDTH)
-    pointers = base_ptr + ((row % 16 * WIDTH)[:, None] + tl.arange(0, WIDTH)[None, :])
-    parts: tl.tuple = ()
-    for part in tl.static_range(PARTS):
-        parts += (word(tl.load(pointers + start[:, None] + part * 16 * WIDTH)),)
-    return parts
+def lanes_of(place: Place, ROWS: tl.constexpr) -> tl.tensor:
+    """The lanes of a program. The hints keep a thread from loading for several."""
+    return tl.multiple_of(tl.max_contiguous(tl.arange(0, 2 * ROWS) + place.step * 0, 1), 1)
 
 
 @triton.jit
@@ -58,10 +48,14 @@ def plain(
     ROWS: tl.constexpr,
     WORDS: tl.constexpr,
 ) -> tl.tuple:
-    parts = _rows(codes_ptr, place, ROWS, 16, WORDS)
+    """A block is [word of an octet, half, lane, j]."""
+    lane = tl.arange(0, 2 * ROWS)[:, None]
+    codes_ptr += lane % 32 * 4 + tl.arange(0, 4)[None, :]
+    codes_ptr += blocks(place, lane // 32).to(tl.int64) * (256 * WORDS)
     words: tl.tuple = ()
     for i in tl.static_range(WORDS):
-        words += (tl.reshape(parts[i], ROWS, 4, 4),)
+        upper, lower = tl.load(codes_ptr + 256 * i), tl.load(codes_ptr + (256 * i + 128))
+        words += (word(tl.join(upper, lower)),)
     return words
 
 
@@ -79,16 +73,26 @@ def two_of_four(
     A lane's two mask bits alone say which of them it takes: in the first half of a four a lone
     weight is the first value, and in the second half the second.
     """
-    parts = _rows(codes_ptr, place, ROWS, 8, WORDS)
-    mask = _rows(masks_ptr, place, ROWS, 4, 1)[0]
-    t, j = tl.arange(0, 4)[None, :, None], tl.arange(0, 4)[None, None, :]
-    table = tl.where(t % 2 == 0, 0x10044044, 0x10144144)
-    bits = (mask[:, :, None] >> word(j // 2 * 16 + j % 2 * 2)) & 0x3333
-    selectors = permute(table, 0, bits) + 0x22002200
+    lane, j = lanes_of(place, ROWS), tl.arange(0, 4)[None, :]
+    masks_ptr += lane % 32 + blocks(place, lane // 32).to(tl.int64) * 64
+    table = tl.where(lane % 2 == 0, 0x10044044, 0x10144144)[:, None]
+    selectors: tl.tuple = ()
+    for half in tl.static_range(2):
+        mask = word(tl.load(masks_ptr + 32 * half))[:, None]
+        bits = (mask >> word(j // 2 * 16 + j % 2 * 2)) & 0x3333
+        selectors += (permute(table, 0, bits) + 0x22002200,)
+
+    couple = tl.arange(0, ROWS)[:, None]
+    codes_ptr += couple % 16 * 4 + j
+    codes_ptr += blocks(place, couple // 16).to(tl.int64) * (128 * WORDS)
     words: tl.tuple = ()
     for i in tl.static_range(WORDS):
-        shared = tl.broadcast_to(tl.reshape(parts[i], ROWS, 2, 1, 4), ROWS, 2, 2, 4)
-        words += (permute(tl.reshape(shared, ROWS, 4, 4), 0, selectors >> 16 * (i % 2)),)
+        both: tl.tuple = ()
+        for half in tl.static_range(2):
+            values = tl.load(codes_ptr + (128 * i + 64 * half))
+            values = tl.reshape(tl.broadcast_to(values[:, None, :], ROWS, 2, 4), 2 * ROWS, 4)
+            both += (permute(values, 0, selectors[half] >> 16 * (i % 2)),)
+        words += (tl.join(both[0], both[1]),)
     return words
 
 
@@ -140,7 +144,7 @@ def bitmask(
     WORDS: tl.constexpr,
 ) -> tl.tuple:
     """`layouts/compact.py` describes the storage. It is read with one element to a thread."""
-    thread = tl.multiple_of(tl.max_contiguous(tl.arange(0, 2 * ROWS) + place.step * 0, 1), 1)
+    thread = lanes_of(place, ROWS)
     block, lane = blocks(place, thread // 32).to(tl.int64), thread % 32
     masks_ptr, starts_ptr = masks_ptr + lane + block * 64, starts_ptr + block * 2
     upper = _run(codes_ptr, word(tl.load(masks_ptr)), tl.load(starts_ptr), WORDS // 2)
@@ -154,8 +158,7 @@ def bitmask(
     words: tl.tuple = ()
     for i in tl.static_range(WORDS):
         tile = tl.join(stack_four(upper, i, WORDS), stack_four(lower, i, WORDS))
-        tile = tl.permute(tl.reshape(tile, ROWS // 16, 8, 4, 4, 2), 0, 4, 1, 2, 3)
-        words += (tl.reshape(tile, ROWS, 4, 4),)
+        words += (tl.reshape(tile, 2 * ROWS, 4, 2),)
     return words
 
 

@@ -7,7 +7,14 @@ import torch
 
 from weightpress.autotune.space import Config
 from weightpress.kernels import counters, schedules
-from weightpress.kernels.launch import Launcher, cdiv, current_machine, launch, power_of_two
+from weightpress.kernels.launch import (
+    Launcher,
+    cdiv,
+    current_machine,
+    index_type,
+    launch,
+    power_of_two,
+)
 from weightpress.kernels.matmul import expand, multiply
 from weightpress.kernels.stage import stage
 from weightpress.kernels.weight_tile import BYTES, Decoder, decoder
@@ -63,11 +70,14 @@ class Product:
     def task(self, M: int) -> schedules.Task:
         weight = self.weight
         bits = 4 * self.decoder.WORDS
+        codes = {"plain": 16 * bits, "2:4": 8 * bits + 16, "bitmask": 32 * bits + 96}
+        entries = (weight.scale != "") + (weight.scale == "float32") + weight.zeros
         return schedules.Task(
             M,
             weight.stored,
             weight.steps,
-            {"plain": bits, "2:4": bits // 2 + 1, "bitmask": 2 * bits + 2}[weight.storage],
+            bits,
+            codes[weight.storage] + 8 * entries * (128 // weight.group if weight.group else 1),
             weight.storage == "bitmask",
             1 if self.bytes else self.dtype.itemsize,
             self.bytes and (self.kind == "fp8" or weight.group > 0),
@@ -79,7 +89,8 @@ class Product:
 class Plan:
     """Runs a product under one schedule, for any M of a bucket. Nothing in it may be empty.
 
-    `regular` says that x is aligned to 16 bytes and has contiguous rows of whole octets.
+    `regular` says that x is aligned to 16 bytes and has contiguous rows of whole octets, under
+    2**22 elements apart.
     """
 
     def __init__(self, product: Product, config: Config, regular: bool) -> None:
@@ -90,7 +101,12 @@ class Plan:
         octets = None if self._staged or weight.K % 128 == 0 else weight.K // 8
         self._sizes = (weight.N, octets, weight.stored, weight.steps)
         self._multiply = Launcher(
-            multiply, DECODER=product.decoder, X_BLOCKS=product.bytes and product.blocks, **config
+            multiply,
+            DECODER=product.decoder,
+            STAGES=config.get("num_stages"),
+            INDEX=index_type(256 * 128 * weight.steps, ()),
+            X_BLOCKS=product.bytes and product.blocks,
+            **config,
         )
         self._width = min(power_of_two(128 * weight.steps), 4096)
         self._stage = self._stager()

@@ -10,19 +10,24 @@ import triton.language as tl
 from weightpress.kernels.fetch import Place
 from weightpress.kernels.numerics import narrow, widen
 from weightpress.kernels.tiles import locate
-from weightpress.kernels.weight_tile import byte_tiles, float_tile, group_scales
-from weightpress.kernels.words import dot, pipelined
+from weightpress.kernels.weight_tile import byte_tiles, float_tile, scale_tile
+from weightpress.kernels.words import dot, load_operand, pipelined
 
 
 @triton.jit
 def _activations(
-    rows_ptr: tl.tensor, wanted: tl.tensor, k: tl.tensor, K: tl.tensor, WIDTH: tl.constexpr
+    x_ptr: tl.tensor,
+    rows: tl.tensor,
+    wanted: tl.tensor,
+    k: tl.tensor,
+    K: tl.tensor,
+    WIDTH: tl.constexpr,
 ) -> tl.tensor:
     """[WIDTH, tokens]. K is None for rows that are padded to whole steps."""
     columns = tl.arange(0, WIDTH)[:, None]
     if K is not None:
         wanted &= columns < K - k
-    return tl.load(rows_ptr + columns + k, wanted, 0)
+    return load_operand(x_ptr + k + (rows + columns), wanted)
 
 
 @triton.jit
@@ -64,16 +69,20 @@ def multiply(
     steps: tl.tensor,
     DECODER: tl.constexpr,
     X_BLOCKS: tl.constexpr,
+    INDEX: tl.constexpr,  # reaches across the TOKENS rows of x that one program reads
+    STAGES: tl.constexpr,  # given to the loop, it also covers loads that feed no dot
     ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
-    SPLITS: tl.constexpr,
+    SPLITS: tl.constexpr,  # at most `steps`
 ) -> None:
     X: tl.constexpr = x_ptr.dtype.element_ty
     tile, split = locate(tl.program_id(0), SPLITS)
     down, across = locate(tile, tl.cdiv(M, TOKENS))
     first, last = down * (ROWS // 16), (stored - 1) >> 4
-    m = (across * TOKENS + tl.arange(0, TOKENS))[None, :]
-    x_ptr += m.to(tl.int64) * pitch * (128 // X.primitive_bitwidth)
+    token, UNIT = tl.arange(0, TOKENS)[None, :], 128 // X.primitive_bitwidth
+    m = across * TOKENS + token
+    x_ptr += (across * TOKENS).to(tl.int64) * pitch * UNIT
+    rows = token.to(INDEX) * pitch * UNIT
     K = None if octets is None else octets * 8
 
     # Sums of int8 products are exact, so they stay integers unless a scale comes in between.
@@ -81,18 +90,20 @@ def multiply(
     total = tl.zeros((ROWS, TOKENS), tl.int32 if WHOLE else tl.float32)
     begin, end = steps * split // SPLITS, steps * (split + 1) // SPLITS
     if places_ptr is not None:
-        end = tl.where(first <= last, end, begin)
-    for step in pipelined(begin, end):
+        end = tl.where(first <= last, end, begin + 1)
+    # If the loop might not run, ptxas waits for each tensor-core instruction before the next.
+    tl.assume(begin < end)
+    for step in pipelined(begin, end, num_stages=STAGES):
         place = Place(first, last, step, steps)
         words = DECODER.fetch(codes_ptr, masks_ptr, starts_ptr, place, ROWS, DECODER.WORDS)
         if DECODER.quad is None:
             w = float_tile(words, scales_ptr, zeros_ptr, place, DECODER, X)
-            total = dot(w, _activations(x_ptr, m < M, step * 128, K, 128), total)
+            total = dot(w, _activations(x_ptr, rows, m < M, step * 128, K, 128), total)
         else:
             tiles = byte_tiles(words, zeros_ptr, place, DECODER, X)
             for i in tl.static_range(len(tiles)):
                 k = step * 128 + i * (128 // len(tiles))
-                x = _activations(x_ptr, m < M, k, None, 128 // len(tiles))
+                x = _activations(x_ptr, rows, m < M, k, None, 128 // len(tiles))
                 if WHOLE:
                     total = dot(tiles[i], x, total)
                 else:
@@ -101,14 +112,14 @@ def multiply(
                     part = dot(tiles[i], x, empty).to(tl.float32)
                     factor = tl.full((1, 1), 1, tl.float32)
                     if DECODER.GROUP > 0:
-                        factor *= group_scales(scales_ptr, place, i, DECODER, ROWS)
+                        factor *= scale_tile(scales_ptr, place, i, DECODER, ROWS, TOKENS)
                     if X_BLOCKS:
                         factor *= tl.load(x_scales_ptr + tl.cast(step, tl.int64) * M + m, m < M)
                     total = tl.fma(part, factor, total)
 
     y = total.to(tl.float32)
     if DECODER.GROUP == 0 and scales_ptr is not None:
-        y *= group_scales(scales_ptr, Place(first, last, 0, 1), 0, DECODER, ROWS)
+        y *= scale_tile(scales_ptr, Place(first, last, 0, 1), 0, DECODER, ROWS, TOKENS)
     if x_scales_ptr is not None and not X_BLOCKS:
         y *= tl.load(x_scales_ptr + m, m < M) * DECODER.UNIT
     elif DECODER.UNIT != 1:
@@ -127,7 +138,10 @@ def multiply(
         tl.store(partials_ptr + split * size, y, inside)
         if _is_last(counters_ptr + tile, SPLITS):
             y = tl.load(partials_ptr, inside, cache_modifier=".cg")
-            for other in tl.static_range(1, SPLITS):
+            # Small tiles leave the registers for all loads to be in flight at once.
+            for other in tl.range(
+                1, SPLITS, loop_unroll_factor=max(256 // TOKENS // (ROWS // 64 + 1), 1)
+            ):
                 y += tl.load(partials_ptr + other * size, inside, cache_modifier=".cg")
             _finish(y, y_ptr + row, bias_ptr, places_ptr, n, N, stored, inside)
 
@@ -174,7 +188,7 @@ def expand(
     words = DECODER.fetch(codes_ptr, masks_ptr, starts_ptr, place, ROWS, DECODER.WORDS)
     if DECODER.GROUP == 0 and scales_ptr is not None:
         w = float_tile(words, scales_ptr, zeros_ptr, place, DECODER, tl.float32)
-        w = narrow(w * group_scales(scales_ptr, place, 0, DECODER, ROWS), DTYPE)
+        w = narrow(w * scale_tile(scales_ptr, place, 0, DECODER, ROWS, 128), DTYPE)
     else:
         w = float_tile(words, scales_ptr, zeros_ptr, place, DECODER, DTYPE)
 

@@ -21,7 +21,8 @@ class Task(NamedTuple):
     M: int  # a power of two, at least 16
     rows: int  # that hold weights
     steps: int
-    weight_bits: int  # loaded for each weight, at the most
+    code_bits: int
+    row_bytes: int  # loaded for one row in one step, at the most
     gathers: bool  # whether the loads of values depend on those of masks
     x_bytes: int  # of an activation that the kernel reads
     two_sums: bool  # whether each step is summed apart from the total
@@ -31,8 +32,9 @@ class Task(NamedTuple):
     def fits(self, config: Config) -> bool:
         """Whether its shared memory is sure to suffice, and its sums to stay in registers."""
         rows, tokens = config["ROWS"], config["TOKENS"]
-        stage = 128 * (tokens * self.x_bytes + rows * (self.weight_bits + 2) // 8)
-        shared = max(stage * config["num_stages"], rows * tokens * 4) + 4096
+        stages = config["num_stages"]
+        shared = stages * 128 * tokens * self.x_bytes + (stages - 1) * rows * self.row_bytes
+        shared = max(shared, rows * tokens * 4) + 1024
         sums = rows * tokens * (1 + self.two_sums) // (32 * config["num_warps"])
         return shared <= self.machine.shared and sums <= 128
 
@@ -50,7 +52,7 @@ def rule(task: Task) -> Config:
         tile = {"ROWS": 32, "TOKENS": 16, "num_warps": 4, "num_stages": 1}
         return tile | {"SPLITS": task.splits(32, 16, 2)}
 
-    wide = task.gathers or task.weight_bits > 16  # registers hold only one fragment to a warp
+    wide = task.gathers or task.code_bits > 16  # registers hold only one fragment to a warp
     for tokens in (t for t in (256, 128, 64, 32, 16) if t <= task.M):
         if tokens == 256 and (wide or task.M < 1024):
             continue

@@ -71,6 +71,7 @@ def stage(
                 x = tl.reshape(narrow(value * scale, x_ptr.dtype.element_ty), WIDTH)
             else:
                 code = tl.reshape(code.to(staged_ptr.dtype.element_ty), WIDTH // 32, 2, 2, 4, 2)
-                x = tl.reshape(tl.permute(code, SHUFFLE), WIDTH)
+                code = tl.permute(code, 0, SHUFFLE[1], SHUFFLE[2], SHUFFLE[3], SHUFFLE[4])
+                x = tl.reshape(code, WIDTH)
         tl.store(staged_ptr + k, x, inside)
         start += shares * WIDTH

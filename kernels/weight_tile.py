@@ -11,7 +11,7 @@ from weightpress.kernels import elements, fetch
 from weightpress.kernels.constants import Constants
 from weightpress.kernels.fetch import Place, blocks, stack_four
 from weightpress.kernels.numerics import narrow, widen
-from weightpress.kernels.words import halves, multiply_pairs, permute, word
+from weightpress.kernels.words import bytes_of, halves, multiply_pairs, permute, word
 
 FLOATS = {"bfloat16": tl.bfloat16, "float16": tl.float16, "float32": tl.float32}
 
@@ -70,27 +70,31 @@ def decoder(
 def _entries(
     table_ptr: tl.tensor,
     place: Place,
-    slot: tl.tensor,  # [1, slots]: which of a step's groups
-    ROWS: tl.constexpr,
+    slot: tl.tensor,  # which of a step's groups
+    LANES: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """[ROWS, slots]: words whose low SIZE bytes are a scale or a zero point. A pair, if SIZE is 2.
+    """[lanes, slots, half]: words whose low SIZE bytes are a scale or a zero point; for 2, a pair.
 
     Rows share words, because only loads of whole words can be pipelined.
     """
     LINES: tl.constexpr = 4 * SIZE
     SLOTS: tl.constexpr = 128 // GROUP if GROUP > 0 else 1
-    row = tl.arange(0, ROWS)[:, None]
     if GROUP == 0:
         place = Place(place.first, place.last, 0, 1)
-    start = blocks(place, row // 16).to(tl.int64) * (LINES * SLOTS)
-    entries = word(tl.load(table_ptr + (row % LINES * SLOTS + slot) + start))
-    if SIZE == 2:
-        entries = permute(entries, 0, 0x1010 + row % 16 // LINES * 0x2222)
-    elif SIZE == 1:
-        entries = permute(entries, 0, 0x4440 + row % 16 // LINES)
-    return entries
+    lane = tl.arange(0, LANES)[:, None]
+    row = lane % 32 // 4
+    table_ptr += row % LINES * SLOTS + slot
+    table_ptr += blocks(place, lane // 32).to(tl.int64) * (LINES * SLOTS)
+    upper = word(tl.load(table_ptr))
+    if SIZE == 4:
+        lower = word(tl.load(table_ptr + 8 * SLOTS))
+    elif SIZE == 2:
+        upper, lower = permute(upper, 0, 0x1010), permute(upper, 0, 0x3232)
+    else:
+        upper, lower = permute(upper, 0, 0x4440 + row // 4), permute(upper, 0, 0x4442 + row // 4)
+    return tl.join(upper, lower)
 
 
 @triton.jit
@@ -98,21 +102,21 @@ def _of_octets(
     table_ptr: tl.tensor,
     place: Place,
     P: tl.constexpr,
-    ROWS: tl.constexpr,
+    LANES: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """[ROWS, 1, 4 or 1]: the entry for pair P of each octet."""
+    """[lanes, 4 or 1, half]: the entry for pair P of each octet."""
     if GROUP == 0 or GROUP == 128:
         slot = tl.zeros((1, 1), tl.int32)
     elif GROUP >= 32:
         slot = tl.arange(0, 128 // GROUP)[None, :]
     else:
         slot = tl.arange(0, 4)[None, :] * (32 // GROUP) + 8 * P // GROUP
-    entries = _entries(table_ptr, place, slot, ROWS, GROUP, SIZE)
+    entries = _entries(table_ptr, place, slot, LANES, GROUP, SIZE)
     if GROUP == 64:
-        entries = tl.reshape(tl.broadcast_to(entries[:, :, None], ROWS, 2, 2), ROWS, 4)
-    return entries[:, None, :]
+        entries = tl.reshape(tl.permute(tl.join(entries, entries), 0, 1, 3, 2), LANES, 4, 2)
+    return entries
 
 
 @triton.jit
@@ -125,17 +129,23 @@ def _value(entries: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def group_scales(
+def scale_tile(
     scales_ptr: tl.tensor,
     place: Place,
     SLOT: tl.constexpr,
     DECODER: tl.constexpr,
     ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """[ROWS, 1] in fp32: the scales of one of a step's groups, or of whole rows."""
+    """[ROWS, WIDTH] in fp32: the scales of one of a step's groups, or of whole rows.
+
+    Each lane's copy is spread over the columns that the tensor cores give that lane.
+    """
     SIZE: tl.constexpr = DECODER.SCALE.primitive_bitwidth // 8
-    slot = tl.full((1, 1), SLOT, tl.int32)
-    return _value(_entries(scales_ptr, place, slot, ROWS, DECODER.GROUP, SIZE), DECODER.SCALE)
+    scales = _value(_entries(scales_ptr, place, SLOT, 2 * ROWS, DECODER.GROUP, SIZE), DECODER.SCALE)
+    scales = tl.reshape(scales, ROWS // 16, 8, 4, 2)[:, :, :, :, None, None]
+    scales = tl.broadcast_to(scales, ROWS // 16, 8, 4, 2, WIDTH // 8, 2)
+    return tl.reshape(tl.permute(scales, 0, 3, 1, 4, 2, 5), ROWS, WIDTH)
 
 
 @triton.jit
@@ -148,7 +158,7 @@ def float_tile(
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """[rows, 128]: the weights as `decode` rounds them to DTYPE, but for scales of whole rows."""
-    ROWS: tl.constexpr = words[0].shape[0]
+    LANES: tl.constexpr = words[0].shape[0]
     GROUP: tl.constexpr = DECODER.GROUP
     # Whether everything can stay in pairs. If not, the way leads through fp32.
     if DECODER.RAW is not None:
@@ -162,10 +172,10 @@ def float_tile(
     pairs: tl.tuple = ()
     for p in tl.static_range(4):
         if p == 0 or (GROUP > 0 and 8 * p % max(GROUP, 1) == 0):
-            zero = None if zeros_ptr is None else _of_octets(zeros_ptr, place, p, ROWS, GROUP, 1)
+            zero = None if zeros_ptr is None else _of_octets(zeros_ptr, place, p, LANES, GROUP, 1)
             if GROUP > 0:
                 scale = _of_octets(
-                    scales_ptr, place, p, ROWS, GROUP, DECODER.SCALE.primitive_bitwidth // 8
+                    scales_ptr, place, p, LANES, GROUP, DECODER.SCALE.primitive_bitwidth // 8
                 )
         pair = DECODER.pair(words, p, zero, PAIR)
         if PAIRED and GROUP > 0:
@@ -182,7 +192,8 @@ def float_tile(
             if GROUP > 0:
                 both *= _value(scale, DECODER.SCALE)[:, :, :, None]
         pairs += (both,)
-    tile = tl.reshape(tl.permute(stack_four(pairs, 0, 1), 0, 2, 4, 5, 1, 3), ROWS, 128)
+    tile = tl.reshape(stack_four(pairs, 0, 1), LANES // 32, 8, 4, 4, 2, 2, 4)  # g, t, j, half, h, p
+    tile = tl.reshape(tl.permute(tile, 0, 4, 1, 3, 6, 2, 5), LANES // 2, 128)
     return tile if PAIRED else narrow(tile, DTYPE)
 
 
@@ -191,22 +202,22 @@ def byte_tiles(
     words: tl.tuple, zeros_ptr: tl.tensor, place: Place, DECODER: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tuple:
     """The codes of a step as int8 or as the bytes of e4m3, in one tile for each group."""
-    ROWS: tl.constexpr = words[0].shape[0]
-    zero = None if zeros_ptr is None else _of_octets(zeros_ptr, place, 0, ROWS, DECODER.GROUP, 1)
+    LANES: tl.constexpr = words[0].shape[0]
+    zero = None if zeros_ptr is None else _of_octets(zeros_ptr, place, 0, LANES, DECODER.GROUP, 1)
     quads = tl.join(DECODER.quad(words, 0, zero), DECODER.quad(words, 1, zero))
     if DECODER.GROUP == 64:
-        parts: tl.tuple = tl.split(tl.permute(tl.reshape(quads, ROWS, 4, 2, 2, 2), 0, 1, 3, 4, 2))
+        parts: tl.tuple = tl.split(tl.permute(tl.reshape(quads, LANES, 2, 2, 4), 0, 2, 3, 1))
     elif DECODER.GROUP == 32:
-        even, odd = tl.split(tl.permute(tl.reshape(quads, ROWS, 4, 2, 1, 2, 2), 0, 1, 3, 5, 2, 4))
+        even, odd = tl.split(tl.permute(tl.reshape(quads, LANES, 2, 2, 4), 0, 3, 1, 2))
         parts = (tl.split(even)[0], tl.split(odd)[0], tl.split(even)[1], tl.split(odd)[1])
     else:
         parts = (quads,)
 
     tiles: tl.tuple = ()
+    OCTETS: tl.constexpr = 4 // len(parts)
     for i in tl.static_range(len(parts)):
-        fields: tl.tuple = ()
-        for byte in tl.static_range(4):
-            fields += ((parts[i] >> 8 * byte).to(DTYPE),)
-        tile = tl.permute(stack_four(fields, 0, 1), 0, 2, 3, 1, 4, 5)
-        tiles += (tl.reshape(tile, ROWS, 128 // len(parts)),)
+        fields = bytes_of(parts[i], DTYPE)
+        # g, t, j, half, quad, byte
+        tile = tl.reshape(stack_four(fields, 0, 1), LANES // 32, 8, 4, OCTETS, 2, 2, 4)
+        tiles += (tl.reshape(tl.permute(tile, 0, 4, 1, 3, 5, 2, 6), LANES // 2, 32 * OCTETS),)
     return tiles

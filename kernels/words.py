@@ -13,7 +13,7 @@ from weightpress.kernels.numerics import from_e4m3, has_ptx, narrow, widen
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
-def _interpreted_range(start: Any, stop: Any) -> range:
+def _interpreted_range(start: Any, stop: Any, num_stages: int) -> range:
     return range(start.handle.data.item(), stop.handle.data.item())
 
 
@@ -122,6 +122,14 @@ def e4m3_pair(quad: tl.tensor, HIGH: tl.constexpr, DTYPE: tl.constexpr) -> tl.te
 
 
 @triton.jit
+def bytes_of(quad: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    if has_ptx(2, 0):
+        # Where the compiler sees how the word was made, it computes each byte apart and packs them.
+        quad = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [quad], tl.uint32, True, 1)
+    return quad.to(DTYPE), (quad >> 8).to(DTYPE), (quad >> 16).to(DTYPE), (quad >> 24).to(DTYPE)
+
+
+@triton.jit
 def prefetch(pointers: tl.tensor) -> None:
     """Ask for memory to be brought into L2."""
     if has_ptx(2, 0):
@@ -131,10 +139,20 @@ def prefetch(pointers: tl.tensor) -> None:
 
 
 @triton.jit
+def load_operand(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """The right operand of `dot`. A cast after the load would take it through registers."""
+    if pointers.dtype.element_ty == tl.uint8 and has_ptx(8, 9):
+        tile = tl.load(pointers.to(tl.pointer_type(tl.float8e4nv)), mask, 0.0)
+    else:
+        tile = tl.load(pointers, mask, 0)
+    return tile
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """`total + a @ b`, never through tf32. Unsigned bytes stand for e4m3."""
     if a.dtype == tl.uint8 and has_ptx(8, 9):
-        total = tl.dot(a.to(tl.float8e4nv, bitcast=True), b.to(tl.float8e4nv, bitcast=True), total)
+        total = tl.dot(a.to(tl.float8e4nv, bitcast=True), b, total)
     elif a.dtype == tl.uint8:
         total = tl.dot(from_e4m3(a).to(tl.float16), from_e4m3(b).to(tl.float16), total)
     elif a.dtype == tl.int8:

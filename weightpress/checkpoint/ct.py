@@ -185,7 +185,8 @@ def exact_spec(weight: Weight, source: Source) -> Weight:
     if stored.shape != (rank,) or stored.dtype != torch.int64 or stored.min() < 0:
         raise InputError(f"{key} must hold the weight's {rank} sizes as int64")
     shape, bound = tuple(stored.tolist()), weight.spec.shape
-    if shape[:-1] != bound[:-1] or shape[-1] > bound[-1]:
+    if any(size > 2 * most + 64 for size, most in zip(shape, bound, strict=True)):
+        # Nothing may be sized by this. Validation reports a smaller disagreement.
         raise InputError(f"{key} says {list(shape)}, but the other tensors hold {list(bound)}")
     return dataclasses.replace(weight, spec=Spec(shape, weight.spec.dtype))
 

@@ -91,7 +91,7 @@ def multiply(
 
     (M, K), (pitch, stride) = shape, x.stride()
     bucket = M and min(1 << (M - 1 | 15).bit_length(), _LARGEST_BUCKET)
-    regular = stride == 1 and not ((K | pitch) & 7 or x.data_ptr() & 15 or pitch >> 31)
+    regular = stride == 1 and not ((K | pitch) & 7 or x.data_ptr() & 15 or pitch >> 22)
     case: tuple[Any, ...] = (key, activations, backend, tensors[0].device, device)
     case += (x.dtype, K, bucket, regular)
     if bias is not None:

@@ -2,9 +2,14 @@
 
 import torch
 
+import weightpress as wp
+from weightpress.autotune.space import Job
 from weightpress.formats.base import Spec
 from weightpress.formats.registry import make_format
-from weightpress.kernels import block_norm, embedding_bag, paddle_arrange, rowwise
+from weightpress.kernels import block_norm, embedding_bag, linear, paddle_arrange, rowwise
+from weightpress.layouts.arrange import arrange
+from weightpress.layouts.layout import PARTS
+from weightpress.matmul.dispatch import matmul_job
 
 
 def codec(name, options, shape, dtype):
@@ -29,3 +34,25 @@ def embedding(dtype, mode):
 def rearrange(name):
     pairs = torch.zeros(64, 64, dtype=torch.int8).T
     return [paddle_arrange.arranger(make_format(name, {}).scheme(), pairs)]
+
+
+def matmul(name, options, M, K, dtype, activations):
+    """The weight claims 4096 rows, so that the schedule is that of a real layer. Nothing runs."""
+    format, dtype = make_format(name, options), getattr(torch, dtype)
+    weight = format.example(Spec((16, K), dtype), torch.manual_seed(0))
+    ready = wp.prepare(wp.encode(weight, name, **options))
+    layout = ready._layout._replace(N=4096, stored=4096 - (ready._layout.stored < 16))
+    x, bias = torch.empty(M, K, dtype=weight.dtype), torch.empty(4096, dtype=weight.dtype)
+    return [matmul_job(x, bias, ready._tensors, layout, activations, max(M, 16))[0]]
+
+
+def repack(name):
+    format = make_format(name, {})
+    packed = wp.encode(format.example(Spec((16, 256), torch.bfloat16), torch.manual_seed(0)), name)
+    contents = format.contents(packed.tensors, packed._weight, False)
+
+    def run(_):
+        layout, parts = arrange(contents, True)
+        linear.decode(linear.Weight(*layout), [parts.get(part) for part in PARTS], torch.bfloat16)
+
+    return [Job(None, None, {}, list, run, [])]

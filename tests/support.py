@@ -23,6 +23,8 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 def label(value):
     """A test id without spaces."""
+    if isinstance(value, tuple) and hasattr(value[0], "options"):
+        return "-".join(map(label, value))
     if hasattr(value, "options"):
         return "-".join([value.name, *map(str, value.options.values())])
     return str(value).removeprefix("torch.").replace(" ", "")
@@ -88,6 +90,14 @@ def assert_same(actual, expected, what="tensor"):
     assert not len(wrong), (
         f"{what}: {len(wrong)} of {a.numel()} differ, first at {wrong[0].tolist()}"
     )
+
+
+def assert_near(actual, expected):
+    """Each row of a product is within its dtype's limit of the float64 one."""
+    limit = {torch.bfloat16: 5e-3, torch.float16: 1e-3, torch.float32: 1e-5}[actual.dtype]
+    assert actual.shape == expected.shape
+    errors, sizes = (actual.cpu().double() - expected).norm(dim=-1), expected.norm(dim=-1)
+    assert (errors <= limit * sizes).all(), (errors / sizes).max()
 
 
 def encode(format, weight, backend):

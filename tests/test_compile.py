@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.support import DEFAULTS, ROOT, VARIANTS, sample
+from weightpress.formats.registry import make_format
 
 TARGETS = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"]
 WEIGHTS = [
@@ -75,6 +76,7 @@ OTHERS = [
     ("embedding", "bfloat16", "sum"),
     ("embedding", "float64", "mean"),
     ("embedding", "float16", "max"),
+    *(("repack", name) for name in ("int4", "paddle-int4", "sparse24", "bitmask", "rowwise")),
     ("rearrange", "paddle-w4a8"),
     ("rearrange", "paddle-w4afp8"),
 ]
@@ -83,3 +85,65 @@ OTHERS = [
 @pytest.mark.parametrize(("case", "target"), sample(OTHERS, TARGETS, 6))
 def test_other_kernels_compile(case, target, compile_for):
     compile_for(target, *case)
+
+
+FAST = [make_format(name, {}) for name in ("int4", "int8", "fp8", "sparse24", "bitmask")]
+
+
+def multiply(compile_for, target, format, M, dtype="bfloat16", activations=None, K=4096, **more):
+    arguments = (format.name, format.plain_options, M, K, dtype, activations)
+    return compile_for(target, "matmul", *arguments, **more)[-1]
+
+
+@pytest.mark.parametrize(("format", "M"), sample(FAST, [1, 128, 2048], 1))
+def test_the_matmul_keeps_the_tensor_cores_fed(format, M, compile_for):
+    loop = multiply(compile_for, "sm_90", format, M)["loop"]
+
+    def count(start):
+        return sum(instruction.startswith(start) for instruction in loop)
+
+    assert count("HGMMA") >= 8
+    assert count("WARPGROUP.DEPBAR.LE gsb0, 0x0") <= 1  # else ptxas has serialized them
+    if (format.name, M) != ("bitmask", 1):  # which prefetches instead
+        assert count("LDGSTS")
+        assert count("LDG.") == count("STS") == 0  # nothing is waited for, or changes threads
+        assert count("SHFL") == 0 or format.name == "bitmask"
+
+
+MATMULS = [
+    (1, "bfloat16"),
+    (32, "float16"),
+    (64, "bfloat16"),
+    (128, "float16"),
+    (2048, "bfloat16"),
+    (16, "float32"),
+]
+
+
+@pytest.mark.parametrize(("format", "case"), sample(VARIANTS, MATMULS, 18))
+def test_the_matmul_never_spills(format, case, compile_for):
+    multiply(compile_for, "sm_90", format, *case, K=576)
+
+
+ROUNDED = [
+    (make_format("int4", {}), "int8"),
+    (make_format("int4", {"group_size": 32, "symmetric": False}), "int8"),
+    (make_format("int4", {"group_size": 64}), "fp8"),
+    (make_format("int8-plain", {}), "int8"),
+    (make_format("fp8", {}), "fp8"),
+    (make_format("fp8", {"strategy": "block"}), "fp8-block"),
+    (make_format("sparse24+fp8", {}), "fp8"),
+    *((format, None) for format in FAST),
+]
+
+
+@pytest.mark.parametrize(("case", "target"), sample(ROUNDED, TARGETS, 6))
+def test_the_matmul_compiles(case, target, compile_for, full):
+    for M in (1, 64, 128, 2048) if full else (2048,):
+        multiply(compile_for, target, case[0], M, activations=case[1])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("format", "M"), sample(FAST, [16, 512], 1))
+def test_the_matmuls_search_space_compiles(format, M, compile_for):
+    multiply(compile_for, "sm_90", format, M, whole_space=True)

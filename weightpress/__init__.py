@@ -5,6 +5,7 @@ from weightpress.checkpoint.compress import compress
 from weightpress.checkpoint.decompress import decompress
 from weightpress.checkpoint.inspect import inspect
 from weightpress.checkpoint.verify import verify
+from weightpress.engines._models import load_model, pack_model
 from weightpress.errors import WeightpressError
 from weightpress.formats.registry import list_formats
 from weightpress.matmul import linear
@@ -31,6 +32,8 @@ __all__ = [
     "inspect",
     "linear",
     "list_formats",
+    "load_model",
+    "pack_model",
     "prepare",
     "verify",
 ]

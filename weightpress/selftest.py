@@ -6,18 +6,27 @@ import os
 import platform
 import sys
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
 from weightpress._version import __version__
 from weightpress.autotune.search import JunkAllocations
-from weightpress.backends import resolve_backend, resolve_device
+from weightpress.backends import Backend, resolve_backend, resolve_device
 from weightpress.bits import same_bits, same_tensors
+from weightpress.checkpoint.report import relative_error
+from weightpress.compat.paddle import weight_quantize
 from weightpress.errors import BackendError
-from weightpress.formats.base import Format, Spec
-from weightpress.formats.registry import all_variants
+from weightpress.formats.base import Format, Spec, Tensors
+from weightpress.formats.registry import FORMATS, all_variants
+from weightpress.formats.rowwise import Rowwise
+from weightpress.matmul import linear
+from weightpress.matmul.dispatch import ACTIVATIONS
+from weightpress.nn.embedding import Embedding, EmbeddingBag
 from weightpress.ops import decode, encode_as
+from weightpress.prepared import prepare
+from weightpress.prune._masks import block_norm_mask
 
 # Aligned rows, ragged ones and very long ones take different kernels or paths through them.
 _WEIGHTS = (
@@ -46,11 +55,12 @@ def self_test(
     except BackendError as error:
         return versions, [Outcome("all", "launch", f"on {chosen}", str(error))]
 
-    cases = [(format, spec) for format in all_variants() for spec in _WEIGHTS]
+    cases = [partial(_codecs, format, spec) for format in all_variants() for spec in _WEIGHTS]
+    cases += [partial(_matmuls, cls()) for cls in FORMATS.values()] + [_others]
     outcomes = []
-    for done, (format, spec) in enumerate(cases):
+    for done, case in enumerate(cases):
         progress(done, len(cases))
-        outcomes += _compare(format, spec, chosen)
+        outcomes += case(chosen)
     progress(len(cases), len(cases))
     return versions, outcomes
 
@@ -80,25 +90,83 @@ def _start_driver(device: torch.device) -> str:
     return describe_driver()
 
 
-def _compare(format: Format, spec: Spec, device: torch.device) -> list[Outcome]:
+def _judge(
+    subject: object,
+    operation: str,
+    weight: torch.Tensor,
+    run: Callable[[Any, torch.device], Any],
+    device: torch.device,
+    agree: Callable[[Any, Any], bool] = same_bits,
+) -> Outcome:
+    """`run` takes a backend and a device."""
+    try:
+        with JunkAllocations():
+            right = agree(run("triton", device), run("torch", torch.device("cpu")))
+        problem = None if right else "differs from the reference"
+    except Exception as error:  # one broken kernel must not hide the state of the others
+        problem = f"{type(error).__name__}: {error}"
+    return Outcome(str(subject), operation, str(Spec.of(weight)), problem)
+
+
+def _codecs(format: Format, spec: Spec, device: torch.device) -> list[Outcome]:
     weight = format.example(spec, torch.Generator().manual_seed(0))
-    expected = encode_as(format, weight, "torch")
+    packed = encode_as(format, weight, "torch")
 
-    def encodes() -> bool:
-        return same_tensors(
-            encode_as(format, weight.to(device), "triton").tensors, expected.tensors
+    def encodes(backend: str, device: torch.device) -> Tensors:
+        return encode_as(format, weight.to(device), backend).tensors
+
+    def decodes(backend: Backend, device: torch.device) -> torch.Tensor:
+        return decode(packed.to(device), backend=backend)
+
+    return [
+        _judge(format, "encode", weight, encodes, device, same_tensors),
+        _judge(format, "decode", weight, decodes, device),
+    ]
+
+
+def _matmuls(format: Format, device: torch.device) -> list[Outcome]:
+    generator = torch.Generator().manual_seed(0)
+    weight = format.example(Spec((48, 576), torch.bfloat16), generator)
+    packed, x = encode_as(format, weight, "torch"), torch.randn(130, 576, generator=generator)
+
+    def prepares(backend: Backend, device: torch.device) -> Tensors:
+        return prepare(packed.to(device), backend=backend)._parts
+
+    def multiplies(
+        M: int, kind: str | None, backend: Backend, device: torch.device
+    ) -> torch.Tensor:
+        ready, tokens = prepare(packed).to(device), x[:M].to(device, weight.dtype)
+        return linear(tokens, ready, activations=kind, backend=backend).cpu()
+
+    def near(y: torch.Tensor, expected: torch.Tensor) -> bool:
+        return relative_error(y, expected) < 8e-3
+
+    element = prepare(packed)._layout.element
+    kinds = [kind for kind in ("int8", "fp8") if element in ACTIVATIONS[kind]]
+    return [_judge(format, "prepare", weight, prepares, device, same_tensors)] + [
+        _judge(
+            format,
+            f"linear, M = {M}, {kind or 'bf16'}",
+            weight,
+            partial(multiplies, M, kind),
+            device,
+            near,
         )
+        for M, kind in [(1, None), (130, None), *((3, kind) for kind in kinds)]
+    ]
 
-    def decodes() -> bool:
-        decoded = decode(expected.to(device), backend="triton")
-        return same_bits(decoded, decode(expected, backend="torch"))
 
-    outcomes = []
-    for operation, agrees in (("encode", encodes), ("decode", decodes)):
-        try:
-            with JunkAllocations():
-                problem = None if agrees() else "differs from the reference"
-        except Exception as error:  # one broken kernel must not hide the state of the others
-            problem = f"{type(error).__name__}: {error}"
-        outcomes.append(Outcome(str(format), operation, str(spec), problem))
-    return outcomes
+def _others(device: torch.device) -> list[Outcome]:
+    data = torch.randn(32, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    table, ids = encode_as(Rowwise(mask=data[:, 0] > 0), data, "torch"), torch.arange(32).view(4, 8)
+    runs: dict[tuple[str, str], Callable[[Any, torch.device], torch.Tensor]] = {
+        ("block-norm pruning", "mask"): lambda b, d: block_norm_mask(
+            data.to(d), 0.5, (2, 4), 3, "L2", b
+        ),
+        ("embeddings", "look-up"): lambda b, d: Embedding(table.to(d), backend=b)(ids.to(d)),
+        ("embeddings", "bags"): lambda b, d: EmbeddingBag(table.to(d), backend=b)(ids.to(d)),
+        ("compat.paddle", "w4a8"): lambda b, d: weight_quantize(
+            data.view(torch.int8).to(d), "w4a8", backend=b
+        )[0],
+    }
+    return [_judge(*name, data, run, device) for name, run in runs.items()]

@@ -172,7 +172,7 @@ def test_modules_may_be_called_weight_or_bias_and_hold_integers(names, tmp_path,
     compressor = BitmaskCompressor()
     stored = compressor.compress(state)
     assert_same(dict(compressor.decompress_from_state_dict(stored)), state)
-    config = {"model_type": "x", "sparsity_config": {"format": "sparse-bitmask"}}
+    config = {"model_type": "any", "sparsity_config": {"format": "sparse-bitmask"}}
     wp.decompress(save(tmp_path / "src", stored, config), out)
     assert_same(load(out)[0], state)
 

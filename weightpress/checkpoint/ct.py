@@ -87,8 +87,27 @@ def read(source: Source, config: Json) -> list[Weight]:
             key for part in _ACTIVATION_PARTS if (key := key_of(module, part)) in source.specs
         ]
         weight.stored.update({key: source.specs[key] for key in extras})
-        weights.append(weight)
+        weights.append(dataclasses.replace(weight, activations=_activations(group)))
     return [*weights, *sparse.values()]
+
+
+def _activations(group: Json) -> str | None:
+    """What a config group declares: our name for it, or else a description."""
+    inputs = group.get("input_activations")
+    if group.get("output_activations"):
+        return "quantized outputs"
+    if not inputs:
+        return None
+    if not isinstance(inputs, dict) or inputs.get("dynamic") is not True:
+        return "static activations"
+    kind = {"int": "int8", "float": "fp8"}.get(str(inputs.get("type", "int")))
+    if kind and inputs.get("num_bits", 8) == 8 and inputs.get("symmetric", True):
+        if inputs.get("strategy") == "token":
+            return kind
+        if (kind, inputs.get("strategy"), inputs.get("group_size")) == ("fp8", "group", 128):
+            return "fp8-block"
+    fields = ("num_bits", "type", "symmetric", "strategy")
+    return "activations with " + ", ".join(f"{key}={inputs.get(key)}" for key in fields)
 
 
 def _is_dense(parts: dict[str, Spec], quantized: bool) -> bool:

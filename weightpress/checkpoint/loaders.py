@@ -20,8 +20,8 @@ def loader_warnings(
         what = "GPT-2's Conv1D layers" if isinstance(format, ScaledFormat) else format.name
         return [
             f"Stock transformers and vLLM have no correct reader for {what}, so the output is "
-            "marked for weightpress and they will refuse it. `weightpress decompress` restores "
-            "an ordinary checkpoint."
+            "marked for weightpress and they will refuse it. `wp.load_model` runs it, and "
+            "`weightpress decompress` restores an ordinary checkpoint."
         ]
     return [
         *(f"transformers {text}" for text in _transformers(format, packed, config)),

@@ -5,6 +5,7 @@ loader that does not know the method would fill the layer with random weights an
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ def write_config(weights: Sequence[Weight]) -> Json:
             "shape": list(weight.matrix.shape),
             "dtype": dtype_name(weight.spec.dtype),
             "transposed": weight.transposed,
+            **({"activations": weight.activations} if weight.activations else {}),
         }
         for weight in weights
         if weight.format
@@ -79,9 +81,9 @@ def read(source: Source, config: Json) -> list[Weight]:
 
 
 def _read_layer(name: str, layer: Any, parts: dict[str, Spec]) -> Weight:
-    for key, kind in _FIELDS.items():
-        if not isinstance(layer, dict) or not isinstance(layer.get(key), kind):
-            raise InputError(f"needs {key} to be a JSON {kind.__name__}, got {layer!r}")
+    for key, wanted in _FIELDS.items():
+        if not isinstance(layer, dict) or not isinstance(layer.get(key), wanted):
+            raise InputError(f"needs {key} to be a JSON {wanted.__name__}, got {layer!r}")
     shape, dtype = layer["shape"], vars(torch).get(layer["dtype"])
     if len(shape) != 2 or not all(type(size) is int and 0 <= size < 2**62 for size in shape):
         raise InputError(f"needs a shape [N, K], got {shape!r}")
@@ -92,4 +94,5 @@ def _read_layer(name: str, layer: Any, parts: dict[str, Spec]) -> Weight:
     if missing := format.specs(matrix).keys() - parts.keys():
         raise InputError(f"missing tensor packed.{min(missing)}")
     spec = Spec(matrix.shape[::-1], dtype) if layer["transposed"] else matrix
-    return place(name, spec, format, parts, layer["transposed"])
+    weight = place(name, spec, format, parts, layer["transposed"])
+    return replace(weight, activations=str(kind) if (kind := layer.get("activations")) else None)

@@ -13,7 +13,7 @@ from weightpress.errors import InputError
 from weightpress.ops import decode
 from weightpress.packed import Packed, wrap
 
-_CONFIG_KEYS = ("quantization_config", "compression_config", "sparsity_config")
+CONFIG_KEYS = ("quantization_config", "compression_config", "sparsity_config")
 PRODUCER = "weightpress"
 COPIED_BY = "copied_by"  # signs an output in which nothing could be compressed
 _TELLTALES = ("weight_packed", "weight_scale", "weight_scale_inv", "qweight", "bitmask")
@@ -50,7 +50,7 @@ class Checkpoint:
 def dense_config(source: Source) -> Json:
     """config.json without its account of compression."""
     return {
-        key: value for key, value in source.config.items() if key not in (*_CONFIG_KEYS, COPIED_BY)
+        key: value for key, value in source.config.items() if key not in (*CONFIG_KEYS, COPIED_BY)
     }
 
 
@@ -93,7 +93,7 @@ def open_dense(src: Location, *, headers_only: bool = False) -> Source:
 
 def _quantization_config(source: Source) -> Json:
     """The config's account of how the weights are compressed; empty if they are not."""
-    config = next(filter(None, map(source.config.get, _CONFIG_KEYS[:2])), None) or {}
+    config = next(filter(None, map(source.config.get, CONFIG_KEYS[:2])), None) or {}
     if not isinstance(config, dict):
         raise InputError(f"{source.name}: quantization_config must be an object, got {config!r}")
     if sparsity := source.config.get("sparsity_config"):  # where the earliest releases put it

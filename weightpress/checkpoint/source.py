@@ -26,6 +26,7 @@ class Source:
     specs: dict[str, Spec]
     slots: dict[str, Slot] = field(default_factory=dict)
     side_files: dict[str, Path] = field(default_factory=dict)  # tokenizer and so on
+    folder: Path | None = None
 
 
 def open_source(src: Location, *, headers_only: bool = False) -> Source:
@@ -73,7 +74,8 @@ def _open_folder(name: str, folder: Path) -> Source:
         _read_shards(folder / chosen) if chosen.endswith(INDEX) else read_header(folder / chosen)
     )
     config = read_json(folder / CONFIG) if CONFIG in files else {}
-    return Source(name, config, _specs(slots), slots, {f: folder / f for f in side_files(files)})
+    others = {file: folder / file for file in side_files(files)}
+    return Source(name, config, _specs(slots), slots, others, folder)
 
 
 def _read_shards(index: Path) -> dict[str, Slot]:

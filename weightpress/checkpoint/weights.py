@@ -21,6 +21,7 @@ class Weight:
     keys: dict[str, str] = field(default_factory=dict)  # the format's tensor names -> the file's
     stored: dict[str, Spec] = field(default_factory=dict)  # all that it takes in the file
     reason: str | None = None  # why a plan leaves it dense
+    activations: str | None = None  # as `linear` takes them, or else what the file declares
 
     @classmethod
     def dense(cls, name: str, spec: Spec, reason: str | None = None) -> "Weight":

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 import weightpress as wp
-from weightpress.backends import Backend
-from weightpress.cli import render
+from weightpress.cli import inference, render
+from weightpress.cli.flags import BackendFlag, DeviceFlag, JsonFlag, Out, Src
 from weightpress.errors import InputError
 from weightpress.formats.registry import make_format
 from weightpress.selftest import self_test
@@ -19,14 +19,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-Src = Annotated[str, typer.Argument(help="A model folder, a safetensors file or a Hub id.")]
-Out = Annotated[str, typer.Argument(help="A new or empty folder.")]
-BackendFlag = Annotated[Backend, typer.Option(help="auto is triton on a GPU, else torch.")]
-DeviceFlag = Annotated[
-    str | None, typer.Option(help="Such as cpu or cuda:1. By default a GPU, if there is one.")
-]
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -147,6 +139,10 @@ def verify(
         raise wp.WeightpressError(f"{len(failed)} of {len(report.tensors)} tensors do not verify")
     if not report.notes:
         render.say(f"Verified: all {len(report.tensors)} tensors are what the reference writes.")
+
+
+app.command()(inference.generate)
+app.command("eval")(inference.evaluate)
 
 
 @app.command()

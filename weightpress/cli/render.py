@@ -7,9 +7,11 @@ import json
 import math
 import re
 import sys
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import rich.progress
 from rich import box
@@ -23,6 +25,13 @@ from weightpress.selftest import Outcome
 
 def say(message: str) -> None:
     print(_printable(message), file=sys.stderr)
+
+
+def stream(text: str) -> None:
+    """Print a piece of a model's text, lines and tabs included."""
+    kept = (c if c in "\n\t" or unicodedata.category(c) != "Cc" else _printable(c) for c in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    print("".join(kept).encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
 
 @contextmanager
@@ -73,6 +82,12 @@ def report(report: Report, as_json: bool, *, each_tensor: bool = False) -> None:
         print(_printable(note))
 
 
+def perplexities(rows: list[dict[str, Any]], note: str) -> None:
+    cells = [[row["model"], size(row["weight_bytes"]), f"{row['perplexity']:.2f}"] for row in rows]
+    _table(["model", "weights", "perplexity"], cells, numbers_from=1)
+    print(note)
+
+
 def self_test(versions: dict[str, str], outcomes: Sequence[Outcome], as_json: bool) -> None:
     if as_json:
         checks = [outcome._asdict() for outcome in outcomes]
@@ -115,14 +130,14 @@ def _figures(tensors: Sequence[TensorReport]) -> list[str]:
     errors = [tensor.error for tensor in tensors if tensor.error is not None]
     worst = max(errors, key=lambda error: (math.isnan(error), error), default=None)
     return [
-        _size(sum(tensor.dense_nbytes for tensor in tensors)),
-        _size(stored),
+        size(sum(tensor.dense_nbytes for tensor in tensors)),
+        size(stored),
         f"{8 * stored / weights:.2f}" if weights else "",
         "" if worst is None else f"{worst:.2%}" if worst else "0",
     ]
 
 
-def _size(nbytes: int) -> str:
+def size(nbytes: int) -> str:
     for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if nbytes >= size:
             return f"{nbytes / size:.1f} {unit}"

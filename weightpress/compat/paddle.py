@@ -1,4 +1,4 @@
-"""`weight_quantize` and `weight_dequantize` of `paddle.nn.quant`, on torch tensors.
+"""The weight-only calls of `paddle.nn.quant`, on torch tensors.
 
 As in Paddle, a weight is [K, N] = [in, out], the transpose of torch's.
 """
@@ -19,10 +19,11 @@ from weightpress.formats.paddle import (
     first_nonfinite,
 )
 from weightpress.formats.paddle_layouts import tiles
+from weightpress.matmul import linear
 from weightpress.ops import decode, encode_as, run_exact
-from weightpress.packed import require_tensor, wrap
+from weightpress.packed import Packed, require_tensor, wrap
 
-__all__ = ["weight_dequantize", "weight_quantize"]
+__all__ = ["weight_dequantize", "weight_only_linear", "weight_quantize"]
 
 _WEIGHT_ONLY: dict[str, type[PaddleFormat]] = {
     "weight_only_int8": PaddleInt8,
@@ -76,17 +77,43 @@ def weight_dequantize(
 
     As in Paddle, it has the dtype of `scale`, and `out_dtype` is ignored.
     """
-    x, scale = require_tensor(x, "x"), require_tensor(scale, "scale")
-    format = _format(_WEIGHT_ONLY, algo, arch, group_size, "cpu")
-    if x.ndim != 2 or x.dtype != torch.int8:
-        raise InputError(f"{algo} needs x to be 2-D int8 from weight_quantize, got {Spec.of(x)}")
-    if scale.dtype not in HALVES:
-        raise InputError(f"{algo} needs scale in bfloat16 or float16, got {Spec.of(scale)}")
-    N, K = len(x) * 8 // format.bits, x.shape[1]
-    packed = wrap(format, {"weight": x, "scale": scale}, Spec((N, K), scale.dtype))
-    out = scale.new_empty(K, N)
+    packed = _stored(x, scale, algo, arch, group_size)
+    out = scale.new_empty(packed.shape[::-1])
     decode(packed, out=out.T, backend=backend)
     return out
+
+
+def weight_only_linear(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    weight_scale: torch.Tensor | None = None,
+    weight_dtype: str = "int8",
+    arch: int | None = None,
+    group_size: int = -1,
+    *,
+    backend: Backend = "auto",
+) -> torch.Tensor:
+    """`x @ weight_dequantize(weight, weight_scale) + bias`, with no dense weight.
+
+    It repacks the weight on every call. `wp.Linear` does that once.
+    """
+    if weight_dtype not in ("int8", "int4"):
+        raise InputError(f"weight_dtype must be 'int8' or 'int4', got {weight_dtype!r}")
+    algo = f"weight_only_{weight_dtype}"
+    packed = _stored(weight, weight_scale, algo, 80 if arch is None else arch, group_size)
+    return linear(x, packed, bias, backend=backend)
+
+
+def _stored(codes: object, scale: object, algo: str, arch: int, group_size: int) -> Packed:
+    codes, scale = require_tensor(codes, "the quantized weight"), require_tensor(scale, "the scale")
+    format = _format(_WEIGHT_ONLY, algo, arch, group_size, "cpu")
+    if codes.ndim != 2 or codes.dtype != torch.int8:
+        raise InputError(f"{algo} needs 2-D int8 from weight_quantize, got {Spec.of(codes)}")
+    if scale.dtype not in HALVES:
+        raise InputError(f"{algo} needs scale in bfloat16 or float16, got {Spec.of(scale)}")
+    shape = len(codes) * 8 // format.bits, codes.shape[1]
+    return wrap(format, {"weight": codes, "scale": scale}, Spec(shape, scale.dtype))
 
 
 def _format(

@@ -27,7 +27,7 @@ Tensors = list[torch.Tensor]  # a layout's, in the order of its `names`
 Runner = Callable[[torch.Tensor, torch.Tensor | None, Tensors], torch.Tensor]
 
 # The elements that each kind of activations can meet.
-_ACTIVATIONS = {"int8": ("int4", "int8"), "fp8": ("int4", "fp8"), "fp8-block": ("int4", "fp8")}
+ACTIVATIONS = {"int8": ("int4", "int8"), "fp8": ("int4", "fp8"), "fp8-block": ("int4", "fp8")}
 # How far a right schedule may be from the reference, in the norm of a row.
 _TOLERANCES = {torch.bfloat16: 8e-3, torch.float16: 1.5e-3, torch.float32: 1e-4}
 _LARGEST_BUCKET = 8192
@@ -38,11 +38,11 @@ _runners: dict[tuple[Any, ...], Runner] = {}
 def check_activations(layout: Layout, activations: str | None) -> None:
     if activations is None:
         return
-    if not isinstance(activations, str) or activations not in _ACTIVATIONS:
-        known = ", ".join(map(repr, _ACTIVATIONS))
+    if not isinstance(activations, str) or activations not in ACTIVATIONS:
+        known = ", ".join(map(repr, ACTIVATIONS))
         raise InputError(f"activations must be one of {known} or None, got {activations!r}")
-    if layout.element not in _ACTIVATIONS[activations]:
-        needed = " or ".join(_ACTIVATIONS[activations])
+    if layout.element not in ACTIVATIONS[activations]:
+        needed = " or ".join(ACTIVATIONS[activations])
         raise InputError(f"{activations} activations need {needed} weights, got {layout.element}")
     if activations == "fp8-block" and layout.ordered:
         raise InputError(

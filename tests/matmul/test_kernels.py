@@ -1,0 +1,251 @@
+"""The fused matmul and the repacking, on whatever runs the kernels."""
+
+import pytest
+import torch
+
+import weightpress as wp
+from tests.matmul.cases import check, linear, packed, product, random, shuffled
+from tests.support import (
+    DEFAULTS,
+    FLOATS,
+    INTERPRETED,
+    VARIANTS,
+    assert_near,
+    assert_same,
+    awkward,
+    label,
+    moved,
+    sample,
+)
+from weightpress.autotune.search import JunkAllocations
+from weightpress.formats.registry import make_format
+from weightpress.kernels import counters, launch
+from weightpress.kernels import linear as kernels
+from weightpress.matmul import dispatch
+from weightpress.matmul.reference import round_activations
+
+# One format for each storage and element.
+LAYOUTS = [
+    make_format(name, {})
+    for name in ("int4", "int8-plain", "fp8", "sparse24", "bitmask", "rowwise", "sparse24+int8")
+]
+on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize(("format", "dtype"), sample(VARIANTS, FLOATS, 3))
+def test_every_format(format, dtype, device):
+    weight = packed(format, (37, 328), dtype)
+    with JunkAllocations():
+        assert_same(
+            wp.prepare(weight.to(device), backend="triton")._parts, wp.prepare(weight)._parts
+        )
+    check(weight, 3, device, dtype)
+
+
+@pytest.mark.parametrize(("format", "dtype"), sample(VARIANTS, FLOATS, 4))
+def test_one_hot_rows_give_the_decoded_weight(format, dtype, device):
+    weight = wp.encode(awkward(format, (22, 160), dtype), format.name, **format.options)
+    dense, ready = wp.decode(weight), wp.prepare(weight).to(device)
+    rows = dense.isfinite().all(1)
+    y = linear(torch.eye(dense.shape[1], dtype=dense.dtype), ready, None, device)
+    assert torch.equal(y.T[rows], dense[rows])
+    expanded = dispatch.decode(ready._tensors, ready._key, dense.dtype, "triton").cpu()
+    assert torch.equal(expanded[rows], dense[rows])
+
+
+SIZES = [(1, 1, 1), (1, 130, 1024), (17, 70, 131), (33, 200, 256), (70, 16, 640), (130, 140, 264)]
+
+
+@pytest.mark.parametrize(("format", "sizes"), sample(LAYOUTS, SIZES, 2))
+def test_sizes(format, sizes, device):
+    check(packed(format, sizes[1:]), sizes[0], device)
+
+
+@pytest.mark.parametrize("M", [1030, 2049])  # the widest tile, and decoding first
+def test_many_tokens(M, device):
+    check(packed("int4", (24, 200)), M, device)
+
+
+@pytest.mark.parametrize(("format", "dtype"), sample(LAYOUTS, FLOATS[1:], 2))
+def test_activations_of_another_dtype_than_the_weight(format, dtype, device):
+    check(packed(format, (24, 256)), 2, device, dtype)
+
+
+@pytest.mark.parametrize(("bits", "size"), sample([4, 8], [8, 16, 64, 5, 48, 100, 256], 2))
+def test_group_sizes(bits, size, device):
+    check(packed(f"int{bits}", (20, 520), group_size=size, symmetric=size in (8, 100)), 2, device)
+
+
+def test_columns_in_shuffled_groups(device):
+    weight = shuffled((20, 300))
+    ready = wp.prepare(weight.to(device), backend="triton")
+    assert_same(ready.to_packed().tensors, weight.tensors)
+    assert_same(
+        dispatch.decode(ready._tensors, ready._key, weight.dtype, "triton"), wp.decode(weight)
+    )
+    check(weight, 2, device)
+
+
+@pytest.mark.parametrize("zeros", [0.0, 0.1, 0.3, 0.97, 1.0])
+def test_bitmasks_of_every_density(zeros, device):
+    dense = random(40, 256) * (torch.rand(40, 256, generator=torch.manual_seed(0)) >= zeros)
+    weight = wp.encode(dense, "bitmask")
+    assert_same(wp.prepare(weight.to(device), backend="triton")._parts, wp.prepare(weight)._parts)
+    check(weight, 2, device)
+
+
+def test_pruned_rows_give_the_bias(device):
+    weight = wp.encode(random(300, 512), "rowwise", mask=torch.arange(300) % 30 == 7)
+    check(weight, 2, device)
+
+
+def test_views_of_x_and_of_the_bias(device):
+    weight, wide, bias = packed("int4", (24, 256)), random(6, 600), random(48)[::2]
+    ready = wp.prepare(weight).to(device)
+    views = [wide[:, :256], wide[:, 1:257], wide[:, 8:264], wide[:, :512:2], wide[0, :256]]
+    views += [
+        wide[:1, :256].expand(6, 256),
+        wide.T.contiguous().T[:, :256],
+        wide[:, :256].view(2, 3, 256),
+    ]
+    for x in views:
+        y = wp.linear(moved(x, device), ready, moved(bias, device), backend="triton")
+        assert_near(y, product(x, weight, bias))
+
+
+@pytest.mark.parametrize("name", ["fp8", "bitmask+fp8"])
+@pytest.mark.parametrize("dtype", FLOATS[:2], ids=label)
+def test_every_fp8_code_and_nan_keep_to_their_rows(name, dtype, device):
+    codes = torch.arange(256, dtype=torch.uint8).view(256, 1).view(torch.float8_e4m3fn)
+    tensors = {"weight": codes} if name == "fp8" else wp.encode(codes, "bitmask").tensors
+    tensors["weight_scale"] = torch.ones(256, 1, dtype=dtype)
+    weight = wp.from_tensors(name, tensors, shape=(256, 1), dtype=dtype)
+    y = linear(torch.ones(1, 1, dtype=dtype), wp.prepare(weight), None, device)
+    torch.testing.assert_close(y.T, codes.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+ROUNDED = [
+    ("int8-plain", {}, "int8"),
+    ("int8-plain", {"symmetric": False}, "int8"),
+    ("int8", {"group_size": 64}, "int8"),
+    ("fp8", {}, "fp8"),
+    ("fp8", {"strategy": "block"}, "fp8"),
+    ("fp8", {"strategy": "block"}, "fp8-block"),
+    ("int4", {}, "int8"),
+    ("int4", {"group_size": 32, "symmetric": False}, "int8"),
+    ("int4", {"group_size": 16}, "int8"),
+    ("int4", {"group_size": 100}, "int8"),
+    ("int4", {"group_size": None}, "fp8-block"),
+    ("int4", {"group_size": 64}, "fp8"),
+    ("int4", {"symmetric": False}, "fp8"),
+    ("paddle-w4a8", {}, "int8"),
+    ("paddle-w4afp8", {}, "fp8"),
+    ("sparse24+int8", {}, "int8"),
+    ("bitmask+fp8", {}, "fp8"),
+]
+
+
+@pytest.mark.parametrize(("case", "M"), sample(ROUNDED, [5, 70], 2))
+def test_8_bit_activations(case, M, device):
+    name, options, kind = case
+    weight = packed(name, (48, 580), torch.float16, **options)
+    x, bias = random(M, weight.shape[1], dtype=torch.float16), random(48, dtype=torch.float16)
+    x[1], x[2, :128], x[3, 7] = 0, x[2, :128] / 100, float("nan")
+    expected = (
+        round_activations(x, kind).double() @ wp.decode(weight, dtype=torch.float32).double().T
+    )
+    finite = torch.arange(M) != 3
+    for backend in ("torch", "triton"):
+        y = linear(x, wp.prepare(weight), bias, device, backend, activations=kind)
+        assert y[3].isnan().all()
+        assert_near(y[finite], (expected + bias)[finite])
+
+
+def test_the_rounding_of_activations_by_hand():
+    x = torch.tensor([[254.0, 5, 7, -1.2], [0, 0, 0, 0], [896, 34, 38, 0.001]])
+    assert round_activations(x, "int8")[:2].tolist() == [[254, 4, 8, -2], [0, 0, 0, 0]]
+    assert round_activations(x, "fp8")[2].tolist() == [896, 32, 40, 0]
+
+
+@pytest.mark.parametrize(("format", "M"), sample(LAYOUTS[::4], [3, 256], 2))
+def test_every_configuration_is_right_and_repeats_its_bits(format, M, device, full):
+    weight = packed(format, (70, 512))
+    ready, x = wp.prepare(weight).to(device), random(M, 512).to(device)
+    job, right, _ = dispatch.matmul_job(x, None, ready._tensors, ready._layout, None, max(M, 16))
+    candidates = job.candidates()
+    for config in candidates if full else (candidates[0], candidates[1], candidates[-1]):
+        with JunkAllocations():
+            assert right(config)
+            y = job.run(config)
+        assert_near(y, product(x, weight))
+        assert_same(job.run(config), y)
+
+
+def test_the_checker_rejects_a_wrong_product(device, monkeypatch):
+    ready, x = wp.prepare(packed("int4", (16, 128))).to(device), random(2, 128).to(device)
+    job, right, _ = dispatch.matmul_job(x, None, ready._tensors, ready._layout, None, 16)
+    multiply = kernels.Plan.__call__
+    monkeypatch.setattr(kernels.Plan, "__call__", lambda *args: multiply(*args) * 1.02)
+    assert not right(job.rule)
+
+
+@pytest.mark.parametrize("format", DEFAULTS[:1] + LAYOUTS[:1], ids=label)
+def test_no_dense_weight_is_written(format, device):
+    ready, sizes = wp.prepare(packed(format, (256, 1024))).to(device), []
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if func is torch.Tensor.new_empty and result.is_floating_point():
+                sizes.append(result.numel())
+            return result
+
+    with Watch():
+        wp.linear(random(16, 1024).to(device), ready, backend="triton")
+    assert 0 < max(sizes) <= 256 * 1024 // 16
+
+
+@pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
+def test_later_calls_skip_tritons_dispatch(device, monkeypatch):
+    weight = packed("int4", (32, 512))
+    ready, x = wp.prepare(weight), random(16, 512)
+    first = [linear(x, ready, None, device, activations=kind) for kind in (None, "int8")]
+    monkeypatch.setattr(launch, "launch", None)
+    for M in (16, 1, 5):
+        for kind, expected in zip((None, "int8"), first, strict=True):
+            assert_same(linear(x[:M], ready, None, device, activations=kind), expected[:M])
+
+
+def test_counters_are_left_at_zero(device):
+    check(packed("int4", (200, 1024)), 1, device, backends=["triton"])
+    assert not counters.borrow(torch.empty(0, device=device).device, 2).any()
+
+
+@on_a_gpu
+def test_the_split_along_k_survives_streams_and_graphs():
+    """No emulator can show a race. Inputs alternate, so that a stale partial sum would differ."""
+    weight = packed("int4", (4096, 4096))
+    ready, xs = wp.prepare(weight.to("cuda")), [random(7, 4096, seed=i).cuda() for i in range(4)]
+    graphs, outputs = [torch.cuda.CUDAGraph() for _ in xs], []
+    for graph, x in zip(graphs, xs, strict=True):
+        with torch.cuda.graph(graph):  # the first call at this M
+            outputs.append(wp.linear(x, ready))
+    expected = [wp.linear(x, ready) for x in xs]
+    assert_near(expected[0], product(xs[0], weight))
+    streams, wrong = [torch.cuda.Stream() for _ in xs], torch.zeros(4, device="cuda")
+    torch.cuda.synchronize()
+    for round in range(2000):
+        for i, stream in enumerate(streams):
+            with torch.cuda.stream(stream):
+                graphs[i].replay()
+                other = (i + round) % 4
+                wrong[i] += (outputs[i] != expected[i]).sum()
+                wrong[i] += (wp.linear(xs[other], ready) != expected[other]).sum()
+                outputs[i].zero_()
+    torch.cuda.synchronize()
+    assert not wrong.any()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_it_launches_on_the_tensors_device():
+    check(packed("int4", (64, 1024)), 2, torch.device("cuda:1"))

@@ -1,0 +1,174 @@
+"""`linear` among torch's machinery, and `Linear` as a module."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+
+import weightpress as wp
+from tests.matmul.cases import packed, product, random, shuffled
+from tests.support import DEFAULTS, assert_near, assert_same, label
+from weightpress.matmul import dispatch
+
+backends = pytest.mark.parametrize("backend", ["torch", "triton"])
+WEIGHT = packed("int4", (24, 256))
+READY = wp.prepare(WEIGHT)
+
+
+@backends
+@pytest.mark.parametrize(("name", "activations"), [("int4", "int8"), ("bitmask", None)])
+def test_opcheck(name, activations, backend, device):
+    ready = wp.prepare(packed(name, (24, 136))).to(device)
+    x, bias = (random(*shape).to(device).requires_grad_() for shape in [(2, 3, 136), (24,)])
+    arguments = (x, bias, ready._tensors, ready._key, activations, backend)
+    checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
+    outcome = torch.library.opcheck(torch.ops.weightpress.linear, arguments)
+    assert {outcome[check] for check in checks} == {"SUCCESS"}
+
+
+@pytest.mark.parametrize(
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)]
+)
+def test_one_compiled_graph_serves_every_m(compiler, device):
+    layer = wp.Linear(WEIGHT, random(24), backend="triton").to(device)
+    ready = READY.to(device)
+
+    def model(x):
+        return layer(x).relu() + wp.linear(x, ready, backend="triton")
+
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=compiler)
+    compiled(random(3, 256).to(device))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for M in (2, 40, 130):
+            x = random(M, 256).to(device)
+            assert_same(compiled(x), model(x))
+
+
+@backends
+@pytest.mark.parametrize("weight", [WEIGHT, packed("rowwise", (24, 256)), shuffled((24, 256))])
+def test_gradients(weight, backend, device):
+    x, bias = (random(*shape).to(device).requires_grad_() for shape in [(2, 3, 256), (24,)])
+    grad = random(2, 3, 24, seed=2)
+    wp.linear(x, wp.prepare(weight).to(device), bias, backend=backend).backward(grad.to(device))
+    assert_near(x.grad, grad.double() @ wp.decode(weight).double())
+    assert_near(bias.grad, grad.double().sum((0, 1)))
+
+
+def test_an_adapter_trains_through_a_packed_layer():
+    layer, x = wp.Linear(WEIGHT), random(8, 256, dtype=torch.float32)
+    shift = torch.zeros(256, requires_grad=True)
+    optimizer, losses = torch.optim.Adam([shift], lr=0.05), []
+    for _ in range(40):
+        optimizer.zero_grad()
+        losses.append((layer(x + shift) - layer(x) - 1).square().mean())
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < losses[0] / 20
+
+
+@backends
+@pytest.mark.parametrize("sizes", [(0, 24, 256), (3, 0, 256), (3, 24, 0)], ids=label)
+def test_empty(sizes, backend, device):
+    (M, N, K), bias = sizes, random(sizes[1])
+    for name in ("int4", "bitmask", "rowwise"):
+        layer = wp.Linear(packed(name, (N, K)).to(device), bias.to(device), backend=backend)
+        assert_same(layer(random(2, M, K).to(device)), bias.expand(2, M, N))
+
+
+def test_autocast_inference_mode_and_meta():
+    x = random(2, 256, dtype=torch.float32)
+    with torch.autocast("cpu", torch.bfloat16), torch.inference_mode():
+        assert_same(wp.linear(x, WEIGHT), wp.linear(x.bfloat16(), READY))
+    assert wp.Linear(WEIGHT).to("meta")(x.to("meta")).shape == (2, 24)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"x": random(2, 255)}, r"needs x to be \[\.\.\., 256\] .* got bfloat16 \[2, 255\]"),
+        ({"x": random(2, 256).double()}, "got float64"),
+        ({"x": random()}, r"got bfloat16 \[\]"),
+        ({"x": [1.0]}, "must be tensors, got list"),
+        ({"x": random(2, 256).to("meta")}, "x must be on cpu"),
+        ({"bias": random(25)}, r"bias must be a float tensor \[24\]"),
+        ({"bias": random(24).int()}, "got int32"),
+        ({"weight": random(24, 256)}, "needs a Prepared weight, got Tensor"),
+        ({"activations": "int4"}, "got 'int4'"),
+        ({"activations": "int8", "weight": packed("fp8", (24, 256))}, "need int4 or int8 weights"),
+        ({"backend": "cuda"}, "backend must be"),
+    ],
+)
+def test_bad_input_also_after_a_good_call(change, message):
+    good = {"x": random(2, 256), "weight": READY, "bias": random(24)}
+    wp.linear(**good)
+    with pytest.raises(wp.WeightpressError, match=message):
+        wp.linear(**good | change)
+
+
+@pytest.mark.parametrize("format", DEFAULTS, ids=label)
+def test_the_state_dict_is_in_the_storage_format(format):
+    weight, other = (packed(format, (32, 192), seed=seed) for seed in (0, 1))
+    model = torch.nn.Sequential(wp.Linear(weight, random(32)))
+    state = model.state_dict()
+    expected = {f"0.packed.{name}": tensor for name, tensor in weight.tensors.items()}
+    assert_same(state, expected | {"0.bias": random(32)})
+    twin = torch.nn.Sequential(wp.Linear(other, random(32, seed=5)))
+    twin.load_state_dict(state)
+    assert_same(twin(random(2, 192)), model(random(2, 192)))
+
+
+def test_a_wrong_state_dict_is_named_and_changes_nothing():
+    layer, x = wp.Linear(WEIGHT), random(2, 256)
+    state = layer.state_dict()
+    scale = state.pop("packed.weight_scale")
+    for wrong, message in [
+        (state, "missing tensor weight_scale"),
+        (state | {"packed.weight_scale": scale[1:]}, r"weight_scale to be bfloat16 \[24, 2\]"),
+        ({"weight": scale}, r'Missing key.*"packed.weight_packed"(.|\n)*Unexpected key.*"weight"'),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            layer.load_state_dict(wrong)
+    assert_same(layer(x), wp.linear(x, READY))
+
+
+def test_casts_copies_and_pickles(device):
+    weight, bias = packed("int4", (24, 256), torch.float32), random(24)
+    layer, x = wp.Linear(weight, bias), random(2, 256, dtype=torch.float16)
+    layer = layer.to(device).half().type(torch.float16)
+    assert_same(layer.prepared.to_packed().tensors, weight.tensors)
+    assert_near(layer(x.to(device)), product(x, weight, bias.half()))
+    torch.save(layer, file := io.BytesIO())
+    file.seek(0)
+    twins = [
+        copy.deepcopy(layer),
+        pickle.loads(pickle.dumps(layer)),
+        torch.load(file, weights_only=False),
+    ]
+    for twin in twins:
+        assert_same(twin(x.to(device)), layer(x.to(device)))
+    assert sum(buffer.nbytes for buffer in layer.buffers()) == layer.prepared.nbytes
+
+
+def test_copies_of_a_cut_and_loading_into_meta():
+    x, cut = (
+        random(2, 200),
+        wp.prepare(packed("fp8", (16, 256), strategy="block")).narrow(1, 5, 200),
+    )
+    assert_same(copy.deepcopy(wp.Linear(cut))(x), wp.linear(x, cut))
+    layer = wp.Linear(READY.narrow(1, 5, 200))
+    layer.load_state_dict(layer.state_dict())
+    assert_near(layer(x), x.double() @ wp.decode(WEIGHT)[:, 5:205].double().T)
+    empty = wp.Linear(WEIGHT).to("meta")
+    empty.load_state_dict(wp.Linear(WEIGHT).state_dict(), assign=True)
+    assert_same(empty.prepared._parts, READY._parts)
+
+
+def test_plain_calls_go_around_the_dispatcher(monkeypatch):
+    calls = []
+    monkeypatch.setattr(dispatch, "multiply", lambda *args: calls.append(args))
+    wp.linear(random(2, 256), READY)
+    wp.linear(random(2, 256).requires_grad_(), READY)
+    assert len(calls) == 1

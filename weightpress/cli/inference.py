@@ -1,0 +1,129 @@
+"""The commands that run a model: `generate` and `eval`."""
+
+import json
+import math
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+import typer
+
+import weightpress as wp
+from weightpress.backends import Backend, resolve_backend, resolve_device
+from weightpress.cli import render
+from weightpress.cli.flags import BackendFlag, DeviceFlag, JsonFlag
+from weightpress.engines import _text
+from weightpress.engines._layers import weight_bytes
+from weightpress.engines._models import import_transformers
+from weightpress.errors import InputError
+
+ModelArgument = Annotated[str, typer.Argument(help="A model folder or a Hub id, packed or dense.")]
+DtypeFlag = Annotated[
+    Literal["auto", "bfloat16", "float16", "float32"],
+    typer.Option(help="Of the activations. auto follows the checkpoint."),
+]
+ActivationsFlag = Annotated[
+    Literal["auto", "none", "int8", "fp8", "fp8-block"],
+    typer.Option(help="Round the activations to 8 bits. auto follows the checkpoint."),
+]
+
+
+def _load(path: str, backend: Backend, device: str | None, dtype: str, activations: str) -> Any:
+    import_transformers().logging.disable_progress_bar()
+    return wp.load_model(
+        path,
+        device=device,
+        dtype=None if dtype == "auto" else getattr(torch, dtype),
+        backend=backend,
+        activations=None if activations == "none" else activations,
+    )
+
+
+def _where(backend: Backend, device: str | None) -> dict[str, str]:
+    chosen = resolve_device(device)
+    used = resolve_backend(backend, chosen)
+    render.say(f"Using the {used} backend on {chosen}.")
+    return {"backend": used, "device": str(chosen)}
+
+
+def generate(
+    model: ModelArgument,
+    prompt: str,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after so many.")] = 64,
+    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0.0,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Continue the prompt, without the chat template.")
+    ] = False,
+    dtype: DtypeFlag = "auto",
+    activations: ActivationsFlag = "auto",
+    backend: BackendFlag = "auto",
+    device: DeviceFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Stream text from a model whose weights stay packed."""
+    if not math.isfinite(temperature):
+        raise InputError(f"the temperature must be finite, got {temperature}")
+    where, tokenizer = _where(backend, device), _text.load_tokenizer(model)
+    loaded = _load(model, backend, device, dtype, activations)
+    result = _text.generate(
+        loaded,
+        tokenizer,
+        prompt,
+        chat=not raw,
+        most=max_new_tokens,
+        temperature=temperature,
+        show=(lambda _: None) if as_json else render.stream,
+    )
+    nbytes = weight_bytes(loaded)
+    if as_json:
+        print(json.dumps(result._asdict() | {"weight_bytes": nbytes} | where, indent=2))
+        return
+    print(flush=True)
+    rate = f", then {result.tokens_per_second:.3g} tokens/s" if result.tokens_per_second else ""
+    render.say(
+        f"{result.new_tokens} tokens: the first in {result.first_token_seconds:.2f} s{rate}. "
+        f"The weights take {render.size(nbytes)}."
+    )
+
+
+def evaluate(
+    model: ModelArgument,
+    text: Annotated[Path, typer.Option(metavar="FILE", help="A text file.")],
+    original: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="A model to compare with.")
+    ] = None,
+    context: Annotated[int, typer.Option(min=2, help="Tokens in a window.")] = 1024,
+    max_tokens: Annotated[int | None, typer.Option(min=2, help="Score only so many.")] = None,
+    dtype: DtypeFlag = "auto",
+    activations: ActivationsFlag = "auto",
+    backend: BackendFlag = "auto",
+    device: DeviceFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Measure perplexity on a text, beside the original's if that is given."""
+    content, where = _text.read_text(text), _where(backend, device)
+    paths = [model] if original is None else [model, original]
+    ids, *others = (
+        _text.load_tokenizer(path)(content, verbose=False)["input_ids"][:max_tokens]
+        for path in paths
+    )
+    if len(ids) < 2:
+        raise InputError(f"{text} must hold at least 2 tokens, got {len(ids)}")
+    if others not in ([], [ids]):
+        raise InputError(f"{model} and {original} tokenize the text differently")
+
+    rows = []
+    for path, rounding in zip(paths, (activations, "auto"), strict=False):
+        loaded = _load(path, backend, device, dtype, rounding)
+        with render.progress("Evaluating") as progress:
+            score = _text.perplexity(loaded, ids, context, progress)
+        if not math.isfinite(score):
+            raise wp.WeightpressError(f"{path} gives a perplexity of {score}; try --dtype float32")
+        rows.append({"model": path, "perplexity": score, "weight_bytes": weight_bytes(loaded)})
+        del loaded
+    if as_json:
+        print(
+            json.dumps({"tokens": len(ids), "context": context, "models": rows} | where, indent=2)
+        )
+    else:
+        render.perplexities(rows, f"{len(ids)} tokens, in windows of {context}.")

@@ -1,0 +1,1 @@
+"""Runs packed weights inside other libraries' models."""

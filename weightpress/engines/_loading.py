@@ -1,0 +1,160 @@
+"""Puts a checkpoint's packed weights into a transformers model while transformers loads the rest.
+
+transformers never sees the packed tensors, so it cannot cast, rename or drop them. It would only
+warn of a missing tensor and make one up, so its account of the load is checked here too.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter
+
+from weightpress.backends import Backend
+from weightpress.checkpoint.reader import Checkpoint
+from weightpress.checkpoint.weights import Weight, key_of, module_of, naming
+from weightpress.engines._layers import ModelLinear, is_conv1d, is_linear
+from weightpress.errors import InputError
+from weightpress.matmul.dispatch import ACTIVATIONS
+
+DECLARED = "auto"
+
+
+class _Reserved(torch.nn.Module):
+    """Stands for a packed layer during the load. Its room tells `device_map` the layer's size."""
+
+    room: torch.Tensor
+
+    def __init__(self, original: torch.nn.Module, nbytes: int) -> None:
+        super().__init__()
+        self.dtype, self.transposed = original.get_parameter("weight").dtype, is_conv1d(original)
+        self.weight = torch.empty(0, device="cpu")  # GPT-2's initialiser reads it
+        self.register_parameter("bias", original._parameters.get("bias"))
+        room = torch.empty(nbytes, dtype=torch.uint8, device="meta")
+        self.register_buffer("room", room, persistent=False)
+
+
+def _shapes(model: torch.nn.Module) -> dict[str, list[int]]:
+    return {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
+
+
+class Loading:
+    """Made while the model is on the meta device. `finish` runs when its dense tensors are in."""
+
+    def __init__(
+        self, model: Any, checkpoint: Checkpoint, activations: str | None, backend: Backend
+    ) -> None:
+        self._model, self._checkpoint, self._backend = model, checkpoint, backend
+        self._layers: dict[str, tuple[Weight, str | None]] = {}
+        self._decoded: dict[str, Weight] = {}  # packed, but not the weights of linear layers
+        shapes = _shapes(model)
+        rename = _renamer(model, shapes)
+        for weight in checkpoint.weights.values():
+            if weight.format is None:
+                continue
+            with naming(f"tensor {weight.name}"):
+                name = rename(weight.name)
+                if list(weight.spec.shape) != shapes[name]:
+                    raise InputError(f"it is {weight.spec}, but the model needs {shapes[name]}")
+                owner = module_of(name)
+                if owner and self._can_replace(model.get_submodule(owner), weight):
+                    self._reserve(owner, weight, _activations(weight, activations))
+                else:
+                    self._decoded[name] = weight
+        self._shapes = _shapes(model)
+
+    @staticmethod
+    def _can_replace(module: torch.nn.Module, weight: Weight) -> bool:
+        return is_linear(module) and is_conv1d(module) == weight.transposed
+
+    def _reserve(self, name: str, weight: Weight, activations: str | None) -> None:
+        model, key = self._model, key_of(name, "weight")
+        model.set_submodule(name, _Reserved(model.get_submodule(name), weight.nbytes))
+        self._layers[name] = weight, activations
+        # A packed head cannot share its weight with the embedding.
+        for pair in [pair for pair in model.all_tied_weights_keys.items() if key in pair]:
+            del model.all_tied_weights_keys[pair[0]]
+            model.config.tie_word_embeddings = False
+            model.config.get_text_config().tie_word_embeddings = False
+
+    def finish(self, info: Any) -> None:
+        """Check transformers' `info`, strike from it what is ours to load, and load that."""
+        model, checkpoint = self._model, self._checkpoint
+        tensors = model.state_dict(keep_vars=True)
+        filled = {id(tensors[name]) for name in self._decoded}
+        info.missing_keys = {key for key in info.missing_keys if id(tensors[key]) not in filled}
+        info.unexpected_keys = set(info.unexpected_keys) - self._our_keys()
+        with naming(checkpoint.source.name):
+            _refuse("missing", info.missing_keys)
+            _refuse("unexpected", info.unexpected_keys)
+            loaded = _shapes(model) | {key: list(shape) for key, shape, _ in info.mismatched_keys}
+            for key, shape in self._shapes.items():
+                if loaded[key] != shape:
+                    raise InputError(f"tensor {key} is {loaded[key]}, but the model needs {shape}")
+
+        for name, weight in self._decoded.items():
+            tensor = tensors[name].detach()
+            tensor.copy_(checkpoint.dense(weight, self._backend, tensor.device))
+        for name, (weight, activations) in self._layers.items():
+            reserved = model.get_submodule(name)
+            packed = checkpoint.packed(weight).to(reserved.room.device)
+            del reserved.room
+            with naming(f"tensor {weight.name}"):
+                layer = ModelLinear(
+                    packed,
+                    reserved.bias,
+                    activations=activations,
+                    backend=self._backend,
+                    dtype=reserved.dtype,
+                    transposed=reserved.transposed,
+                )
+            model.set_submodule(name, layer)
+
+    def _our_keys(self) -> set[str]:
+        """The stored tensors of the packed weights, under the file's names and the model's."""
+        layers = {key_of(name, "weight"): weight for name, (weight, _) in self._layers.items()}
+        keys = set()
+        for name, weight in (layers | self._decoded).items():
+            theirs, ours = weight.name.rpartition(".")[0], name.rpartition(".")[0]
+            keys |= {*weight.stored, *(ours + key.removeprefix(theirs) for key in weight.stored)}
+        return keys
+
+
+def _renamer(model: Any, shapes: dict[str, list[int]]) -> Callable[[str], str]:
+    """Turns a file's name for a weight into the model's, as transformers would."""
+    conversions, prefix = get_model_conversion_mapping(model), f"{model.base_model_prefix}."
+
+    def rename(key: str) -> str:
+        name = key
+        for conversion in conversions:
+            name, matched = conversion.rename_source_key(name)
+            if matched and isinstance(conversion, WeightConverter):
+                raise InputError(
+                    "transformers fuses or rearranges it as it loads, which a packed weight does "
+                    "not allow; decompress the model, or compress it with --ignore for this tensor"
+                )
+        for candidate in (name, key):
+            for spelling in (candidate, prefix + candidate, candidate.removeprefix(prefix)):
+                if spelling in shapes:
+                    return spelling
+        raise InputError(f"{type(model).__name__} has no such weight")
+
+    return rename
+
+
+def _activations(weight: Weight, asked: str | None) -> str | None:
+    if asked != DECLARED:
+        return asked
+    if weight.activations not in (None, *ACTIVATIONS):
+        raise InputError(
+            f"the checkpoint declares {weight.activations}, which weightpress does not implement. "
+            "Load it with activations=None to use its weights alone"
+        )
+    return weight.activations
+
+
+def _refuse(kind: str, keys: Iterable[str]) -> None:
+    if names := sorted(keys):
+        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+        raise InputError(f"{kind} tensor {', '.join(names[:5])}{more}")

@@ -1,0 +1,135 @@
+"""`load_model` and `pack_model`. Neither imports transformers before it must."""
+
+import importlib.util
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from weightpress.backends import Backend, resolve_backend, resolve_device
+from weightpress.checkpoint import native
+from weightpress.checkpoint.reader import CONFIG_KEYS, open_checkpoint
+from weightpress.checkpoint.request import make_request
+from weightpress.checkpoint.selection import choose_weights
+from weightpress.checkpoint.source import Location, Source
+from weightpress.checkpoint.weights import key_of, module_of, naming
+from weightpress.engines._layers import ModelLinear, is_conv1d, is_linear
+from weightpress.errors import BackendError, InputError
+from weightpress.formats.base import Spec
+from weightpress.formats.scaled import FLOATS
+from weightpress.matmul.dispatch import ACTIVATIONS
+from weightpress.ops import encode_as
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+def import_transformers() -> Any:
+    """transformers, with our plugin registered."""
+    if not all(map(importlib.util.find_spec, ("transformers", "accelerate"))):
+        raise BackendError('this needs transformers: pip install "weightpress[transformers]"')
+    importlib.import_module("weightpress.engines.transformers")
+    return sys.modules["transformers"]
+
+
+def load_model(
+    path: Location,
+    *,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+    backend: Backend = "auto",
+    activations: str | None = "auto",
+) -> Any:
+    """A transformers model whose compressed linear layers stay packed.
+
+    `dtype` is that of the dense tensors and the activations, by default the checkpoint's.
+    `activations="auto"` follows the checkpoint.
+    """
+    if dtype is not None and dtype not in FLOATS:
+        raise InputError(f"dtype must be torch.bfloat16, float16 or float32, got {dtype!r}")
+    if activations not in ("auto", None, *ACTIVATIONS):
+        known = ", ".join(map(repr, ("auto", None, *ACTIVATIONS)))
+        raise InputError(f"activations must be one of {known}, got {activations!r}")
+    device = resolve_device(device)
+    resolve_backend(backend, device)
+    transformers, source = import_transformers(), open_checkpoint(path).source
+    kind = source.config.get("model_type")
+    if (
+        source.folder is None
+        or not isinstance(kind, str)
+        or kind not in transformers.CONFIG_MAPPING
+    ):
+        raise InputError(
+            f"{source.name} needs a config.json with a model_type that transformers knows, "
+            f"got {kind!r}"
+        )
+
+    settings = {key: value for key, value in source.config.items() if key not in CONFIG_KEYS}
+    config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
+    loading = {"backend": backend, "activations": activations}
+    config.quantization_config = {"quant_method": native.METHOD, "loading": loading}
+    named = getattr(transformers, str((config.architectures or [None])[0]), None)
+    return (named or transformers.AutoModelForCausalLM).from_pretrained(
+        source.folder, config=config, dtype=dtype or "auto", device_map={"": device}
+    )
+
+
+def pack_model(
+    model: Model,
+    format: str,
+    *,
+    activations: str | None = None,
+    ignore: str | Sequence[str] = (),
+    backend: Backend = "auto",
+    **options: Any,
+) -> Model:
+    """Replace the linear layers that `compress` would pack, in place. On an error none is."""
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(f"pack_model needs a torch.nn.Module, got {type(model).__name__}")
+    request = make_request(format, options, None, ignore, None)
+    modules = _replaceable(model)
+
+    def matrix(name: str) -> torch.Tensor:
+        dense = modules[name].get_parameter("weight").detach()
+        return dense.T if is_conv1d(modules[name]) else dense
+
+    source = Source(type(model).__name__, {}, {name: Spec.of(matrix(name)) for name in modules})
+    plan = choose_weights(source, request, lambda weight: matrix(weight.name))
+    layers = {}
+    for weight in plan.weights:
+        if weight.format:
+            with naming(f"tensor {weight.name}"):
+                layers[module_of(weight.name)] = ModelLinear(
+                    encode_as(weight.format, matrix(weight.name), backend),
+                    modules[weight.name]._parameters.get("bias"),
+                    activations=activations,
+                    backend=backend,
+                    dtype=weight.spec.dtype,
+                    transposed=is_conv1d(modules[weight.name]),
+                ).train(model.training)
+    for warning in plan.warnings:
+        warnings.warn(warning, stacklevel=2)
+    for name, layer in layers.items():
+        model.set_submodule(str(name), layer)
+    if layers and "transformers" in sys.modules:
+        for module in model.modules():
+            if isinstance(module, sys.modules["transformers"].PreTrainedModel):
+                importlib.import_module("weightpress.engines.transformers")._mark(module)
+                break
+    return model
+
+
+def _replaceable(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """The linear layers by their weights' names, but those whose weight something else uses."""
+    uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+    # These read their layers' weights themselves.
+    readers = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer)
+    read = {id(c) for m in model.modules() if isinstance(m, readers) for c in m.children()}
+    return {
+        key_of(name, "weight"): module
+        for name, module in model.named_modules()
+        if name and is_linear(module) and id(module) not in read
+        if uses[id(module._parameters["weight"])] == 1
+    }

@@ -1,0 +1,91 @@
+"""Import this module, and `from_pretrained` loads checkpoints marked `quant_method: "weightpress"`.
+
+Their weights stay packed. Nothing else here is public.
+"""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from weightpress.checkpoint import native
+from weightpress.checkpoint.reader import open_checkpoint
+from weightpress.checkpoint.weights import key_of
+from weightpress.engines._layers import ModelLinear, describe_layers
+from weightpress.engines._loading import DECLARED, Loading
+from weightpress.errors import BackendError, InputError
+
+__all__: list[str] = []
+
+# The last step of loading at which transformers' account of missing tensors can be had.
+_HOOK = "_adjust_missing_and_unexpected_keys"
+
+
+@register_quantization_config(native.METHOD)
+@dataclasses.dataclass(init=False, repr=False, eq=False)
+class _Config(QuantizationConfigMixin):  # type: ignore[misc]
+    """Carries the JSON. The checkpoint's reader checks it."""
+
+    def __init__(self, **fields: Any) -> None:
+        vars(self).update(fields, quant_method=native.METHOD)
+
+
+@register_quantizer(native.METHOD)
+class _Quantizer(HfQuantizer):  # type: ignore[misc]
+    requires_calibration = True  # so it refuses a dense checkpoint, which `pack_model` serves
+    is_trainable = True  # adapters over the packed layers are
+    is_compileable = True
+
+    def is_serializable(self, *_: Any, **__: Any) -> bool:
+        return True
+
+    def _process_model_before_weight_loading(
+        self, model: Any, checkpoint_files: list[str] | None = None, **_: Any
+    ) -> None:
+        if not hasattr(model, _HOOK):
+            raise BackendError("this version of transformers loads models in a way that is unknown")
+        if not checkpoint_files:
+            raise InputError("a packed model must be loaded from its files, not from a state dict")
+        checkpoint = open_checkpoint(Path(checkpoint_files[0]).parent)
+        ours = {slot.path.name for slot in checkpoint.source.slots.values()}
+        if other := {Path(file).name for file in checkpoint_files if "safetensors" in file} - ours:
+            raise InputError(f"transformers chose {min(other)}, but weightpress reads {min(ours)}")
+        options = getattr(self.quantization_config, "loading", {})
+        loading = Loading(
+            model, checkpoint, options.get("activations", DECLARED), options.get("backend", "auto")
+        )
+
+        def finish(info: Any) -> None:
+            delattr(model, _HOOK)
+            getattr(model, _HOOK)(info)
+            loading.finish(info)
+
+        setattr(model, _HOOK, finish)
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
+        if _HOOK in vars(model):
+            raise BackendError("transformers finished without a step that packed weights need")
+        _mark(model)
+
+
+def _mark(model: Any) -> None:
+    """Make `save_pretrained` write a checkpoint in our layout, or a plain one if all is dense."""
+    layers = {}
+    for name, layer in model.named_modules():
+        if isinstance(layer, ModelLinear):
+            keys = revert_weight_conversion(model, {key_of(name, "weight"): torch.empty(0)})
+            layers[next(iter(keys)).removesuffix(".weight")] = layer
+    quantizer = _Quantizer(_Config(**describe_layers(layers)))
+    if not layers:
+        quantizer.remove_quantization_config(model)
+        return
+    model.config.quantization_config = quantizer.quantization_config
+    model.hf_quantizer, model.is_quantized, model.quantization_method = (
+        quantizer,
+        True,
+        native.METHOD,
+    )

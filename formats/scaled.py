@@ -219,6 +219,7 @@ class ScaledFormat(Format):
             if name in ("weight_scale", "weight_zero_point")
         }
         for name, whole in zip(tensors, (contents.scales, contents.zeros), strict=False):
+            assert whole is not None
             if (table := contents.regular(whole, width)) is None:
                 return None
             if not table.numel():

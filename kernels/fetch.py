@@ -47,6 +47,7 @@ def plain(
     place: Place,
     ROWS: tl.constexpr,
     WORDS: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ) -> tl.tuple:
     """A block is [word of an octet, half, lane, j]."""
     lane = tl.arange(0, 2 * ROWS)[:, None]
@@ -67,6 +68,7 @@ def two_of_four(
     place: Place,
     ROWS: tl.constexpr,
     WORDS: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ) -> tl.tuple:
     """Lanes t and t ^ 1 share each four, and so the word that holds the values of two fours.
 
@@ -127,10 +129,11 @@ def _run(codes_ptr: tl.tensor, mask: tl.tensor, start: tl.tensor, PLANES: tl.con
         chunk = word(start) + permute(chunks, 0, 0x4440 + j)
         first, second = _chunk(codes_ptr, chunk, 0, PLANES), _chunk(codes_ptr, chunk, 1, PLANES)
         selectors = sums[j] * 16 + permute(skips, 0, 0x1111 * j) * 17
+        even, odd = mask << (7 - j), mask << (3 - j)
+        kept = (permute(even, odd, 0xD9C8, 0xFFFFFFFF), permute(even, odd, 0xFBEA, 0xFFFFFFFF))
         for plane in tl.static_range(PLANES):
-            for quad in tl.static_range(2):
-                kept = permute(mask << (7 - j), mask << (3 - j), 0xFBEA if quad else 0xD9C8)
-                quads += (permute(first[plane], second[plane], selectors >> 16 * quad) & kept,)
+            quads += (permute(first[plane], second[plane], selectors) & kept[0],)
+            quads += (permute(first[plane], second[plane], selectors >> 16) & kept[1],)
     return quads
 
 
@@ -142,6 +145,7 @@ def bitmask(
     place: Place,
     ROWS: tl.constexpr,
     WORDS: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ) -> tl.tuple:
     """`layouts/compact.py` describes the storage. It is read with one element to a thread."""
     thread = lanes_of(place, ROWS)
@@ -150,10 +154,11 @@ def bitmask(
     upper = _run(codes_ptr, word(tl.load(masks_ptr)), tl.load(starts_ptr), WORDS // 2)
     lower = _run(codes_ptr, word(tl.load(masks_ptr + 32)), tl.load(starts_ptr + 1), WORDS // 2)
 
-    # The gathers depend on the masks, so the next block is asked for a step ahead.
-    begin, end = word(tl.load(starts_ptr + 2)), word(tl.load(starts_ptr + 4))
-    prefetch(codes_ptr + (begin + ((end - begin) * word(lane) >> 5)).to(tl.int64) * (WORDS // 2))
-    prefetch(masks_ptr + 64 + lane)
+    if PREFETCH:  # the gathers depend on the masks, so the next block is asked for a step ahead
+        begin, end = word(tl.load(starts_ptr + 2)), word(tl.load(starts_ptr + 4))
+        chunk = begin + ((end - begin) * word(lane) >> 5)
+        prefetch(codes_ptr + chunk.to(tl.int64) * (WORDS // 2))
+        prefetch(masks_ptr + 64 + lane)
 
     words: tl.tuple = ()
     for i in tl.static_range(WORDS):

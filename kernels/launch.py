@@ -78,17 +78,18 @@ class Machine(NamedTuple):
     processors: int
     shared: int  # bytes of shared memory for one program
     fp8: bool  # whether `words.dot` multiplies e4m3 without widening it
+    wgmma: bool  # whether it is a Hopper, which multiplies a left operand straight from registers
 
 
 def current_machine() -> Machine:
     """The current device. The interpreter takes an H100's paths."""
     if triton.knobs.runtime.interpret:
-        return Machine(132, 227 << 10, True)
+        return Machine(132, 227 << 10, True, True)
     driver = triton.runtime.driver.active
     facts = driver.utils.get_device_properties(driver.get_current_device())
     target = driver.get_current_target()
     fp8 = target.backend == "cuda" and target.arch >= 89
-    return Machine(facts["multiprocessor_count"], facts["max_shared_mem"], fp8)
+    return Machine(facts["multiprocessor_count"], facts["max_shared_mem"], fp8, target.arch == 90)
 
 
 def index_type(count: int, tensors: Iterable[torch.Tensor]) -> tl.dtype:

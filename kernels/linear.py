@@ -44,7 +44,7 @@ class Weight(NamedTuple):
 
 def decode(weight: Weight, parts: Parts, dtype: torch.dtype) -> torch.Tensor:
     """The dense [N, K]. The weight must not be empty."""
-    out = parts[0].new_empty((weight.N, weight.K), dtype=dtype)
+    out: torch.Tensor = parts[0].new_empty((weight.N, weight.K), dtype=dtype)
     args = (out, *parts, weight.N, weight.K, weight.stored, weight.steps)
     programs = cdiv(weight.N, 64) * weight.steps
     launch(expand, programs, args, DECODER=weight.decoder(), ROWS=64, num_warps=4)
@@ -66,6 +66,7 @@ class Product:
             and (not weight.zeros or (weight.element, self.kind) == ("int4", "int8"))
         )
         self.decoder = weight.decoder(self.kind if self.bytes else None)
+        self.sources = [multiply, stage, self.decoder]
 
     def task(self, M: int) -> schedules.Task:
         weight = self.weight

@@ -33,7 +33,10 @@ class Task(NamedTuple):
         """Whether its shared memory is sure to suffice, and its sums to stay in registers."""
         rows, tokens = config["ROWS"], config["TOKENS"]
         stages = config["num_stages"]
-        shared = stages * 128 * tokens * self.x_bytes + (stages - 1) * rows * self.row_bytes
+        shared = (
+            stages * 128 * tokens * self.x_bytes
+            + (stages - self.machine.wgmma) * rows * self.row_bytes
+        )
         shared = max(shared, rows * tokens * 4) + 1024
         sums = rows * tokens * (1 + self.two_sums) // (32 * config["num_warps"])
         return shared <= self.machine.shared and sums <= 128
@@ -54,7 +57,7 @@ def rule(task: Task) -> Config:
 
     wide = task.gathers or task.code_bits > 16  # registers hold only one fragment to a warp
     for tokens in (t for t in (256, 128, 64, 32, 16) if t <= task.M):
-        if tokens == 256 and (wide or task.M < 1024):
+        if tokens == 256 and (wide or task.M < 1024 or not task.machine.wgmma):
             continue
         rows, warps = (128, 8) if tokens > 32 else (64, 4) if wide else (128, 4)
         depths = (1,) if task.gathers and tokens <= 64 else (4, 3, 2) if tokens <= 64 else (3, 2)

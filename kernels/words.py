@@ -21,14 +21,22 @@ def _interpreted_range(start: Any, stop: Any, num_stages: int) -> range:
 pipelined = _interpreted_range if _INTERPRETED else tl.range
 
 
-@triton.jit
+# The interpreter takes longer to enter a jit function than to run one of these.
+_inline: Any = (lambda function: function) if _INTERPRETED else triton.jit
+
+
+@_inline
 def word(x: tl.tensor) -> tl.tensor:
     return tl.cast(x, tl.uint32)
 
 
-@triton.jit
-def permute(a: tl.tensor, b: tl.tensor, selector: tl.tensor) -> tl.tensor:
-    """Byte i is the byte of (a, b) that nibble i numbers; with its top bit set, that byte's sign."""
+@_inline
+def permute(a: tl.tensor, b: tl.tensor, selector: tl.tensor, SIGNS: tl.constexpr = 0) -> tl.tensor:
+    """Byte i is the byte of (a, b) that nibble i of `selector` numbers.
+
+    The bytes that SIGNS marks with 0xFF, whose nibbles must be 8 more, are filled with their sign.
+    Elsewhere a nibble above 7 gives junk.
+    """
     a, b, selector = word(a), word(b), word(selector)
     if has_ptx(2, 0):
         picked = tl.inline_asm_elementwise(
@@ -36,10 +44,11 @@ def permute(a: tl.tensor, b: tl.tensor, selector: tl.tensor) -> tl.tensor:
         )
     else:
         both = a.to(tl.uint64) | (b.to(tl.uint64) << 32)
-        picked = word(0)
-        for i in tl.static_range(4):
-            byte = word(both >> (8 * ((selector >> 4 * i) & 7))) & 0xFF
-            picked |= tl.where((selector >> 4 * i) & 8 != 0, (byte >> 7) * 0xFF, byte) << 8 * i
+        picked = word(both >> (selector << 3 & 56)) & 0xFF
+        for i in tl.static_range(1, 4):
+            picked |= (word(both >> (selector >> 4 * i - 3 & 56)) & 0xFF) << 8 * i
+        if SIGNS != 0:
+            picked = picked & (SIGNS ^ 0xFFFFFFFF) | (picked >> 7 & (SIGNS & 0x01010101)) * 0xFF
     return picked
 
 
@@ -60,7 +69,7 @@ def and_xor(x: tl.tensor, MASK: tl.constexpr, FLIP: tl.constexpr) -> tl.tensor:
     return x
 
 
-@triton.jit
+@_inline
 def halves(pair: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     low, high = pair.to(tl.uint16), (pair >> 16).to(tl.uint16)
     return low.to(DTYPE, bitcast=True), high.to(DTYPE, bitcast=True)
@@ -110,7 +119,7 @@ def e4m3_pair(quad: tl.tensor, HIGH: tl.constexpr, DTYPE: tl.constexpr) -> tl.te
             "cvt.rn.f16x2.e4m3x2 $0, $1;", "=r,h", [two], tl.uint32, True, 1
         )
     else:
-        small = (permute(quad, 0, 0xB3A2 if HIGH else 0x9180) << 7) & 0xBF80BF80
+        small = (permute(quad, 0, 0xB3A2 if HIGH else 0x9180, 0xFF00FF00) << 7) & 0xBF80BF80
         pair = multiply_pairs(small, 0x5C005C00, tl.float16)  # 256
         # A NaN has become 480. Only that overflows when multiplied by 140, and infinity * 0 is NaN.
         pair = _fma(multiply_pairs(pair, 0x58605860, tl.float16), 0, pair, tl.float16)

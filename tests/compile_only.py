@@ -84,11 +84,8 @@ def compile_case(case, arguments, target, whole_space):
             loop = main_loop(kernel) if (target, kernel.name) == ("sm_90", "multiply") else None
             kernels.append({"name": kernel.name, "spill_bytes": spills, "loop": loop})
             for tensor in args:
-                if isinstance(tensor, torch.Tensor):
-                    if tensor.numel() < 1 << 16:
-                        tensor.fill_(
-                            tensor.dtype == torch.int64
-                        )  # a launcher may read a total back
+                if isinstance(tensor, torch.Tensor) and tensor.numel() < 1 << 16:
+                    tensor.fill_(tensor.dtype == torch.int64)  # a launcher may read a total back
 
         return run
 

@@ -56,7 +56,7 @@ def self_test(
         return versions, [Outcome("all", "launch", f"on {chosen}", str(error))]
 
     cases = [partial(_codecs, format, spec) for format in all_variants() for spec in _WEIGHTS]
-    cases += [partial(_matmuls, cls()) for cls in FORMATS.values()] + [_others]
+    cases += [partial(_matmuls, cls()) for cls in FORMATS.values()] + [partial(_others)]
     outcomes = []
     for done, case in enumerate(cases):
         progress(done, len(cases))

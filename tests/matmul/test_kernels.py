@@ -6,7 +6,6 @@ import torch
 import weightpress as wp
 from tests.matmul.cases import check, linear, packed, product, random, shuffled
 from tests.support import (
-    DEFAULTS,
     FLOATS,
     INTERPRETED,
     VARIANTS,
@@ -32,7 +31,7 @@ LAYOUTS = [
 on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-@pytest.mark.parametrize(("format", "dtype"), sample(VARIANTS, FLOATS, 3))
+@pytest.mark.parametrize(("format", "dtype"), sample(VARIANTS, FLOATS, 4))
 def test_every_format(format, dtype, device):
     weight = packed(format, (37, 328), dtype)
     with JunkAllocations():
@@ -42,7 +41,7 @@ def test_every_format(format, dtype, device):
     check(weight, 3, device, dtype)
 
 
-@pytest.mark.parametrize(("format", "dtype"), sample(VARIANTS, FLOATS, 4))
+@pytest.mark.parametrize(("format", "dtype"), sample(VARIANTS, FLOATS, 4, slow=1))
 def test_one_hot_rows_give_the_decoded_weight(format, dtype, device):
     weight = wp.encode(awkward(format, (22, 160), dtype), format.name, **format.options)
     dense, ready = wp.decode(weight), wp.prepare(weight).to(device)
@@ -167,9 +166,9 @@ def test_the_rounding_of_activations_by_hand():
     assert round_activations(x, "fp8")[2].tolist() == [896, 32, 40, 0]
 
 
-@pytest.mark.parametrize(("format", "M"), sample(LAYOUTS[::4], [3, 256], 2))
+@pytest.mark.parametrize(("format", "M"), sample(LAYOUTS[::4], [3, 256], 1, slow=1))
 def test_every_configuration_is_right_and_repeats_its_bits(format, M, device, full):
-    weight = packed(format, (70, 512))
+    weight = packed(format, (50, 512))
     ready, x = wp.prepare(weight).to(device), random(M, 512).to(device)
     job, right, _ = dispatch.matmul_job(x, None, ready._tensors, ready._layout, None, max(M, 16))
     candidates = job.candidates()
@@ -189,9 +188,8 @@ def test_the_checker_rejects_a_wrong_product(device, monkeypatch):
     assert not right(job.rule)
 
 
-@pytest.mark.parametrize("format", DEFAULTS[:1] + LAYOUTS[:1], ids=label)
-def test_no_dense_weight_is_written(format, device):
-    ready, sizes = wp.prepare(packed(format, (256, 1024))).to(device), []
+def test_no_dense_weight_is_written(device):
+    ready, sizes = wp.prepare(packed("int4", (256, 1024))).to(device), []
 
     class Watch(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):

@@ -17,8 +17,10 @@ WEIGHT = packed("int4", (24, 256))
 READY = wp.prepare(WEIGHT)
 
 
-@backends
-@pytest.mark.parametrize(("name", "activations"), [("int4", "int8"), ("bitmask", None)])
+@pytest.mark.parametrize(
+    ("name", "activations", "backend"),
+    [("int4", "int8", "torch"), ("bitmask", None, "torch"), ("fp8", None, "triton")],
+)
 def test_opcheck(name, activations, backend, device):
     ready = wp.prepare(packed(name, (24, 136))).to(device)
     x, bias = (random(*shape).to(device).requires_grad_() for shape in [(2, 3, 136), (24,)])

@@ -48,13 +48,13 @@ class Slot(NamedTuple):
     offset: int
 
     def read(self) -> torch.Tensor:
-        data = torch.empty(self.spec.nbytes, dtype=torch.uint8)
+        data = torch.empty(self.spec.nbytes, dtype=torch.uint8, device="cpu")
         with self.path.open("rb") as file:
             file.seek(self.offset)
             if file.readinto(data.numpy().data) != len(data):
                 raise InputError(f"{self.path} became shorter while it was being read")
         if not len(data):
-            return torch.empty(self.spec.shape, dtype=self.spec.dtype)
+            return torch.empty(self.spec.shape, dtype=self.spec.dtype, device="cpu")
         return data.view(self.spec.dtype).view(self.spec.shape)
 
     def write(self, tensor: torch.Tensor) -> None:

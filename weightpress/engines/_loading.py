@@ -85,10 +85,11 @@ class Loading:
         filled = {id(tensors[name]) for name in self._decoded}
         info.missing_keys = {key for key in info.missing_keys if id(tensors[key]) not in filled}
         info.unexpected_keys = set(info.unexpected_keys) - self._our_keys()
+        loaded = _shapes(model) | {key: list(shape) for key, shape, _ in info.mismatched_keys}
+        info.mismatched_keys = set()  # or its own error, which names nothing, would replace ours
         with naming(checkpoint.source.name):
             _refuse("missing", info.missing_keys)
             _refuse("unexpected", info.unexpected_keys)
-            loaded = _shapes(model) | {key: list(shape) for key, shape, _ in info.mismatched_keys}
             for key, shape in self._shapes.items():
                 if loaded[key] != shape:
                     raise InputError(f"tensor {key} is {loaded[key]}, but the model needs {shape}")

@@ -120,7 +120,9 @@ def perplexity(model: Any, ids: list[int], context: int, progress: Progress) -> 
         window = torch.tensor(ids[start : start + context], device=model.device)
         with torch.no_grad():
             logits = model(window[None], use_cache=False).logits[0, :-1]
-        for part, targets in zip(logits.split(256), window[1:].split(256), strict=True):
+        for part, targets in zip(
+            torch.split(logits, 256), torch.split(window[1:], 256), strict=True
+        ):
             total += float(
                 torch.nn.functional.cross_entropy(part.float(), targets, reduction="sum")
             )

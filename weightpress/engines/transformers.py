@@ -3,7 +3,6 @@
 Their weights stay packed. Nothing else here is public.
 """
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,6 @@ _HOOK = "_adjust_missing_and_unexpected_keys"
 
 
 @register_quantization_config(native.METHOD)
-@dataclasses.dataclass(init=False, repr=False, eq=False)
 class _Config(QuantizationConfigMixin):  # type: ignore[misc]
     """Carries the JSON. The checkpoint's reader checks it."""
 

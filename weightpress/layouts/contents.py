@@ -111,7 +111,7 @@ class Contents:
         return table.float().gather(1, self.groups.to(self.device).expand(len(table), -1))
 
     def regular(self, table: torch.Tensor, size: int | None) -> torch.Tensor | None:
-        """A table with a column for every `size` weights, or None if the groups cut across those."""
+        """A table with a column for every `size` weights, or None if groups cut across those."""
         if self.groups is None:
             return table.expand(-1, cdiv(self.K, size) if size else 1)
         size = min(size or self.K, self.K)

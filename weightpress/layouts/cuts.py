@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import torch
 
+from weightpress.bits import same_bits
 from weightpress.errors import InputError
 from weightpress.layouts.contents import Contents, Sheet
 
@@ -49,7 +50,7 @@ def cut_columns(whole: Contents, start: int, stop: int) -> Contents:
         fields = whole.sheets[sheet].read(rows)
         return fields[:, whole.fields(sheet, start) : whole.fields(sheet, stop)].clone()
 
-    used, groups = whole.column_groups[start:stop].unique(return_inverse=True)
+    used, groups = torch.unique(whole.column_groups[start:stop], return_inverse=True)
     used = used if len(used) else used.new_zeros(1)
     part = _with_sheets(replace(whole, K=stop - start), read)
     return _with_tables(part, lambda name: getattr(whole, name)[:, used], groups)
@@ -74,9 +75,8 @@ def join_rows(parts: Sequence[Contents]) -> Contents:
     # Columns stay in one group only if they are in one in every part.
     used = groups = torch.zeros(len(parts), 1, dtype=torch.int64, device="cpu")
     if parts[0].K:
-        used, groups = torch.stack([p.column_groups for p in parts]).unique(
-            return_inverse=True, dim=1
-        )
+        ids = torch.stack([part.column_groups for part in parts])
+        used, groups = torch.unique(ids, return_inverse=True, dim=1)
 
     def make(name: str) -> torch.Tensor:
         return torch.cat([getattr(p, name)[:, ids] for p, ids in zip(parts, used, strict=True)])
@@ -98,14 +98,14 @@ def join_columns(parts: Sequence[Contents]) -> Contents:
     whole = _with_sheets(replace(parts[0], K=sum(part.K for part in parts)), read)
     if whole.scales is None:
         return whole
-    # Groups that a cut had parted become one again.
-    tables = {"scales": whole.scales, "zeros": whole.zeros}
-    groups = [parts[0].column_groups]
-    for part in parts[1:]:
-        ours = {name: getattr(part, name) for name, t in tables.items() if t is not None}
-        known = {name: getattr(whole, name) for name in ours}
-        same = all(torch.equal(known[name][:, -1], ours[name][:, 0]) for name in ours)
-        groups.append(part.column_groups + known["scales"].shape[1] - same)
-        joined = {name: torch.cat([known[name], ours[name][:, int(same) :]], 1) for name in ours}
-        whole = _with_tables(whole, joined.__getitem__, None)
-    return _with_tables(whole, partial(getattr, whole), torch.cat(groups))
+    names = ["scales"] if whole.zeros is None else ["scales", "zeros"]
+    tables = {name: [getattr(parts[0], name)] for name in names}
+    groups, count = [parts[0].column_groups], whole.scales.shape[1]
+    for before, part in pairwise(parts):
+        ends = ((getattr(before, name)[:, -1], getattr(part, name)[:, 0]) for name in names)
+        shared = int(all(same_bits(*pair) for pair in ends))  # a group that a cut had parted
+        for name in names:
+            tables[name].append(getattr(part, name)[:, shared:])
+        groups.append(part.column_groups + count - shared)
+        count += tables["scales"][-1].shape[1]
+    return _with_tables(whole, lambda name: torch.cat(tables[name], 1), torch.cat(groups))

@@ -56,7 +56,7 @@ def table(weave: Weave, device: torch.device) -> torch.Tensor:
 
 
 def weaves(storage: str, bits: int) -> tuple[Weave, ...]:
-    """One for the codes, which are split into bytes `b` if wider; for 2:4, one for the masks too."""
+    """One for the codes, split into bytes `b` if they are wider; for 2:4, one for the masks."""
     if bits == 4:
         return (Weave(4, "jpth", (4, 4, 4, 2), "rtjhp"),)
     if storage == "2:4":  # u numbers the two fours that a lane's neighbours share, and v the values

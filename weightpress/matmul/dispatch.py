@@ -140,7 +140,9 @@ def matmul_job(
 
     weight, spread = _for_kernels(layout)
     product = linear.Product(weight, x.dtype, activations)
-    task, runners, expected = product.task(bucket), {}, []
+    task = product.task(bucket)
+    runners: dict[tuple[Any, ...], Runner] = {}
+    expected: list[torch.Tensor] = []
 
     def runner(config: Config) -> Runner:
         if (name := tuple(config.items())) not in runners:
@@ -163,7 +165,7 @@ def matmul_job(
         schedules.rule(task),
         lambda: schedules.space(task),
         lambda config: runner(config)(x, bias, tensors),
-        [linear.multiply, linear.stage, product.decoder],
+        product.sources,
     )
     return job, right, runner
 

@@ -35,7 +35,8 @@ class Linear(torch.nn.Module):
         backend: Backend = "auto",
     ) -> None:
         super().__init__()
-        self.activations, self.backend = activations, require_backend(backend)
+        require_backend(backend)
+        self.activations, self.backend = activations, backend
         self._names: list[str] = []
         self._hold(packed if isinstance(packed, Prepared) else prepare(packed, backend=backend))
         self.out_features, self.in_features = self._prepared.shape

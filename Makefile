@@ -9,10 +9,11 @@ PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 .PHONY: demo test test-full lint
 
-demo: $(VENV)/base.stamp
+demo: $(VENV)/demo.stamp
 	rm -rf $(DEMO)
 	$(BIN)/weightpress compress $(MODEL) $(DEMO) --format int4
 	$(BIN)/weightpress verify $(MODEL) $(DEMO) > $(DEMO).errors.txt
+	$(BIN)/weightpress generate $(DEMO) "What is the capital of France?" --max-new-tokens 24
 
 test: $(VENV)/dev.stamp
 	$(PYTEST)
@@ -28,10 +29,10 @@ lint: $(VENV)/dev.stamp
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/base.stamp: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q -e . $(PINS)
+$(VENV)/demo.stamp: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e '.[transformers]' $(PINS)
 	touch $@
 
 $(VENV)/dev.stamp: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e '.[dev]' $(PINS)
-	touch $@ $(VENV)/base.stamp
+	touch $@ $(VENV)/demo.stamp

@@ -10,9 +10,9 @@ import torch
 import weightpress as wp
 from bench import results, timing
 from bench.peers import CONTENDERS, Codec
+from bench.results import Row
 from bench.targets import SHAPES, target_share
-from weightpress.autotune import gpu, store
-from weightpress.autotune.search import Checker, search
+from weightpress.autotune.search import Checker
 from weightpress.autotune.space import Job
 from weightpress.backends import resolve_device
 from weightpress.bits import same_bits, same_tensors
@@ -21,7 +21,6 @@ from weightpress.formats.base import Format, Spec
 from weightpress.formats.registry import FORMATS
 from weightpress.ops import decode_job, encode_as, encode_job
 
-Row = dict[str, Any]
 _SMOKE_SHAPE = (128, 128)
 
 
@@ -36,24 +35,12 @@ def cases(name: str, smoke: bool) -> Iterator[tuple[Format, tuple[int, int]]]:
 
 
 def tune(format: Format, weight: torch.Tensor) -> Iterator[Row]:
-    """Search both kernels, and put the winners in the cache and in a table ready to ship."""
-    model = gpu.name(weight.device)
     jobs: dict[str, tuple[Job[Any], Checker]] = {
         "encode": encode_job(format, weight),
         "decode": decode_job(format, format.encode(weight), torch.empty_like(weight)),
     }
     for operation, (job, check) in jobs.items():
-        if model is None:
-            yield {"operation": operation, "error": None if check(job.rule) else "wrong output"}
-            continue
-        trials = search(job, check)
-        best = trials[0]
-        assert best.time_us is not None
-        store.record(model, job, best.config, best.time_us)
-        table = results.folder() / f"table-{store.table_name(model)}"
-        results.merge(table, {store.table_key(job.problem): best.config})
-        for trial in trials:
-            yield {"operation": operation, "rule": trial.config == job.rule, **trial._asdict()}
+        yield from ({"operation": operation, **row} for row in results.tune(job, check))
 
 
 def time(format: Format, weight: torch.Tensor) -> Iterator[Row]:
@@ -76,8 +63,7 @@ def time(format: Format, weight: torch.Tensor) -> Iterator[Row]:
             encoded = [codec.encode(w) for w in weights]
             facts[name] = _check(name, codec, encoded[0], weight, expected)
         except Exception as error:  # a peer that is missing or fails is a row that says so
-            reason = str(error).strip().partition("\n")[0].partition(" (/")[0]
-            yield {"contender": name, "error": f"{type(error).__name__}: {reason}"}
+            yield {"contender": name, "error": results.reason(error)}
             continue
         calls["encode"][name] = [partial(codec.encode, w) for w in weights]
         if codec.decode:
@@ -118,21 +104,15 @@ def main() -> int:
     if device.type != "cuda" and not arguments.smoke:
         parser.error("there is no GPU here; only --smoke runs without one")
 
-    rows: list[Row] = []
-    for format, shape in cases(arguments.format, arguments.smoke):
-        generator = torch.Generator(device).manual_seed(0)
-        weight = format.example(Spec(shape, torch.bfloat16), generator)
-        case = {"format": format.name, "options": format.plain_options, "shape": shape}
-        try:
-            for row in (tune if arguments.step == "tune" else time)(format, weight):
-                rows.append(case | row)
-                print(format, list(shape), row, flush=True)
-        except Exception as error:  # the remaining cases may still work
-            rows.append(case | {"error": f"{type(error).__name__}: {error}"})
-            print(format, list(shape), rows[-1]["error"], flush=True)
-        results.save(device, f"{arguments.step}:{arguments.format}", rows)
-    ours = [row for row in rows if row.get("contender", "weightpress") == "weightpress"]
-    return int(any(row.get("error") for row in ours))
+    def run(format: Format, shape: tuple[int, int]) -> Iterator[Row]:
+        weight = format.example(Spec(shape, torch.bfloat16), torch.Generator(device).manual_seed(0))
+        return (tune if arguments.step == "tune" else time)(format, weight)
+
+    runs = [
+        ({"format": f.name, "options": f.plain_options, "shape": shape}, partial(run, f, shape))
+        for f, shape in cases(arguments.format, arguments.smoke)
+    ]
+    return results.record(device, f"{arguments.step}:{arguments.format}", runs)
 
 
 if __name__ == "__main__":

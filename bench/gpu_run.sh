@@ -3,8 +3,9 @@
 #
 #   bench/gpu_run.sh [--smoke] [PART...]
 #
-# PART is check, tests, tune:FORMAT or time:FORMAT; plain tune and time mean every format, and the
-# default is all of them. Each part is stopped before eight minutes, and one that fails does not
+# PART is check, tests, tests-matmul, tune:FORMAT, time:FORMAT, tune-matmul:CASE, time-matmul:CASE or
+# tokens, where CASE is FORMAT[:ACTIVATIONS]. Without its colon a part means every format or case, and
+# the default is all of them. Each part is stopped before eight minutes, and one that fails does not
 # stop the rest. --smoke runs one small case per format, needs no GPU and keeps no result.
 #
 #   RESULTS  folder for the JSON (default bench/results)    COMMIT  what to stamp it with, if no git
@@ -31,13 +32,16 @@ if [ -n "${WHEELS-}" ]; then
   done
 fi
 
-[ $# -gt 0 ] || set -- check tests tune time
+[ $# -gt 0 ] || set -- check tests tests-matmul tune-matmul time-matmul tokens tune time
 parts=()
 for part in "$@"; do
   case $part in
     tune | time)
       formats=$("$python" -c 'import weightpress; print(*weightpress.list_formats())') || exit
       for format in $formats; do parts+=("$part:$format"); done ;;
+    tune-matmul | time-matmul)
+      cases=$("$python" -c 'from bench.matmul import CASES; print(*CASES)') || exit
+      for case in $cases; do parts+=("$part:$case"); done ;;
     *) parts+=("$part") ;;
   esac
 done
@@ -45,14 +49,17 @@ done
 for part in "${parts[@]}"; do
   case $part in
     check) command=(-m weightpress check) ;;
-    tests)
+    tests | tests-matmul)
       command=(-m pytest -q tests/kernels)
+      [ "$part" = tests ] || command=(-m pytest -q tests/matmul)
       if [ -n "$smoke" ]; then
         command+=(-k test_empty)
       elif "$python" -c 'import xdist' 2>/dev/null; then
         command+=(-n auto --maxprocesses 12)
       fi ;;
     tune:* | time:*) command=(-m bench.codecs "${part%%:*}" "${part#*:}" $smoke) ;;
+    tune-matmul:* | time-matmul:*) command=(-m bench.matmul "${part%%-*}" "${part#*:}" $smoke) ;;
+    tokens) command=(-m bench.tokens $smoke) ;;
     *) echo "unknown part $part" >&2; failed+=("$part"); continue ;;
   esac
   echo "== $part"

@@ -1,6 +1,7 @@
 """Times calls on a GPU with cold caches, in alternation."""
 
 import statistics
+import time
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -38,6 +39,18 @@ def measure(contenders: Mapping[str, Sequence[Call]]) -> dict[str, dict[str, lis
         name: {mode: _spread(samples.get((name, mode))) for mode in ("graph_us", "eager_us")}
         for name in contenders
     }
+
+
+def host_us(call: Call) -> float:
+    """The median time that the host takes to queue a call."""
+    samples = []
+    for _ in range(_ROUNDS):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(10):
+            call()
+        samples.append(1e5 * (time.perf_counter() - start))
+    return statistics.median(samples)
 
 
 def _in_turn(calls: Sequence[Call]) -> Call:

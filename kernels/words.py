@@ -3,6 +3,7 @@
 As in `numerics`, each PTX form stands beside a portable twin.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import triton
@@ -21,8 +22,9 @@ def _interpreted_range(start: Any, stop: Any, num_stages: int) -> range:
 pipelined = _interpreted_range if _INTERPRETED else tl.range
 
 
-# The interpreter takes longer to enter a jit function than to run one of these.
-_inline: Any = (lambda function: function) if _INTERPRETED else triton.jit
+def _inline(function: Callable[..., object]) -> Any:
+    """The interpreter takes longer to enter a jit function than to run a short one."""
+    return function if _INTERPRETED else triton.jit(function)
 
 
 @_inline

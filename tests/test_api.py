@@ -161,7 +161,10 @@ def test_the_wheel_holds_the_linked_folders(tmp_path):
     assert all(name.startswith("weightpress") for name in names)
 
 
-PAGES = ["README.md", *(f"docs/{name}.md" for name in ("api", "compat", "paddle", "pruning"))]
+PAGES = [
+    "README.md",
+    *(f"docs/{name}.md" for name in ("api", "compat", "inference", "paddle", "pruning")),
+]
 
 
 @pytest.mark.filterwarnings("ignore:Stock transformers")

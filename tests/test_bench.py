@@ -10,13 +10,16 @@ import pytest
 import torch
 
 import weightpress as wp
-from bench import codecs, timing
+from bench import codecs, matmul, timing
 from tests.support import DEFAULTS, ROOT, example, label
+from weightpress.formats.registry import make_format
+
+PARTS = ["tune:fp8", "time:int4", "time-matmul:int8-plain:int8"]
 
 
 def test_a_failing_part_does_not_stop_the_rest(tmp_path):
     run = subprocess.run(
-        [ROOT / "bench" / "gpu_run.sh", "--smoke", "time:int9", "tests", "tune:fp8", "time:int4"],
+        [ROOT / "bench" / "gpu_run.sh", "--smoke", "time:int9", "tests", *PARTS],
         env={**os.environ, "PYTHON": sys.executable, "RESULTS": str(tmp_path), "COMMIT": "abc"},
         capture_output=True,
         text=True,
@@ -25,7 +28,7 @@ def test_a_failing_part_does_not_stop_the_rest(tmp_path):
     assert (run.returncode, run.stdout.splitlines()[-1]) == (1, "failed: time:int9"), run.stdout
     (path,) = [path for path in tmp_path.iterdir() if not path.name.startswith("table-")]
     report = json.loads(path.read_text())
-    assert report.keys() == {"tune:fp8", "time:int4"}
+    assert report.keys() == set(PARTS)
     assert report["time:int4"]["commit"] == "abc"
     assert report["time:int4"]["versions"]["weightpress"] == wp.__version__
     rows = report["time:int4"]["rows"]
@@ -41,6 +44,28 @@ def test_every_format_has_working_contenders(format, device):
     )
     assert all(row.get("relative_error", 0) < 0.2 for row in rows)
     assert [r["same_as_reference"] for r in rows if r["contender"] == "weightpress"] == [True] * 2
+
+
+@pytest.mark.parametrize("name", matmul.CASES)
+def test_every_matmul_has_working_contenders(name, device):
+    format, activations = make_format(name.partition(":")[0], {}), name.partition(":")[2] or None
+    weight, xs = example(format, (32, 128)).to(device), [torch.ones(16, 128).to(device).bfloat16()]
+    case = matmul.Case(format, activations, weight, wp.encode(weight, format.name))
+    rows = {row["contender"]: row for row in matmul.time(case, xs)}
+    assert rows["weightpress"]["relative_error"] < 0.2
+    assert rows["weightpress"]["target"] > 1
+    assert rows["cuBLAS"]["relative_error"] < 0.01
+    if device.type == "cpu":
+        assert all("No module" in row["error"] for row in rows.values() if "error" in row)
+        assert list(matmul.tune(case, xs)) == [{"M": 16, "error": None}]
+
+
+def test_the_model_benchmark_packs_its_model(device):
+    pytest.importorskip("transformers")
+    from bench import tokens
+
+    dense, packed = tokens.run(device, smoke=True)
+    assert packed["weight_bytes"] < 0.6 * dense["weight_bytes"]
 
 
 def test_times_are_per_call_and_only_capturable_calls_have_a_graph_time(monkeypatch):

@@ -29,7 +29,7 @@ class _Config(QuantizationConfigMixin):  # type: ignore[misc]
     """Carries the JSON. The checkpoint's reader checks it."""
 
     def __init__(self, **fields: Any) -> None:
-        vars(self).update(fields, quant_method=native.METHOD)
+        self.__dict__.update(fields, quant_method=native.METHOD)
 
 
 @register_quantizer(native.METHOD)

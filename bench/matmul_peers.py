@@ -1,0 +1,154 @@
+"""The matmul's contenders. Each turns a case into a function of x that holds its own weight.
+
+As in `peers`, one returns None where it has no counterpart. A peer quantizes and repacks for
+itself, and the quantization of activations counts towards its time.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+import weightpress as wp
+from weightpress.formats.base import Format
+
+Multiply = Callable[[torch.Tensor], torch.Tensor]
+
+
+class Case(NamedTuple):
+    format: Format
+    activations: str | None
+    weight: torch.Tensor
+    packed: wp.Packed
+
+    @property
+    def bits(self) -> int:
+        return getattr(self.format, "bits", 0)
+
+    @property
+    def group(self) -> int:
+        return self.format.options.get("group_size") or 0
+
+
+def cublas(case: Case) -> Multiply:
+    return partial(torch.nn.functional.linear, weight=case.weight.clone())
+
+
+def weightpress(case: Case) -> Multiply:
+    ready = wp.prepare(case.packed)
+    return lambda x: wp.linear(x, ready, activations=case.activations, backend="triton")
+
+
+def humming(case: Case) -> Multiply | None:
+    if not case.bits:
+        return None
+    from humming.layer import HummingLayer
+
+    names = {"int8": "int8", "fp8": "float8e4m3"}
+    code = names.get(case.format.name, f"int{case.bits}")
+    layer: Any = HummingLayer(
+        shape_n=case.weight.shape[0],
+        shape_k=case.weight.shape[1],
+        weight_config={"dtype": code, "group_size": case.group},
+        input_config={"dtype": names[case.activations]} if case.activations else None,
+        torch_dtype=case.weight.dtype,
+    ).to(case.weight.device)
+    layer.load_from_unquantized(case.weight)
+    layer.transform()
+    return lambda x: layer(x)
+
+
+def _unsigned_codes(case: Case) -> tuple[torch.Tensor, torch.Tensor]:
+    """An int4 weight's codes plus 8, one to a byte, and its scales."""
+    pairs = case.packed.tensors["weight_packed"].view(torch.uint8)
+    return torch.stack([pairs & 15, pairs >> 4], 2).flatten(1), case.packed.tensors["weight_scale"]
+
+
+def gemlite(case: Case) -> Multiply | None:
+    if case.activations or case.format.name not in ("int4", "int8-plain", "fp8"):
+        return None
+    from gemlite import helper
+
+    where = {"device": case.weight.device, "dtype": case.weight.dtype}
+    if case.bits == 4:
+        codes, scales = _unsigned_codes(case)
+        layer = helper.A16W4_HQQ_INT(**where).from_weights(
+            codes, scales, torch.full_like(scales, 8)
+        )
+    else:
+        maker = helper.A16W8_FP8 if case.format.name == "fp8" else helper.A16W8_INT8
+        layer = maker(**where).from_weights(case.weight.clone())
+    return lambda x: layer(x)
+
+
+def int4pack(case: Case) -> Multiply | None:
+    if case.activations or case.format.name != "int4" or not case.weight.is_cuda:
+        return None
+    codes, scales = _unsigned_codes(case)
+    tiled = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
+    table = torch.stack([scales.T, torch.zeros_like(scales.T)], 2).contiguous()
+    return lambda x: torch._weight_int4pack_mm(x, tiled, case.group, table)
+
+
+def _compiled(function: Multiply, case: Case) -> Multiply:
+    return torch.compile(function, dynamic=False) if case.weight.is_cuda else function
+
+
+def scaled_mm(case: Case) -> Multiply | None:
+    if (case.format.name, case.activations) != ("fp8", "fp8") or not case.weight.is_cuda:
+        return None
+    codes, scales = case.packed.tensors["weight"].clone(), case.packed.tensors["weight_scale"]
+    scales = scales.float().T.contiguous()
+
+    def multiply(x: torch.Tensor) -> torch.Tensor:
+        scale = x.abs().amax(1, keepdim=True).float() / 448
+        return torch._scaled_mm(
+            (x / scale).to(codes.dtype), codes.T, scale, scales, None, None, x.dtype
+        )
+
+    return _compiled(multiply, case)
+
+
+def int_mm(case: Case) -> Multiply | None:
+    if (case.format.name, case.activations) != ("int8-plain", "int8"):
+        return None
+    codes, scales = case.packed.tensors["weight"].clone(), case.packed.tensors["weight_scale"]
+
+    def multiply(x: torch.Tensor) -> torch.Tensor:
+        scale = x.abs().amax(1, keepdim=True).float() / 127
+        padding = (0, 0, 0, max(32 - len(x), 0))  # it needs more than 16 rows
+        rounded = torch.nn.functional.pad((x / scale).round().to(torch.int8), padding)
+        return (torch._int_mm(rounded, codes.T)[: len(x)] * scale * scales.T).to(x.dtype)
+
+    return _compiled(multiply, case)
+
+
+def cusparselt(case: Case) -> Multiply | None:
+    if case.format.name != "sparse24" or not case.weight.is_cuda:
+        return None
+    sparse: Any = torch.sparse.semi_structured.SparseSemiStructuredTensorCUSPARSELT
+    return partial(torch.nn.functional.linear, weight=sparse.from_dense(case.weight))
+
+
+def cusparse(case: Case) -> Multiply | None:
+    if case.format.name not in ("bitmask", "csr") or not case.weight.is_cuda:
+        return None
+    csr = wp.encode(case.weight, "csr").tensors
+    sparse = torch.sparse_csr_tensor(
+        csr["row_offsets"], csr["column_indices"], csr["values"], case.weight.shape
+    )
+    return lambda x: (sparse @ x.T).T
+
+
+CONTENDERS: dict[str, Callable[[Case], Multiply | None]] = {
+    "cuBLAS": cublas,
+    "weightpress": weightpress,
+    "Humming": humming,
+    "GemLite": gemlite,
+    "_weight_int4pack_mm": int4pack,
+    "_scaled_mm": scaled_mm,
+    "_int_mm": int_mm,
+    "cuSPARSELt": cusparselt,
+    "cuSPARSE": cusparse,
+}

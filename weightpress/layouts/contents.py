@@ -4,12 +4,13 @@ Codes are read on demand, a bounded slab of rows at a time.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from weightpress.bits import INTEGERS, TILE, cdiv, round_once, unpack
+from weightpress.bits import INTEGERS, TILE, cdiv, unpack
 from weightpress.layouts.layout import ELEMENTS, bits_of
 from weightpress.layouts.weave import weaves
 
@@ -97,17 +98,25 @@ class Contents:
         return codes.view(dtype)
 
     def dense(self, rows: slice, dtype: torch.dtype) -> torch.Tensor:
-        """These stored rows as `decode` gives them."""
+        """These stored rows as `decode` gives them, but for the bits of a NaN."""
         if self.scales is None:
             return self.codes(rows).to(dtype)
         values = self.codes(rows).float()
         if self.zeros is not None:
             values -= self._spread(self.zeros[rows])
-        return round_once(values.mul_(self._spread(self.scales[rows])), dtype)
+        return values.mul_(self._spread(self.scales[rows])).to(dtype)
+
+    @functools.cached_property
+    def _run(self) -> int:
+        """The size of the groups, if they are alike and in order; else 0."""
+        size = int((self.column_groups == 0).sum())
+        return size if size and torch.equal(self.column_groups, _numbers(self.K) // size) else 0
 
     def _spread(self, table: torch.Tensor) -> torch.Tensor:
         if self.groups is None:
             return table.float()
+        if self._run:
+            return table.float().repeat_interleave(self._run, 1)[:, : self.K]
         return table.float().gather(1, self.groups.to(self.device).expand(len(table), -1))
 
     def regular(self, table: torch.Tensor, size: int | None) -> torch.Tensor | None:
@@ -121,5 +130,9 @@ class Contents:
         return table[:, firsts]
 
 
+def _numbers(K: int) -> torch.Tensor:
+    return torch.arange(K, device="cpu")
+
+
 def regular_groups(K: int, size: int | None) -> torch.Tensor | None:
-    return torch.arange(K, device="cpu") // size if size and size < K else None
+    return _numbers(K) // size if size and size < K else None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from weightpress.bits import cdiv, pack, unpack
+from weightpress.bits import cdiv, pack
 
 
 class Weave(NamedTuple):
@@ -42,10 +42,12 @@ class Weave(NamedTuple):
 
     def unpack(self, words: torch.Tensor) -> torch.Tensor:
         """The inverse of `pack`, padding included."""
-        fields = words.new_empty(16 * len(words), words.shape[1] * self.width, dtype=torch.uint8)
-        stream, shuffled = words.view(torch.uint8).flatten(0, 1), self._shuffle(fields)
-        shuffled.copy_(unpack(stream, self.bits, slice(0, 16 * self.width)).view(shuffled.shape))
-        return fields
+        fragments, steps, _ = words.shape
+        stream = words.view(torch.uint8).flatten(0, 1)
+        planes = [stream >> shift & ((1 << self.bits) - 1) for shift in range(0, 8, self.bits)]
+        # On a CPU, this gather is several times faster than a copy through the permuted view.
+        fields = torch.cat(planes, 1).gather(1, _homes(self, words.device).expand(len(stream), -1))
+        return fields.view(fragments, steps, 16, -1).transpose(1, 2).reshape(16 * fragments, -1)
 
 
 @functools.cache
@@ -53,6 +55,12 @@ def table(weave: Weave, device: torch.device) -> torch.Tensor:
     """int32 [fields of a word, words]: the row-major number that each field has in its block."""
     numbers = torch.arange(16 * weave.width, dtype=torch.int32, device="cpu").view(16, -1)
     return weave._shuffle(numbers).reshape(weave.words, -1).T.contiguous().to(device)
+
+
+@functools.cache
+def _homes(weave: Weave, device: torch.device) -> torch.Tensor:
+    """Where `unpack` has each field of a block, once it has split the bytes into planes."""
+    return table(weave, device).T.reshape(-1, 8 // weave.bits).T.flatten().argsort()
 
 
 def weaves(storage: str, bits: int) -> tuple[Weave, ...]:

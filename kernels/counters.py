@@ -14,7 +14,7 @@ _POOL = 1 << 20
 
 _lock = threading.Lock()
 _unused: dict[torch.device, torch.Tensor] = {}
-_of_streams: dict[tuple[torch.device, int], torch.Tensor] = {}
+_of_streams: dict[tuple[int, int], torch.Tensor] = {}
 
 
 def reserve(device: torch.device) -> None:
@@ -36,16 +36,21 @@ def _take(device: torch.device, count: int) -> torch.Tensor | None:
         return pool[:count]
 
 
-def borrow(device: torch.device, count: int) -> torch.Tensor:
-    """`count` or more zeros for a launch on the current stream of `device`, the current one."""
-    cuda = device.type == "cuda"
-    if count > MOST or (cuda and torch.cuda.is_current_stream_capturing()):
-        counters = _take(device, count) if count <= MOST else None
-    else:
-        stream = torch._C._cuda_getCurrentRawStream(device.index) if cuda else threading.get_ident()
-        counters = _of_streams.get((device, stream))
-        if counters is None:
-            reserve(device)
-            if (counters := _take(device, MOST)) is not None:
-                _of_streams[device, stream] = counters
-    return torch.zeros(count, dtype=torch.int32, device=device) if counters is None else counters
+def stream_of(index: int) -> int:
+    """The current stream of a tensor's `get_device()`. On a CPU, each thread counts as one."""
+    return threading.get_ident() if index < 0 else torch._C._cuda_getCurrentRawStream(index)
+
+
+def borrow(index: int, stream: int, count: int) -> torch.Tensor:
+    """`count` or more zeros, for a launch on this stream of the current device."""
+    shared = count <= MOST and not (index >= 0 and torch._C._cuda_isCurrentStreamCapturing())
+    if shared and (counters := _of_streams.get((index, stream))) is not None:
+        return counters
+    device = torch.device("cpu") if index < 0 else torch.device("cuda", index)
+    reserve(device)
+    counters = _take(device, MOST if shared else count) if count <= MOST else None
+    if counters is None:
+        return torch.zeros(count, dtype=torch.int32, device=device)
+    if shared:
+        _of_streams[index, stream] = counters
+    return counters

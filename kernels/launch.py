@@ -16,6 +16,10 @@ Tensors = dict[str, torch.Tensor]
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 INT32_SAFE = 2**31 - 2**20  # the margin covers lanes of the last program that lie past the end
 
+# `Launcher` uses a private interface, which these versions share.
+_KNOWN_TRITON = triton.__version__.split(".")[:2] in [["3", minor] for minor in "6789"]
+_KNOBS = triton.knobs.runtime
+
 
 def require_driver(device: torch.device) -> None:
     """Raise unless Triton can run kernels on tensors of this device."""
@@ -50,6 +54,11 @@ def launch(kernel: Any, programs: int, args: tuple[Any, ...], **options: Any) ->
         return kernel[(programs,)](*args, enable_fp_fusion=False, **options)
 
 
+def _profiled() -> bool:
+    enter, leave = _KNOBS.launch_enter_hook, _KNOBS.launch_exit_hook
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+
+
 class Launcher:
     """A kernel with fixed options, which from its second launch on skips Triton's dispatch.
 
@@ -59,17 +68,21 @@ class Launcher:
 
     def __init__(self, kernel: Any, **options: Any) -> None:
         self._kernel, self._options = kernel, options
-        self._compiled: Any = None
+        self._compiled: Any = None  # keeps its code loaded
+        self._run: Any = None
+        self._header: tuple[Any, ...] = ()
         self._constants: list[Any] = []
 
-    def __call__(self, programs: int, *args: Any) -> None:
-        if self._compiled is not None:
-            self._compiled[programs, 1, 1](*args, *self._constants)
+    def __call__(self, programs: int, stream: int, *args: Any) -> None:
+        """`stream` is the current one, from `counters.stream_of`."""
+        if self._run is not None and not _profiled():
+            self._run(programs, 1, 1, stream, *self._header, *args, *self._constants)
             return
         compiled = launch(self._kernel, programs, args, **self._options)
-        if isinstance(compiled, triton.compiler.CompiledKernel):
+        if isinstance(compiled, triton.compiler.CompiledKernel) and _KNOWN_TRITON:
             self._constants = [self._options[name] for name in self._kernel.arg_names[len(args) :]]
-            self._compiled = compiled
+            self._header = (compiled.function, compiled.packed_metadata, None, None, None)
+            self._compiled, self._run = compiled, compiled.run
 
 
 class Machine(NamedTuple):

@@ -1,5 +1,6 @@
 """The host side of the fused matmul. All that can be is settled once, in a `Plan`."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -66,6 +67,7 @@ class Product:
             and (not weight.zeros or (weight.element, self.kind) == ("int4", "int8"))
         )
         self.decoder = weight.decoder(self.kind if self.bytes else None)
+        self.x_bytes = 1 if self.bytes else dtype.itemsize
         self.sources = [multiply, stage, self.decoder]
 
     def task(self, M: int) -> schedules.Task:
@@ -80,7 +82,7 @@ class Product:
             bits,
             codes[weight.storage] + 8 * entries * (128 // weight.group if weight.group else 1),
             weight.storage == "bitmask",
-            1 if self.bytes else self.dtype.itemsize,
+            self.x_bytes,
             self.bytes and (self.kind == "fp8" or weight.group > 0),
             self.kind is None,
             self.machine,
@@ -96,7 +98,8 @@ class Plan:
 
     def __init__(self, product: Product, config: Config, regular: bool) -> None:
         weight = self._weight = product.weight
-        self._product, self._regular, self._config = product, regular, config
+        self._product, self._regular, self._x_bytes = product, regular, product.x_bytes
+        self._tile = [config.get(name, 0) for name in ("ROWS", "TOKENS", "SPLITS")]
         self._decodes = config == schedules.DECODE_FIRST
         self._staged = product.kind is not None or weight.ordered or not regular
         octets = None if self._staged or weight.K % 128 == 0 else weight.K // 8
@@ -113,33 +116,25 @@ class Plan:
         self._stage = self._stager()
 
     def __call__(self, x: torch.Tensor, bias: torch.Tensor | None, parts: Parts) -> torch.Tensor:
-        """`x` is [M, K], and `bias` contiguous."""
+        """`x` is [M, K], or else contiguous. `bias` is contiguous."""
         if self._decodes:
             dense = decode(self._weight, parts, x.dtype)
             return torch.nn.functional.linear(x, dense, None if bias is None else bias.to(x.dtype))
-        M, N, config = x.shape[0], self._weight.N, self._config
-        y = x.new_empty((M, N))
+        (*leading, K), N, index = x.shape, self._sizes[0], x.get_device()
+        M, stream = math.prod(leading), counters.stream_of(index)
+        pitch, stride = x.stride() if len(leading) == 1 else (K, 1)
+        y = x.new_empty((*leading, N))
         scales = partials = tallies = None
         if self._staged:
-            x, scales = self._stage_input(x, parts[6])
-        tiles, splits = -(-N // config["ROWS"]) * -(-M // config["TOKENS"]), config["SPLITS"]
+            x, scales = self._stage_input(x, M, pitch, stride, parts[6], stream)
+            pitch = x.shape[1]
+        rows, tokens, splits = self._tile
+        tiles = -(-N // rows) * -(-M // tokens)
         if splits > 1:
-            partials = x.new_empty((splits, M, N), dtype=torch.float32)
-            tallies = counters.borrow(x.device, tiles)
-        pitch = x.stride(0) * x.element_size() >> 4
-        self._multiply(
-            tiles * splits,
-            x,
-            scales,
-            bias,
-            y,
-            partials,
-            tallies,
-            M,
-            pitch,
-            *parts[:6],
-            *self._sizes,
-        )
+            partials = y.new_empty(splits * M * N, dtype=torch.float32)
+            tallies = counters.borrow(index, stream, tiles)
+        args = (x, scales, bias, y, partials, tallies, M, pitch * self._x_bytes >> 4)
+        self._multiply(tiles * splits, stream, *args, *parts[:6], *self._sizes)
         return y
 
     def _stager(self) -> Launcher:
@@ -155,17 +150,16 @@ class Plan:
         )
 
     def _stage_input(
-        self, x: torch.Tensor, order: torch.Tensor | None
+        self, x: torch.Tensor, M: int, pitch: int, stride: int, order: Any, stream: int
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        product, (M, K), steps = self._product, x.shape, self._weight.steps
+        product, K, steps = self._product, self._weight.K, self._weight.steps
         dtype, scales = x.dtype, None
         if product.bytes:
             dtype = _BYTE_DTYPES[str(product.kind)]
             scales = x.new_empty((steps, M) if product.blocks else M, dtype=torch.float32)
         staged = x.new_empty((M, 128 * steps), dtype=dtype)
         shares = min(cdiv(128 * steps, self._width), cdiv(product.machine.processors, M))
-        pitch, stride = x.stride()
         # Triton specializes on the strides and alignment of an irregular x, which may change.
         run, pitch = (self._stage, pitch >> 3) if self._regular else (self._stager(), pitch)
-        run(M * shares, x, staged, scales, M, pitch, stride, order, K, steps, shares)
+        run(M * shares, stream, x, staged, scales, M, pitch, stride, order, K, steps, shares)
         return staged, scales

@@ -107,6 +107,7 @@ def test_views_of_x_and_of_the_bias(device):
         wide.T.contiguous().T[:, :256],
         wide[:, :256].view(2, 3, 256),
     ]
+    views += [wide[:, :256].reshape(2, 3, 256).contiguous(), wide.flatten()[1:513].view(1, 2, 256)]
     for x in views:
         y = wp.linear(moved(x, device), ready, moved(bias, device), backend="triton")
         assert_near(y, product(x, weight, bias))
@@ -216,7 +217,8 @@ def test_later_calls_skip_tritons_dispatch(device, monkeypatch):
 
 def test_counters_are_left_at_zero(device):
     check(packed("int4", (200, 1024)), 1, device, backends=["triton"])
-    assert not counters.borrow(torch.empty(0, device=device).device, 2).any()
+    index = torch.empty(0, device=device).get_device()
+    assert not counters.borrow(index, counters.stream_of(index), 2).any()
 
 
 @on_a_gpu

@@ -79,17 +79,19 @@ def multiply(
     backend: str,
 ) -> torch.Tensor:
     shape, device = x.shape, x.device
-    if len(shape) != 2:
-        if not shape:
-            check(x, bias, device, parse(key), activations)
+    if x.is_cuda and device.index != torch._C._cuda_getDevice():
+        with launching_on(device):
+            return multiply(x, bias, tensors, key, activations, backend)
+    if len(shape) == 2:
+        (M, K), (pitch, stride) = shape, x.stride()
+    elif shape and (K := shape[-1]) and x.is_contiguous():
+        M, pitch, stride = shape.numel() // K, K, 1
+    else:
+        check(x, bias, tensors[0].device, parse(key), activations)
         matrix = x.reshape(shape[:-1].numel(), shape[-1])
         y = multiply(matrix, bias, tensors, key, activations, backend)
         return y.view(*shape[:-1], y.shape[1])
-    if device.type == "cuda" and device.index != torch._C._cuda_getDevice():
-        with launching_on(device):
-            return multiply(x, bias, tensors, key, activations, backend)
 
-    (M, K), (pitch, stride) = shape, x.stride()
     bucket = M and min(1 << (M - 1 | 15).bit_length(), _LARGEST_BUCKET)
     regular = stride == 1 and not ((K | pitch) & 7 or x.data_ptr() & 15 or pitch >> 22)
     case: tuple[Any, ...] = (key, activations, backend, tensors[0].device, device)
@@ -154,6 +156,7 @@ def matmul_job(
         if not expected:
             expected.append(_reference(layout, activations)(x, bias, tensors).double())
         wanted, y = expected[0], runner(config)(x, bias, tensors).double()
+        wanted, y = wanted.view(-1, layout.N), y.view(-1, layout.N)
         finite = wanted.isfinite().all(1)
         errors, sizes = (y - wanted)[finite].norm(dim=1), wanted[finite].norm(dim=1)
         return bool((errors <= max(_TOLERANCES[x.dtype], 8e-3 * bool(activations)) * sizes).all())

@@ -25,13 +25,14 @@ def round_activations(x: torch.Tensor, activations: str) -> torch.Tensor:
 def multiply(
     x: torch.Tensor, weight: Contents, bias: torch.Tensor | None, activations: str | None
 ) -> torch.Tensor:
-    wide = round_activations(x, activations) if activations else x.float()
-    y = wide.new_zeros(len(x), weight.N)
+    matrix = x.reshape(x.shape[:-1].numel(), weight.K)
+    wide = round_activations(matrix, activations) if activations else matrix.float()
+    y = wide.new_zeros(len(matrix), weight.N)
     with torch.autocast(x.device.type, enabled=False):
         for rows in weight.slabs():
             dense = weight.dense(rows, torch.float32 if activations else x.dtype)
             y[:, rows if weight.kept is None else weight.kept[rows]] = wide @ dense.float().T
-    return (y if bias is None else y + bias).to(x.dtype)
+    return (y if bias is None else y + bias).to(x.dtype).view(*x.shape[:-1], weight.N)
 
 
 def decode(weight: Contents, dtype: torch.dtype) -> torch.Tensor:

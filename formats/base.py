@@ -3,8 +3,8 @@
 import dataclasses
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 
@@ -111,6 +111,12 @@ class Format(ABC):
     @abstractmethod
     def restore(self, contents: Contents) -> tuple["Format", Tensors]:
         """The inverse of `contents`. After a cut or a join, a kindred format may have to serve."""
+
+    def kin(self) -> Sequence[Self]:
+        """The format under each strategy for sharing scales, its own first."""
+        strategies = dict.fromkeys(v["strategy"] for v in self.variants if "strategy" in v)
+        others = ["channel", *strategies] if "strategy" in self.options else []
+        return [self, *(type(self)(**self.options | {"strategy": s}) for s in others)]
 
     def check_output(self, dtype: torch.dtype) -> None:  # noqa: B027
         """Raise unless the format can decode to this dtype."""

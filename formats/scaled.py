@@ -235,11 +235,6 @@ class ScaledFormat(Format):
                 self._store_zeros(tensors, shared.contiguous())
         return tensors
 
-    def kin(self) -> list["ScaledFormat"]:
-        """The format under each way to share scales, its own first."""
-        strategies = dict.fromkeys(v.get("strategy", "channel") for v in self.variants)
-        return [self, *(type(self)(**self.options | {"strategy": s}) for s in strategies)]
-
     def restore(self, contents: Contents) -> tuple[Format, Tensors]:
         for format in self.kin():
             if tables := format.tables(contents):

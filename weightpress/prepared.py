@@ -29,7 +29,7 @@ class Prepared:
         self._format, self._dtype, self._groups = format, dtype, contents.groups
         with launching_on(contents.device):
             self._layout, parts = arrange(contents, kernels)
-        self._key = self._layout.key
+        self._key, self._edited = self._layout.key, False
         self._hold(parts)
 
     def _hold(self, parts: Parts) -> None:
@@ -43,6 +43,12 @@ class Prepared:
         vars(twin).update(vars(self))
         twin._hold(parts)
         return twin
+
+    def _remade(self, contents: Contents) -> "Prepared":
+        """A cut or a join, which runs in torch."""
+        result = Prepared(contents, self._format, self._dtype, False)
+        result._edited = True
+        return result
 
     def _contents(self) -> Contents:
         if self.device.type == "meta":
@@ -93,9 +99,7 @@ class Prepared:
         if not 0 <= first <= first + length <= size:
             raise InputError(f"narrow: start {start} and length {length} do not fit in {size}")
         cut = cuts.cut_columns if dim else cuts.cut_rows
-        return Prepared(
-            cut(self._contents(), first, first + length), self._format, self._dtype, False
-        )
+        return self._remade(cut(self._contents(), first, first + length))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Prepared":
         return self._holding(copy.deepcopy(self._parts, memo))
@@ -121,6 +125,8 @@ def prepare(packed: Packed, *, backend: Backend = "auto") -> Prepared:
 
 def cat(parts: Iterable[Prepared], dim: int = 0) -> Prepared:
     """Join weights along N (`dim` 0) or K (1). Each keeps its codes and scales."""
+    if not isinstance(parts, Iterable):
+        raise InputError(f"cat needs a sequence of Prepared, got {type(parts).__name__}")
     parts, dim = list(parts), _axis(dim)
     if not parts or not all(isinstance(part, Prepared) for part in parts):
         raise InputError(f"cat needs one or more Prepared, got {[type(p).__name__ for p in parts]}")
@@ -135,7 +141,7 @@ def cat(parts: Iterable[Prepared], dim: int = 0) -> Prepared:
     if len(kinds := dict.fromkeys(map(kind, parts))) > 1:
         raise InputError(f"cat needs weights of one kind, got {'; '.join(kinds)}")
     join = cuts.join_columns if dim else cuts.join_rows
-    return Prepared(join([p._contents() for p in parts]), parts[0]._format, parts[0].dtype, False)
+    return parts[0]._remade(join([part._contents() for part in parts]))
 
 
 def _axis(dim: int) -> int:

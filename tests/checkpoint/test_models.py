@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import weightpress as wp
 from tests import vectors
@@ -164,6 +165,51 @@ def test_packing_a_live_model_equals_compressing_it_and_can_be_saved(
     assert wp.verify(tmp_path / "src", tmp_path / "saved").ok
 
 
+def test_whatever_is_saved_describes_itself(tmp_path):
+    model = small("llama", intermediate_size=64)
+    dense = type(model)(model.config)
+    wp.pack_model(model.model.layers[0].mlp, "int8")
+    for i, (saved, count) in enumerate([(model, 3), (model.model, 3), (dense, 0), (model, 3)]):
+        saved.save_pretrained(tmp_path / str(i))
+        assert len(packed_layers(wp.load_model(tmp_path / str(i)))) == count
+    assert_same(logits(wp.load_model(tmp_path / "3", device="cpu")), logits(model))
+
+
+def test_a_mamba_mixer_keeps_the_weights_that_it_reads(tmp_path, out):
+    model = small("mamba", time_step_rank=32)
+    model.save_pretrained(tmp_path / "src")
+    wp.compress(tmp_path / "src", out, "int8")
+    expected = logits(model)
+    for packed in (wp.load_model(out), wp.pack_model(model, "int8")):
+        assert len(packed_layers(packed)) == 2
+        assert_close(logits(packed), expected)
+
+
+def test_lora_trains_over_packed_layers_in_either_order():
+    peft = pytest.importorskip("peft")
+
+    def adapt(model):
+        return peft.get_peft_model(model, peft.LoraConfig(r=32, target_modules=["q_proj"]))
+
+    first, second = (small("llama", intermediate_size=64) for _ in range(2))
+    for model in (adapt(wp.pack_model(first, "int8")), wp.pack_model(adapt(second), "int8")):
+        model(ids := torch.arange(8)[None], labels=ids).loss.backward()
+        trained = {n.split(".")[-3]: p for n, p in model.named_parameters() if p.requires_grad}
+        assert (len(packed_layers(model)), sorted(trained)) == (7, ["lora_A", "lora_B"])
+        assert trained["lora_B"].grad.any()
+
+
+def test_hooks_carry_over():
+    model = torch.nn.Sequential(torch.nn.Linear(128, 128), torch.nn.Linear(128, 128))
+    handle = model[0].register_forward_hook(lambda module, args, output: output * 0)
+    model[1].forward = lambda x: x
+    wp.pack_model(model, "int4")
+    assert list(packed_layers(model)) == ["0"]
+    assert not model(torch.ones(128)).any()
+    handle.remove()
+    assert model(torch.ones(128)).any()
+
+
 def test_packed_experts_are_refused_not_made_up(tmp_path, out):
     settings = {"num_experts": 8, "moe_intermediate_size": 64, "intermediate_size": 64}
     small("qwen3_moe", **settings).save_pretrained(tmp_path / "src")
@@ -220,6 +266,25 @@ def test_generate(talker, cli):
     assert run.out == report["text"].replace("\x1b", "\\x1b") + "\n"
     assert "tokens/s" in run.err
     assert "prompt must have" in cli("generate", talker, "").err
+
+
+def test_generate_names_what_is_wrong(talker, src, cli):
+    def run(*flags, prompt="a~", folder=talker):
+        return cli("generate", folder, prompt, "--max-new-tokens", 2, *flags)
+
+    (talker / "generation_config.json").write_text('{"num_beams": 2}')
+    assert run("--temperature", 1e-45).out == run().out != ""
+    assert "not UTF-8" in run(prompt="\udcff").err
+    assert "need packed layers" in run("--activations", "int8", folder=src).err
+    (talker / "chat_template.jinja").write_text("{{ raise_exception('no') }}")
+    assert "try --raw" in run().err
+    tensors, config = load(talker)
+    tensors["model.norm.weight"][0] = math.nan
+    tensors["model.embed_tokens.weight"] = tensors["model.embed_tokens.weight"][:70]
+    (talker / "config.json").write_text(json.dumps(config | {"vocab_size": 70}))
+    save_file(tensors, talker / "model.safetensors")
+    assert "logits are not finite" in run("--raw").err
+    assert "token 90, but the model has only 70" in run("--raw", prompt="z").err
 
 
 def test_eval(talker, src, tmp_path, cli):

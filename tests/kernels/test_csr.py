@@ -8,9 +8,9 @@ import weightpress as wp
 from tests.support import assert_kernels_match, assert_same, decode, encode, example, label
 from tests.vectors import FOLDER
 from weightpress import bits, ops
-from weightpress.formats import csr
 from weightpress.compat.xformers import SparseCS
 from weightpress.errors import InputError
+from weightpress.formats import csr
 
 CSR = csr.Csr()
 BACKENDS = ["torch", "triton"]

@@ -101,6 +101,9 @@ def test_autocast_inference_mode_and_meta():
         ({"activations": "int4"}, "got 'int4'"),
         ({"activations": "int8", "weight": packed("fp8", (24, 256))}, "need int4 or int8 weights"),
         ({"backend": "cuda"}, "backend must be"),
+        ({"backend": None, "x": random(2, 256).requires_grad_()}, "backend must be"),
+        ({"activations": ["int8"]}, "activations must be"),
+        ({"x": random(2, 256).to_sparse()}, "sparse_coo"),
     ],
 )
 def test_bad_input_also_after_a_good_call(change, message):
@@ -174,3 +177,41 @@ def test_plain_calls_go_around_the_dispatcher(monkeypatch):
     wp.linear(random(2, 256), READY)
     wp.linear(random(2, 256).requires_grad_(), READY)
     assert len(calls) == 1
+
+
+@backends
+def test_the_result_may_change_in_place_and_x_may_be_negated_lazily(backend, device):
+    ready, x = READY.to(device), random(2, 3, 256).to(device).requires_grad_()
+    for view in (x, x.transpose(0, 1)):
+        wp.linear(view, ready, backend=backend).relu_().sum().backward()
+    negated = wp.linear(torch._neg_view(x.detach()), ready, backend=backend)
+    assert_near(negated, -product(x.detach(), WEIGHT))
+
+
+def test_forward_mode_is_refused():
+    with pytest.raises(wp.WeightpressError, match="forward-mode"):
+        torch.func.jvp(wp.Linear(WEIGHT), (random(2, 256),), (random(2, 256),))
+
+
+def test_loading_keeps_addresses_but_spares_a_callers_prepared():
+    other = wp.Linear(packed("int4", (24, 256), seed=3))
+    own, borrowing = wp.Linear(WEIGHT), wp.Linear(READY)
+    addresses = [buffer.data_ptr() for buffer in own.buffers()]
+    for layer in (own, borrowing):
+        layer.load_state_dict(other.state_dict())
+        assert_same(layer.prepared._parts, other.prepared._parts)
+    assert [buffer.data_ptr() for buffer in own.buffers()] == addresses
+    assert_same(READY.to_packed().tensors, WEIGHT.tensors)
+
+
+def test_loading_does_not_depend_on_what_the_layer_held():
+    source = wp.Linear(packed("rowwise", (24, 256)))
+    junk = copy.deepcopy(source)
+    for buffer in junk.buffers():
+        buffer.fill_(1 << 30)
+    junk.load_state_dict(source.state_dict())
+    assert_same(junk.state_dict(), source.state_dict())
+    a, b = (wp.prepare(packed("fp8", (8, 64), seed=i, strategy="tensor")) for i in (0, 1))
+    alike, mixed = wp.Linear(wp.cat([a, a])), wp.Linear(wp.cat([a, b]))
+    alike.load_state_dict(mixed.state_dict())
+    assert_same(alike.state_dict(), mixed.state_dict())

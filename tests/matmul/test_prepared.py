@@ -134,6 +134,7 @@ def ready(name, shape=(16, 256), **options):
         (lambda: ready("sparse24").narrow(1, 2, 8), "multiples of 4"),
         (lambda: ready("fp8", strategy="block").narrow(1, 5, 200).to_packed(), "cannot store"),
         (lambda: ready("int4").to("meta").to_packed(), "meta"),
+        (lambda: wp.cat(ready("int4")), "a sequence"),
         (lambda: wp.cat([]), "one or more"),
         (lambda: wp.cat([ready("int4"), ready("int8")]), "int4 .*; plain int8"),
         (lambda: wp.cat([ready("int4"), ready("int4", (16, 128))]), "K = 256; .* K = 128"),

@@ -92,7 +92,9 @@ def evaluate(
     original: Annotated[
         str | None, typer.Option(metavar="MODEL", help="A model to compare with.")
     ] = None,
-    context: Annotated[int, typer.Option(min=2, help="Tokens in a window.")] = 1024,
+    context: Annotated[
+        int | None, typer.Option(min=2, help="Tokens in a window; 1024 if they fit.")
+    ] = None,
     max_tokens: Annotated[int | None, typer.Option(min=2, help="Score only so many.")] = None,
     dtype: DtypeFlag = "auto",
     activations: ActivationsFlag = "auto",
@@ -115,6 +117,7 @@ def evaluate(
     rows = []
     for path, rounding in zip(paths, (activations, "auto"), strict=False):
         loaded = _load(path, backend, device, dtype, rounding)
+        context = context or _text.default_context(loaded)
         with render.progress("Evaluating") as progress:
             score = _text.perplexity(loaded, ids, context, progress)
         if not math.isfinite(score):

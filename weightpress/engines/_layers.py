@@ -12,10 +12,11 @@ from weightpress.formats.base import Spec
 from weightpress.nn.linear import Linear
 
 
-class ModelLinear(Linear):
-    """Has the empty `weight` of our checkpoints. Model code also reads its dtype and device."""
+class ModelLinear(Linear, torch.nn.Linear):  # type: ignore[misc]
+    """Has the empty `weight` of our checkpoints. Model code also reads its dtype and device.
 
-    weight: torch.Tensor
+    It is a `torch.nn.Linear` so that PEFT will wrap it.
+    """
 
     def __init__(self, *args: Any, dtype: torch.dtype, transposed: bool, **options: Any) -> None:
         super().__init__(*args, **options)
@@ -36,6 +37,17 @@ def is_linear(module: torch.nn.Module) -> bool:
     return (plain or is_conv1d(module)) and isinstance(
         module._parameters.get("weight"), torch.Tensor
     )
+
+
+def read_by_parents(model: torch.nn.Module) -> set[torch.nn.Module]:
+    """The layers that are not only called: their parents use their weights too."""
+    read: set[torch.nn.Module] = set()
+    for module in model.modules():
+        if isinstance(module, torch.nn.MultiheadAttention | torch.nn.TransformerEncoderLayer):
+            read.update(module.children())
+        elif hasattr(module, "A_log"):  # a Mamba mixer
+            read.update(m for name, m in module.named_children() if name in ("dt_proj", "x_proj"))
+    return read
 
 
 def describe_layers(layers: dict[str, ModelLinear]) -> Json:

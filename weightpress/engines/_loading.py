@@ -14,7 +14,7 @@ from transformers.core_model_loading import WeightConverter
 from weightpress.backends import Backend
 from weightpress.checkpoint.reader import Checkpoint
 from weightpress.checkpoint.weights import Weight, key_of, module_of, naming
-from weightpress.engines._layers import ModelLinear, is_conv1d, is_linear
+from weightpress.engines._layers import ModelLinear, is_conv1d, is_linear, read_by_parents
 from weightpress.errors import InputError
 from weightpress.matmul.dispatch import ACTIVATIONS
 
@@ -48,7 +48,7 @@ class Loading:
         self._model, self._checkpoint, self._backend = model, checkpoint, backend
         self._layers: dict[str, tuple[Weight, str | None]] = {}
         self._decoded: dict[str, Weight] = {}  # packed, but not the weights of linear layers
-        shapes = _shapes(model)
+        shapes, self._read = _shapes(model), read_by_parents(model)
         rename = _renamer(model, shapes)
         for weight in checkpoint.weights.values():
             if weight.format is None:
@@ -62,11 +62,13 @@ class Loading:
                     self._reserve(owner, weight, _activations(weight, activations))
                 else:
                     self._decoded[name] = weight
+        if activations not in (DECLARED, None) and not self._layers:
+            raise InputError(f"{activations} activations need packed layers, and there are none")
         self._shapes = _shapes(model)
 
-    @staticmethod
-    def _can_replace(module: torch.nn.Module, weight: Weight) -> bool:
-        return is_linear(module) and is_conv1d(module) == weight.transposed
+    def _can_replace(self, module: torch.nn.Module, weight: Weight) -> bool:
+        fits = is_linear(module) and is_conv1d(module) == weight.transposed
+        return fits and module not in self._read
 
     def _reserve(self, name: str, weight: Weight, activations: str | None) -> None:
         model, key = self._model, key_of(name, "weight")

@@ -16,7 +16,7 @@ from weightpress.checkpoint.request import make_request
 from weightpress.checkpoint.selection import choose_weights
 from weightpress.checkpoint.source import Location, Source
 from weightpress.checkpoint.weights import key_of, module_of, naming
-from weightpress.engines._layers import ModelLinear, is_conv1d, is_linear
+from weightpress.engines._layers import ModelLinear, is_conv1d, is_linear, read_by_parents
 from weightpress.errors import BackendError, InputError
 from weightpress.formats.base import Spec
 from weightpress.formats.scaled import FLOATS
@@ -70,8 +70,10 @@ def load_model(
     config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
     loading = {"backend": backend, "activations": activations}
     config.quantization_config = {"quant_method": native.METHOD, "loading": loading}
-    named = getattr(transformers, str((config.architectures or [None])[0]), None)
-    return (named or transformers.AutoModelForCausalLM).from_pretrained(
+    named: Any = getattr(transformers, str((config.architectures or [None])[0]), None)
+    if not (isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)):
+        named = transformers.AutoModelForCausalLM
+    return named.from_pretrained(
         source.folder, config=config, dtype=dtype or "auto", device_map={"": device}
     )
 
@@ -112,24 +114,32 @@ def pack_model(
     for warning in plan.warnings:
         warnings.warn(warning, stacklevel=2)
     for name, layer in layers.items():
+        _hand_over(model.get_submodule(str(name)), layer)
         model.set_submodule(str(name), layer)
-    if layers and "transformers" in sys.modules:
-        for module in model.modules():
-            if isinstance(module, sys.modules["transformers"].PreTrainedModel):
-                importlib.import_module("weightpress.engines.transformers")._mark(module)
-                break
+    if layers and "transformers.modeling_utils" in sys.modules:
+        plugin = importlib.import_module("weightpress.engines.transformers")
+        if isinstance(model, plugin.PreTrainedModel):
+            plugin._mark(model)
     return model
 
 
 def _replaceable(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    """The linear layers by their weights' names, but those whose weight something else uses."""
+    """The linear layers by their weights' names, but those that must stay as they are."""
     uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
-    # These read their layers' weights themselves.
-    readers = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer)
-    read = {id(c) for m in model.modules() if isinstance(m, readers) for c in m.children()}
+    read = read_by_parents(model)
     return {
         key_of(name, "weight"): module
         for name, module in model.named_modules()
-        if name and is_linear(module) and id(module) not in read
+        if name and is_linear(module) and module not in read and ".lora_" not in f".{name}"
         if uses[id(module._parameters["weight"])] == 1
+        if "forward" not in vars(module) or hasattr(module, "_hf_hook")
     }
+
+
+def _hand_over(old: torch.nn.Module, new: torch.nn.Module) -> None:
+    """Give `new` the hooks of `old`, in the same tables, so that their handles still work."""
+    for name, value in vars(old).items():
+        if name.startswith(("_forward_", "_backward_", "_is_full_backward")):
+            vars(new)[name] = value
+    if hasattr(old, "_hf_hook"):  # it moves the inputs of a model that is spread over devices
+        importlib.import_module("accelerate.hooks").add_hook_to_module(new, old._hf_hook)

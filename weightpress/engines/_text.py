@@ -3,6 +3,7 @@
 import codecs
 import math
 import time
+import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import torch
 from weightpress.checkpoint.report import Progress
 from weightpress.checkpoint.source import Location, open_source
 from weightpress.engines._models import import_transformers
-from weightpress.errors import InputError
+from weightpress.errors import InputError, WeightpressError
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -50,6 +51,17 @@ def _require_language_model(model: Any) -> None:
         raise InputError(f"needs a causal language model, got {type(model).__name__}")
 
 
+def _known(model: Any, ids: list[int]) -> torch.Tensor:
+    size = len(model.get_input_embeddings().weight)
+    if max(ids, default=0) >= size:
+        raise InputError(f"the tokenizer gives token {max(ids)}, but the model has only {size}")
+    return torch.tensor(ids, dtype=torch.int64, device=model.device)
+
+
+def default_context(model: Any) -> int:
+    return min(_positions(model) or 1024, 1024)
+
+
 def generate(
     model: Any,
     tokenizer: Any,
@@ -62,10 +74,15 @@ def generate(
 ) -> Generation:
     """Continue `prompt`, or with `chat` answer it. `show` gets the text as it comes."""
     _require_language_model(model)
+    if any(unicodedata.category(c) == "Cs" for c in prompt):
+        raise InputError("the prompt holds bytes that are not UTF-8")
     if chat := chat and bool(tokenizer.chat_template):
         turn = [{"role": "user", "content": prompt}]
-        prompt = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
-    ids = torch.tensor([tokenizer(prompt, add_special_tokens=not chat)["input_ids"]])
+        try:
+            prompt = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
+        except Exception as error:  # a template may raise anything
+            raise InputError(f"the chat template fails ({error}); try --raw") from None
+    ids = _known(model, tokenizer(prompt, add_special_tokens=not chat)["input_ids"])[None]
     length, limit = ids.shape[1], _positions(model)
     if not length or (limit and length >= limit):
         raise InputError(f"the prompt must have 1 to {(limit or 2**31) - 1} tokens, got {length}")
@@ -80,15 +97,22 @@ def generate(
             pieces.append(text)
             show(text)
 
-    ids = ids.to(model.device)
+    def cool(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        top = scores.amax(1, keepdim=True)
+        if not top.isfinite().all():
+            raise WeightpressError("the model's logits are not finite; try --dtype float32")
+        return (scores - top) / max(temperature or 1, 1e-30)
+
     model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
         streamer=Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+        logits_processor=import_transformers().LogitsProcessorList([cool]),
         max_new_tokens=min(most, limit - length) if limit else most,
-        **(
-            {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-        ),
+        do_sample=temperature > 0,
+        temperature=1.0,
+        num_beams=1,
+        num_return_sequences=1,
     )
     count = len(times) - 1
     rate = (count - 1) / (times[-1] - times[1]) if count > 1 else None
@@ -117,7 +141,7 @@ def perplexity(model: Any, ids: list[int], context: int, progress: Progress) -> 
     total, count = 0.0, 0
     for start in range(0, len(ids) - 1, context):
         progress(start, len(ids))
-        window = torch.tensor(ids[start : start + context], device=model.device)
+        window = _known(model, ids[start : start + context])
         with torch.no_grad():
             logits = model(window[None], use_cache=False).logits[0, :-1]
         for part, targets in zip(

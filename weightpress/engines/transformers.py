@@ -3,10 +3,12 @@
 Their weights stay packed. Nothing else here is public.
 """
 
+import functools
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -71,19 +73,29 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
 
 
 def _mark(model: Any) -> None:
-    """Make `save_pretrained` write a checkpoint in our layout, or a plain one if all is dense."""
+    """Make the model's config describe the packed layers that it has now, if any."""
     layers = {}
     for name, layer in model.named_modules():
         if isinstance(layer, ModelLinear):
             keys = revert_weight_conversion(model, {key_of(name, "weight"): torch.empty(0)})
             layers[next(iter(keys)).removesuffix(".weight")] = layer
     quantizer = _Quantizer(_Config(**describe_layers(layers)))
-    if not layers:
+    if layers:
+        model.config.quantization_config = quantizer.quantization_config
+        model.hf_quantizer, model.is_quantized = quantizer, True
+        model.quantization_method = native.METHOD
+    elif isinstance(getattr(model.config, "quantization_config", None), _Config):
         quantizer.remove_quantization_config(model)
-        return
-    model.config.quantization_config = quantizer.quantization_config
-    model.hf_quantizer, model.is_quantized, model.quantization_method = (
-        quantizer,
-        True,
-        native.METHOD,
-    )
+
+
+_save_pretrained = PreTrainedModel.save_pretrained
+
+
+@functools.wraps(_save_pretrained)
+def _save_described(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Only now is it known which model is saved: models and their parts share one config."""
+    _mark(model)
+    return _save_pretrained(model, *args, **kwargs)
+
+
+PreTrainedModel.save_pretrained = _save_described

@@ -3,15 +3,33 @@
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
-from weightpress.backends import Backend
+from weightpress.backends import Backend, require_backend
 from weightpress.errors import InputError
 from weightpress.layouts.layout import parse
 from weightpress.matmul import dispatch
-from weightpress.packed import Packed
+from weightpress.packed import Packed, require_tensor
 from weightpress.prepared import Prepared, prepare
 
-_multiply = torch.library.custom_op("weightpress::linear", dispatch.multiply, mutates_args=())
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+@torch.library.custom_op("weightpress::linear", mutates_args=())
+def _multiply(
+    x: torch.Tensor,
+    bias: torch.Tensor | None,
+    tensors: list[torch.Tensor],
+    key: str,
+    activations: str | None,
+    backend: str,
+) -> torch.Tensor:
+    y = dispatch.multiply(x, bias, tensors, key, activations, backend)
+    # If autograd knew of a view, it would forbid changing the result in place.
+    fresh: torch.Tensor = torch.ops.aten._unsafe_view(y, y.shape)
+    return fresh
+
+
 _decode = torch.library.custom_op("weightpress::decode", dispatch.decode, mutates_args=())
 
 
@@ -91,19 +109,25 @@ def call(
         kind = x.device.type
         if kind != "meta" and torch.is_autocast_enabled(kind):
             x = x.to(torch.get_autocast_dtype(kind))
-    # The dispatcher costs more than a small matmul, so it serves only those who need to see it.
-    if (
-        torch.compiler.is_compiling()
-        or type(x) is not torch.Tensor
-        or x.is_meta
-        or (
-            torch.is_grad_enabled()
-            and (x.requires_grad or (bias is not None and bias.requires_grad))
-        )
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-    ):
-        y: torch.Tensor = _multiply(x, bias, tensors, key, activations, backend)
-        return y
-    return dispatch.multiply(x, bias, tensors, key, activations, backend)
+    if not torch.compiler.is_compiling():
+        if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+            raise InputError("linear supports neither forward-mode gradients nor torch.func")
+        if not (activations is None or isinstance(activations, str)) or not isinstance(
+            backend, str
+        ):
+            dispatch.check_activations(parse(key), activations)
+            require_backend(backend)
+        # The dispatcher costs more than a small matmul, so it serves only those who need it.
+        watched = torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state()
+        if not watched and _is_plain(x) and (bias is None or _is_plain(bias)):
+            return dispatch.multiply(x, bias, tensors, key, activations, backend)
+    y: torch.Tensor = _multiply(x, bias, tensors, key, activations, backend)
+    return y
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its memory holds its values, and nothing tracks it."""
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        require_tensor(tensor, "the input of linear")
+    tracked = tensor.requires_grad and torch.is_grad_enabled()
+    return type(tensor) in _PLAIN and not (tracked or tensor.is_meta or tensor.is_neg())

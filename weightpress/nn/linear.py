@@ -1,5 +1,6 @@
 """`Linear`: a layer that computes from a packed weight."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -15,6 +16,18 @@ from weightpress.packed import Packed, require_tensor, wrap
 from weightpress.prepared import Prepared, prepare
 
 _PREFIX = "packed."
+
+
+def _wrap(like: Prepared, tensors: dict[str, torch.Tensor], spec: Spec) -> Packed:
+    """Stored tensors for a weight like this one, which may hold no data yet."""
+    formats = [like._format]
+    if like._edited and like._layout.scale and like.device.type != "meta":
+        # After a cut or a join, `to_packed` may have chosen a kindred format.
+        formats = list(like.to_packed()._format.kin())
+    for format in formats:
+        with contextlib.suppress(InputError):
+            return wrap(format, tensors, spec)
+    return wrap(formats[0], tensors, spec)
 
 
 class Linear(torch.nn.Module):
@@ -34,11 +47,12 @@ class Linear(torch.nn.Module):
         activations: str | None = None,
         backend: Backend = "auto",
     ) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)
         require_backend(backend)
         self.activations, self.backend = activations, backend
         self._names: list[str] = []
         self._hold(packed if isinstance(packed, Prepared) else prepare(packed, backend=backend))
+        self._shared = isinstance(packed, Prepared)  # whether its memory is also the caller's
         self.out_features, self.in_features = self._prepared.shape
         if bias is not None:
             spec = Spec.of(require_tensor(bias, "bias"))
@@ -103,22 +117,30 @@ class Linear(torch.nn.Module):
         spec = Spec(tuple(current.shape), current.dtype)
         if given:
             try:
-                # After a cut, the tensors are in whichever format `to_packed` chose.
-                format = (
-                    current._format
-                    if current.device.type == "meta"
-                    else current.to_packed()._format
-                )
-                packed = wrap(format, given, spec)
+                packed = _wrap(current, given, spec)
                 if not metadata.get("assign_to_params_buffers"):
                     packed = packed.to(current.device)
-                self._hold(prepare(packed, backend=self.backend))
+                self._replace(current, prepare(packed, backend=self.backend))
             except InputError as error:
                 errors.append(f"{ours}*: {error}")
         else:
             missing += [ours + name for name in current._format.specs(spec)]
         others = {key: value for key, value in state.items() if not key.startswith(ours)}
         super()._load_from_state_dict(others, prefix, metadata, strict, missing, unexpected, errors)
+
+    def _replace(self, old: Prepared, new: Prepared) -> None:
+        """In place if that can be, because a captured graph reads the old addresses."""
+
+        def room(prepared: Prepared) -> object:
+            return prepared._key, prepared.device, [tensor.shape for tensor in prepared._tensors]
+
+        if not self._shared and room(old) == room(new):
+            with torch.inference_mode(old._tensors[0].is_inference()):
+                for target, source in zip(old._tensors, new._tensors, strict=True):
+                    target.copy_(source)
+            new = new._holding(old._parts)
+        self._hold(new)
+        self._shared = False
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the buffers: a `Prepared` pickles as its storage format."""

@@ -4,7 +4,8 @@ A weight is cut into *blocks* of a 16-row *fragment* by a 128-column *step*. A w
 and lane `4 g + t` its rows g and g + 8, the two *halves*. A fetch returns words [lanes, j, half].
 Word j holds the *octet* of columns `32 j + 8 p + 2 t + h`, for p < 4 and h < 2. That is what the
 lane needs to feed a tensor core, so no weight changes threads. Every load has the lanes as its
-first axis, because the compiler then deals them out to threads in just that way.
+first axis, because the compiler then deals them out to threads in just that way. STAGES is the
+depth of the loop's pipeline, or 0 outside a loop.
 
 With 4-bit codes that is one word. Wider codes are split into *planes* of one byte, lowest first,
 and each plane into two *quads*: weight (p, h) is byte `2 (p % 2) + h` of quad `p // 2`.
@@ -47,7 +48,7 @@ def plain(
     place: Place,
     ROWS: tl.constexpr,
     WORDS: tl.constexpr,
-    PREFETCH: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> tl.tuple:
     """A block is [word of an octet, half, lane, j]."""
     lane = tl.arange(0, 2 * ROWS)[:, None]
@@ -68,7 +69,7 @@ def two_of_four(
     place: Place,
     ROWS: tl.constexpr,
     WORDS: tl.constexpr,
-    PREFETCH: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> tl.tuple:
     """Lanes t and t ^ 1 share each four, and so the word that holds the values of two fours.
 
@@ -145,7 +146,7 @@ def bitmask(
     place: Place,
     ROWS: tl.constexpr,
     WORDS: tl.constexpr,
-    PREFETCH: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> tl.tuple:
     """`layouts/compact.py` describes the storage. It is read with one element to a thread."""
     thread = lanes_of(place, ROWS)
@@ -154,7 +155,12 @@ def bitmask(
     upper = _run(codes_ptr, word(tl.load(masks_ptr)), tl.load(starts_ptr), WORDS // 2)
     lower = _run(codes_ptr, word(tl.load(masks_ptr + 32)), tl.load(starts_ptr + 1), WORDS // 2)
 
-    if PREFETCH:  # the gathers depend on the masks, so the next block is asked for a step ahead
+    # The gathers depend on the masks, which the compiler therefore never loads ahead of time.
+    if STAGES > 1:
+        ahead = tl.minimum(STAGES + 1, place.steps - 1 - place.step)
+        prefetch(masks_ptr + lane + 64 * ahead)
+        prefetch(starts_ptr + 2 * ahead)
+    elif STAGES == 1:
         begin, end = word(tl.load(starts_ptr + 2)), word(tl.load(starts_ptr + 4))
         chunk = begin + ((end - begin) * word(lane) >> 5)
         prefetch(codes_ptr + chunk.to(tl.int64) * (WORDS // 2))

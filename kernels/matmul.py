@@ -95,9 +95,7 @@ def multiply(
     tl.assume(begin < end)
     for step in pipelined(begin, end, num_stages=STAGES):
         place = Place(first, last, step, steps)
-        words = DECODER.fetch(
-            codes_ptr, masks_ptr, starts_ptr, place, ROWS, DECODER.WORDS, STAGES == 1
-        )
+        words = DECODER.fetch(codes_ptr, masks_ptr, starts_ptr, place, ROWS, DECODER.WORDS, STAGES)
         if DECODER.quad is None:
             w = float_tile(words, scales_ptr, zeros_ptr, place, DECODER, X)
             total = dot(w, _activations(x_ptr, rows, m < M, step * 128, K, 128), total)
@@ -187,7 +185,7 @@ def expand(
     DTYPE: tl.constexpr = out_ptr.dtype.element_ty
     down, step = locate(tl.program_id(0), steps)
     place = Place(down * (ROWS // 16), (stored - 1) >> 4, step, steps)
-    words = DECODER.fetch(codes_ptr, masks_ptr, starts_ptr, place, ROWS, DECODER.WORDS, False)
+    words = DECODER.fetch(codes_ptr, masks_ptr, starts_ptr, place, ROWS, DECODER.WORDS, 0)
     if DECODER.GROUP == 0 and scales_ptr is not None:
         w = float_tile(words, scales_ptr, zeros_ptr, place, DECODER, tl.float32)
         w = narrow(w * scale_tile(scales_ptr, place, 0, DECODER, ROWS, 128), DTYPE)

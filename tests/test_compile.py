@@ -104,10 +104,12 @@ def test_the_matmul_keeps_the_tensor_cores_fed(format, M, compile_for):
 
     assert count("HGMMA") >= 8
     assert count("WARPGROUP.DEPBAR.LE gsb0, 0x0") <= 1  # else ptxas has serialized them
-    if (format.name, M) != ("bitmask", 1):  # which prefetches instead
+    if format.name == "bitmask":
+        assert count("CCTL") == 2  # prefetches
+        assert M == 1 or (count("LDG."), count("STS")) == (4, 0)  # all but the masks is pipelined
+    else:
         assert count("LDGSTS")
-        assert count("LDG.") == count("STS") == 0  # nothing is waited for, or changes threads
-        assert count("SHFL") == 0 or format.name == "bitmask"
+        assert count("LDG.") == count("STS") == count("SHFL") == 0  # no wait, no change of threads
 
 
 MATMULS = [

@@ -165,6 +165,7 @@ def test_names_print_as_plain_text(cli, tmp_path):
 
 def test_check_passes_and_can_fail(cli, monkeypatch):
     monkeypatch.setattr(selftest, "_WEIGHTS", [Spec((3, 128), torch.bfloat16)])
+    monkeypatch.setattr(selftest, "FORMATS", {"fp8": Fp8})  # those whose matmul it runs
     run = cli("check")
     assert run.code == 0
     assert all(f"{name}: " in run.out for name in ("torch", "triton", "kernels run on"))

@@ -5,7 +5,7 @@ import torch
 
 import weightpress as wp
 from tests.checkpoint.models import llama, save
-from tests.support import VARIANTS, assert_same, label
+from tests.support import VARIANTS, assert_same, label, run_python
 from weightpress.formats.scaled import ScaledFormat
 
 transformers = pytest.importorskip("transformers")
@@ -78,8 +78,10 @@ def test_other_architectures(model_type, auto, settings, tmp_path, out):
 
 def test_it_refuses_our_own_layout(tmp_path, out):
     wp.compress(save(tmp_path / "src", *llama(zeros=0.5)), out, "bitmask")
-    with pytest.raises(RuntimeError, match="mismatch"):
-        transformers.AutoModelForCausalLM.from_pretrained(out)
+    code = f"import transformers as t; t.AutoModelForCausalLM.from_pretrained({str(out)!r})"
+    error = run_python("-c", code).stderr.splitlines()[-1]  # a process without our plugin
+    assert error.startswith("RuntimeError")
+    assert "mismatch" in error
 
 
 @pytest.mark.hub

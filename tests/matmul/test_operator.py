@@ -10,7 +10,7 @@ import torch
 import weightpress as wp
 from tests.matmul.cases import packed, product, random, shuffled
 from tests.support import DEFAULTS, assert_near, assert_same, label
-from weightpress.matmul import dispatch
+from weightpress.matmul import operator
 
 backends = pytest.mark.parametrize("backend", ["torch", "triton"])
 WEIGHT = packed("int4", (24, 256))
@@ -173,7 +173,7 @@ def test_copies_of_a_cut_and_loading_into_meta():
 
 def test_plain_calls_go_around_the_dispatcher(monkeypatch):
     calls = []
-    monkeypatch.setattr(dispatch, "multiply", lambda *args: calls.append(args))
+    monkeypatch.setattr(operator, "_multiply", lambda *args: calls.append(args))
     wp.linear(random(2, 256), READY)
     wp.linear(random(2, 256).requires_grad_(), READY)
     assert len(calls) == 1

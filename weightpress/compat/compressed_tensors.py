@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from weightpress import bits
+from weightpress.bits import cdiv, pack, popcount, unpack
 from weightpress.checkpoint.ct_sparse import has_old_names
 from weightpress.checkpoint.source import open_source
 from weightpress.errors import InputError
@@ -265,7 +265,7 @@ def bitmask_decompress(
     values: torch.Tensor, bitmasks: torch.Tensor, original_shape: _Shape
 ) -> torch.Tensor:
     shape = _sizes(original_shape)
-    counts = bits.popcount(_require_mask(bitmasks, shape)).sum(-1)
+    counts = popcount(_require_mask(bitmasks, shape)).sum(-1)
     parts = {"bitmask": bitmasks, "row_offsets": counts.cumsum(0) - counts}
     return _decode("bitmask", shape, values, parts)
 
@@ -280,7 +280,7 @@ def sparse24_bitmask_compress(
         tensor = require_tensor(tensor, "weight")
     N, K = _require_24_shape(tensor.shape)
     if tensor.is_meta:
-        return tensor.new_empty(N, K // 2), tensor.new_empty(N, bits.cdiv(K, 8), dtype=torch.uint8)
+        return tensor.new_empty(N, K // 2), tensor.new_empty(N, cdiv(K, 8), dtype=torch.uint8)
     # If K % 4 == 2, groups straddle rows: they are those of the weight as a single row.
     parts = encode(tensor.reshape(1, N * K) if K % 4 else tensor, "sparse24", prune=True).tensors
     mask = _recut(parts["bitmask"], (1, N * K), (N, K)) if K % 4 else parts["bitmask"]
@@ -311,8 +311,8 @@ def pack_bitmasks(bytemasks: torch.Tensor) -> torch.Tensor:
     if not require_tensor(bytemasks, "bytemasks").ndim:
         raise InputError(f"bytemasks must have rank 1 or more, got {Spec.of(bytemasks)}")
     leading, K = bytemasks.shape[:-1], bytemasks.shape[-1]
-    packed = bits.pack(bytemasks.bool().view(torch.uint8).reshape(leading.numel(), K), 1)
-    return packed.contiguous().view(*leading, bits.cdiv(K, 8))
+    packed = pack(bytemasks.bool().view(torch.uint8).reshape(leading.numel(), K), 1)
+    return packed.contiguous().view(*leading, cdiv(K, 8))
 
 
 def unpack_bitmasks(packed_bitmasks: torch.Tensor, original_shape: _Shape) -> torch.Tensor:
@@ -320,7 +320,7 @@ def unpack_bitmasks(packed_bitmasks: torch.Tensor, original_shape: _Shape) -> to
     shape = _sizes(original_shape)
     mask = _require_mask(packed_bitmasks, shape)
     rows = mask.reshape(mask.shape[:-1].numel(), mask.shape[-1])
-    return bits.unpack(rows, 1, slice(0, shape[-1])).bool().reshape(shape)
+    return unpack(rows, 1, slice(0, shape[-1])).bool().reshape(shape)
 
 
 def _recut(mask: torch.Tensor, old: tuple[int, int], new: tuple[int, int]) -> torch.Tensor:
@@ -345,7 +345,7 @@ def _sizes(shape: _Shape) -> list[int]:
 
 
 def _require_mask(mask: torch.Tensor, shape: list[int]) -> torch.Tensor:
-    needed = Spec((*shape[:-1], bits.cdiv(shape[-1], 8)), torch.uint8)
+    needed = Spec((*shape[:-1], cdiv(shape[-1], 8)), torch.uint8)
     if Spec.of(require_tensor(mask, "bitmask")) != needed:
         raise InputError(f"shape {shape} needs the bitmask to be {needed}, got {Spec.of(mask)}")
     return mask

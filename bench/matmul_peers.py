@@ -41,16 +41,19 @@ def weightpress(case: Case) -> Multiply:
 
 
 def humming(case: Case) -> Multiply | None:
-    if not case.bits:
+    if not case.bits or case.format.name in ("mxfp8", "nvfp4"):
         return None
     from humming.layer import HummingLayer
 
     names = {"int8": "int8", "fp8": "float8e4m3"}
     code = names.get(case.format.name, f"int{case.bits}")
+    scheme = {"dtype": code, "group_size": case.group}
+    if case.format.name == "mxfp4":
+        scheme = {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"}
     layer: Any = HummingLayer(
         shape_n=case.weight.shape[0],
         shape_k=case.weight.shape[1],
-        weight_config={"dtype": code, "group_size": case.group},
+        weight_config=scheme,
         input_config={"dtype": names[case.activations]} if case.activations else None,
         torch_dtype=case.weight.dtype,
     ).to(case.weight.device)

@@ -5,6 +5,7 @@ when asked, so that a missing one becomes a row that says so.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ import torch
 import weightpress as wp
 from weightpress.checkpoint import ct
 from weightpress.formats.base import Format
+from weightpress.formats.microscaled import Microscaled
 from weightpress.formats.scaled import ScaledFormat
 
 
@@ -74,7 +76,14 @@ def compressed_tensors(format: Format, weight: torch.Tensor) -> Codec | None:
 
 def torchao(format: Format, weight: torch.Tensor) -> Codec | None:
     """Its nearest scheme. The bytes are its own."""
-    if not isinstance(format, ScaledFormat):
+    if isinstance(format, Microscaled):
+        from torchao.prototype.mx_formats import mx_tensor, nvfp4_tensor
+
+        kind = torch.float4_e2m1fn_x2 if format.bits == 4 else torch.float8_e4m3fn
+        to_mx = partial(mx_tensor.MXTensor.to_mx, elem_dtype=kind, block_size=32)
+        quantize = nvfp4_tensor.NVFP4Tensor.to_nvfp4 if format.name == "nvfp4" else to_mx
+        return Codec(quantize, lambda tensor: tensor.dequantize(weight.dtype))
+    if not isinstance(format, ScaledFormat) or format.bits not in (4, 8):
         return None
     from torchao import quantization as q
 

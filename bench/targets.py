@@ -14,7 +14,9 @@ def target_share(format: Format, operation: str) -> float | None:
     """The aim, as a share of a copy's bandwidth, counting each input and output byte once."""
     if isinstance(format, Stacked):
         return None  # two formats in turn, with dense codes in between
-    if operation == "encode" and format.options.get("strategy") == "tensor":
+    if operation == "encode" and (
+        format.options.get("strategy") == "tensor" or format.name == "nvfp4"
+    ):
         return 0.50  # the weight must be read twice
     return _SHARES.get(format.name, _FIXED_SIZE)[operation]
 
@@ -44,5 +46,5 @@ def activation_kinds(format: Format) -> list[str | None]:
         return activation_kinds(format.quantizer)
     if format.name == "fp8":
         return [None, "fp8-block" if format.options["strategy"] == "block" else "fp8"]
-    bits = getattr(format, "bits", 0)
+    bits = getattr(format, "bits", 0) if getattr(format, "ct_type", "int") == "int" else 0
     return [None, "int8", "fp8"] if bits == 4 else [None, "int8"] if bits == 8 else [None]

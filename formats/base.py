@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
@@ -70,6 +70,10 @@ class Format(ABC):
 
     def as_stored(self) -> "Format":
         """The format without options that hold data for one encoding."""
+        return self
+
+    def among(self, siblings: Iterable[torch.Tensor]) -> "Format":
+        """The format for one of these weights, which engines will fuse. Most need not read them."""
         return self
 
     def __str__(self) -> str:

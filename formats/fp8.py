@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from weightpress.formats.base import Spec, Tensors
-from weightpress.formats.scaled import ScaledFormat, Sharing
+from weightpress.formats.scaled import ScaledFormat
+from weightpress.formats.stock import Sharing
 
 if TYPE_CHECKING:
     from weightpress.kernels.codec import Codec

@@ -12,7 +12,8 @@ import torch
 
 from weightpress.formats.base import Format, Spec, Tensors
 from weightpress.formats.int_packed import Int8
-from weightpress.formats.scaled import ScaledFormat, Sharing, nearest_code
+from weightpress.formats.scaled import ScaledFormat, nearest_code
+from weightpress.formats.stock import Sharing
 from weightpress.layouts.contents import Contents
 
 if TYPE_CHECKING:

@@ -1,22 +1,26 @@
-"""`int4` and `int8`: compressed-tensors' `pack-quantized`.
+"""`int2` to `int8`: compressed-tensors' `pack-quantized`.
 
 weight_packed      int32 [N, ceil(K * bits / 32)]       code + 2**(bits - 1), lowest bits first
 weight_scale       the weight's dtype [N, groups]
 weight_shape       int64 [2]
 weight_zero_point  int32 [ceil(N * bits / 32), groups]  if asymmetric; packed likewise, down N
 weight_g_idx       int32 [K]                            older files only: each column's group
+
+Each row is one stream of bits. Up to release 0.17.1, no field crossed a word; we read that too.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
 from weightpress.bits import cdiv, pack, unpack
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec, Tensors
-from weightpress.formats.scaled import ScaledFormat, Sharing, nearest_code
+from weightpress.formats.scaled import ScaledFormat, nearest_code
+from weightpress.formats.stock import Sharing
 from weightpress.layouts.contents import Contents, Sheet, regular_groups, stored_sheet
 
 if TYPE_CHECKING:
@@ -64,6 +68,7 @@ class PackedInt(ScaledFormat):
 
     def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
         specs = self._stored_specs(tensors, weight)
+        tensors = self._closed_up(tensors, specs, weight)
         zero, shuffle = tensors.get("weight_zero_point"), tensors.get("weight_g_idx")
         plain_zero = zero is not None and zero.dtype == torch.int8 and not self.symmetric
         if plain_zero:  # as compressed-tensors wrote them up to 0.9.3
@@ -83,6 +88,30 @@ class PackedInt(ScaledFormat):
             del tensors["weight_g_idx"]
         elif shuffle is not None:
             self._require_range("weight_g_idx", shuffle, 0, specs["weight_scale"].shape[1])
+        return tensors
+
+    def _closed_up(self, tensors: Tensors, specs: dict[str, Spec], weight: Spec) -> Tensors:
+        """The tensors without the gaps that old files leave at the top of each word."""
+        (N, K), per_word, codes = weight.shape, 32 // self.bits, tensors.get("weight_packed")
+        gapped = Spec((N, cdiv(K, per_word)), torch.int32)
+        if codes is None or Spec.of(codes) != gapped or gapped == specs["weight_packed"]:
+            return tensors
+        shifts = self.bits * torch.arange(per_word, dtype=torch.int32, device=codes.device)
+
+        def close(words: torch.Tensor, count: int) -> torch.Tensor:
+            closed = words.new_zeros(len(words), cdiv(count * self.bits, 32))
+            for top in range(0, len(words), 64):
+                fields = (words[top : top + 64, :, None] >> shifts).flatten(1)[:, :count]
+                stream = pack((fields & ((1 << self.bits) - 1)).to(torch.uint8), self.bits)
+                closed.view(torch.uint8)[top : top + 64, : stream.shape[1]] = stream
+            return closed
+
+        tensors = {**tensors, "weight_packed": close(codes, K)}
+        zero = tensors.get("weight_zero_point")
+        if zero is not None and zero.dtype == torch.int32 and zero.ndim == 2:
+            if len(zero) != cdiv(N, per_word):
+                raise InputError(f"{self}: weight_zero_point is not packed as weight_packed is")
+            tensors["weight_zero_point"] = close(zero.T, N).T.contiguous()
         return tensors
 
     def _require_range(self, name: str, tensor: torch.Tensor, start: int, stop: int) -> None:
@@ -130,7 +159,7 @@ class PackedInt(ScaledFormat):
         return self._unpack(words, slice(0, len(tensors["weight_scale"]))).T
 
     def _sheet(self, tensors: Tensors, K: int) -> Sheet:
-        return stored_sheet(tensors["weight_packed"], self.bits, K, self._offset)
+        return stored_sheet(tensors["weight_packed"], self.bits, K, -self._offset)
 
     def restore(self, contents: Contents) -> tuple[Format, Tensors]:
         (format, tensors), N, K = self._restore_tables(contents), contents.N, contents.K
@@ -166,9 +195,41 @@ class PackedInt(ScaledFormat):
         return CODECS[self.bits]
 
 
+class _Odd(PackedInt):
+    variants: ClassVar[tuple[Mapping[str, Any], ...]] = (
+        {},
+        {"group_size": None, "symmetric": False},
+    )
+
+
+class Int2(_Odd):
+    name = "int2"
+    bits = 2
+
+
+class Int3(_Odd):
+    name = "int3"
+    bits = 3
+
+
 class Int4(PackedInt):
     name = "int4"
     bits = 4
+
+
+class Int5(_Odd):
+    name = "int5"
+    bits = 5
+
+
+class Int6(_Odd):
+    name = "int6"
+    bits = 6
+
+
+class Int7(_Odd):
+    name = "int7"
+    bits = 7
 
 
 class Int8(PackedInt):

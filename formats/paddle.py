@@ -175,7 +175,9 @@ class PaddleFormat(Format):
             from weightpress.kernels.paddle import position
             from weightpress.kernels.repack import Source
 
-            return Source(tensors["weight"].view(torch.uint8), K, -self.bias, position, self.layout)
+            return Source(
+                tensors["weight"].view(torch.uint8), self.bits, -self.bias, K, position, self.layout
+            )
 
         scales = scale.view(-1, N).T if scale.numel() else scale.new_ones(N, 1)
         sheets, groups = (Sheet(read, source),), regular_groups(K, self.group_size)

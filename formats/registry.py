@@ -10,7 +10,8 @@ from weightpress.formats.bitmask import Bitmask
 from weightpress.formats.csr import Csr
 from weightpress.formats.fp8 import Fp8
 from weightpress.formats.int8_plain import Int8Plain
-from weightpress.formats.int_packed import Int4, Int8
+from weightpress.formats.int_packed import Int2, Int3, Int4, Int5, Int6, Int7, Int8
+from weightpress.formats.microscaled import Mxfp4, Mxfp8, Nvfp4
 from weightpress.formats.paddle import PaddleInt4, PaddleInt8, PaddleW4A8, PaddleW4AFp8
 from weightpress.formats.rowwise import Rowwise
 from weightpress.formats.sparse24 import Sparse24
@@ -21,10 +22,18 @@ _CLASSES: list[type[Format]] = [
     Sparse24,
     Csr,
     Rowwise,
+    Int2,
+    Int3,
     Int4,
+    Int5,
+    Int6,
+    Int7,
     Int8,
     Int8Plain,
     Fp8,
+    Mxfp4,
+    Mxfp8,
+    Nvfp4,
     PaddleInt8,
     PaddleInt4,
     PaddleW4A8,

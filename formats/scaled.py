@@ -7,51 +7,25 @@ because on a GPU torch turns division by a Python number into a multiplication.
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 
 from weightpress.autotune.space import Job
 from weightpress.bits import cdiv, round_once, same_bits, tiles
 from weightpress.errors import InputError
-from weightpress.formats.base import Format, Shape, Spec, Tensors, dtype_name
+from weightpress.formats.base import Format, Spec, Tensors, dtype_name
+from weightpress.formats.stock import FLOATS, StockFormat
 from weightpress.layouts.contents import Contents, Sheet, regular_groups, stored_sheet
 from weightpress.layouts.layout import ELEMENTS
 
 if TYPE_CHECKING:
     from weightpress.kernels.codec import Codec, Scheme
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-
-
-class Sharing(NamedTuple):
-    """How many rows and columns share one scale. None means all of them."""
-
-    rows: int | None
-    columns: int | None
-
-    def scale_shape(self, weight: Shape) -> Shape:
-        if self.rows is None:
-            return (1,)
-        return cdiv(weight[0], self.rows), cdiv(weight[1], self.columns) if self.columns else 1
-
 
 @dataclass(frozen=True, kw_only=True)
-class ScaledFormat(Format):
+class ScaledFormat(StockFormat):
     """A format that stores a small code for each weight, and decodes `(code - zero) * scale`."""
-
-    bits: ClassVar[int]
-    # What compressed-tensors' config calls the format, and the type of its codes.
-    ct_format: ClassVar[str]
-    ct_type: ClassVar[str] = "int"
-
-    @property
-    @abstractmethod
-    def sharing(self) -> Sharing: ...
-
-    @property
-    def has_zero_point(self) -> bool:
-        return not self.options.get("symmetric", True)
 
     @abstractmethod
     def _codec(self) -> "Codec": ...
@@ -77,29 +51,12 @@ class ScaledFormat(Format):
         """A symmetric scale is the largest magnitude over this."""
         return ((1 << self.bits) - 1) / 2
 
-    def check(self, weight: Spec) -> None:
-        if len(weight.shape) != 2 or weight.dtype not in FLOATS:
-            raise InputError(
-                f"{self.name} needs a 2-D weight [N, K] in bfloat16, float16 or float32, "
-                f"got {weight}"
-            )
-
-    def check_output(self, dtype: torch.dtype) -> None:
-        if dtype not in FLOATS:
-            raise InputError(
-                f"{self.name} decodes to bfloat16, float16 or float32, not {dtype_name(dtype)}"
-            )
-
     def check_finite(self, weight: torch.Tensor, tensors: Tensors) -> None:
         # A NaN or an infinity always reaches its scale, so the weight need not be read again.
         scale = tensors["weight_scale"]
         if not scale.numel() or scale.max().item() < float("inf"):
             return
-        for rows, cols in tiles(weight):
-            for n, k in (~weight[rows, cols].isfinite()).nonzero()[:1].tolist():
-                value, at = weight[rows, cols][n, k].item(), [rows.start + n, cols.start + k]
-                found = "NaN" if value != value else f"infinity ({value})"
-                raise InputError(f"{self.name} needs finite weights, got {found} at {at}")
+        self._require_finite(weight)
         raise InputError(
             f"{self}: the weights of one group span more than {dtype_name(weight.dtype)} can hold, "
             "so its scale would not be finite. Use symmetric=True or a wider dtype"
@@ -190,7 +147,7 @@ class ScaledFormat(Format):
 
     def contents(self, tensors: Tensors, weight: Spec, kernels: bool) -> Contents:
         N, K = weight.shape
-        element = "fp8" if self.ct_type == "float" else f"int{self.bits}"
+        element = "fp8" if self.ct_type == "float" else "int4" if self.bits <= 4 else "int8"
         sheets = (self._sheet(tensors, K),)
         codes = Contents("plain", element, N, K, tensors["weight_scale"].device, sheets)
         return self.with_tables(codes, tensors)
@@ -255,11 +212,15 @@ class ScaledFormat(Format):
         specs = self.specs(Spec.of(weight))
 
         def allocate() -> Tensors:
-            # Packed zero points are ORed into place.
+            # Packed zero points are ORed into place, and odd widths leave a row's padding alone.
+            padded = self.bits not in (4, 8)
+            cleared = ["weight_zero_point"] + ["weight_packed"] * (
+                padded and weight.shape[1] % 32 != 0
+            )
             return {
                 name: (
                     weight.new_zeros(shape, dtype=dtype)
-                    if (name, dtype) == ("weight_zero_point", torch.int32)
+                    if name in cleared and dtype == torch.int32
                     else weight.new_empty(shape, dtype=dtype)
                 )
                 for name, (shape, dtype) in specs.items()

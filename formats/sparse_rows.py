@@ -7,13 +7,13 @@ import torch
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec, Tensors, dtype_name
 from weightpress.layouts.contents import Contents, Sheet
-from weightpress.layouts.layout import ELEMENTS
+from weightpress.layouts.layout import ELEMENTS, bits_of
 
 
 def element_of(dtype: torch.dtype) -> str:
     """The compute layouts' name for values of this dtype."""
     for element, held in ELEMENTS.items():
-        if held == dtype and element != "int4":
+        if held == dtype and bits_of(element) > 4:
             return element
     raise InputError(
         f"a matmul needs weights in bfloat16, float16, float32 or e4m3, got {dtype_name(dtype)}"

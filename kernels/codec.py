@@ -50,6 +50,10 @@ class Scheme(NamedTuple):
         """The weights of a row that share a scale."""
         return min(self.group or K, K)
 
+    def unpadded(self, K: int) -> bool:
+        """Whether the rows' codes follow each other in whole octets, as one long row."""
+        return K % (8 if self.codec.BITS in (4, 8) else 32) == 0
+
     def problem(self, operation: str, dense: torch.Tensor) -> Problem:
         if self.rows == 1:
             variant = f"g{self.group}" if self.group else "row"
@@ -65,8 +69,8 @@ class Scheme(NamedTuple):
             return Matrix(tensor, None, *(tensor.stride() if self.rows else (0, 0)))
 
         codes = tensors["weight_packed" if "weight_packed" in tensors else "weight"]
-        if self.codec.BITS == 8:
-            codes = codes.view(torch.uint8)
+        if self.codec.BITS != 4:
+            codes = codes.view(torch.int16 if self.codec.BITS in (2, 6) else torch.uint8)
         zeros = None if self.symmetric else table(tensors["weight_zero_point"])
         return as_matrix(codes), table(tensors["weight_scale"]), zeros
 
@@ -101,7 +105,7 @@ def extremes(chunks: tl.tuple, SYMMETRIC: tl.constexpr) -> tuple[tl.tensor, tl.t
 
 
 @triton.jit
-def _from_bits(bits: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def from_bits(bits: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if tl.float32 != DTYPE:
         bits = bits.to(tl.int16)
     return widen(bits.to(DTYPE, bitcast=True))
@@ -116,13 +120,13 @@ def calibrate(
     DTYPE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The scale and the zero point, both in fp32, from the result of `extremes`."""
-    extent = _from_bits(above, DTYPE)
+    extent = from_bits(above, DTYPE)
     if SYMMETRIC:
         scale = round_to(tl.math.div_rn(extent, CODEC.SPAN), DTYPE)
         zero = tl.zeros_like(scale)
     else:
         HALF: tl.constexpr = 1 << (CODEC.BITS - 1)
-        depth = _from_bits(below, DTYPE)
+        depth = from_bits(below, DTYPE)
         extent = round_to(extent + depth, DTYPE)
         scale = round_to(tl.math.div_rn(extent, 2.0 * HALF - 1), DTYPE)
         zero = tl.minimum(round_to(divide(depth, scale, DTYPE) - HALF, DTYPE), HALF - 1)

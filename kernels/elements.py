@@ -8,7 +8,14 @@ in two's complement, so that a field of zeros is the weight 0 in every kind.
 import triton
 import triton.language as tl
 
-from weightpress.kernels.words import and_xor, e4m3_pair, permute, subtract_pairs, word
+from weightpress.kernels.words import (
+    and_xor,
+    e4m3_pair,
+    multiply_pairs,
+    permute,
+    subtract_pairs,
+    word,
+)
 
 
 @triton.jit
@@ -17,6 +24,27 @@ def int4_pair(words: tl.tuple, P: tl.constexpr, zero: tl.tensor, DTYPE: tl.const
     EIGHT: tl.constexpr = 0x43084308 if tl.bfloat16 == DTYPE else 0x64086408
     offset = word(EIGHT) if zero is None else and_xor(zero * 0x10001, 0x000F000F, EIGHT)
     return subtract_pairs(and_xor(words[0] >> 4 * P, 0x000F000F, EIGHT), offset, DTYPE)
+
+
+@triton.jit
+def e2m1_tiny_pair(
+    words: tl.tuple, P: tl.constexpr, zero: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """The bits moved astride those of DTYPE, where they are worth 2**-126 or 2**-14 of the code."""
+    nibbles = words[0] >> 8 * (P // 2)
+    if tl.bfloat16 == DTYPE:
+        pair = (nibbles & (0x000F000F << 4 * (P % 2))) * (0x1040 >> 4 * (P % 2)) & 0x81C081C0
+    else:
+        pair = (nibbles << 9 - 4 * (P % 2)) & 0x0E000E00 | (
+            nibbles << 12 - 4 * (P % 2)
+        ) & 0x80008000
+    return pair
+
+
+@triton.jit
+def e2m1_pair(words: tl.tuple, P: tl.constexpr, zero: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    tiny = e2m1_tiny_pair(words, P, zero, DTYPE)
+    return multiply_pairs(tiny, 0x7E807E80 if tl.bfloat16 == DTYPE else 0x74007400, DTYPE)
 
 
 @triton.jit

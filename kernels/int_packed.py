@@ -1,16 +1,23 @@
-"""The codecs of `int4` and `int8`: offset codes in int32 words, zero points packed down N."""
+"""The codecs of `int2` to `int8`: offset codes in int32 words, zero points packed down N."""
 
 import triton
 import triton.language as tl
 
 from weightpress.kernels.codec import Codec, offset_code
 from weightpress.kernels.numerics import difference
-from weightpress.kernels.tiles import Matrix, entry, locate
+from weightpress.kernels.tiles import Matrix, entry
 
 
 @triton.jit
 def _to_value(field: tl.tensor, zero: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     return difference(field.to(tl.int32), zero + (1 << (BITS - 1)))
+
+
+@triton.jit
+def _place(row: tl.tensor, BITS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The word in which a row's zero point starts, and at which bit."""
+    within = (row & 31) * BITS
+    return (row >> 5) * BITS + (within >> 5), (within & 31).to(tl.int32)
 
 
 @triton.jit
@@ -23,21 +30,29 @@ def _store_zero(
     BITS: tl.constexpr,
 ) -> None:
     # The rows of one word may belong to different programs, so each ORs its field into zeros.
-    word, field = locate(row, 32 // BITS)
-    bits = (zero + (1 << (BITS - 1))) << (field * BITS).to(tl.int32)
-    tl.atomic_or(entry(zeros, word, group), bits, mask, sem="relaxed")
+    word, shift = _place(row, BITS)
+    field = zero + (1 << (BITS - 1))
+    tl.atomic_or(entry(zeros, word, group), field << shift, mask, sem="relaxed")
+    if 32 % BITS != 0:
+        rest = field >> 1 >> (31 - shift)
+        tl.atomic_or(entry(zeros, word + 1, group), rest, mask & (shift > 32 - BITS), sem="relaxed")
 
 
 @triton.jit
 def _load_zero(
     zeros: Matrix, row: tl.tensor, group: tl.tensor, mask: tl.tensor, BITS: tl.constexpr
 ) -> tl.tensor:
-    word, field = locate(row, 32 // BITS)
-    bits = tl.load(entry(zeros, word, group), mask) >> (field * BITS).to(tl.int32)
+    word, shift = _place(row, BITS)
+    bits = (tl.load(entry(zeros, word, group), mask).to(tl.uint32) >> shift.to(tl.uint32)).to(
+        tl.int32
+    )
+    if 32 % BITS != 0:
+        rest = tl.load(entry(zeros, word + 1, group), mask & (shift > 32 - BITS), 0)
+        bits |= rest << 1 << (31 - shift)
     return (bits & ((1 << BITS) - 1)) - (1 << (BITS - 1))
 
 
 CODECS = {
     bits: Codec(bits, (2**bits - 1) / 2, offset_code, _to_value, _store_zero, _load_zero)
-    for bits in (4, 8)
+    for bits in range(2, 9)
 }

@@ -20,7 +20,9 @@ from weightpress.kernels.matmul import expand, multiply
 from weightpress.kernels.stage import stage
 from weightpress.kernels.weight_tile import BYTES, Decoder, decoder
 
-Parts = Sequence[Any]  # codes, masks, starts, scales, zeros, places and order, or None for each
+Parts = Sequence[
+    Any
+]  # codes, masks, starts, scales, zeros, divisors, places and order, or None for each
 
 _BYTE_DTYPES = {"int8": torch.int8, "fp8": torch.uint8}
 
@@ -39,8 +41,9 @@ class Weight(NamedTuple):
     stored: int
     steps: int
 
-    def decoder(self, activations: str | None = None) -> Decoder:
-        return decoder(self.storage, self.element, self.group, self.scale, self.zeros, activations)
+    def decoder(self, dtype: torch.dtype, activations: str | None = None) -> Decoder:
+        kind = (self.storage, self.element, self.group, self.scale, self.zeros)
+        return decoder(*kind, str(dtype).removeprefix("torch."), activations)
 
 
 def decode(weight: Weight, parts: Parts, dtype: torch.dtype) -> torch.Tensor:
@@ -48,7 +51,7 @@ def decode(weight: Weight, parts: Parts, dtype: torch.dtype) -> torch.Tensor:
     out: torch.Tensor = parts[0].new_empty((weight.N, weight.K), dtype=dtype)
     args = (out, *parts, weight.N, weight.K, weight.stored, weight.steps)
     programs = cdiv(weight.N, 64) * weight.steps
-    launch(expand, programs, args, DECODER=weight.decoder(), ROWS=64, num_warps=4)
+    launch(expand, programs, args, DECODER=weight.decoder(torch.float32), ROWS=64, num_warps=4)
     return out
 
 
@@ -63,10 +66,11 @@ class Product:
         self.bytes = (
             self.kind is not None
             and weight.group not in (8, 16)
+            and weight.scale != "e8m0"
             and (self.kind == "int8" or self.machine.fp8)
             and (not weight.zeros or (weight.element, self.kind) == ("int4", "int8"))
         )
-        self.decoder = weight.decoder(self.kind if self.bytes else None)
+        self.decoder = weight.decoder(dtype, self.kind if self.bytes else None)
         self.x_bytes = 1 if self.bytes else dtype.itemsize
         self.sources = [multiply, stage, self.decoder]
 
@@ -126,7 +130,7 @@ class Plan:
         y = x.new_empty((*leading, N))
         scales = partials = tallies = None
         if self._staged:
-            x, scales = self._stage_input(x, M, pitch, stride, parts[6], stream)
+            x, scales = self._stage_input(x, M, pitch, stride, parts[-1], stream)
             pitch = x.shape[1]
         rows, tokens, splits = self._tile
         tiles = -(-N // rows) * -(-M // tokens)
@@ -134,7 +138,7 @@ class Plan:
             partials = y.new_empty(splits * M * N, dtype=torch.float32)
             tallies = counters.borrow(index, stream, tiles)
         args = (x, scales, bias, y, partials, tallies, M, pitch * self._x_bytes >> 4)
-        self._multiply(tiles * splits, stream, *args, *parts[:6], *self._sizes)
+        self._multiply(tiles * splits, stream, *args, *parts[:-1], *self._sizes)
         return y
 
     def _stager(self) -> Launcher:

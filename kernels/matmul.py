@@ -10,7 +10,7 @@ import triton.language as tl
 from weightpress.kernels.fetch import Place
 from weightpress.kernels.numerics import narrow, widen
 from weightpress.kernels.tiles import locate
-from weightpress.kernels.weight_tile import byte_tiles, float_tile, scale_tile
+from weightpress.kernels.weight_tile import byte_tiles, divisor_tile, float_tile, scale_tile
 from weightpress.kernels.words import dot, load_operand, pipelined
 
 
@@ -62,6 +62,7 @@ def multiply(
     starts_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     zeros_ptr: tl.tensor,
+    divisors_ptr: tl.tensor,
     places_ptr: tl.tensor,  # the column of y for each row, if only the first `stored` have weights
     N: tl.tensor,
     octets: tl.tensor,  # K / 8, or None if x has whole steps
@@ -124,6 +125,8 @@ def multiply(
         y *= tl.load(x_scales_ptr + m, m < M) * DECODER.UNIT
     elif DECODER.UNIT != 1:
         y *= DECODER.UNIT
+    if divisors_ptr is not None:
+        y *= divisor_tile(divisors_ptr, Place(first, last, 0, 1), ROWS, TOKENS)
 
     n = (down * ROWS + tl.arange(0, ROWS))[:, None]
     inside = (n < N) & (m < M)
@@ -173,6 +176,7 @@ def expand(
     starts_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     zeros_ptr: tl.tensor,
+    divisors_ptr: tl.tensor,
     places_ptr: tl.tensor,
     order_ptr: tl.tensor,
     N: tl.tensor,
@@ -189,6 +193,9 @@ def expand(
     if DECODER.GROUP == 0 and scales_ptr is not None:
         w = float_tile(words, scales_ptr, zeros_ptr, place, DECODER, tl.float32)
         w = narrow(w * scale_tile(scales_ptr, place, 0, DECODER, ROWS, 128), DTYPE)
+    elif divisors_ptr is not None:
+        w = float_tile(words, scales_ptr, zeros_ptr, place, DECODER, tl.float32)
+        w = narrow(w * divisor_tile(divisors_ptr, place, ROWS, 128), DTYPE)
     else:
         w = float_tile(words, scales_ptr, zeros_ptr, place, DECODER, DTYPE)
 

@@ -108,7 +108,7 @@ def encoder(scheme: Scheme, weight: torch.Tensor, allocate: Callable[[], Tensors
         dense, (codes, scales, zeros) = as_matrix(weight), scheme.arguments(tensors)
         # Rounding a whole row up lets one compiled kernel serve many K.
         group = span if per_row > 1 else cdiv(K, config["WIDTH"]) * config["WIDTH"]
-        if K % group == 0 and weight.is_contiguous():
+        if K % group == 0 and scheme.unpadded(K) and weight.is_contiguous():
             dense, codes = dense.flat(), codes.flat()
         launch(
             encode_groups,

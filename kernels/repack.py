@@ -16,25 +16,14 @@ _BLOCK = 1024
 _ONES = tl.constexpr(0x11111111)
 
 
-@triton.jit
-def row_major(
-    n: tl.tensor,
-    k: tl.tensor,
-    N: tl.tensor,
-    pitch: tl.tensor,
-    LAYOUT: tl.constexpr,
-    BITS: tl.constexpr,
-) -> tl.tensor:
-    return n * pitch + k
-
-
 class Source(NamedTuple):
-    """Stored fields. Field (n, k) is number `position(n, k, N, pitch, layout, bits)` in `data`."""
+    """Stored fields of `bits`, each no wider than it is to become."""
 
     data: torch.Tensor  # uint8
-    pitch: int
+    bits: int
     add: int  # makes a field two's complement
-    position: Any = row_major
+    pitch: int  # the bits of a row, or what `position` takes in their place
+    position: Any = None  # (n, k, N, pitch, layout, bits) -> the number of field (n, k)
     layout: str = ""
 
 
@@ -52,6 +41,7 @@ def weave_words(
     total: tl.tensor,
     POSITION: tl.constexpr,
     LAYOUT: tl.constexpr,
+    STORED: tl.constexpr,
     BITS: tl.constexpr,
     WORDS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -66,10 +56,17 @@ def weave_words(
         if order_ptr is not None:
             k = tl.load(order_ptr + k).to(tl.int64)
         inside = (n < N) & (k < width)
-        bit = POSITION(n, k, N, pitch, LAYOUT, BITS) * BITS
-        field = (
-            tl.load(data_ptr + (bit >> 3), inside).to(tl.int32) >> (bit & 7).to(tl.int32)
-        ) + add
+        if POSITION is None:
+            bit = n * pitch + k * STORED
+        else:
+            bit = POSITION(n, k, N, pitch, LAYOUT, STORED) * STORED
+        stored, shift = tl.load(data_ptr + (bit >> 3), inside).to(tl.int32), (bit & 7).to(tl.int32)
+        if 8 % STORED != 0:
+            stored |= (
+                tl.load(data_ptr + (bit >> 3) + 1, inside & (shift > 8 - STORED), 0).to(tl.int32)
+                << 8
+            )
+        field = (stored >> shift & ((1 << STORED) - 1)) + add
         out |= word(tl.where(inside, field & ((1 << BITS) - 1), 0)) << f * BITS
     tl.store(out_ptr + i, out, i < total)
 
@@ -89,6 +86,7 @@ def weave(
         (*args, out.numel()),
         POSITION=source.position,
         LAYOUT=source.layout,
+        STORED=source.bits,
         BITS=32 // len(table),
         WORDS=out.shape[2],
         BLOCK=_BLOCK,

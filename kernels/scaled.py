@@ -85,7 +85,7 @@ def decoder(scheme: Scheme, tensors: Tensors, out: torch.Tensor) -> Job[torch.Te
     octets, span = cdiv(K, 8), scheme.span(K)
     group_index = tensors.get("weight_g_idx")
     dense, (codes, scales, zeros) = as_matrix(out), scheme.arguments(tensors)
-    if K % 8 == 0 and out.is_contiguous():
+    if scheme.unpadded(K) and out.is_contiguous():
         dense, codes = dense.flat(), codes.flat()
     regular = scheme.rows == 1 and span < K and span % 8 == 0 and K % span == 0
     if regular and scheme.symmetric and group_index is None:

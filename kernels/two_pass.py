@@ -142,7 +142,7 @@ def encoder(scheme: Scheme, weight: torch.Tensor, allocate: Callable[[], Tensors
         found = _measure(scheme, weight, config)
         tensors = allocate()
         dense, (codes, scales, zeros) = as_matrix(weight), scheme.arguments(tensors)
-        if K % 8 == 0 and weight.is_contiguous():
+        if scheme.unpadded(K) and weight.is_contiguous():
             dense, codes = dense.flat(), codes.flat()
         launch(
             encode_octets,

@@ -11,7 +11,7 @@ from weightpress.kernels import elements, fetch
 from weightpress.kernels.constants import Constants
 from weightpress.kernels.fetch import Place, blocks, stack_four
 from weightpress.kernels.numerics import narrow, widen
-from weightpress.kernels.words import bytes_of, halves, multiply_pairs, permute, word
+from weightpress.kernels.words import bytes_of, e4m3_pair, halves, multiply_pairs, permute, word
 
 FLOATS = {"bfloat16": tl.bfloat16, "float16": tl.float16, "float32": tl.float32}
 
@@ -19,6 +19,7 @@ _FETCHES = {"plain": fetch.plain, "2:4": fetch.two_of_four, "bitmask": fetch.bit
 # The words of an octet, and the function that widens them.
 _ELEMENTS = {
     "int4": (1, elements.int4_pair),
+    "e2m1": (1, elements.e2m1_pair),
     "int8": (2, elements.int8_pair),
     "fp8": (2, elements.fp8_pair),
     "bfloat16": (4, elements.raw_pair),
@@ -52,18 +53,31 @@ class Decoder(Constants):
     RAW: Any  # the dtype of codes that are floats already, or None
     GROUP: int  # the columns that share a scale, 8 to 128; or 0 for whole rows
     SCALE: Any  # the scales' dtype, or None
-    UNIT: float  # what 1 in a quad is worth
+    UNIT: float  # what 1 in a tile is worth
+    BYTE: str  # "e8m0" or "e4m3" for scales that are stored as bytes and widened to SCALE; or ""
 
 
 @functools.cache
 def decoder(
-    storage: str, element: str, group: int, scale: str, zeros: bool, activations: str | None = None
+    storage: str,
+    element: str,
+    group: int,
+    scale: str,
+    zeros: bool,
+    dtype: str,  # of the tiles, unless `activations` makes them bytes
+    activations: str | None,
 ) -> Decoder:
     words, pair = _ELEMENTS[element]
     quad = BYTES[element, activations].quad if activations else None
     unit = 1 / 16 if quad is elements.int4_quad and not zeros else 1.0
-    raw = FLOATS.get(element)
-    return Decoder(_FETCHES[storage], pair, quad, words, raw, group, FLOATS.get(scale), unit)
+    if (element, scale, dtype) == ("e2m1", "e4m3", "bfloat16"):
+        # Its scales take 2**118 of the factor that the codes lack, and the result takes the rest.
+        pair, unit = elements.e2m1_tiny_pair, 256.0
+    wide = {"e8m0": "bfloat16", "e4m3": "bfloat16" if dtype == "bfloat16" else "float16"}
+    scales, byte = FLOATS.get(wide.get(scale, scale)), scale if scale in wide else ""
+    return Decoder(
+        _FETCHES[storage], pair, quad, words, FLOATS.get(element), group, scales, unit, byte
+    )
 
 
 @triton.jit
@@ -120,6 +134,41 @@ def _of_octets(
 
 
 @triton.jit
+def _byte_scales(
+    scales_ptr: tl.tensor, place: Place, P: tl.constexpr, LANES: tl.constexpr, DECODER: tl.constexpr
+) -> tl.tensor:
+    """As `_of_octets`, from a table whose 16-bit entries each hold the bytes of two slots."""
+    both = _of_octets(scales_ptr, place, P, LANES, 2 * DECODER.GROUP, 2)
+    odd = (32 * tl.arange(0, 4) + 8 * P)[None, :, None] // DECODER.GROUP % 2
+    if DECODER.BYTE == "e8m0":
+        pair = tl.maximum(permute(both, 0, 0x4040 + odd * 0x0101) << 7, word(0x00400040))
+    else:
+        both = e4m3_pair(both, 0, DECODER.SCALE)
+        if DECODER.UNIT != 1:
+            both = multiply_pairs(both, 0x7A807A80, tl.bfloat16)
+        pair = permute(both, 0, 0x1010 + odd * 0x2222)
+    return pair
+
+
+@triton.jit
+def divisor_tile(
+    divisors_ptr: tl.tensor, place: Place, ROWS: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """As `scale_tile`, with the reciprocal of each row's divisor."""
+    divisors = _value(_entries(divisors_ptr, place, 0, 2 * ROWS, 0, 4), tl.float32)
+    return _by_row(tl.math.div_rn(1.0, divisors), WIDTH)
+
+
+@triton.jit
+def _by_row(factors: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Each lane's copy is spread over the columns that the tensor cores give that lane."""
+    ROWS: tl.constexpr = factors.shape[0] // 2
+    factors = tl.reshape(factors, ROWS // 16, 8, 4, 2)[:, :, :, :, None, None]
+    factors = tl.broadcast_to(factors, ROWS // 16, 8, 4, 2, WIDTH // 8, 2)
+    return tl.reshape(tl.permute(factors, 0, 3, 1, 4, 2, 5), ROWS, WIDTH)
+
+
+@triton.jit
 def _value(entries: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
     if tl.float32 == SCALE:
         scale = entries.to(tl.float32, bitcast=True)
@@ -137,15 +186,10 @@ def scale_tile(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """[ROWS, WIDTH] in fp32: the scales of one of a step's groups, or of whole rows.
-
-    Each lane's copy is spread over the columns that the tensor cores give that lane.
-    """
+    """[ROWS, WIDTH] in fp32: the scales of one of a step's groups, or of whole rows."""
     SIZE: tl.constexpr = DECODER.SCALE.primitive_bitwidth // 8
     scales = _value(_entries(scales_ptr, place, SLOT, 2 * ROWS, DECODER.GROUP, SIZE), DECODER.SCALE)
-    scales = tl.reshape(scales, ROWS // 16, 8, 4, 2)[:, :, :, :, None, None]
-    scales = tl.broadcast_to(scales, ROWS // 16, 8, 4, 2, WIDTH // 8, 2)
-    return tl.reshape(tl.permute(scales, 0, 3, 1, 4, 2, 5), ROWS, WIDTH)
+    return _by_row(scales, WIDTH)
 
 
 @triton.jit
@@ -173,7 +217,9 @@ def float_tile(
     for p in tl.static_range(4):
         if p == 0 or (GROUP > 0 and 8 * p % max(GROUP, 1) == 0):
             zero = None if zeros_ptr is None else _of_octets(zeros_ptr, place, p, LANES, GROUP, 1)
-            if GROUP > 0:
+            if DECODER.BYTE != "":
+                scale = _byte_scales(scales_ptr, place, p, LANES, DECODER)
+            elif GROUP > 0:
                 scale = _of_octets(
                     scales_ptr, place, p, LANES, GROUP, DECODER.SCALE.primitive_bitwidth // 8
                 )

@@ -58,7 +58,8 @@ def test_exports():
         "verify",
     ]
     assert wp.list_formats() == [
-        *("bitmask", "sparse24", "csr", "rowwise", "int4", "int8", "int8-plain", "fp8"),
+        *("bitmask", "sparse24", "csr", "rowwise", *(f"int{bits}" for bits in range(2, 9))),
+        *("int8-plain", "fp8", "mxfp4", "mxfp8", "nvfp4"),
         *("paddle-int8", "paddle-int4", "paddle-w4a8", "paddle-w4afp8"),
         *("bitmask+int8", "bitmask+fp8", "sparse24+int8", "sparse24+fp8"),
     ]

@@ -87,7 +87,7 @@ def test_other_kernels_compile(case, target, compile_for):
     compile_for(target, *case)
 
 
-FAST = [make_format(name, {}) for name in ("int4", "int8", "fp8", "sparse24", "bitmask")]
+FAST = [make_format(name, {}) for name in ("int4", "int8", "fp8", "sparse24", "bitmask", "nvfp4")]
 
 
 def multiply(compile_for, target, format, M, dtype="bfloat16", activations=None, K=4096, **more):

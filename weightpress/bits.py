@@ -32,8 +32,22 @@ def tiles(matrix: torch.Tensor) -> Iterator[tuple[slice, slice]]:
             yield slice(n, min(n + height, N)), slice(k, min(k + limit, K))
 
 
+def _regroup(fields: torch.Tensor, old: int, new: int, count: int) -> torch.Tensor:
+    """Each row's stream of bits, cut into `count` fields of another width. One width is 8."""
+    fields = torch.nn.functional.pad(fields, (0, -fields.shape[1] % new))
+    pieces = []
+    for i in range(old):  # `new` old fields are `old` new ones
+        piece = fields[:, i * new // old :: new] >> i * new % old
+        for j in range(i * new // old + 1, cdiv((i + 1) * new, old)):
+            piece |= fields[:, j::new] << j * old - i * new
+        pieces.append(piece & ((1 << new) - 1))
+    return torch.stack(pieces, 2).flatten(1)[:, :count]
+
+
 def pack(fields: torch.Tensor, bits: int) -> torch.Tensor:
-    """Pack rows of uint8 fields of 1, 2, 4 or 8 bits into bytes, lowest first, padding with 0."""
+    """Pack rows of uint8 fields of up to 8 bits into bytes, lowest first, padding with 0."""
+    if 8 % bits:
+        return _regroup(fields, bits, 8, cdiv(fields.shape[1] * bits, 8))
     per_byte = 8 // bits
     if fields.shape[1] % per_byte:
         fields = torch.nn.functional.pad(fields, (0, -fields.shape[1] % per_byte))
@@ -45,6 +59,9 @@ def pack(fields: torch.Tensor, bits: int) -> torch.Tensor:
 
 def unpack(packed: torch.Tensor, bits: int, columns: slice) -> torch.Tensor:
     """These fields of each row of bytes, as uint8. The first must start a byte."""
+    if 8 % bits:
+        packed = packed[:, columns.start * bits // 8 : cdiv(columns.stop * bits, 8)]
+        return _regroup(packed, 8, bits, columns.stop - columns.start)
     per_byte = 8 // bits
     packed = packed[:, columns.start // per_byte : cdiv(columns.stop, per_byte)]
     fields = [(packed >> (i * bits)) & ((1 << bits) - 1) for i in range(per_byte)]

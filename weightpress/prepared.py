@@ -134,6 +134,8 @@ def cat(parts: Iterable[Prepared], dim: int = 0) -> Prepared:
     def kind(part: Prepared) -> str:
         layout = part._layout
         words = [layout.storage, "asymmetric" * layout.zeros, layout.element]
+        if getattr(part._format, "bits", 8) not in (4, 8):  # narrower than its element
+            words[-1] = part.format
         words += [f"with {layout.scale} scales"] if layout.scale else []
         words += [f"from {dtype_name(part.dtype)} on {part.device}"]
         return " ".join(filter(None, words)) + f", {'KN'[dim]} = {part.shape[1 - dim]}"

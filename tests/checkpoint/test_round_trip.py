@@ -176,3 +176,27 @@ def test_progress_runs_from_nothing_to_all(src, out):
     report = wp.compress(src, out, "fp8", progress=lambda *call: calls.append(call))
     assert calls == sorted(calls)
     assert (calls[0], calls[-1]) == ((0, report.dense_nbytes), (report.dense_nbytes,) * 2)
+
+
+def test_fused_layers_share_one_global_scale(src, out):
+    tensors, config = load(src)
+    tensors[Q] *= 8
+    wp.compress(save(src, tensors, config), out, "nvfp4")
+    stored = load(out)[0]
+    q, k, v, o = (
+        stored[Q.replace("q_proj.weight", f"{n}_proj.weight_global_scale")] for n in "qkvo"
+    )
+    assert q == k == v == wp.encode(tensors[Q], "nvfp4").tensors["weight_global_scale"]
+    assert o > 4 * q
+    assert wp.verify(src, out).ok
+
+
+@pytest.mark.filterwarnings("ignore:transformers decodes")
+@pytest.mark.parametrize("mixed", [False, True])
+def test_byte_scales_keep_the_dtype_whatever_the_config_says(mixed, tmp_path, out):
+    tensors, config = llama(inner=80, dtype=torch.float16)
+    tensors[Q] = tensors[Q].float() if mixed else tensors[Q]
+    src = save(tmp_path / "src", tensors, config | {"dtype": "bfloat16"})
+    rows = {row.name: row for row in wp.compress(src, out, "mxfp4").tensors}
+    assert "do not divide K = 80" in rows[Q.replace("self_attn.q", "mlp.down")].reason
+    assert wp.verify(src, out).ok

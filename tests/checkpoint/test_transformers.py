@@ -6,7 +6,7 @@ import torch
 import weightpress as wp
 from tests.checkpoint.models import llama, save
 from tests.support import VARIANTS, assert_same, label, run_python
-from weightpress.formats.scaled import ScaledFormat
+from weightpress.formats.stock import StockFormat
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("compressed_tensors")
@@ -22,7 +22,7 @@ def logits(folder, auto="AutoModelForCausalLM"):
         return model(torch.arange(12)[None]).logits
 
 
-@pytest.mark.parametrize("format", [f for f in VARIANTS if isinstance(f, ScaledFormat)], ids=label)
+@pytest.mark.parametrize("format", [f for f in VARIANTS if isinstance(f, StockFormat)], ids=label)
 def test_it_computes_what_we_decode(format, tmp_path, out):
     src = save(tmp_path / "src", *llama(inner=256, tied=format.bits == 4))
     wp.compress(src, out, format.name, **format.options)

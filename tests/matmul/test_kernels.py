@@ -17,6 +17,7 @@ from tests.support import (
     sample,
 )
 from weightpress.autotune.search import JunkAllocations
+from weightpress.bits import as_integers
 from weightpress.formats.registry import make_format
 from weightpress.kernels import counters, launch
 from weightpress.kernels import linear as kernels
@@ -26,7 +27,17 @@ from weightpress.matmul.reference import round_activations
 # One format for each storage and element.
 LAYOUTS = [
     make_format(name, {})
-    for name in ("int4", "int8-plain", "fp8", "sparse24", "bitmask", "rowwise", "sparse24+int8")
+    for name in (
+        "int4",
+        "int8-plain",
+        "fp8",
+        "sparse24",
+        "bitmask",
+        "rowwise",
+        "sparse24+int8",
+        "nvfp4",
+        "mxfp4",
+    )
 ]
 on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -47,9 +58,12 @@ def test_one_hot_rows_give_the_decoded_weight(format, dtype, device):
     dense, ready = wp.decode(weight), wp.prepare(weight).to(device)
     rows = dense.isfinite().all(1)
     y = linear(torch.eye(dense.shape[1], dtype=dense.dtype), ready, None, device)
-    assert torch.equal(y.T[rows], dense[rows])
     expanded = dispatch.decode(ready._tensors, ready._key, dense.dtype, "triton").cpu()
-    assert torch.equal(expanded[rows], dense[rows])
+    for actual in (y.T, expanded):
+        # nvfp4 divides by its global scale last, which may round the other way.
+        ulps = as_integers(actual[rows].abs()).long() - as_integers(dense[rows].abs())
+        assert ulps.abs().max() <= (format.name == "nvfp4") * (1 + (dtype == torch.float32))
+        assert torch.equal(actual[rows].sign(), dense[rows].sign())
 
 
 SIZES = [(1, 1, 1), (1, 130, 1024), (17, 70, 131), (33, 200, 256), (70, 16, 640), (130, 140, 264)]
@@ -139,6 +153,8 @@ ROUNDED = [
     ("int4", {"group_size": 64}, "fp8"),
     ("int4", {"symmetric": False}, "fp8"),
     ("paddle-w4a8", {}, "int8"),
+    ("int3", {}, "int8"),
+    ("mxfp8", {}, "fp8"),
     ("paddle-w4afp8", {}, "fp8"),
     ("sparse24+int8", {}, "int8"),
     ("bitmask+fp8", {}, "fp8"),

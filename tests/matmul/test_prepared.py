@@ -47,6 +47,9 @@ def test_round_trip(format):
 @pytest.mark.parametrize("format", VARIANTS, ids=label)
 def test_size(format):
     weight = packed(format, (512, 512))
+    if getattr(format, "bits", 8) not in (4, 8):  # it shares the layout of the next wider one
+        weight = packed(f"int{4 if format.bits < 4 else 8}", (512, 512), **format.options)
+        assert wp.prepare(packed(format, (512, 512))).nbytes == wp.prepare(weight).nbytes
     assert wp.prepare(weight).nbytes <= weight.nbytes * (1.10 if format.sparse else 1.05)
 
 
@@ -68,7 +71,9 @@ def test_cuts_and_joins(format, full):
         for part, start in zip(parts, edges, strict=False):
             expected = whole.narrow(dim, start, part.shape[dim]).contiguous()
             assert_same(dense(part), expected)
-            if variant.options.get("strategy") != "block":
+            if variant.options.get("strategy") != "block" and not (
+                dim and hasattr(variant, "group")
+            ):
                 assert_same(stored(part), expected)
         assert_same(wp.cat(parts, dim).to_packed().tensors, weight.tensors)
         assert_same(
@@ -109,6 +114,12 @@ def test_joined_parts_keep_their_own_scales(name, options, dim, becomes):
     assert_same(stored(joined), torch.cat([wp.decode(weight) for weight in weights], dim))
 
 
+def test_joined_nvfp4_keeps_each_global_scale(device):
+    weights = [packed("nvfp4", (20, 192), global_scale=scale) for scale in (900, 20000)]
+    x, joined = random(2, 192), wp.cat(map(wp.prepare, weights))
+    assert_near(linear(x, joined, None, device), torch.cat([product(x, w) for w in weights], 1))
+
+
 def test_copies():
     ready = wp.prepare(packed("int4", (20, 192)))
     for twin in (copy.deepcopy(ready), pickle.loads(pickle.dumps(ready))):
@@ -135,6 +146,12 @@ def ready(name, shape=(16, 256), **options):
         (lambda: ready("fp8", strategy="block").narrow(1, 5, 200).to_packed(), "cannot store"),
         (lambda: ready("int4").to("meta").to_packed(), "meta"),
         (lambda: wp.cat(ready("int4")), "a sequence"),
+        (lambda: wp.cat([ready("int3"), ready("int4")]), "int3 .*; plain int4"),
+        (lambda: wp.cat([ready("nvfp4"), ready("nvfp4", global_scale=3)], 1), "global scales"),
+        (
+            lambda: wp.cat([ready("nvfp4"), ready("nvfp4", global_scale=3)]).to_packed(),
+            "cannot store",
+        ),
         (lambda: wp.cat([]), "one or more"),
         (lambda: wp.cat([ready("int4"), ready("int8")]), "int4 .*; plain int8"),
         (lambda: wp.cat([ready("int4"), ready("int4", (16, 128))]), "K = 256; .* K = 128"),

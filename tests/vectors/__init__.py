@@ -16,7 +16,7 @@ FOLDER = Path(__file__).parent
 # The other folders have tests of their own.
 PATHS = [
     path
-    for name in ("int4", "int8", "fp8", "sparse_bitmask")
+    for name in ("int4", "int8", "intn", "fp8", "mxfp4", "mxfp8", "nvfp4", "sparse_bitmask")
     for path in sorted((FOLDER / name).glob("*.safetensors"))
 ]
 
@@ -50,6 +50,10 @@ def load(path):
     if meta["layout"] == "pack-quantized":
         options = {"group_size": peer.get("group_size"), "symmetric": peer["symmetric"]}
         format = make_format(f"int{peer['num_bits']}", options)
+    elif "scale_dtype" in peer:
+        format = make_format(path.parent.name, {})
+        if siblings := under("sibling."):
+            format = format.among([content["input"], *siblings.values()])
     elif peer["type"] == "int":
         format = make_format("int8-plain", {k: peer[k] for k in ("strategy", "symmetric")})
     else:
@@ -67,4 +71,4 @@ def check(path, backend, device):
     packed = wp.from_tensors(
         format.name, stored, shape=weight.shape, dtype=weight.dtype, **format.options
     )
-    assert_same(decode(packed, backend), decoded, "decoded")
+    assert_same(decode(packed, backend, dtype=decoded.dtype), decoded, "decoded")

@@ -12,10 +12,12 @@ from weightpress.checkpoint.plan import make_plan
 from weightpress.checkpoint.reader import open_dense
 from weightpress.checkpoint.report import Progress, Report, describe, relative_error, tracked
 from weightpress.checkpoint.request import make_request
+from weightpress.checkpoint.siblings import sharing
 from weightpress.checkpoint.source import Location
 from weightpress.checkpoint.tensorfile import Slot
 from weightpress.checkpoint.weights import Weight, naming
 from weightpress.errors import InputError
+from weightpress.formats.base import Format
 from weightpress.ops import decode, encode_as
 
 
@@ -53,12 +55,13 @@ def compress(
     if dry_run:
         return Report(tuple(map(describe, plan.weights)), None, None, *remarks)
 
-    rows = []
+    rows, format_of = [], sharing(plan.weights, lambda weight: load(weight)[1])
     with write_checkpoint(folder, source, plan.config, [w.stored for w in plan.weights]) as slots:
         for weight in tracked(plan.weights, progress):
             with naming(f"tensor {weight.name}"):
                 if weight.format:
-                    rows.append(describe(weight, _store(weight, *load(weight), slots, backend)))
+                    error = _store(weight, format_of(weight), *load(weight), slots, backend)
+                    rows.append(describe(weight, error))
                 else:
                     slots[weight.name].write(source.slots[weight.name].read())
                     rows.append(describe(weight, 0.0))
@@ -67,20 +70,20 @@ def compress(
 
 def _store(
     weight: Weight,
+    format: Format,
     matrix: torch.Tensor,
     pruned: torch.Tensor,
     slots: dict[str, Slot],
     backend: Backend,
 ) -> float:
     """Write one packed weight, and return its error."""
-    assert weight.format is not None
-    packed = encode_as(weight.format, pruned, backend)
+    packed = encode_as(format, pruned, backend)
     for part, tensor in packed.tensors.items():
         slots[weight.keys[part]].write(tensor)
     error = relative_error(decode(packed, backend=backend), matrix)
     if error == float("inf"):
         raise InputError(
-            f"its largest weights lie so near the limit of their dtype that {weight.format.name} "
+            f"its largest weights lie so near the limit of their dtype that {format.name} "
             "would decode them as infinity; ignore this tensor, or use a wider dtype"
         )
     return error

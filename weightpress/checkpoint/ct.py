@@ -11,9 +11,9 @@ from weightpress.checkpoint import ct_sparse
 from weightpress.checkpoint.source import Json, Source
 from weightpress.checkpoint.weights import Weight, key_of, naming
 from weightpress.errors import InputError
-from weightpress.formats.base import Format, Spec
+from weightpress.formats.base import Format, Spec, dtype_name
 from weightpress.formats.registry import FORMATS
-from weightpress.formats.scaled import FLOATS, ScaledFormat
+from weightpress.formats.stock import FLOATS, StockFormat
 
 METHOD = "compressed-tensors"
 
@@ -21,12 +21,19 @@ _PARTS = (
     "weight",
     "weight_packed",
     "weight_scale",
+    "weight_global_scale",
     "weight_shape",
     "weight_zero_point",
     "weight_g_idx",
 )
 # Calibration results for static activations, which a dense model has no use for.
-_ACTIVATION_PARTS = ("input_scale", "input_zero_point", "output_scale", "output_zero_point")
+_ACTIVATION_PARTS = (
+    "input_global_scale",
+    "input_scale",
+    "input_zero_point",
+    "output_scale",
+    "output_zero_point",
+)
 _UNSUPPORTED = {"transform_config": "rotations", "kv_cache_scheme": "a quantized KV cache"}
 
 
@@ -36,7 +43,7 @@ def place(name: str, spec: Spec, format: Format, parts: dict[str, Spec]) -> Weig
     return Weight(name, spec, format, False, keys, {keys[part]: parts[part] for part in parts})
 
 
-def write_config(format: ScaledFormat, ignore: Sequence[str], activations: bool) -> Json:
+def write_config(format: StockFormat, ignore: Sequence[str], activations: bool) -> Json:
     weights = {**_describe(format), "dynamic": False}
     inputs = None
     if activations:
@@ -71,7 +78,7 @@ def read(source: Source, config: Json) -> list[Weight]:
     named = _object(config.get("config_groups") or {}, "config_groups")
     groups = [group for name, group in named.items() if _object(group, name).get("weights")]
 
-    weights = []
+    weights, dtype = [], _model_dtype(source.config, config)
     for name in specs:
         module, _, last = name.rpartition(".")
         parts = {p: spec for p in _PARTS if (spec := specs.get(key_of(module, p)))}
@@ -80,7 +87,7 @@ def read(source: Source, config: Json) -> list[Weight]:
         with naming(f"module {module}"):
             group = _group_of(module, groups)
             format = _format_of(group.get("format") or config.get("format"), group["weights"])
-            weight = place(key_of(module, "weight"), _spec_of(format, parts), format, parts)
+            weight = place(key_of(module, "weight"), _spec_of(format, parts, dtype), format, parts)
             if name in sparse:
                 weight = ct_sparse.stack(sparse.pop(name), weight)
         extras = [
@@ -114,7 +121,7 @@ def _is_dense(parts: dict[str, Spec], quantized: bool) -> bool:
     return list(parts) == ["weight"] and (parts["weight"].dtype.itemsize > 1 or not quantized)
 
 
-def _describe(format: ScaledFormat) -> Json:
+def _describe(format: StockFormat) -> Json:
     """The fields of a `weights` object that decide the stored bytes."""
     rows, columns = format.sharing
     sharing: Json = {"strategy": "channel" if rows else "tensor"}
@@ -123,10 +130,11 @@ def _describe(format: ScaledFormat) -> Json:
     elif columns:
         sharing = {"strategy": "block", "block_structure": [rows, columns]}
     symmetric = not format.has_zero_point
-    return {"num_bits": format.bits, "type": format.ct_type, "symmetric": symmetric, **sharing}
+    basics = {"num_bits": format.bits, "type": format.ct_type, "symmetric": symmetric}
+    return basics | sharing | format.ct_extras
 
 
-def _format_of(stored: Any, weights: Any) -> ScaledFormat:
+def _format_of(stored: Any, weights: Any) -> StockFormat:
     """The registered format whose description is this `weights` object."""
     given = {key: value for key, value in _object(weights, "weights").items() if value is not None}
     size = given.get("group_size")
@@ -139,7 +147,7 @@ def _format_of(stored: Any, weights: Any) -> ScaledFormat:
         "symmetric": given.get("symmetric", True),
         "strategy": strategy,
     }
-    if strategy == "group":
+    if strategy in ("group", "tensor_group"):
         wanted["group_size"] = size
     if strategy == "block":
         block = given.get("block_structure")
@@ -148,12 +156,13 @@ def _format_of(stored: Any, weights: Any) -> ScaledFormat:
         stored = f"{wanted['type']}-quantized"
 
     for cls in FORMATS.values():
-        if issubclass(cls, ScaledFormat) and cls.ct_format == stored:
+        if issubclass(cls, StockFormat) and cls.ct_format == stored:
             try:
                 format = cls(**{f.name: wanted.get(f.name) for f in dataclasses.fields(cls)})
             except InputError:
                 continue
-            if _describe(format) == wanted:
+            # The dtype of the scales is left to the tensors, since older files do not state it.
+            if {k: v for k, v in _describe(format).items() if k != "scale_dtype"} == wanted:
                 return format
     described = ", ".join(f"{key}={value!r}" for key, value in wanted.items())
     raise InputError(f"weightpress cannot read the format {stored} with {described}")
@@ -183,17 +192,28 @@ def _group_of(module: str, groups: list[Json]) -> Json:
     return groups[min(ranked)[2]]
 
 
-def _spec_of(format: ScaledFormat, parts: dict[str, Spec]) -> Spec:
+def _model_dtype(model: Json, config: Json) -> torch.dtype:
+    """That of weights whose scales are bytes, and so do not tell. Our own output notes it."""
+    producer = config.get("producer")
+    named = [producer.get("dtype")] if isinstance(producer, dict) else []
+    named += [model.get("dtype"), model.get("torch_dtype")]
+    return next((d for name in named for d in FLOATS if dtype_name(d) == name), torch.bfloat16)
+
+
+def _spec_of(format: StockFormat, parts: dict[str, Spec], dtype: torch.dtype) -> Spec:
     """The dense weight's spec, from headers alone. A ragged K comes out rounded up to a word."""
-    packed = format.ct_format == "pack-quantized"
-    for part in ("weight_packed" if packed else "weight", "weight_scale"):
+    expected = format.specs(Spec((0, 0), dtype))
+    for part in (format.codes_name, "weight_scale"):
         if part not in parts:
             raise InputError(f"missing tensor {part}")
-    codes, scale = parts["weight_packed" if packed else "weight"], parts["weight_scale"]
-    if len(codes.shape) != 2 or codes.dtype in FLOATS or scale.dtype not in FLOATS:
-        raise InputError(f"needs a matrix of codes and float scales, got {codes} and {scale}")
-    N, K = codes.shape
-    return Spec((N, K * 32 // format.bits if packed else K), scale.dtype)
+    codes, scale = parts[format.codes_name], parts["weight_scale"]
+    floats = expected["weight_scale"].dtype in FLOATS
+    if len(codes.shape) != 2 or codes.dtype in FLOATS or (scale.dtype in FLOATS) != floats:
+        wanted = "float" if floats else "one-byte"
+        raise InputError(f"needs a matrix of codes and {wanted} scales, got {codes} and {scale}")
+    N, width = codes.shape
+    K = width * 8 * expected[format.codes_name].dtype.itemsize // format.bits
+    return Spec((N, K), scale.dtype if floats else dtype)
 
 
 def exact_spec(weight: Weight, source: Source) -> Weight:

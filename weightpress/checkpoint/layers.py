@@ -52,6 +52,11 @@ def fusion_key(name: str) -> tuple[str, ...]:
     """Equal for the weights that an engine fuses into one layer."""
     if experts := _EXPERT.match(name):
         return (experts[1],)
+    return sibling_key(name)
+
+
+def sibling_key(name: str) -> tuple[str, ...]:
+    """Equal for the weights that an engine concatenates into one matrix."""
     parent, _, last = name.removesuffix(".weight").rpartition(".")
     return next(((parent, *siblings) for siblings in _FUSED if last in siblings), (name,))
 

@@ -5,19 +5,21 @@ The facts about transformers were seen with 5.27; those about vLLM were read in 
 
 from collections.abc import Iterator, Sequence
 
+import torch
+
 from weightpress.checkpoint import layers
 from weightpress.checkpoint.source import Json
 from weightpress.checkpoint.weights import Weight
 from weightpress.formats.base import Format
-from weightpress.formats.scaled import ScaledFormat
+from weightpress.formats.stock import StockFormat
 
 
 def loader_warnings(
     format: Format, weights: Sequence[Weight], config: Json, stock: bool, activations: bool
 ) -> list[str]:
     packed = [weight for weight in weights if weight.format]
-    if not (stock and isinstance(format, ScaledFormat)):
-        what = "GPT-2's Conv1D layers" if isinstance(format, ScaledFormat) else format.name
+    if not (stock and isinstance(format, StockFormat)):
+        what = "GPT-2's Conv1D layers" if isinstance(format, StockFormat) else format.name
         return [
             f"Stock transformers and vLLM have no correct reader for {what}, so the output is "
             "marked for weightpress and they will refuse it. `wp.load_model` runs it, and "
@@ -29,11 +31,16 @@ def loader_warnings(
     ]
 
 
-def _transformers(format: ScaledFormat, packed: Sequence[Weight], config: Json) -> Iterator[str]:
+def _transformers(format: StockFormat, packed: Sequence[Weight], config: Json) -> Iterator[str]:
     block = format.options.get("strategy") == "block"
     experts = any(layers.is_expert(weight.name) for weight in packed)
     if experts and (format.has_zero_point or block or format.ct_format == "int-quantized"):
         yield f"cannot load experts in {format}; it takes symmetric int4 and int8, and fp8 by row."
+    if experts and format.name in ("mxfp8", "nvfp4"):
+        how = "cannot load" if format.bits == 8 else "drops the global scales of, and so misreads,"
+        yield f"{how} experts in {format.name}."
+    if "scale_dtype" in format.ct_extras and packed[0].spec.dtype != torch.bfloat16:
+        yield f"decodes {format.name} to bfloat16, so it must load this model in that dtype."
     if "architectures" in config and not layers.is_causal_lm(config):
         yield (
             f"may rename or misread layers of {config['architectures']}, which is not a causal "
@@ -41,15 +48,17 @@ def _transformers(format: ScaledFormat, packed: Sequence[Weight], config: Json) 
         )
 
 
-def _vllm(format: ScaledFormat, packed: Sequence[Weight], activations: bool) -> Iterator[str]:
+def _vllm(format: StockFormat, packed: Sequence[Weight], activations: bool) -> Iterator[str]:
     if format.ct_format == "int-quantized" and not activations:
         yield "refuses weight-only int8-plain; add --activations int8, or use the format int8."
+    if format.name == "mxfp4":
+        yield "asks for 4-bit activations with mxfp4, although the config declares none."
     if format.has_zero_point and format.bits == 8:
         yield "has no fast kernel for asymmetric 8-bit weights, and may refuse them."
     if format.options.get("group_size") not in (None, 32, 64, 128):
         yield "has a fast kernel only for group sizes 32, 64 and 128, and may refuse others."
     experts = any(layers.is_expert(weight.name) for weight in packed)
-    if experts and format.ct_type == "float" and not activations:
+    if experts and format.name == "fp8" and not activations:
         yield "refuses weight-only fp8 experts; add --activations fp8."
     strategy = format.options.get("strategy")
     if strategy == "tensor" and activations and format.ct_type == "float":

@@ -14,7 +14,8 @@ from weightpress.checkpoint.selection import choose_weights
 from weightpress.checkpoint.source import Json, Source
 from weightpress.checkpoint.weights import Weight
 from weightpress.errors import InputError
-from weightpress.formats.scaled import ScaledFormat
+from weightpress.formats.base import dtype_name
+from weightpress.formats.stock import StockFormat
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,9 @@ def make_plan(
     if not any(weight.format for weight in weights):
         return Plan(weights, {**source.config, COPIED_BY: producer}, notes, warnings)
 
-    if isinstance(format, ScaledFormat) and chosen.stock:
+    if isinstance(format, StockFormat) and chosen.stock:
+        if "scale_dtype" in format.ct_extras:
+            producer["dtype"] = dtype_name(next(w.spec.dtype for w in weights if w.format))
         dense = ((weight.name, weight.spec) for weight in weights if not weight.format)
         config = ct.write_config(
             format, layers.ignore_list(dense, source.config), request.activations

@@ -52,6 +52,8 @@ def make_request(
         raise InputError("one mask cannot serve every layer; zero the rows first, or use prune")
     if isinstance(prune, bool) and "prune" in format.options:  # sparse24's own option
         prune = TWO_OF_FOUR if prune else None
+    if options.get("global_scale") is not None:
+        raise InputError("one global_scale cannot serve every layer; compress fits them itself")
     pruning = None if prune is None else Pruning.parse(prune)
     if pruning:
         pruning.check_format(format)

@@ -13,8 +13,8 @@ from weightpress.checkpoint.weights import Weight, module_of, naming
 from weightpress.errors import InputError, NotSparseError
 from weightpress.formats.base import Format, Spec
 from weightpress.formats.registry import make_format
-from weightpress.formats.scaled import ScaledFormat
 from weightpress.formats.stacked import Stacked
+from weightpress.formats.stock import StockFormat
 
 _GROUP_SIZES = (128, 64, 32)
 
@@ -47,7 +47,12 @@ def choose_weights(
         found = "; ".join(sorted(set(dense.values()))) or "it holds no tensors"
         raise InputError(f"{source.name} has no weight that {format.name} can compress ({found})")
 
-    stock = isinstance(format, ScaledFormat) and not transposed - dense.keys()
+    stock = isinstance(format, StockFormat) and not transposed - dense.keys()
+    if isinstance(format, StockFormat) and "scale_dtype" in format.ct_extras:
+        # Such tensors do not tell the weight's dtype, and the config has room for only one.
+        stock = (
+            stock and len({spec.dtype for name, spec in specs.items() if name not in dense}) == 1
+        )
     exact = load is not None or not format.variable_size
     packed = {}
     for name in [name for name in specs if name not in dense]:
@@ -161,6 +166,10 @@ def _fit_groups(
                 )
     size = format.options.get("group_size")
     if size is None:
+        fixed = getattr(format, "group", 1)
+        dense |= {
+            n: f"groups of {fixed} do not divide K = {K}" for n, K in widths.items() if K % fixed
+        }
         return format
 
     sizes = [size for size in _GROUP_SIZES if _takes_groups_of(format, size)]

@@ -1,6 +1,7 @@
 """`verify`: compare a compressed checkpoint with its source."""
 
 import dataclasses
+from collections.abc import Callable
 
 import torch
 
@@ -15,10 +16,11 @@ from weightpress.checkpoint.report import (
     relative_error,
     tracked,
 )
+from weightpress.checkpoint.siblings import sharing
 from weightpress.checkpoint.source import Location
 from weightpress.checkpoint.weights import Weight
 from weightpress.errors import InputError
-from weightpress.formats.base import Spec
+from weightpress.formats.base import Spec, Tensors
 from weightpress.ops import decode
 from weightpress.packed import Packed
 
@@ -42,11 +44,23 @@ def verify(
     if not checkpoint.weights.keys() & source.specs.keys():
         raise InputError(f"{checkpoint.source.name} and {source.name} share no tensor name")
 
+    def load(weight: Weight) -> torch.Tensor:
+        """The matrix that `compress` encoded."""
+        assert weight.format is not None
+        matrix, pruning = weight.orient(source.slots[weight.name].read()), checkpoint.pruning
+        return pruning.apply(matrix, weight.format, "torch") if pruning else matrix
+
+    paired = [w for w in checkpoint.weights.values() if source.specs.get(w.name) == w.spec]
+    format_of = sharing(paired, load)
+
+    def encode_again(weight: Weight) -> Tensors:
+        return format_of(weight).encode(load(weight))
+
     rows, notes = [], []
     for weight in tracked(checkpoint.weights.values(), progress):
         if weight.name in source.slots:
             original = source.slots[weight.name].read()
-            rows.append(_compare(checkpoint, weight, original, backend, device))
+            rows.append(_compare(checkpoint, weight, original, encode_again, backend, device))
         else:
             rows.append(describe(weight, problem="the source has no such tensor"))
     for name in sorted(source.specs.keys() - checkpoint.weights.keys()):
@@ -65,6 +79,7 @@ def _compare(
     checkpoint: Checkpoint,
     weight: Weight,
     original: torch.Tensor,
+    encode_again: Callable[[Weight], Tensors],
     backend: Backend,
     device: torch.device,
 ) -> TensorReport:
@@ -82,16 +97,14 @@ def _compare(
         return describe(weight, problem=str(error).removeprefix(f"tensor {weight.name}: "))
     matrix, problem = weight.orient(original), None
     if checkpoint.ours:
-        problem = _encode_again(checkpoint, packed, matrix)
+        problem = _differences(packed, lambda: encode_again(weight))
     decoded = decode(packed.to(device), backend=backend)
     return describe(weight, relative_error(decoded, matrix), problem)
 
 
-def _encode_again(checkpoint: Checkpoint, packed: Packed, matrix: torch.Tensor) -> str | None:
+def _differences(packed: Packed, encode: Callable[[], Tensors]) -> str | None:
     try:
-        if pruning := checkpoint.pruning:
-            matrix = pruning.apply(matrix, packed._format, "torch")
-        expected = packed._format.encode(matrix)
+        expected = encode()
     except InputError as error:
         return f"the source does not encode to it: {error}"
     found = (_difference(part, t, expected.get(part)) for part, t in packed.tensors.items())

@@ -14,12 +14,13 @@ from weightpress.checkpoint import native
 from weightpress.checkpoint.reader import CONFIG_KEYS, open_checkpoint
 from weightpress.checkpoint.request import make_request
 from weightpress.checkpoint.selection import choose_weights
+from weightpress.checkpoint.siblings import sharing
 from weightpress.checkpoint.source import Location, Source
 from weightpress.checkpoint.weights import key_of, module_of, naming
 from weightpress.engines._layers import ModelLinear, is_conv1d, is_linear, read_by_parents
 from weightpress.errors import BackendError, InputError
 from weightpress.formats.base import Spec
-from weightpress.formats.scaled import FLOATS
+from weightpress.formats.stock import FLOATS
 from weightpress.matmul.dispatch import ACTIVATIONS
 from weightpress.ops import encode_as
 
@@ -99,12 +100,12 @@ def pack_model(
 
     source = Source(type(model).__name__, {}, {name: Spec.of(matrix(name)) for name in modules})
     plan = choose_weights(source, request, lambda weight: matrix(weight.name))
-    layers = {}
+    layers, format_of = {}, sharing(plan.weights, lambda weight: matrix(weight.name))
     for weight in plan.weights:
         if weight.format:
             with naming(f"tensor {weight.name}"):
                 layers[module_of(weight.name)] = ModelLinear(
-                    encode_as(weight.format, matrix(weight.name), backend),
+                    encode_as(format_of(weight), matrix(weight.name), backend),
                     modules[weight.name]._parameters.get("bias"),
                     activations=activations,
                     backend=backend,

@@ -7,7 +7,7 @@ import torch
 from weightpress.bits import INTEGERS, cdiv
 from weightpress.layouts import compact
 from weightpress.layouts.contents import Contents, Sheet
-from weightpress.layouts.layout import ELEMENTS, Layout, bits_of
+from weightpress.layouts.layout import BYTE_SCALES, ELEMENTS, Layout, bits_of
 from weightpress.layouts.tables import pack_table, plan_columns, unpack_table
 from weightpress.layouts.weave import table
 
@@ -18,12 +18,14 @@ def arrange(contents: Contents, kernels: bool) -> tuple[Layout, Parts]:
     """The layout and its tensors. Both backends give the same bytes."""
     tables = {"scales": contents.scales, "zeros": contents.zeros}
     table_bits = sum(8 * t.element_size() for t in tables.values() if t is not None)
-    columns = plan_columns(contents.column_groups, bits_of(contents.element), table_bits)
+    paired = bool(contents.byte_scales)
+    columns = plan_columns(contents.column_groups, bits_of(contents.element), table_bits, paired)
+    scale = "" if contents.scales is None else str(contents.scales.dtype).removeprefix("torch.")
     layout = Layout(
         contents.storage,
         contents.element,
         columns.group,
-        "" if contents.scales is None else str(contents.scales.dtype).removeprefix("torch."),
+        contents.byte_scales or scale,
         contents.zeros is not None,
         columns.order is not None,
         contents.N,
@@ -31,11 +33,15 @@ def arrange(contents: Contents, kernels: bool) -> tuple[Layout, Parts]:
         contents.stored,
         columns.steps,
     )
-    parts = {
-        name: pack_table(entries[:, columns.slots], columns.group)
-        for name, entries in tables.items()
-        if entries is not None
-    }
+    parts = {}
+    for name, entries in tables.items():
+        if entries is not None:
+            entries = entries[:, columns.slots]
+            if paired:
+                entries = entries[:, ::2].short() | entries[:, 1::2].short() << 8
+            parts[name] = pack_table(entries, columns.group << paired)
+    if contents.divisors is not None:
+        parts["divisors"] = pack_table(contents.divisors, 0)
     if contents.kept is not None:
         dropped = contents.kept.new_ones(contents.N).index_fill_(0, contents.kept, 0)
         parts["places"] = dropped.argsort(stable=True).int()
@@ -124,7 +130,7 @@ def contents_of(layout: Layout, parts: Parts, groups: torch.Tensor | None = None
         return units[:, homes[::unit] // unit].flatten(1)
 
     chosen: torch.Tensor | slice = slice(None)
-    if layout.group:
+    if layout.group and layout.K:
         slots = torch.arange(layout.K, device="cpu") if homes is None else homes.cpu()
         slots = slots // layout.group
         if groups is None:
@@ -134,8 +140,15 @@ def contents_of(layout: Layout, parts: Parts, groups: torch.Tensor | None = None
     else:
         groups = None
 
+    kind = layout.scale if layout.scale in BYTE_SCALES else ""
+
     def entries(name: str, dtype: torch.dtype) -> torch.Tensor:
-        return unpack_table(parts[name], dtype, layout.stored)[:, chosen]
+        if not kind:
+            return unpack_table(parts[name], dtype, layout.stored)[:, chosen]
+        both = unpack_table(parts[name], torch.int16, layout.stored)
+        if not layout.K:
+            return both.new_zeros((layout.stored, 1), dtype=torch.uint8)
+        return torch.stack([both, both >> 8], 2).flatten(1).to(torch.uint8)[:, chosen]
 
     return Contents(
         layout.storage,
@@ -144,8 +157,12 @@ def contents_of(layout: Layout, parts: Parts, groups: torch.Tensor | None = None
         layout.K,
         device,
         tuple(Sheet(partial(read, sheet)) for sheet in range(len(layout.weaves))),
-        entries("scales", ELEMENTS[layout.scale]) if layout.scale else None,
+        entries("scales", ELEMENTS.get(layout.scale, torch.uint8)) if layout.scale else None,
         entries("zeros", torch.int8) if layout.zeros else None,
         groups,
         parts["places"][: layout.stored].long() if "places" in parts else None,
+        kind,
+        unpack_table(parts["divisors"], torch.float32, layout.stored)
+        if "divisors" in parts
+        else None,
     )

@@ -12,6 +12,7 @@ import torch
 
 from weightpress.bits import INTEGERS, TILE, cdiv, unpack
 from weightpress.layouts.layout import ELEMENTS, bits_of
+from weightpress.layouts.values import e2m1_values, scale_values
 from weightpress.layouts.weave import weaves
 
 if TYPE_CHECKING:
@@ -26,17 +27,17 @@ class Sheet(NamedTuple):
 
 
 def stored_sheet(matrix: torch.Tensor, bits: int, width: int, add: int = 0) -> Sheet:
-    """The first `width` fields in each row of a contiguous tensor, plus `add`."""
+    """The first `width` fields in each row of a contiguous tensor, plus `add`. Odd widths grow."""
 
     def read(rows: slice) -> torch.Tensor:
         fields = unpack(matrix[rows].view(torch.uint8), bits, slice(0, width))
-        return (fields + add) & ((1 << bits) - 1)
+        return (fields + add % 256) & (0xF if bits <= 4 else 0xFF) if add else fields
 
     def source() -> "Source":
         from weightpress.kernels.repack import Source
 
         data = matrix.view(torch.uint8)
-        return Source(data, data.shape[1] * 8 // bits, add)
+        return Source(data, bits, add, 8 * data.shape[1])
 
     return Sheet(read, source)
 
@@ -55,6 +56,8 @@ class Contents:
     zeros: torch.Tensor | None = None  # int8, likewise
     groups: torch.Tensor | None = None  # int64 [K] on the CPU: each column's. None for one group
     kept: torch.Tensor | None = None  # int64: the rows that the sheets hold. The others are zeros
+    byte_scales: str = ""  # "e8m0" or "e4m3", if the scales are uint8
+    divisors: torch.Tensor | None = None  # float32 [rows, 1], by which the scales are divided
 
     @property
     def stored(self) -> int:
@@ -88,6 +91,8 @@ class Contents:
     def codes(self, rows: slice) -> torch.Tensor:
         """These stored rows in the element's dtype, zeros included."""
         fields, dtype = self.sheets[0].read(rows), ELEMENTS[self.element]
+        if self.element == "e2m1":
+            return e2m1_values(fields)
         if self.element == "int4":
             return (fields << 4).view(torch.int8) >> 4
         codes = fields.reshape(-1).clone().view(INTEGERS[dtype.itemsize]).view(len(fields), -1)
@@ -104,7 +109,10 @@ class Contents:
         values = self.codes(rows).float()
         if self.zeros is not None:
             values -= self._spread(self.zeros[rows])
-        return values.mul_(self._spread(self.scales[rows])).to(dtype)
+        scales = scale_values(self.scales[rows], self.byte_scales)
+        if self.divisors is not None:
+            scales = scales / self.divisors[rows]
+        return values.mul_(self._spread(scales)).to(dtype)
 
     @functools.cached_property
     def _run(self) -> int:

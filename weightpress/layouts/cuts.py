@@ -38,7 +38,8 @@ def cut_rows(whole: Contents, start: int, stop: int) -> Contents:
     def read(sheet: int, rows: slice) -> torch.Tensor:
         return whole.sheets[sheet].read(slice(first + rows.start, first + rows.stop))
 
-    part = _with_sheets(replace(whole, N=stop - start, kept=kept), read)
+    divisors = None if whole.divisors is None else whole.divisors[first:last]
+    part = _with_sheets(replace(whole, N=stop - start, kept=kept, divisors=divisors), read)
     return _with_tables(part, lambda name: getattr(whole, name)[first:last], whole.groups)
 
 
@@ -84,13 +85,22 @@ def join_rows(parts: Sequence[Contents]) -> Contents:
     kept = None
     if any(part.kept is not None for part in parts):
         kept = torch.cat([_kept(part) + top for part, top in zip(parts, tops, strict=False)])
-    return _with_tables(_with_sheets(replace(parts[0], N=tops[-1], kept=kept), read), make, groups)
+    divisors = [part.divisors for part in parts if part.divisors is not None]
+    whole = replace(
+        parts[0], N=tops[-1], kept=kept, divisors=torch.cat(divisors) if divisors else None
+    )
+    return _with_tables(_with_sheets(whole, read), make, groups)
 
 
 def join_columns(parts: Sequence[Contents]) -> Contents:
     if not all(torch.equal(_kept(part), _kept(parts[0])) for part in parts):
         raise InputError("rowwise weights can only be joined along K if they keep the same rows")
     parts = [part for part in parts if part.K] or parts[:1]
+    divisors = [part.divisors for part in parts if part.divisors is not None]
+    if not all(same_bits(other, divisors[0]) for other in divisors):
+        raise InputError(
+            "nvfp4 weights can only be joined along K if their global scales are equal"
+        )
 
     def read(sheet: int, rows: slice) -> torch.Tensor:
         return torch.cat([part.sheets[sheet].read(rows) for part in parts], 1)

@@ -21,11 +21,17 @@ class Columns(NamedTuple):
     order: torch.Tensor | None  # see layout.PARTS
 
 
-def plan_columns(groups: torch.Tensor, code_bits: int, table_bits: int) -> Columns:
-    """The cheapest arrangement for columns that belong to `groups`, a tensor on the CPU."""
+def plan_columns(groups: torch.Tensor, code_bits: int, table_bits: int, paired: bool) -> Columns:
+    """The cheapest arrangement for columns that belong to `groups`, a tensor on the CPU.
+
+    `paired` asks for at least two slots to a step.
+    """
     K, steps = len(groups), cdiv(len(groups), 128)
     borders = groups.diff().nonzero()[:, 0] + 1
-    if not len(borders):
+    sizes = _SIZES[paired:]
+    if paired and not K:
+        return Columns(sizes[0], 0, groups, None)
+    if not (len(borders) or paired):
         return Columns(0, steps, groups[:1] if K else groups.new_zeros(1), None)
     counts = groups.bincount()
 
@@ -35,9 +41,9 @@ def plan_columns(groups: torch.Tensor, code_bits: int, table_bits: int) -> Colum
     def slots_of(size: int) -> torch.Tensor:
         return (counts + size - 1) // size
 
-    widths = {size: cdiv(int(slots_of(size).sum()) * size, 128) for size in _SIZES}
+    widths = {size: cdiv(int(slots_of(size).sum()) * size, 128) for size in sizes}
     best = min(widths, key=lambda size: cost(size, widths[size]))
-    aligned = next((size for size in _SIZES if not (borders % size).any()), None)
+    aligned = next((size for size in sizes if not (borders % size).any()), None)
     if aligned and cost(aligned, steps) <= _WORTH_MOVING * cost(best, widths[best]):
         return Columns(aligned, steps, _padded(groups[::aligned], aligned, steps), None)
 
@@ -70,7 +76,7 @@ def pack_table(entries: torch.Tensor, group: int) -> torch.Tensor:
 def unpack_table(words: torch.Tensor, dtype: torch.dtype, rows: int) -> torch.Tensor:
     fragments, steps, _, per_step = words.shape
     if not words.numel():
-        return words.new_empty((0, steps * per_step), dtype=dtype)
+        return words.new_empty((rows, steps * per_step), dtype=dtype)
     return _rows(words, dtype).reshape(16 * fragments, -1)[:rows]
 
 

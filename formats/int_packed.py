@@ -33,7 +33,7 @@ class PackedInt(ScaledFormat):
     symmetric: bool = True
 
     ct_format = "pack-quantized"
-    variants = (
+    variants: ClassVar[tuple[Mapping[str, Any], ...]] = (
         {},
         {"group_size": 32},
         {"symmetric": False},
@@ -196,7 +196,7 @@ class PackedInt(ScaledFormat):
 
 
 class _Odd(PackedInt):
-    variants: ClassVar[tuple[Mapping[str, Any], ...]] = (
+    variants = (
         {},
         {"group_size": None, "symmetric": False},
     )

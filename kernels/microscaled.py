@@ -42,12 +42,15 @@ class Scheme(NamedTuple):
 
 @triton.jit
 def _to_e2m1(y: tl.tensor) -> tl.tensor:
-    """As `to_e4m3` does it: adding 2**22 times the binade leaves the two leading bits, rounded."""
-    size = tl.minimum(tl.abs(y), 6.0)
-    binade = tl.maximum(size, 1.0).to(tl.int32, bitcast=True) & 0x7F800000
-    shifted = size + (binade + (22 << 23)).to(tl.float32, bitcast=True)
-    magnitude = (shifted.to(tl.int32, bitcast=True) + (binade >> 22) - 254) & 7
-    return tl.where(y < 0, magnitude + 8, magnitude)
+    """The codes, in the low byte. That of a magnitude is the least of three lines and 7.
+
+    Beside 2**23 one ulp is 1, so the additions round them.
+    """
+    size = tl.abs(y)
+    small, large = tl.fma(size, 2.0, 2.0**23), tl.fma(size, 0.5, 2.0**23 + 4)
+    least = tl.minimum(tl.minimum(small, size + (2.0**23 + 2)), tl.minimum(large, 2.0**23 + 7))
+    sign = (y + 0.0).to(tl.uint32, bitcast=True) >> 31  # adding 0 clears that of -0.0
+    return least.to(tl.uint32, bitcast=True) + sign * 8
 
 
 @triton.jit

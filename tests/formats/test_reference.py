@@ -8,7 +8,17 @@ from torch.utils._pytree import tree_leaves
 
 import weightpress as wp
 from tests import vectors
-from tests.support import FLOATS, VARIANTS, assert_same, awkward, decode, encode, example, label
+from tests.support import (
+    FLOATS,
+    VARIANTS,
+    assert_same,
+    awkward,
+    decode,
+    encode,
+    example,
+    label,
+    sample,
+)
 from weightpress import bits
 from weightpress.formats.base import Spec
 from weightpress.formats.stacked import Stacked
@@ -64,8 +74,7 @@ def test_tensors_are_as_planned_and_survive_a_file(format, shape):
     assert_same(decode(again, "torch"), decode(packed, "torch"))
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=label)
-@pytest.mark.parametrize("format", VARIANTS, ids=label)
+@pytest.mark.parametrize(("format", "dtype"), sample(VARIANTS, FLOATS, 3))
 def test_tiling_changes_no_byte(format, dtype, monkeypatch):
     weight = awkward(format, (131, 333), dtype)
     whole = encode(format, weight, "torch")

@@ -117,7 +117,7 @@ def encoder(scheme: Scheme, weight: torch.Tensor, allocate: Callable[[], Tensors
             CODEC=scheme.codec,
             SYMMETRIC=scheme.symmetric,
             GROUP=group,
-            PADDED=K % 8 != 0,
+            PADDED=not scheme.unpadded(K),
             INDEX=index_type(N * per_row * group, [weight]),
             **config,
         )

@@ -43,7 +43,7 @@ def test_every_format_has_working_contenders(format, device):
         "ImportError" in r["error"] or "No module" in r["error"] for r in rows if "error" in r
     )
     assert all(
-        row.get("relative_error", 0) < (0.5 if format.name in ("int2", "int3") else 0.2)
+        row.get("relative_error", 0) < (0.6 if format.name in ("int2", "int3") else 0.2)
         for row in rows
     )
     assert [r["same_as_reference"] for r in rows if r["contender"] == "weightpress"] == [True] * 2

@@ -11,6 +11,7 @@ import weightpress as wp
 from tests.checkpoint.models import DOWN, Q, contents, llama, load, save
 from tests.support import DEFAULTS, VARIANTS, assert_same, label
 from weightpress.checkpoint import output
+from weightpress.checkpoint.layers import sibling_key
 from weightpress.checkpoint.tensorfile import Slot, read_header
 
 pytestmark = pytest.mark.filterwarnings("ignore:(Pruning|Stock|vLLM)")
@@ -21,10 +22,10 @@ def test_round_trip(format, tmp_path, out):
     tensors, config = llama(inner=256, tied=False, like=format)
     src = save(tmp_path / "src", tensors, config)
     report = wp.compress(src, out, format.name, **format.options)
-    expected = {
-        name: wp.decode(wp.encode(t, format.name, **format.options)) if "_proj" in name else t
-        for name, t in tensors.items()
-    }
+    expected = dict(tensors)
+    for name in (name for name in tensors if "_proj" in name):
+        shared = format.among(t for n, t in tensors.items() if sibling_key(n) == sibling_key(name))
+        expected[name] = wp.decode(wp.encode(tensors[name], format.name, **shared.options))
     assert report.nbytes == sum(tensor.nbytes for tensor in load(out)[0].values())
     for row in report.tensors:
         difference = expected[row.name].double() - tensors[row.name].double()

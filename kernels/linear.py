@@ -86,6 +86,7 @@ class Product:
             bits,
             codes[weight.storage] + 8 * entries * (128 // weight.group if weight.group else 1),
             weight.storage == "bitmask",
+            weight.zeros,
             self.x_bytes,
             self.bytes and (self.kind == "fp8" or weight.group > 0),
             self.kind is None,

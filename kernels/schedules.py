@@ -24,6 +24,7 @@ class Task(NamedTuple):
     code_bits: int
     row_bytes: int  # loaded for one row in one step, at the most
     gathers: bool  # whether the loads of values depend on those of masks
+    zeros: bool  # zero points, for which the widest tile leaves no registers
     x_bytes: int  # of an activation that the kernel reads
     two_sums: bool  # whether each step is summed apart from the total
     may_decode: bool
@@ -57,7 +58,7 @@ def rule(task: Task) -> Config:
 
     wide = task.gathers or task.code_bits > 16  # registers hold only one fragment to a warp
     for tokens in (t for t in (256, 128, 64, 32, 16) if t <= task.M):
-        if tokens == 256 and (wide or task.M < 1024 or not task.machine.wgmma):
+        if tokens == 256 and (wide or task.zeros or task.M < 1024 or not task.machine.wgmma):
             continue
         rows, warps = (128, 8) if tokens > 32 else (64, 4) if wide else (128, 4)
         depths = (1,) if task.gathers and tokens <= 64 else (4, 3, 2) if tokens <= 64 else (3, 2)

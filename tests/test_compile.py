@@ -127,6 +127,10 @@ def test_the_matmul_never_spills(format, case, compile_for):
     multiply(compile_for, "sm_90", format, *case, K=576)
 
 
+def test_zero_points_do_not_spill_in_the_widest_tile(compile_for):
+    multiply(compile_for, "sm_90", make_format("int4", {"symmetric": False}), 2048, K=576)
+
+
 ROUNDED = [
     (make_format("int4", {}), "int8"),
     (make_format("int4", {"group_size": 32, "symmetric": False}), "int8"),

@@ -105,10 +105,11 @@ def _activations(group: Json) -> str | None:
         return "quantized outputs"
     if not inputs:
         return None
-    if not isinstance(inputs, dict) or inputs.get("dynamic") is not True:
+    if not isinstance(inputs, dict) or not inputs.get("dynamic"):
         return "static activations"
     kind = {"int": "int8", "float": "fp8"}.get(str(inputs.get("type", "int")))
-    if kind and inputs.get("num_bits", 8) == 8 and inputs.get("symmetric", True):
+    plain = inputs["dynamic"] is True and inputs.get("symmetric", True)
+    if kind and plain and inputs.get("num_bits", 8) == 8:
         if inputs.get("strategy") == "token":
             return kind
         if (kind, inputs.get("strategy"), inputs.get("group_size")) == ("fp8", "group", 128):

@@ -8,6 +8,7 @@ SHAPES = [(8192, 28672), (4096, 4096), (14336, 4096), (4096, 14336)]
 
 _FIXED_SIZE = {"encode": 0.88, "decode": 0.90}
 _SHARES = {name: {"encode": 0.55, "decode": 0.80} for name in ("bitmask", "csr")}
+_SHARES |= {"nf4": {"encode": 0.75, "decode": 0.88}, "lossless": {"encode": 0.55, "decode": 0.88}}
 
 
 def target_share(format: Format, operation: str) -> float | None:
@@ -28,6 +29,9 @@ _SPEED_UPS = {
     ("int4", True): (3.2, 3.1, 2.4, 1.5),
     ("8 bits", False): (1.8, 1.8, 1.5, 0.9),
     ("8 bits", True): (1.8, 1.8, 1.6, 1.6),
+    ("nf4", False): (2.5, 2.4, 1.3, 0.85),
+    ("sparse24+int4", False): (4.0, 3.6, 1.5, 0.85),
+    ("lossless", False): (1.2, 1.2, 1.05, 0.8),
     ("sparse24", False): (1.6, 1.55, 1.3, 0.85),
     ("bitmask", False): (1.35, 1.3, 0.95, 0.8),
     ("csr", False): (2.2, 2.0, 1.0, 0.8),

@@ -14,6 +14,7 @@ from weightpress.layouts.contents import Contents
 
 Tensors = dict[str, torch.Tensor]
 Shape = tuple[int, ...]
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Spec(NamedTuple):
@@ -55,6 +56,8 @@ class Format(ABC):
     sparse: ClassVar[bool] = False
     # Whether the stored size depends on the weights. If so, `specs` is only a bound.
     variable_size: ClassVar[bool] = False
+    # Whether embeddings, and the output head, lose nothing in it and are compressed too.
+    embeddings: ClassVar[bool] = False
     # Sets of options that between them reach every kernel. Tests, benchmarks and `check` run each.
     variants: ClassVar[tuple[Mapping[str, Any], ...]] = ({},)
 
@@ -146,6 +149,12 @@ class Format(ABC):
         if not any(type(value) is type(choice) and value == choice for choice in choices):
             listed = " or ".join(map(repr, choices))
             raise InputError(f"{self.name}: option {option} must be {listed}, got {value!r}")
+
+    def _require_float_output(self, dtype: torch.dtype) -> None:
+        if dtype not in FLOATS:
+            raise InputError(
+                f"{self.name} decodes to bfloat16, float16 or float32, not {dtype_name(dtype)}"
+            )
 
     def _require_names(self, tensors: Tensors, names: Collection[str]) -> None:
         if missing := [name for name in names if name not in tensors]:

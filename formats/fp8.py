@@ -2,13 +2,19 @@
 
 weight        float8_e4m3fn [N, K]
 weight_scale  the weight's dtype, [N, 1], [1] or [ceil(N / 128), ceil(K / 128)]
+
+Also read: blocks of any size, under a strategy such as "32x32", and DeepSeek's `weight_scale_inv`,
+which multiplies as `weight_scale` does.
 """
 
+import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
 
+from weightpress.autotune.space import Job
+from weightpress.errors import InputError
 from weightpress.formats.base import Spec, Tensors
 from weightpress.formats.scaled import ScaledFormat
 from weightpress.formats.stock import Sharing
@@ -35,11 +41,14 @@ class Fp8(ScaledFormat):
     variants = ({}, {"strategy": "tensor"}, {"strategy": "block"})
 
     def __post_init__(self) -> None:
-        self._require_choice("strategy", _STRATEGIES)
+        if not re.fullmatch(r"[1-9]\d{0,5}x[1-9]\d{0,5}", str(self.strategy)):
+            self._require_choice("strategy", _STRATEGIES)
+        elif self.strategy == "128x128":
+            object.__setattr__(self, "strategy", "block")
 
     @property
     def sharing(self) -> Sharing:
-        return _STRATEGIES[self.strategy]
+        return _STRATEGIES.get(self.strategy) or Sharing(*map(int, self.strategy.split("x")))
 
     @property
     def _span(self) -> float:
@@ -50,6 +59,27 @@ class Fp8(ScaledFormat):
             "weight": Spec(weight.shape, torch.float8_e4m3fn),
             "weight_scale": Spec(self.sharing.scale_shape(weight.shape), weight.dtype),
         }
+
+    def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
+        tensors = dict(tensors)
+        if "weight_scale_inv" in tensors and "weight_scale" not in tensors:
+            tensors["weight_scale"] = tensors.pop("weight_scale_inv")
+        if (scale := tensors.get("weight_scale")) is not None:
+            scale = scale.float() if scale.dtype == torch.float8_e8m0fnu else scale
+            tensors["weight_scale"] = torch.atleast_1d(scale)
+        return super().validate(tensors, weight)
+
+    def _require_writable(self) -> None:
+        if self.strategy not in _STRATEGIES:
+            raise InputError(f"fp8 reads blocks of {self.strategy}, but encodes only 128x128")
+
+    def encode(self, weight: torch.Tensor) -> Tensors:
+        self._require_writable()
+        return super().encode(weight)
+
+    def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
+        self._require_writable()
+        return super().encoder(weight)
 
     def _store_codes(
         self, tensors: Tensors, rows: slice, cols: slice, scaled: torch.Tensor

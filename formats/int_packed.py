@@ -114,13 +114,6 @@ class PackedInt(ScaledFormat):
             tensors["weight_zero_point"] = close(zero.T, N).T.contiguous()
         return tensors
 
-    def _require_range(self, name: str, tensor: torch.Tensor, start: int, stop: int) -> None:
-        if tensor.numel() and not start <= int(tensor.min()) <= int(tensor.max()) < stop:
-            raise InputError(
-                f"{self}: {name} must lie in {start}..{stop - 1}, "
-                f"got {int(tensor.min())}..{int(tensor.max())}"
-            )
-
     def encode(self, weight: torch.Tensor) -> Tensors:
         shape = torch.tensor(weight.shape, device=weight.device)
         return {**super().encode(weight), "weight_shape": shape}
@@ -235,3 +228,6 @@ class Int7(_Odd):
 class Int8(PackedInt):
     name = "int8"
     bits = 8
+
+
+WIDTHS: dict[int, type[PackedInt]] = {c.bits: c for c in (Int2, Int3, Int4, Int5, Int6, Int7, Int8)}

@@ -74,12 +74,8 @@ class Microscaled(StockFormat):
         if scales.numel() and int(scales.max()) >= self._not_finite:
             self._require_finite(weight)
 
-    def _allocate(self, weight: torch.Tensor) -> Tensors:
-        specs = self.specs(Spec.of(weight))
-        return {name: weight.new_empty(s.shape, dtype=s.dtype) for name, s in specs.items()}
-
     def _start(self, weight: torch.Tensor) -> Tensors:
-        return self._allocate(weight)
+        return self._allocate(Spec.of(weight), weight.device)
 
     def _spread(self, tensors: Tensors, rows: slice, cols: slice) -> torch.Tensor:
         """Each weight's scale in fp32. A tile starts with a group."""
@@ -128,7 +124,9 @@ class Microscaled(StockFormat):
         from weightpress.kernels import microscaled
 
         given = self.options.get("global_scale")
-        return microscaled.encoder(self._scheme(), weight, given, lambda: self._allocate(weight))
+        return microscaled.encoder(
+            self._scheme(), weight, given, lambda: self._allocate(Spec.of(weight), weight.device)
+        )
 
     def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
         from weightpress.kernels import microscaled
@@ -195,6 +193,19 @@ class Mxfp4(Mx):
     bits = 4
     ct_format = "mxfp4-pack-quantized"
 
+    def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
+        """Also takes gpt-oss's `blocks` [..., K / 32, 16] and `scales`. Their experts become rows."""
+        if tensors.keys() == {"blocks", "scales"}:
+            blocks, scales = tensors["blocks"], tensors["scales"]
+            if scales.ndim < 2 or blocks.shape != (*scales.shape, 16):
+                raise InputError(
+                    f"{self.name}: blocks must hold 16 bytes for each of the scales, "
+                    f"got {Spec.of(blocks)} and {Spec.of(scales)}"
+                )
+            codes = blocks.flatten(-2).flatten(0, -2)
+            tensors = {"weight_packed": codes, "weight_scale": scales.flatten(0, -2)}
+        return super().validate(tensors, weight)
+
 
 class Mxfp8(Mx):
     name = "mxfp8"
@@ -255,7 +266,7 @@ class Nvfp4(Microscaled):
         return {**specs, "weight_global_scale": Spec((1,), torch.float32)}
 
     def _start(self, weight: torch.Tensor) -> Tensors:
-        tensors = self._allocate(weight)
+        tensors = self._allocate(Spec.of(weight), weight.device)
         tensors["weight_global_scale"][:] = self.global_scale or _global_scale([weight])
         return tensors
 

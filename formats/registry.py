@@ -5,16 +5,21 @@ from collections.abc import Mapping
 from typing import Any
 
 from weightpress.errors import InputError
+from weightpress.formats.awq import Awq
 from weightpress.formats.base import Format
 from weightpress.formats.bitmask import Bitmask
 from weightpress.formats.csr import Csr
 from weightpress.formats.fp8 import Fp8
+from weightpress.formats.gptq import Gptq
 from weightpress.formats.int8_plain import Int8Plain
 from weightpress.formats.int_packed import Int2, Int3, Int4, Int5, Int6, Int7, Int8
+from weightpress.formats.lossless import Lossless
 from weightpress.formats.microscaled import Mxfp4, Mxfp8, Nvfp4
+from weightpress.formats.nf4 import Nf4
 from weightpress.formats.paddle import PaddleInt4, PaddleInt8, PaddleW4A8, PaddleW4AFp8
 from weightpress.formats.rowwise import Rowwise
 from weightpress.formats.sparse24 import Sparse24
+from weightpress.formats.sparse24_int4 import Sparse24Int4
 from weightpress.formats.stacked import BitmaskFp8, BitmaskInt8, Sparse24Fp8, Sparse24Int8
 
 _CLASSES: list[type[Format]] = [
@@ -34,6 +39,9 @@ _CLASSES: list[type[Format]] = [
     Mxfp4,
     Mxfp8,
     Nvfp4,
+    Nf4,
+    Gptq,
+    Awq,
     PaddleInt8,
     PaddleInt4,
     PaddleW4A8,
@@ -42,6 +50,8 @@ _CLASSES: list[type[Format]] = [
     BitmaskFp8,
     Sparse24Int8,
     Sparse24Fp8,
+    Sparse24Int4,
+    Lossless,
 ]
 FORMATS = {cls.name: cls for cls in _CLASSES}
 

@@ -14,8 +14,9 @@ import torch
 from weightpress.autotune.space import Job
 from weightpress.bits import cdiv, round_once, same_bits, tiles
 from weightpress.errors import InputError
-from weightpress.formats.base import Format, Spec, Tensors, dtype_name
-from weightpress.formats.stock import FLOATS, StockFormat
+from weightpress.formats.base import Format, Spec, Tensors
+from weightpress.formats.quantized import fold
+from weightpress.formats.stock import StockFormat
 from weightpress.layouts.contents import Contents, Sheet, regular_groups, stored_sheet
 from weightpress.layouts.layout import ELEMENTS
 
@@ -51,27 +52,9 @@ class ScaledFormat(StockFormat):
         """A symmetric scale is the largest magnitude over this."""
         return ((1 << self.bits) - 1) / 2
 
-    def check_finite(self, weight: torch.Tensor, tensors: Tensors) -> None:
-        # A NaN or an infinity always reaches its scale, so the weight need not be read again.
-        scale = tensors["weight_scale"]
-        if not scale.numel() or scale.max().item() < float("inf"):
-            return
-        self._require_finite(weight)
-        raise InputError(
-            f"{self}: the weights of one group span more than {dtype_name(weight.dtype)} can hold, "
-            "so its scale would not be finite. Use symmetric=True or a wider dtype"
-        )
-
     def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
         self._require_specs(tensors, self._stored_specs(tensors, weight), weight)
         return tensors
-
-    def _stored_specs(self, tensors: Tensors, weight: Spec) -> dict[str, Spec]:
-        """`specs`, allowing for scales in another float dtype than the weight's."""
-        scale = tensors.get("weight_scale")
-        if scale is not None and scale.dtype in FLOATS:
-            weight = weight._replace(dtype=scale.dtype)
-        return self.specs(weight)
 
     def encode(self, weight: torch.Tensor) -> Tensors:
         tensors = {
@@ -105,13 +88,6 @@ class ScaledFormat(StockFormat):
         if not weight.numel():
             zeros = _table(weight.new_zeros(self.sharing.scale_shape(weight.shape)))
             return zeros, zeros
-
-        def fold(values: torch.Tensor, size: int | None, reduce: str) -> torch.Tensor:
-            """Reduce each run of `size` columns. A reduction over a view copies nothing."""
-            size = min(size or values.shape[1], values.shape[1])
-            whole = values.shape[1] // size * size
-            runs = [values[:, :whole].view(len(values), -1, size), values[:, None, whole:]]
-            return torch.cat([getattr(run, reduce)(2) for run in runs if run.numel()], 1)
 
         lo, hi = (fold(fold(weight, width, op).T, height, op).T for op in ("amin", "amax"))
         return lo.clamp(max=0), hi.clamp(min=0)

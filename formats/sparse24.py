@@ -81,6 +81,16 @@ def _choose(tile: torch.Tensor) -> torch.Tensor:
     return torch.tensor(_KEPT, device=tile.device)[pattern]
 
 
+def require_two_of_four(name: str, mask: torch.Tensor, K: int) -> None:
+    for rows, cols in tiles(mask):
+        counts = popcount(unpack(mask[rows], 4, slice(2 * cols.start, 2 * cols.stop)))
+        groups = torch.arange(2 * cols.start, 2 * cols.stop, device=mask.device)
+        if (counts != 2 * (groups < K // 4)).any():
+            raise InputError(
+                f"{name}: bitmask must mark two of every four columns, and none beyond"
+            )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sparse24(Format):
     prune: bool = False
@@ -115,10 +125,10 @@ class Sparse24(Format):
         }
 
     def measure(self, weight: torch.Tensor) -> dict[str, Spec]:
-        self._require_sparse(weight)
+        self.require_sparse(weight)
         return super().measure(weight)
 
-    def _require_sparse(self, weight: torch.Tensor) -> None:
+    def require_sparse(self, weight: torch.Tensor) -> None:
         for rows, cols in () if self.prune else tiles(weight):
             counts = torch.stack([key < 0 for key in _smallness(weight[rows, cols])]).sum(0)
             for n, group in (counts > 2).nonzero()[:1].tolist():
@@ -132,18 +142,11 @@ class Sparse24(Format):
     def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
         self._require_specs(tensors, self.specs(weight), weight)
         self._require_stored_shape(tensors, "shape", weight)
-        mask, K = tensors["bitmask"], weight.shape[1]
-        for rows, cols in tiles(mask):
-            counts = popcount(unpack(mask[rows], 4, slice(2 * cols.start, 2 * cols.stop)))
-            groups = torch.arange(2 * cols.start, 2 * cols.stop, device=mask.device)
-            if (counts != 2 * (groups < K // 4)).any():
-                raise InputError(
-                    f"{self.name}: bitmask must mark two of every four columns, and none beyond"
-                )
+        require_two_of_four(self.name, tensors["bitmask"], weight.shape[1])
         return tensors
 
     def encode(self, weight: torch.Tensor) -> Tensors:
-        self._require_sparse(weight)
+        self.require_sparse(weight)
         specs = self.specs(Spec.of(weight))
         values, mask = (
             weight.new_empty(specs[name].shape, dtype=specs[name].dtype)
@@ -169,7 +172,7 @@ class Sparse24(Format):
     def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
         from weightpress.kernels import sparse24
 
-        refuse = None if self.prune else functools.partial(self._require_sparse, weight)
+        refuse = None if self.prune else functools.partial(self.require_sparse, weight)
         return sparse24.encoder(weight, *_RANKINGS[weight.dtype], refuse)
 
     def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
@@ -181,7 +184,7 @@ class Sparse24(Format):
         (N, K), values = weight.shape, tensors["compressed"]
         sheets = (
             stored_sheet(values, 8, K // 2 * values.element_size()),
-            stored_sheet(tensors["bitmask"], 2, K // 2),
+            stored_sheet(tensors["bitmask"], 1, K),
         )
         return Contents("2:4", element_of(values.dtype), N, K, values.device, sheets)
 
@@ -189,7 +192,7 @@ class Sparse24(Format):
         N, K = contents.N, contents.K
         mask = torch.empty((N, cdiv(K, 8)), dtype=torch.uint8, device=contents.device)
         for rows in contents.slabs():
-            mask[rows] = pack(contents.sheets[1].read(rows), 2)
+            mask[rows] = pack(contents.sheets[1].read(rows), 1)
         values = contents.whole(ELEMENTS[contents.element])
         shape = torch.tensor([[N], [K]], device=contents.device)
         return self, {"shape": shape, "compressed": values, "bitmask": mask}

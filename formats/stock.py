@@ -4,13 +4,9 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-import torch
-
-from weightpress.bits import cdiv, tiles
-from weightpress.errors import InputError
-from weightpress.formats.base import Format, Shape, Spec, dtype_name
-
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+from weightpress.bits import cdiv
+from weightpress.formats.base import Shape
+from weightpress.formats.quantized import Quantized
 
 
 class Sharing(NamedTuple):
@@ -26,7 +22,7 @@ class Sharing(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class StockFormat(Format):
+class StockFormat(Quantized):
     """A quantized format that stock loaders read."""
 
     bits: ClassVar[int]
@@ -45,23 +41,3 @@ class StockFormat(Format):
     @property
     def codes_name(self) -> str:
         return "weight_packed" if "pack" in self.ct_format else "weight"
-
-    def check(self, weight: Spec) -> None:
-        if len(weight.shape) != 2 or weight.dtype not in FLOATS:
-            raise InputError(
-                f"{self.name} needs a 2-D weight [N, K] in bfloat16, float16 or float32, "
-                f"got {weight}"
-            )
-
-    def check_output(self, dtype: torch.dtype) -> None:
-        if dtype not in FLOATS:
-            raise InputError(
-                f"{self.name} decodes to bfloat16, float16 or float32, not {dtype_name(dtype)}"
-            )
-
-    def _require_finite(self, weight: torch.Tensor) -> None:
-        for rows, cols in tiles(weight):
-            for n, k in (~weight[rows, cols].isfinite()).nonzero()[:1].tolist():
-                value, at = weight[rows, cols][n, k].item(), [rows.start + n, cols.start + k]
-                found = "NaN" if value != value else f"infinity ({value})"
-                raise InputError(f"{self.name} needs finite weights, got {found} at {at}")

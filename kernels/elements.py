@@ -1,13 +1,16 @@
-"""How each kind of code in the compute layouts becomes numbers, exactly and with no conversion.
+"""How each kind of code in the compute layouts becomes numbers, with no conversion.
 
 A `pair` function gives weights (P, 0) and (P, 1) of each octet, less the zero point, in a 16-bit
 float dtype. A `quad` function gives four weights as bytes for the 8-bit tensor cores. Integers are
-in two's complement, so that a field of zeros is the weight 0 in every kind.
+in two's complement, so that a field of zeros is the weight 0 in every kind that may be sparse. A
+`wide` function gives the two weights of a pair in fp32, for a kind that 16 bits cannot hold.
 """
 
+import torch
 import triton
 import triton.language as tl
 
+from weightpress.kernels.nf4_levels import LEVELS
 from weightpress.kernels.words import (
     and_xor,
     e4m3_pair,
@@ -75,6 +78,65 @@ def fp8_pair(words: tl.tuple, P: tl.constexpr, zero: tl.tensor, DTYPE: tl.conste
 def raw_pair(words: tl.tuple, P: tl.constexpr, zero: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """The first two planes, zipped."""
     return permute(words[P // 2], words[2 + P // 2], 0x7362 if P % 2 else 0x5140)
+
+
+@triton.jit
+def _floats(lower: tl.tensor, upper: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """From a pair of their low halves and a pair of their high ones."""
+    first, second = permute(lower, upper, 0x5410), permute(lower, upper, 0x7632)
+    return first.to(tl.float32, bitcast=True), second.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def raw_wide(words: tl.tuple, P: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    return _floats(raw_pair(words, P, None, None), raw_pair(words[4:], P, None, None))
+
+
+def _planes(dtype: torch.dtype) -> list[list[int]]:
+    """For each byte of the levels in this dtype, a table of four words."""
+    planes = torch.tensor(LEVELS, dtype=dtype, device="cpu").view(torch.uint8).view(16, -1).T
+    return planes.contiguous().view(torch.uint32).tolist()
+
+
+_NF4 = {
+    "bf16": _planes(torch.bfloat16),
+    "fp16": _planes(torch.float16),
+    "fp32": _planes(torch.float32),
+}
+
+
+@triton.constexpr_function
+def _nf4_word(dtype: tl.dtype, plane: int, number: int) -> int:
+    return _NF4[str(dtype)][plane][number]
+
+
+@triton.jit
+def _nf4_bytes(
+    codes: tl.tensor, P: tl.constexpr, DTYPE: tl.constexpr, FIRST: tl.constexpr
+) -> tl.tensor:
+    """Bytes FIRST and FIRST + 1 of pair P. Weight (p, h) is nibble 2 p + h.
+
+    A lookup serves four nibbles, from a table of eight. The top bit then chooses between two.
+    """
+    index = (codes & 0x77777777) >> 16 * (P // 2)
+    side = and_xor(codes >> 1, 0x44444444, 0x32103210) >> 16 * (P // 2)
+    planes: tl.tuple = ()
+    for i in tl.static_range(FIRST, FIRST + 2):
+        below = permute(_nf4_word(DTYPE, i, 0), _nf4_word(DTYPE, i, 1), index)
+        above = permute(_nf4_word(DTYPE, i, 2), _nf4_word(DTYPE, i, 3), index)
+        planes += (permute(below, above, side),)
+    return permute(planes[0], planes[1], 0x7362 if P % 2 else 0x5140)
+
+
+@triton.jit
+def nf4_pair(words: tl.tuple, P: tl.constexpr, zero: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The levels, rounded to DTYPE."""
+    return _nf4_bytes(words[0], P, DTYPE, 0)
+
+
+@triton.jit
+def nf4_wide(words: tl.tuple, P: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    return _floats(_nf4_bytes(words[0], P, tl.float32, 0), _nf4_bytes(words[0], P, tl.float32, 2))
 
 
 @triton.jit

@@ -100,6 +100,56 @@ def two_of_four(
 
 
 @triton.jit
+def two_nibbles_of_four(
+    codes_ptr: tl.tensor,
+    masks_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    place: Place,
+    ROWS: tl.constexpr,
+    WORDS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tuple:
+    """As `two_of_four`. A word's low half has the first values of four fours, and its high half
+    the second ones. So a lane that has both weights of a four finds them in place.
+    """
+    lane, j = lanes_of(place, ROWS), tl.arange(0, 4)[None, :]
+    masks_ptr += lane % 32 + blocks(place, lane // 32).to(tl.int64) * 64
+    couple = tl.arange(0, ROWS)[:, None]
+    codes_ptr += couple % 16 * 4 + j + blocks(place, couple // 16).to(tl.int64) * 128
+    near = tl.where(lane % 2 == 0, 0x1010, 0x3232)[:, None]  # the half that a lone weight is in
+    both: tl.tuple = ()
+    for half in tl.static_range(2):
+        kept = ((word(tl.load(masks_ptr + 32 * half))[:, None] >> word(j)) & 0x11111111) * 15
+        values = word(tl.load(codes_ptr + 64 * half))
+        values = tl.reshape(tl.broadcast_to(values[:, None, :], ROWS, 2, 4), 2 * ROWS, 4)
+        in_place = permute(kept, 0, near)
+        both += ((values & in_place | permute(values, 0, near) & (in_place ^ 0xFFFFFFFF)) & kept,)
+    return (tl.join(both[0], both[1]),)
+
+
+@triton.jit
+def lossless(
+    codes_ptr: tl.tensor,
+    masks_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    place: Place,
+    ROWS: tl.constexpr,
+    WORDS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tuple:
+    """`layouts/window.py` describes the storage. Exceptions come out as their base."""
+    words = plain(codes_ptr, None, None, place, ROWS, 2, STAGES)
+    nibbles = plain(masks_ptr, None, None, place, ROWS, 1, STAGES)[0]
+    lane = tl.arange(0, 2 * ROWS)[:, None]
+    four = tl.load(starts_ptr + lane // 4 % 4 + blocks(place, lane // 32).to(tl.int64) * 4)
+    upper = lane // 16 % 2 * 0x1111
+    base = tl.join(permute(four, 0, upper), permute(four, 0, upper + 0x2222))
+    for q in tl.static_range(2):
+        words += (((nibbles >> 4 * q) & 0x07070707) + base | (nibbles << 4 - 4 * q) & 0x80808080,)
+    return words
+
+
+@triton.jit
 def _chunk(codes_ptr: tl.tensor, chunk: tl.tensor, NEXT: tl.constexpr, PLANES: tl.constexpr) -> Any:
     """A word for each plane of a chunk, or of the one after it."""
     if PLANES == 1:

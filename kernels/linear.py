@@ -20,9 +20,7 @@ from weightpress.kernels.matmul import expand, multiply
 from weightpress.kernels.stage import stage
 from weightpress.kernels.weight_tile import BYTES, Decoder, decoder
 
-Parts = Sequence[
-    Any
-]  # codes, masks, starts, scales, zeros, divisors, places and order, or None for each
+Parts = Sequence[Any]  # `layouts.layout.PARTS`, with None for those that a layout lacks
 
 _BYTE_DTYPES = {"int8": torch.int8, "fp8": torch.uint8}
 
@@ -78,6 +76,7 @@ class Product:
         weight = self.weight
         bits = 4 * self.decoder.WORDS
         codes = {"plain": 16 * bits, "2:4": 8 * bits + 16, "bitmask": 32 * bits + 96}
+        codes["lossless"] = 12 * bits + 16
         entries = (weight.scale != "") + (weight.scale == "float32") + weight.zeros
         return schedules.Task(
             M,

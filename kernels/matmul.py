@@ -7,6 +7,7 @@ a tile of the transposed result, and the tokens lie on the side that may be narr
 import triton
 import triton.language as tl
 
+from weightpress.kernels.exceptions import add_exceptions, put_exceptions
 from weightpress.kernels.fetch import Place
 from weightpress.kernels.numerics import narrow, widen
 from weightpress.kernels.tiles import locate
@@ -60,6 +61,7 @@ def multiply(
     codes_ptr: tl.tensor,
     masks_ptr: tl.tensor,
     starts_ptr: tl.tensor,
+    exceptions_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     zeros_ptr: tl.tensor,
     divisors_ptr: tl.tensor,
@@ -118,6 +120,11 @@ def multiply(
                         factor *= tl.load(x_scales_ptr + tl.cast(step, tl.int64) * M + m, m < M)
                     total = tl.fma(part, factor, total)
 
+    if exceptions_ptr is not None:
+        top = down * ROWS
+        total = add_exceptions(
+            total, exceptions_ptr, x_ptr + rows, m < M, top, N, steps, begin, end
+        )
     y = total.to(tl.float32)
     if DECODER.GROUP == 0 and scales_ptr is not None:
         y *= scale_tile(scales_ptr, Place(first, last, 0, 1), 0, DECODER, ROWS, TOKENS)
@@ -174,6 +181,7 @@ def expand(
     codes_ptr: tl.tensor,
     masks_ptr: tl.tensor,
     starts_ptr: tl.tensor,
+    exceptions_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     zeros_ptr: tl.tensor,
     divisors_ptr: tl.tensor,
@@ -200,6 +208,9 @@ def expand(
         w = float_tile(words, scales_ptr, zeros_ptr, place, DECODER, DTYPE)
 
     n, k = (down * ROWS + tl.arange(0, ROWS))[:, None], (step * 128 + tl.arange(0, 128))[None, :]
+    if exceptions_ptr is not None:
+        cell = down * ROWS // 128 * steps + step
+        w = put_exceptions(w, exceptions_ptr, cell, cell, n, k)
     row = n
     if places_ptr is not None:
         w, row = tl.where(n < stored, w, tl.zeros_like(w)), tl.load(places_ptr + n, n < N, 0)

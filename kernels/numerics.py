@@ -100,6 +100,24 @@ def divide(w: tl.tensor, s: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def divide_exactly(w: tl.tensor, s: tl.tensor) -> tl.tensor:
+    """`w / s` in fp32 for s > 0, correctly rounded if it lies between 2**-20 and 2**20 in size.
+
+    One `s` may broadcast over many `w`. Given its correctly rounded reciprocal, one step of
+    correction is enough (Brisebarre, Muller and Raina, 2004). The boost keeps that step normal.
+    """
+    if has_ptx(8, 0):
+        boost = tl.where(s < 2.0**-64, 2.0**64, tl.where(s > 2.0**64, 2.0**-64, 1.0))
+        w, s = w * boost, s * boost
+        r = tl.math.div_rn(1.0, s)
+        q = w * r
+        q = tl.fma(tl.fma(q, s * -1.0, w), r, q)
+    else:
+        q = tl.math.div_rn(w, s)
+    return q
+
+
+@triton.jit
 def nearest_integer(x: tl.tensor) -> tl.tensor:
     """Round fp32 below 2**22 in size to int32, ties to even.
 

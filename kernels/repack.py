@@ -58,12 +58,16 @@ def weave_words(
         inside = (n < N) & (k < width)
         if POSITION is None:
             bit = n * pitch + k * STORED
-        else:
+            beyond = bit + 8
+        elif 8 % STORED == 0:
             bit = POSITION(n, k, N, pitch, LAYOUT, STORED) * STORED
+        else:  # its two bytes need not be neighbours
+            bit = POSITION(n, k * STORED, N, pitch, LAYOUT, 1)
+            beyond = POSITION(n, k * STORED + STORED - 1, N, pitch, LAYOUT, 1)
         stored, shift = tl.load(data_ptr + (bit >> 3), inside).to(tl.int32), (bit & 7).to(tl.int32)
         if 8 % STORED != 0:
             stored |= (
-                tl.load(data_ptr + (bit >> 3) + 1, inside & (shift > 8 - STORED), 0).to(tl.int32)
+                tl.load(data_ptr + (beyond >> 3), inside & (shift > 8 - STORED), 0).to(tl.int32)
                 << 8
             )
         field = (stored >> shift & ((1 << STORED) - 1)) + add

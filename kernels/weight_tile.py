@@ -11,21 +11,36 @@ from weightpress.kernels import elements, fetch
 from weightpress.kernels.constants import Constants
 from weightpress.kernels.fetch import Place, blocks, stack_four
 from weightpress.kernels.numerics import narrow, widen
-from weightpress.kernels.words import bytes_of, e4m3_pair, halves, multiply_pairs, permute, word
+from weightpress.kernels.words import (
+    bytes_of,
+    e4m3_pair,
+    halves,
+    multiply_pairs,
+    permute,
+    scale_pairs,
+    word,
+)
 
 FLOATS = {"bfloat16": tl.bfloat16, "float16": tl.float16, "float32": tl.float32}
 
-_FETCHES = {"plain": fetch.plain, "2:4": fetch.two_of_four, "bitmask": fetch.bitmask}
+_FETCHES = {
+    "plain": fetch.plain,
+    "2:4": fetch.two_of_four,
+    "bitmask": fetch.bitmask,
+    "lossless": fetch.lossless,
+}
 # The words of an octet, and the function that widens them.
 _ELEMENTS = {
     "int4": (1, elements.int4_pair),
     "e2m1": (1, elements.e2m1_pair),
+    "nf4": (1, elements.nf4_pair),
     "int8": (2, elements.int8_pair),
     "fp8": (2, elements.fp8_pair),
     "bfloat16": (4, elements.raw_pair),
     "float16": (4, elements.raw_pair),
     "float32": (8, elements.raw_pair),
 }
+_WIDE = {"nf4": elements.nf4_wide, "float32": elements.raw_wide}
 
 
 class Bytes(NamedTuple):
@@ -48,6 +63,7 @@ BYTES = {
 class Decoder(Constants):
     fetch: Any
     pair: Any
+    wide: Any  # None if `pair` is exact
     quad: Any  # None for float activations
     WORDS: int  # of an octet
     RAW: Any  # the dtype of codes that are floats already, or None
@@ -75,9 +91,9 @@ def decoder(
         pair, unit = elements.e2m1_tiny_pair, 256.0
     wide = {"e8m0": "bfloat16", "e4m3": "bfloat16" if dtype == "bfloat16" else "float16"}
     scales, byte = FLOATS.get(wide.get(scale, scale)), scale if scale in wide else ""
-    return Decoder(
-        _FETCHES[storage], pair, quad, words, FLOATS.get(element), group, scales, unit, byte
-    )
+    load = fetch.two_nibbles_of_four if (storage, words) == ("2:4", 1) else _FETCHES[storage]
+    raw = FLOATS.get(element)
+    return Decoder(load, pair, _WIDE.get(element), quad, words, raw, group, scales, unit, byte)
 
 
 @triton.jit
@@ -205,13 +221,14 @@ def float_tile(
     LANES: tl.constexpr = words[0].shape[0]
     GROUP: tl.constexpr = DECODER.GROUP
     # Whether everything can stay in pairs. If not, the way leads through fp32.
+    SPLIT: tl.constexpr = tl.bfloat16 == DTYPE and GROUP > 0 and DECODER.SCALE != DTYPE
     if DECODER.RAW is not None:
         PAIR: tl.constexpr = DECODER.RAW
-    elif tl.float32 != DTYPE and (GROUP == 0 or DECODER.SCALE == DTYPE):
+    elif tl.float32 != DTYPE and (GROUP == 0 or SPLIT or DECODER.SCALE == DTYPE):
         PAIR: tl.constexpr = DTYPE  # type: ignore[no-redef]
     else:
         PAIR: tl.constexpr = tl.float16  # type: ignore[no-redef]
-    PAIRED: tl.constexpr = PAIR == DTYPE and (GROUP == 0 or DECODER.SCALE == DTYPE)
+    PAIRED: tl.constexpr = PAIR == DTYPE and (GROUP == 0 or SPLIT or DECODER.SCALE == DTYPE)
 
     pairs: tl.tuple = ()
     for p in tl.static_range(4):
@@ -223,14 +240,14 @@ def float_tile(
                 scale = _of_octets(
                     scales_ptr, place, p, LANES, GROUP, DECODER.SCALE.primitive_bitwidth // 8
                 )
-        pair = DECODER.pair(words, p, zero, PAIR)
-        if PAIRED and GROUP > 0:
-            pair = multiply_pairs(pair, scale, DTYPE)
-        if tl.float32 == PAIR:
-            upper = DECODER.pair(words[4:], p, zero, PAIR)
-            low = permute(pair, upper, 0x5410).to(tl.float32, bitcast=True)
-            high = permute(pair, upper, 0x7632).to(tl.float32, bitcast=True)
+        if DECODER.wide is not None and (tl.float32 == PAIR or not PAIRED):
+            low, high = DECODER.wide(words, p)
         else:
+            pair = DECODER.pair(words, p, zero, PAIR)
+            if SPLIT:
+                pair = scale_pairs(pair, _value(scale, DECODER.SCALE))
+            elif PAIRED and GROUP > 0:
+                pair = multiply_pairs(pair, scale, DTYPE)
             low, high = halves(pair, PAIR)
         both = tl.join(low, high)
         if not PAIRED:

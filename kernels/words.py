@@ -84,7 +84,7 @@ def _pair_of(low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """`a * b + c` on pairs. The product must be exact in fp32, and the sum too unless c is 0."""
+    """`a * b + c` on pairs. The product must be exact in fp32. The twin rounds the sum twice."""
     b, c = word(b), word(c)
     if has_ptx(8, 0) and tl.bfloat16 == DTYPE:
         d = tl.inline_asm_elementwise(
@@ -110,6 +110,15 @@ def subtract_pairs(a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor
 @triton.jit
 def multiply_pairs(a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     return _fma(a, b, 0x80008000, DTYPE)
+
+
+@triton.jit
+def scale_pairs(a: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """bf16 pairs times an fp32 scale, which counts to 16 bits: as the sum of two bf16."""
+    bits = scale.to(tl.uint32, bitcast=True)
+    rest = scale - (bits & 0xFFFF0000).to(tl.float32, bitcast=True)
+    small = multiply_pairs(a, permute(rest.to(tl.uint32, bitcast=True), 0, 0x3232), tl.bfloat16)
+    return _fma(a, permute(bits, 0, 0x3232), small, tl.bfloat16)
 
 
 @triton.jit

@@ -57,6 +57,8 @@ def awkward(format, shape, dtype, seed=0):
     shape, dtype = format.fit(Spec(shape, dtype))
     weight = example(format, shape, torch.float32, seed).float()
     info, K = torch.finfo(dtype), shape[1]
+    if format.name == "awq":  # which computes in float16
+        info = torch.finfo(torch.float16)
     generator = torch.Generator().manual_seed(seed)
     halves = torch.randint(-15, 16, (K,), generator=generator) / 2
     changes = [

@@ -18,14 +18,15 @@ def cdiv(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def tiles(matrix: torch.Tensor) -> Iterator[tuple[slice, slice]]:
+def tiles(matrix: torch.Tensor, unit: int = 32) -> Iterator[tuple[slice, slice]]:
     """Row and column slices that cover a matrix in row-major order, each tile of bounded size.
 
-    Columns are cut at multiples of 32, so a tile starts on a word of every bit stream.
+    Columns are cut at multiples of `unit`; of 32, so a tile starts on a word of every bit stream.
     """
     N, K = matrix.shape
     # A compiler fuses the temporaries away, and would only unroll the loop.
     limit = 1 << 62 if torch.compiler.is_compiling() else TILE["cpu" if matrix.is_cpu else "other"]
+    limit = cdiv(limit, unit) * unit
     height = max(limit // max(K, 1), 1)
     for n in range(0, N, height):
         for k in range(0, K, limit):

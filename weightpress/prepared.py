@@ -3,6 +3,7 @@
 import copy
 import operator
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -85,7 +86,7 @@ class Prepared:
 
     def to_packed(self) -> Packed:
         """The weight in a storage format: its own, unless a cut or a join has outgrown that."""
-        format, tensors = self._format.restore(self._contents())
+        format, tensors = self._format.restore(replace(self._contents(), dtype=self._dtype))
         return Packed(format, tensors, Spec(tuple(self.shape), self._dtype))
 
     def narrow(self, dim: int, start: int, length: int) -> "Prepared":
@@ -134,8 +135,10 @@ def cat(parts: Iterable[Prepared], dim: int = 0) -> Prepared:
     def kind(part: Prepared) -> str:
         layout = part._layout
         words = [layout.storage, "asymmetric" * layout.zeros, layout.element]
-        if getattr(part._format, "bits", 8) not in (4, 8):  # narrower than its element
-            words[-1] = part.format
+        if (bits := getattr(part._format, "bits", 8)) not in (4, 8):  # narrower than its element
+            words[-1] = f"int{bits}"
+        if part.format == "lossless":  # which may have fallen back on plain bits
+            words[0] = part.format
         words += [f"with {layout.scale} scales"] if layout.scale else []
         words += [f"from {dtype_name(part.dtype)} on {part.device}"]
         return " ".join(filter(None, words)) + f", {'KN'[dim]} = {part.shape[1 - dim]}"

@@ -5,6 +5,7 @@ import torch
 
 import weightpress as wp
 from tests.support import VARIANTS, assert_same, encode, example, label
+from weightpress.formats.base import Spec
 from weightpress.formats.registry import make_format
 
 SHAPE = (9, 300)
@@ -28,6 +29,8 @@ def test_each_tensor_is_checked(format):
         others = {key: value for key, value in packed.tensors.items() if key != name}
         longer = torch.cat([tensor, tensor[:1]])
         for wrong in (None, longer, tensor[:-1], tensor[..., None], tensor.double(), "text"):
+            if isinstance(wrong, torch.Tensor) and Spec.of(wrong) == Spec.of(tensor):
+                continue  # an empty tensor
             with pytest.raises(ValueError, match=name) as caught:
                 rewrap(packed, others if wrong is None else {**others, name: wrong})
             assert isinstance(caught.value, wp.WeightpressError)

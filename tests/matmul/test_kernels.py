@@ -37,6 +37,9 @@ LAYOUTS = [
         "sparse24+int8",
         "nvfp4",
         "mxfp4",
+        "nf4",
+        "sparse24+int4",
+        "lossless",
     )
 ]
 on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -60,9 +63,10 @@ def test_one_hot_rows_give_the_decoded_weight(format, dtype, device):
     y = linear(torch.eye(dense.shape[1], dtype=dense.dtype), ready, None, device)
     expanded = dispatch.decode(ready._tensors, ready._key, dense.dtype, "triton").cpu()
     for actual in (y.T, expanded):
-        # nvfp4 divides by its global scale last, which may round the other way.
+        # nvfp4 divides by its global scale last, and nf4's levels are rounded first.
         ulps = as_integers(actual[rows].abs()).long() - as_integers(dense[rows].abs())
-        assert ulps.abs().max() <= (format.name == "nvfp4") * (1 + (dtype == torch.float32))
+        limits = {"nvfp4": 1 + (dtype == torch.float32), "nf4": dtype != torch.float32}
+        assert ulps.abs().max() <= limits.get(format.name, 0)
         assert torch.equal(actual[rows].sign(), dense[rows].sign())
 
 

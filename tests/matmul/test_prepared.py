@@ -48,7 +48,8 @@ def test_round_trip(format):
 def test_size(format):
     weight = packed(format, (512, 512))
     if getattr(format, "bits", 8) not in (4, 8):  # it shares the layout of the next wider one
-        weight = packed(f"int{4 if format.bits < 4 else 8}", (512, 512), **format.options)
+        options = {key: format.options[key] for key in ("group_size", "symmetric")}
+        weight = packed(f"int{4 if format.bits < 4 else 8}", (512, 512), **options)
         assert wp.prepare(packed(format, (512, 512))).nbytes == wp.prepare(weight).nbytes
     assert wp.prepare(weight).nbytes <= weight.nbytes * (1.10 if format.sparse else 1.05)
 
@@ -71,9 +72,9 @@ def test_cuts_and_joins(format, full):
         for part, start in zip(parts, edges, strict=False):
             expected = whole.narrow(dim, start, part.shape[dim]).contiguous()
             assert_same(dense(part), expected)
-            if variant.options.get("strategy") != "block" and not (
-                dim and hasattr(variant, "group")
-            ):
+            # These have no way to store a cut inside a block.
+            blocks = variant.options.get("strategy") == "block" or variant.name == "nf4"
+            if not blocks and not (dim and hasattr(variant, "group")):
                 assert_same(stored(part), expected)
         assert_same(wp.cat(parts, dim).to_packed().tensors, weight.tensors)
         assert_same(

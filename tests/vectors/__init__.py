@@ -13,10 +13,21 @@ from tests.support import assert_same, decode, encode
 from weightpress.formats.registry import make_format
 
 FOLDER = Path(__file__).parent
+_OTHERS = ("gptq", "awq", "nf4", "fp8_scale_inv", "mxfp4_gptoss")
 # The other folders have tests of their own.
 PATHS = [
     path
-    for name in ("int4", "int8", "intn", "fp8", "mxfp4", "mxfp8", "nvfp4", "sparse_bitmask")
+    for name in (
+        "int4",
+        "int8",
+        "intn",
+        "fp8",
+        "mxfp4",
+        "mxfp8",
+        "nvfp4",
+        "sparse_bitmask",
+        *_OTHERS,
+    )
     for path in sorted((FOLDER / name).glob("*.safetensors"))
 ]
 
@@ -33,6 +44,19 @@ def name(path):
     return f"{path.parent.name}/{path.stem}"
 
 
+def _other_format(kind, peer):
+    if kind == "nf4":
+        return make_format(kind, {"block_size": peer["blocksize"]})
+    if kind == "fp8_scale_inv":
+        return make_format("fp8", {"strategy": "{}x{}".format(*peer["weight_block_size"])})
+    if kind == "mxfp4_gptoss":
+        return make_format("mxfp4", {})
+    options = {"bits": peer["bits"], "group_size": max(peer["group_size"], 0) or None}
+    if kind == "gptq":
+        options |= {"symmetric": peer["sym"], "version": 1 + ("v2" in peer["checkpoint_format"])}
+    return make_format(kind, options)
+
+
 def load(path):
     with safe_open(path, "pt") as file:
         meta = file.metadata()
@@ -47,6 +71,11 @@ def load(path):
         return Vector(make_format("bitmask", {}), content["in.dense"], tensors, decoded, True)
 
     peer = json.loads(meta["options"])
+    if (kind := path.parent.name) in _OTHERS:
+        weight, decoded = (content[key].flatten(0, -2) for key in ("input", "decoded"))
+        encodes = meta["check"] == "encode+decode" and kind in _OTHERS[:3]
+        encodes = encodes and not peer.get("compress_statistics")
+        return Vector(_other_format(kind, peer), weight, under("packed."), decoded, encodes)
     if meta["layout"] == "pack-quantized":
         options = {"group_size": peer.get("group_size"), "symmetric": peer["symmetric"]}
         format = make_format(f"int{peer['num_bits']}", options)
@@ -65,7 +94,14 @@ def load(path):
 
 def check(path, backend, device):
     format, weight, tensors, decoded, encodes = load(path)
-    if encodes:
+    if encodes and "g_idx" in tensors and tensors["g_idx"].diff().min() < 0:
+        # `desc_act` quantizes the columns in another order, and stores them in their own.
+        order = tensors["g_idx"].argsort(stable=True)
+        packed = encode(format, weight[:, order].to(device), backend)
+        for key in ("scales", "qzeros"):
+            assert_same(packed.tensors[key], tensors[key], key)
+        assert_same(wp.decode(packed.to("cpu")), decoded[:, order])
+    elif encodes:
         assert_same(encode(format, weight.to(device), backend).tensors, tensors)
     stored = {key: tensor.to(device) for key, tensor in tensors.items()}
     packed = wp.from_tensors(

@@ -11,9 +11,9 @@ from weightpress.checkpoint import ct_sparse
 from weightpress.checkpoint.source import Json, Source
 from weightpress.checkpoint.weights import Weight, key_of, naming
 from weightpress.errors import InputError
-from weightpress.formats.base import Format, Spec, dtype_name
+from weightpress.formats.base import FLOATS, Format, Spec, dtype_name
 from weightpress.formats.registry import FORMATS
-from weightpress.formats.stock import FLOATS, StockFormat
+from weightpress.formats.stock import StockFormat
 
 METHOD = "compressed-tensors"
 

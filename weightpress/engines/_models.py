@@ -19,8 +19,7 @@ from weightpress.checkpoint.source import Location, Source
 from weightpress.checkpoint.weights import key_of, module_of, naming
 from weightpress.engines._layers import ModelLinear, is_conv1d, is_linear, read_by_parents
 from weightpress.errors import BackendError, InputError
-from weightpress.formats.base import Spec
-from weightpress.formats.stock import FLOATS
+from weightpress.formats.base import FLOATS, Spec
 from weightpress.matmul.dispatch import ACTIVATIONS
 from weightpress.ops import encode_as
 

@@ -1,21 +1,25 @@
 """From a weight's contents to its compute layout, and back."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 from weightpress.bits import INTEGERS, cdiv
-from weightpress.layouts import compact
-from weightpress.layouts.contents import Contents, Sheet
+from weightpress.layouts import compact, window
+from weightpress.layouts.contents import Contents, Sheet, stored_sheet
 from weightpress.layouts.layout import BYTE_SCALES, ELEMENTS, Layout, bits_of
 from weightpress.layouts.tables import pack_table, plan_columns, unpack_table
-from weightpress.layouts.weave import table
+from weightpress.layouts.weave import Weave, table
 
 Parts = dict[str, torch.Tensor]
 
 
 def arrange(contents: Contents, kernels: bool) -> tuple[Layout, Parts]:
     """The layout and its tensors. Both backends give the same bytes."""
+    if contents.storage == "lossless" and contents.window is None:
+        found = window.split(contents.pieces(), contents.N, contents.K, contents.device)
+        contents = replace(contents, storage="lossless" if found else "plain", window=found)
     tables = {"scales": contents.scales, "zeros": contents.zeros}
     table_bits = sum(8 * t.element_size() for t in tables.values() if t is not None)
     paired = bool(contents.byte_scales)
@@ -52,8 +56,13 @@ def arrange(contents: Contents, kernels: bool) -> tuple[Layout, Parts]:
     if layout.storage == "bitmask":
         parts |= _compact(contents, layout, order, kernels)
     else:
-        for i in range(len(contents.sheets)):
-            parts[("codes", "masks")[i]] = _weave(contents, layout, i, order, kernels)
+        sheets, weaves = contents.sheets, layout.weaves
+        if narrow := contents.window:
+            sheets = (stored_sheet(narrow.low, 8, layout.K), stored_sheet(narrow.high, 4, layout.K))
+            weaves, parts["starts"] = window.WEAVES, pack_table(narrow.bases, window.GROUP)
+            parts["exceptions"] = window.list_exceptions(narrow)
+        for name, sheet, weave in zip(("codes", "masks"), sheets, weaves, strict=False):
+            parts[name] = _weave(contents, layout, sheet, weave, order, kernels)
     return layout, {name: parts[name] for name in layout.names}
 
 
@@ -62,10 +71,8 @@ def _unit(layout: Layout) -> int:
     return 4 if layout.storage == "2:4" else 1
 
 
-def _read(
-    contents: Contents, layout: Layout, sheet: int, order: torch.Tensor | None, rows: slice
-) -> torch.Tensor:
-    fields = contents.sheets[sheet].read(rows)
+def _read(sheet: Sheet, layout: Layout, order: torch.Tensor | None, rows: slice) -> torch.Tensor:
+    fields = sheet.read(rows)
     if order is None:
         return fields
     unit = _unit(layout)
@@ -74,21 +81,25 @@ def _read(
 
 
 def _weave(
-    contents: Contents, layout: Layout, sheet: int, order: torch.Tensor | None, kernels: bool
+    contents: Contents,
+    layout: Layout,
+    sheet: Sheet,
+    weave: Weave,
+    order: torch.Tensor | None,
+    kernels: bool,
 ) -> torch.Tensor:
-    weave, source = layout.weaves[sheet], contents.sheets[sheet].source
     shape = (cdiv(layout.stored, 16), layout.steps, weave.words)
     words = torch.empty(shape, dtype=torch.int32, device=contents.device)
     if kernels and words.numel():
         from weightpress.kernels import repack
 
-        assert source is not None
+        assert sheet.source is not None
         assert order is None or weave.width == 128
-        fields = (layout.stored, contents.fields(sheet, layout.K))
-        repack.weave(source(), fields, table(weave, contents.device), order, words)
+        fields = (layout.stored, layout.K * weave.width // 128)
+        repack.weave(sheet.source(), fields, table(weave, contents.device), order, words)
     else:
         for rows in contents.slabs():
-            slab = weave.pack(_read(contents, layout, sheet, order, rows), layout.steps)
+            slab = weave.pack(_read(sheet, layout, order, rows), layout.steps)
             words[rows.start // 16 : cdiv(rows.stop, 16)] = slab
     return words
 
@@ -104,7 +115,7 @@ def _compact(
     none = partial(torch.empty, dtype=torch.int32, device=contents.device)
     slabs: list[tuple[torch.Tensor, ...]] = [(none(0, dtype.itemsize), none(0, 32), none(0).long())]
     for rows in contents.slabs():
-        fields = _read(contents, layout, 0, order, rows)
+        fields = _read(contents.sheets[0], layout, order, rows)
         dense = fields.reshape(-1).view(dtype).view(len(fields), -1)
         slabs.append(shrink(dense, layout.steps))
     return compact.join(slabs)
@@ -121,6 +132,8 @@ def contents_of(layout: Layout, parts: Parts, groups: torch.Tensor | None = None
         if layout.storage == "bitmask":
             dtype = INTEGERS[ELEMENTS[layout.element].itemsize]
             fields = compact.expand(parts, fragments, layout.steps, dtype).view(torch.uint8)
+        elif layout.storage == "lossless":
+            fields = window.expand(parts, fragments, layout.steps).view(torch.uint8)
         else:
             fields = weave.unpack(parts[("codes", "masks")[sheet]][fragments])
         fields = fields[rows.start % 16 :][: rows.stop - rows.start]

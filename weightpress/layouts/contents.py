@@ -12,8 +12,9 @@ import torch
 
 from weightpress.bits import INTEGERS, TILE, cdiv, unpack
 from weightpress.layouts.layout import ELEMENTS, bits_of
-from weightpress.layouts.values import e2m1_values, scale_values
+from weightpress.layouts.values import e2m1_values, nf4_values, scale_values
 from weightpress.layouts.weave import weaves
+from weightpress.layouts.window import Window
 
 if TYPE_CHECKING:
     from weightpress.kernels.repack import Source
@@ -49,8 +50,7 @@ class Contents:
     N: int
     K: int
     device: torch.device
-    # The bytes of the codes, or their nibbles. For 2:4 those of the kept ones, then the mask bits
-    # in twos.
+    # The bytes of the codes, or their nibbles. For 2:4 those of the kept ones, then the mask.
     sheets: tuple[Sheet, ...]
     scales: torch.Tensor | None = None  # [rows, groups]
     zeros: torch.Tensor | None = None  # int8, likewise
@@ -58,6 +58,8 @@ class Contents:
     kept: torch.Tensor | None = None  # int64: the rows that the sheets hold. The others are zeros
     byte_scales: str = ""  # "e8m0" or "e4m3", if the scales are uint8
     divisors: torch.Tensor | None = None  # float32 [rows, 1], by which the scales are divided
+    dtype: torch.dtype = torch.float32  # that was encoded, for a format whose tensors name it
+    window: Window | None = None  # for "lossless": the same weights in 12 bits, if they are at hand
 
     @property
     def stored(self) -> int:
@@ -71,7 +73,8 @@ class Contents:
 
     def fields(self, sheet: int, columns: int) -> int:
         """How many fields of a sheet stand for so many columns."""
-        return columns * weaves(self.storage, bits_of(self.element))[sheet].width // 128
+        weave = weaves(self.storage, self.element, bits_of(self.element))[sheet]
+        return columns * weave.width // 128
 
     def slabs(self) -> Iterator[slice]:
         """Stored rows in whole fragments. Unless the weight is tiny, no slab is all of it."""
@@ -79,6 +82,10 @@ class Contents:
         height = 16 * max(min(most // (16 * max(self.K, 1)), cdiv(self.stored, 64)), 1)
         for top in range(0, self.stored if self.K else 0, height):
             yield slice(top, min(top + height, self.stored))
+
+    def pieces(self) -> Iterator[tuple[slice, slice, torch.Tensor]]:
+        """The rows, the columns and the codes of each slab."""
+        return ((rows, slice(0, self.K), self.codes(rows)) for rows in self.slabs())
 
     def whole(self, dtype: torch.dtype) -> torch.Tensor:
         """All of the first sheet, as a matrix of `dtype`."""
@@ -91,14 +98,14 @@ class Contents:
     def codes(self, rows: slice) -> torch.Tensor:
         """These stored rows in the element's dtype, zeros included."""
         fields, dtype = self.sheets[0].read(rows), ELEMENTS[self.element]
-        if self.element == "e2m1":
-            return e2m1_values(fields)
+        if self.element in ("e2m1", "nf4"):
+            return (e2m1_values if self.element == "e2m1" else nf4_values)(fields)
         if self.element == "int4":
-            return (fields << 4).view(torch.int8) >> 4
-        codes = fields.reshape(-1).clone().view(INTEGERS[dtype.itemsize]).view(len(fields), -1)
+            codes = (fields << 4).view(torch.int8) >> 4
+        else:
+            codes = fields.reshape(-1).clone().view(INTEGERS[dtype.itemsize]).view(len(fields), -1)
         if self.storage == "2:4":
-            twos = self.sheets[1].read(rows)
-            kept = torch.stack([twos & 1, twos >> 1], 2).flatten(1).bool()
+            kept = self.sheets[1].read(rows).bool()
             codes = codes.new_zeros(kept.shape).masked_scatter_(kept, codes)
         return codes.view(dtype)
 

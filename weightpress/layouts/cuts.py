@@ -14,7 +14,7 @@ from weightpress.layouts.contents import Contents, Sheet
 
 def _with_sheets(contents: Contents, read: Callable[[int, slice], torch.Tensor]) -> Contents:
     sheets = tuple(Sheet(partial(read, sheet)) for sheet in range(len(contents.sheets)))
-    return replace(contents, sheets=sheets)
+    return replace(contents, sheets=sheets, window=None)
 
 
 def _with_tables(

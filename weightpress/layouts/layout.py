@@ -12,6 +12,7 @@ from weightpress.layouts.weave import Weave, weaves
 ELEMENTS = {
     "int4": torch.int8,
     "e2m1": torch.uint8,
+    "nf4": torch.uint8,
     "int8": torch.int8,
     "fp8": torch.float8_e4m3fn,
     "bfloat16": torch.bfloat16,
@@ -22,20 +23,21 @@ ELEMENTS = {
 BYTE_SCALES = ("e8m0", "e4m3")  # two slots of these make one 16-bit entry of a table
 
 # A layout's tensors. All are integers, so that casting a module cannot touch them.
-#   codes, masks, starts  see `weave` and `compact`
+#   codes, masks, starts  see `weave`, `compact` and `window`
+#   exceptions            see `window`
 #   scales, zeros         see `tables`
 #   divisors              float32 for each row, as a table: they go with scales in e4m3
 #   places                int32 [N]: the stored rows' numbers, then those of the rows of zeros
 #   order                 int32 [128 * steps]: each stored column's number, or K for padding
-PARTS = ("codes", "masks", "starts", "scales", "zeros", "divisors", "places", "order")
+PARTS = ("codes", "masks", "starts", "exceptions", "scales", "zeros", "divisors", "places", "order")
 
 
 def bits_of(element: str) -> int:
-    return 4 if element in ("int4", "e2m1") else 8 * ELEMENTS[element].itemsize
+    return 4 if element in ("int4", "e2m1", "nf4") else 8 * ELEMENTS[element].itemsize
 
 
 class Layout(NamedTuple):
-    storage: str  # "plain", "2:4" or "bitmask"
+    storage: str  # "plain", "2:4", "bitmask" or "lossless"
     element: str  # one of ELEMENTS
     group: int  # the stored columns that share a scale, 8 to 128; or 0 for whole rows
     scale: str  # the scales' dtype, "e8m0" or "e4m3"; empty if there are none
@@ -53,21 +55,14 @@ class Layout(NamedTuple):
 
     @property
     def weaves(self) -> tuple[Weave, ...]:
-        return weaves(self.storage, bits_of(self.element))
+        return weaves(self.storage, self.element, bits_of(self.element))
 
     @property
     def names(self) -> list[str]:
         """Those of PARTS that it has."""
-        sparse, bitmask = self.storage != "plain", self.storage == "bitmask"
-        has: tuple[object, ...] = (
-            True,
-            sparse,
-            bitmask,
-            self.scale,
-            self.zeros,
-            self.scale == "e4m3",
-        )
-        has += (self.stored < self.N, self.ordered)
+        has: tuple[object, ...] = (True, self.storage != "plain")
+        has += (self.storage in ("bitmask", "lossless"), self.storage == "lossless")
+        has += (self.scale, self.zeros, self.scale == "e4m3", self.stored < self.N, self.ordered)
         return [name for name, present in zip(PARTS, has, strict=True) if present]
 
     def __str__(self) -> str:

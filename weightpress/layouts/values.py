@@ -2,12 +2,18 @@
 
 import torch
 
+from weightpress.kernels.nf4_levels import LEVELS
+
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 def e2m1_values(codes: torch.Tensor) -> torch.Tensor:
     table = torch.tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.float32)
     return table.to(codes.device)[codes.int()]
+
+
+def nf4_values(codes: torch.Tensor) -> torch.Tensor:
+    return torch.tensor(LEVELS, dtype=torch.float32, device=codes.device)[codes.int()]
 
 
 def scale_values(scales: torch.Tensor, kind: str) -> torch.Tensor:

@@ -63,12 +63,14 @@ def _homes(weave: Weave, device: torch.device) -> torch.Tensor:
     return table(weave, device).T.reshape(-1, 8 // weave.bits).T.flatten().argsort()
 
 
-def weaves(storage: str, bits: int) -> tuple[Weave, ...]:
+def weaves(storage: str, element: str, bits: int) -> tuple[Weave, ...]:
     """One for the codes, split into bytes `b` if they are wider; for 2:4, one for the masks."""
-    if bits == 4:
-        return (Weave(4, "jpth", (4, 4, 4, 2), "rtjhp"),)
     if storage == "2:4":  # u numbers the two fours that a lane's neighbours share, and v the values
+        if bits == 4:
+            return Weave(4, "jpuv", (4, 4, 2, 2), "rujvp"), Weave(1, "jpth", (4, 4, 4, 2), "rthpj")
         values = Weave(8, "jqauvb", (4, 2, 2, 2, 2, bits // 8), "bqrujav")
-        return values, Weave(2, "Jjpt", (2, 2, 4, 4), "rtJpj")
+        return values, Weave(1, "Jjpth", (2, 2, 4, 4, 2), "rtJpjh")
+    if bits == 4:
+        return (Weave(4, "jpth", (4, 4, 4, 2), "rtjph" if element == "nf4" else "rtjhp"),)
     sizes = (4, 2, 2, 4, 2, bits // 8)
     return (Weave(8, "jqathb", sizes, "bqrtjah"),)

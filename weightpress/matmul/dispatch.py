@@ -13,8 +13,7 @@ from weightpress.autotune.search import Checker
 from weightpress.autotune.space import Config, Job, Problem
 from weightpress.backends import launching_on, resolve_backend
 from weightpress.errors import InputError
-from weightpress.formats.base import Spec
-from weightpress.formats.stock import FLOATS
+from weightpress.formats.base import FLOATS, Spec
 from weightpress.layouts.arrange import contents_of
 from weightpress.layouts.contents import Contents
 from weightpress.layouts.layout import PARTS, Layout, parse

@@ -8,8 +8,7 @@ import torch
 
 from weightpress.backends import Backend, require_backend
 from weightpress.errors import InputError
-from weightpress.formats.base import Spec
-from weightpress.formats.stock import FLOATS
+from weightpress.formats.base import FLOATS, Spec
 from weightpress.matmul.dispatch import check_activations
 from weightpress.matmul.operator import call
 from weightpress.packed import Packed, require_tensor, wrap

@@ -1,0 +1,181 @@
+"""Kernels of `sparse24+int4`. A thread holds an octet: two bytes of codes, and one of the mask."""
+
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+
+from weightpress.autotune.space import Config, Job, Problem, combinations
+from weightpress.kernels.codec import calibrate, extremes, quantize
+from weightpress.kernels.int_packed import CODECS
+from weightpress.kernels.launch import Tensors, cdiv, index_type, launch
+from weightpress.kernels.numerics import difference, narrow, widen
+from weightpress.kernels.tiles import (
+    Matrix,
+    as_matrix,
+    entry,
+    locate,
+    octet_rule,
+    octet_space,
+    repeat,
+    run_of,
+    tile,
+)
+
+
+@triton.jit
+def _keep(w: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For each four of a tile, the two kept weights side by side, the mask, and the nonzeros."""
+    WIDTH: tl.constexpr = w.dtype.primitive_bitwidth
+    MAGNITUDE: tl.constexpr = (1 << (WIDTH - 1)) - 1
+    bits = w.to(tl.int16 if WIDTH == 16 else tl.int32, bitcast=True)
+    even, odd = tl.split(tl.reshape(bits, w.shape[0], w.shape[1] // 4, 2, 2))
+    w0, w2 = tl.split(even)
+    w1, w3 = tl.split(odd)
+    a, b, c, d = w0 & MAGNITUDE != 0, w1 & MAGNITUDE != 0, w2 & MAGNITUDE != 0, w3 & MAGNITUDE != 0
+    lossy = a & b & (c | d) | c & d & (a | b)
+    b |= ~(a & c | a & d | c & d)
+    first, last = tl.where(a, w0, tl.where(b, w1, w2)), tl.where(d, w3, tl.where(a & b, w1, w2))
+    marks = tl.where(a, 1, tl.where(b, 2, 4)) + tl.where(d, 8, tl.where(a & b, 2, 4))
+    kept = tl.reshape(tl.join(first, last), w.shape[0], w.shape[1] // 2)
+    return kept.to(w.dtype, bitcast=True), marks, lossy
+
+
+@triton.jit(do_not_specialize=["total"])
+def encode_groups(
+    weight: Matrix,
+    codes: Matrix,
+    masks: Matrix,
+    scales_ptr: tl.tensor,
+    lossy_ptr: tl.tensor,  # set if a nonzero is dropped
+    total: tl.tensor,
+    per_row: tl.tensor,
+    CODEC: tl.constexpr,
+    INDEX: tl.constexpr,
+    GROUPS: tl.constexpr,
+    WIDTH: tl.constexpr,  # of a chunk, as in `one_pass`
+) -> None:
+    DTYPE: tl.constexpr = weight.ptr.dtype.element_ty
+    OCTETS: tl.constexpr = GROUPS * WIDTH // 8
+    piece = run_of(tl.program_id(0), GROUPS, INDEX)
+    row, group = locate(piece, per_row)
+    start = (piece if weight.stride_n is None else group) * 128
+    rows, inside = repeat(row, WIDTH // 8), repeat(piece < total, WIDTH // 8)
+    octet = repeat(start >> 3, WIDTH // 8) + tl.arange(0, OCTETS) % (WIDTH // 8)
+    octet = tl.multiple_of(tl.max_contiguous(octet, 1), 1)  # as in `run_of`
+
+    chunks: tl.tuple = ()
+    lossy = tl.zeros((GROUPS, WIDTH // 4), tl.int1)
+    for i in tl.static_range(128 // WIDTH):
+        pointers, mask = tile(weight, row, start + i * WIDTH, piece < total, WIDTH)
+        kept, marks, dropped = _keep(tl.load(pointers, mask, 0.0))
+        chunks += (kept,)
+        lossy |= dropped
+        first, second = tl.split(tl.reshape(marks, OCTETS, 2))
+        place, exists = octet + i * (WIDTH // 8), inside
+        if masks.K is not None:
+            second, exists = (
+                tl.where(2 * place + 1 < codes.K, second, 0),
+                inside & (place < masks.K),
+            )
+        tl.store(entry(masks, rows, place), (first + second * 16).to(tl.uint8), exists)
+    first, second = tl.split(tl.reshape(lossy, OCTETS, 2))
+    tl.store(lossy_ptr + tl.zeros_like(octet), 1, first | second)
+
+    largest = extremes(chunks, True)[1]
+    scale = calibrate(largest, largest, CODEC, True, DTYPE)[0]
+    tl.store(scales_ptr + piece, narrow(scale, DTYPE), piece < total)
+    for i in tl.static_range(128 // WIDTH):
+        fields = quantize(chunks[i], scale[:, None], None, CODEC, True)
+        first, second = tl.split(tl.reshape(fields, OCTETS, 2, 2))
+        pointers, mask = tile(codes, rows, (octet + i * (WIDTH // 8)) * 2, inside, 2)
+        tl.store(pointers, (first + second * 16 ^ 0x88).to(tl.uint8), mask)
+
+
+@triton.jit(do_not_specialize=["total"])
+def decode_octets(
+    out: Matrix,
+    codes: Matrix,
+    masks: Matrix,
+    scales: Matrix,
+    total: tl.tensor,
+    per_row: tl.tensor,
+    INDEX: tl.constexpr,
+    OCTETS: tl.constexpr,
+) -> None:
+    piece = run_of(tl.program_id(0), OCTETS, INDEX)
+    inside = piece < total
+    row, octet = locate(piece, per_row)
+    place = piece if out.stride_n is None else octet
+    pointers, mask = tile(codes, row, place * 2, inside, 2)
+    both = tl.load(pointers, mask).to(tl.int32) ^ 0x88
+    kept = (
+        tl.load(entry(masks, row, place), inside).to(tl.int32)[:, None]
+        >> 4 * tl.arange(0, 2)[None, :]
+    )
+    scale = widen(tl.load(entry(scales, row, place >> 4), inside))[:, None]
+
+    eight = tl.full((1, 1), 8, tl.int32)
+    first, last = difference(both & 15, eight) * scale, difference(both >> 4, eight) * scale
+    zero = 0.0 * scale
+    w0 = tl.where(kept & 1 != 0, first, zero)
+    w1 = tl.where(kept & 2 != 0, tl.where(kept & 1 != 0, last, first), zero)
+    w2 = tl.where(kept & 4 != 0, tl.where(kept & 8 != 0, first, last), zero)
+    w3 = tl.where(kept & 8 != 0, last, zero)
+    w = tl.reshape(tl.join(tl.join(w0, w2), tl.join(w1, w3)), OCTETS, 8)
+    pointers, mask = tile(out, row, place * 8, inside, 8)
+    tl.store(pointers, narrow(w, out.ptr.dtype.element_ty), mask)
+
+
+def _matrices(dense: torch.Tensor, tensors: Tensors) -> list[Matrix]:
+    """Where rows hold whole groups, each is one row."""
+    stored = (tensors[name] for name in ("compressed", "bitmask", "weight_scale"))
+    matrices = [as_matrix(tensor) for tensor in (dense, *stored)]
+    flat = dense.shape[1] % 128 == 0 and dense.is_contiguous()
+    return [matrix.flat() for matrix in matrices] if flat else matrices
+
+
+def _space() -> list[Config]:
+    configs = combinations(GROUPS=(8, 16, 32, 64, 128), WIDTH=(32, 64, 128), num_warps=(2, 4, 8))
+    return [c for c in configs if c["GROUPS"] * c["WIDTH"] // (32 * c["num_warps"]) in (8, 16)]
+
+
+def encoder(
+    weight: torch.Tensor, allocate: Callable[[], Tensors], refuse: Callable[[], None]
+) -> Job[Tensors]:
+    """The job calls `refuse` rather than drop a nonzero."""
+    N, K = weight.shape
+    per_row = cdiv(K, 128)
+
+    def run(config: Config) -> Tensors:
+        tensors, lossy = allocate(), weight.new_zeros(1, dtype=torch.int32)
+        *matrices, scales = _matrices(weight, tensors)
+        launch(
+            encode_groups,
+            cdiv(N * per_row, config["GROUPS"]),
+            (*matrices, scales.ptr, lossy, N * per_row, per_row),
+            CODEC=CODECS[4],
+            INDEX=index_type(N * per_row * 128, [weight]),
+            **config,
+        )
+        if lossy:
+            refuse()
+        return tensors
+
+    problem = Problem("sparse24+int4.encode", weight.dtype, N, K)
+    rule = {"GROUPS": 32, "WIDTH": 32, "num_warps": 4}
+    return Job(problem, weight.device, rule, _space, run, [encode_groups, CODECS[4]])
+
+
+def decoder(tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
+    N, K = out.shape
+    octets, matrices = cdiv(K, 8), _matrices(out, tensors)
+
+    def run(config: Config) -> torch.Tensor:
+        args, index = (*matrices, N * octets, octets), index_type(N * octets * 8, [out])
+        launch(decode_octets, cdiv(N * octets, config["OCTETS"]), args, INDEX=index, **config)
+        return out
+
+    problem = Problem("sparse24+int4.decode", out.dtype, N, K)
+    return Job(problem, out.device, octet_rule(matrices[0]), octet_space, run, [decode_octets])

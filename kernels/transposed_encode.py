@@ -1,0 +1,298 @@
+"""The encoder of `gptq` and `awq`. A program takes one group of ROWS rows, or two groups of 16.
+
+It keeps CHUNKS tiles of WIDTH columns in registers. The rest of a longer group is read twice.
+"""
+
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+
+from weightpress.autotune.space import Config, Job, combinations
+from weightpress.kernels.codec import extremes, from_bits
+from weightpress.kernels.launch import Tensors, cdiv, index_type, launch, power_of_two
+from weightpress.kernels.numerics import (
+    clamp_unsigned,
+    divide,
+    divide_exactly,
+    narrow,
+    nearest_integer,
+    round_to,
+    widen,
+)
+from weightpress.kernels.tiles import Matrix, as_matrix, entry, locate
+from weightpress.kernels.transposed import Scheme, flip_nibbles, nibble_of, regroup, stack, unstack
+
+
+@triton.jit
+def _load(
+    weight: Matrix,
+    n: tl.tensor,
+    N: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,  # of the group. Columns between K and it count as zeros
+    GROUP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CHUNKS: tl.constexpr,
+) -> tuple[tl.tuple, tl.tuple]:
+    """Tiles with a row for each group; and the same with their magnitudes in reverse order."""
+    SHARE: tl.constexpr = 2 if GROUP == 16 else 1
+    BITS: tl.constexpr = tl.int32 if weight.ptr.dtype.element_ty == tl.float32 else tl.int16
+    chunks: tl.tuple = ()
+    flipped: tl.tuple = ()
+    for i in tl.static_range(CHUNKS):
+        k = (start + i * WIDTH + tl.arange(0, WIDTH))[None, :]
+        ours = (
+            k < end
+            if GROUP == 0 or max(GROUP, 32) % (WIDTH * CHUNKS)
+            else tl.full((1, 1), 1, tl.int1)
+        )
+        w = tl.load(entry(weight, n[:, None], k), (n < N)[:, None] & (k < weight.K) & ours, 0.0)
+        chunks += (tl.reshape(w, n.shape[0] * SHARE, WIDTH // SHARE),)
+        flipped += (
+            tl.reshape(tl.where(ours, ~w.to(BITS, bitcast=True), 0).to(BITS), chunks[0].shape),
+        )
+    return chunks, flipped
+
+
+@triton.jit
+def _fit_gptq(
+    below: tl.tensor,
+    above: tl.tensor,
+    BITS: tl.constexpr,
+    SYMMETRIC: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    STEPS: tl.constexpr = 2.0**BITS - 1
+    depth = from_bits(below, DTYPE)
+    scale = tl.math.div_rn(from_bits(above, DTYPE) + depth, STEPS)
+    empty = round_to(scale, DTYPE) == 0
+    scale = tl.where(empty, 2 / STEPS, scale)
+    if SYMMETRIC:
+        zero = tl.full(scale.shape, 1 << (BITS - 1), tl.int32)
+    else:
+        zero = nearest_integer(
+            tl.minimum(divide_exactly(tl.where(empty, 1.0, depth), scale), STEPS)
+        )
+    return scale, zero
+
+
+@triton.jit
+def _fit_awq(
+    below: tl.tensor, above: tl.tensor, flipped: tl.tensor, DTYPE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    least = from_bits(flipped ^ ((1 << (DTYPE.primitive_bitwidth - 1)) - 1), DTYPE)
+    lo = round_to(tl.where(below > 0, -from_bits(below, DTYPE), least), tl.float16)
+    hi = round_to(tl.where(above > 0, from_bits(above, DTYPE), -least), tl.float16)
+    extent = round_to(hi - lo, tl.float16)
+    extent = tl.where(extent < 168 * 2.0**-24, 168 * 2.0**-24, extent)  # 1e-5. A NaN stays
+    scale = round_to(tl.math.div_rn(extent, 15.0), tl.float16)
+    return scale, clamp_unsigned(nearest_integer(divide(-lo, scale, tl.float16)), 15)
+
+
+@triton.jit
+def _quantize(
+    w: tl.tensor, scale: tl.tensor, zero: tl.tensor, BITS: tl.constexpr, AWQ: tl.constexpr
+) -> tl.tensor:
+    MOST: tl.constexpr = (1 << BITS) - 1
+    if AWQ:
+        half = widen(w) if w.dtype == tl.float16 else widen(narrow(widen(w), tl.float16))
+        code = nearest_integer(divide(half, scale, tl.float16)) + zero
+    else:
+        z = zero.to(tl.float32)
+        steps = (divide_exactly(widen(w), scale) + 12582912.0) - 12582912.0
+        rounded = round_to(scale * tl.minimum(tl.maximum(steps, -z), MOST - z), w.dtype)
+        code = nearest_integer(divide_exactly(rounded + z * scale, round_to(scale, w.dtype)))
+    return clamp_unsigned(code, MOST)
+
+
+@triton.jit
+def _store(
+    codes: Matrix,
+    chunks: tl.tuple,
+    scale: tl.tensor,
+    zero: tl.tensor,
+    top: tl.tensor,
+    N: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,  # at most K
+    BITS: tl.constexpr,
+    AWQ: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    WIDTH: tl.constexpr = chunks[0].numel // ROWS
+    UNIT: tl.constexpr = 4 if BITS == 8 else 8
+    RUNS: tl.constexpr = WIDTH * len(chunks) // 32
+    n, parts = top + tl.arange(0, ROWS), ()
+    for i in tl.static_range(len(chunks)):
+        fields = tl.reshape(
+            _quantize(chunks[i], scale[:, None], zero[:, None], BITS, AWQ), ROWS, WIDTH
+        )
+        if PADDED:
+            inside = (n < N)[:, None] & (start + i * WIDTH + tl.arange(0, WIDTH) < end)[None, :]
+            fields = tl.where(inside, fields, 0)
+        fields = (
+            tl.reshape(fields, ROWS, WIDTH // UNIT, UNIT)
+            << BITS * tl.arange(0, UNIT)[None, None, :]
+        )
+        parts += (tl.sum(fields, 2).to(tl.uint32),)
+    units = tl.permute(stack(parts), 2, 1, 0)
+
+    if AWQ:
+        rows = unstack(tl.reshape(units, 4 * RUNS, ROWS // 8, 8))
+        words = flip_nibbles(
+            (rows[0], rows[2], rows[4], rows[6], rows[1], rows[3], rows[5], rows[7])
+        )
+        k, place = (
+            (start + 8 * tl.arange(0, 4 * RUNS))[:, None],
+            (top >> 3) + tl.arange(0, ROWS // 8),
+        )
+        place = tl.multiple_of(tl.max_contiguous(place, ROWS // 8), 1)[None, :]
+        for j in tl.static_range(8):
+            tl.store(entry(codes, k + j, place), words[j], (k + j < end) & (place < codes.K))
+    else:
+        units = tl.permute(tl.reshape(units, RUNS, 32 // UNIT, ROWS), 0, 2, 1)
+        words = regroup(unstack(units), BITS * UNIT, 32)
+        k = (start + 32 * tl.arange(0, RUNS))[:, None]
+        for j in tl.static_range(BITS):
+            inside = (k + 32 * j // BITS < end) & (n < N)[None, :]
+            tl.store(entry(codes, (k >> 5) * BITS + j, n[None, :]), words[j], inside)
+
+
+@triton.jit
+def _store_zeros(
+    zeros: Matrix,
+    zero: tl.tensor,  # [rows, groups]
+    exists: tl.tensor,
+    top: tl.tensor,
+    group: tl.tensor,
+    known: tl.tensor,
+    BITS: tl.constexpr,
+    AWQ: tl.constexpr,
+    LOWERED: tl.constexpr,
+) -> None:
+    COUNT: tl.constexpr = 32 if BITS == 3 else 32 // BITS  # the fewest that fill whole words
+    WORDS: tl.constexpr = COUNT * BITS // 32
+    if BITS == 3:
+        zero = (zero - LOWERED) & 7
+    zero = tl.reshape(tl.where(exists, zero, 0), zero.shape[0] // COUNT, COUNT, zero.shape[1])
+    j = tl.arange(0, COUNT)[None, :, None]
+    for i in tl.static_range(WORDS):
+        bit = (nibble_of(j) if AWQ else j) * BITS - 32 * i
+        shifted = tl.where(bit < 0, zero >> (-bit & 31), zero << (bit & 31))
+        word = tl.sum(tl.where((bit > -BITS) & (bit < 32), shifted, 0), 1)
+        if BITS != 3:
+            word -= LOWERED * (0xFFFFFFFF // ((1 << BITS) - 1))
+        place = ((top // COUNT + tl.arange(0, zero.shape[0])) * WORDS + i)[:, None]
+        tl.store(entry(zeros, group, place), word, known & (place < zeros.K))
+
+
+@triton.jit
+def encode_tiles(
+    weight: Matrix,
+    codes: Matrix,
+    zeros: Matrix,
+    scales: Matrix,
+    group_index_ptr: tl.tensor,
+    N: tl.tensor,
+    across: tl.tensor,
+    AWQ: tl.constexpr,
+    LOWERED: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SYMMETRIC: tl.constexpr,
+    PADDED: tl.constexpr,
+    INDEX: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CHUNKS: tl.constexpr,
+) -> None:
+    DTYPE: tl.constexpr = weight.ptr.dtype.element_ty
+    HELD: tl.constexpr = WIDTH * CHUNKS
+    SHARE: tl.constexpr = 2 if GROUP == 16 else 1
+    LONG: tl.constexpr = GROUP == 0 or GROUP > HELD
+    down, column = locate(tl.program_id(0).to(INDEX), across)
+    top, start = down * ROWS, column * (GROUP * SHARE)
+    n, end = top + tl.arange(0, ROWS), start + (GROUP * SHARE if GROUP > 0 else weight.K)
+    stop = tl.minimum(end, weight.K)
+
+    chunks, flipped = _load(weight, n, N, start, end, GROUP, WIDTH, CHUNKS)
+    below, above = extremes(chunks, SYMMETRIC)
+    least = extremes(flipped, True)[1]
+    if LONG:
+        k = start + HELD
+        while k < stop:
+            more, flipped = _load(weight, n, N, k, end, GROUP, WIDTH, CHUNKS)
+            lower, higher = extremes(more, SYMMETRIC)
+            below, above = tl.maximum(below, lower), tl.maximum(above, higher)
+            least = tl.maximum(least, extremes(flipped, True)[1])
+            k += HELD
+    if AWQ:
+        least = (
+            tl.where(stop < end, (1 << (DTYPE.primitive_bitwidth - 1)) - 1, least)
+            if LONG
+            else least
+        )
+        scale, zero = _fit_awq(below, above, least, DTYPE)
+    else:
+        scale, zero = _fit_gptq(below, above, BITS, SYMMETRIC, DTYPE)
+
+    _store(codes, chunks, scale, zero, top, N, start, stop, BITS, AWQ, PADDED, ROWS)
+    if LONG:
+        k = start + (stop - start - 1) // HELD * HELD  # backwards, from what is still in L2
+        while k > start:
+            more = _load(weight, n, N, k, end, GROUP, WIDTH, CHUNKS)[0]
+            _store(codes, more, scale, zero, top, N, k, stop, BITS, AWQ, PADDED, ROWS)
+            k -= HELD
+
+    group, exists = (column * SHARE + tl.arange(0, SHARE))[None, :], (n < N)[:, None]
+    known = group * GROUP < weight.K
+    stored = tl.reshape(narrow(scale, scales.ptr.dtype.element_ty), ROWS, SHARE)
+    tl.store(entry(scales, group, n[:, None]), stored, exists & known)
+    _store_zeros(
+        zeros, tl.reshape(zero, ROWS, SHARE), exists, top, group, known, BITS, AWQ, LOWERED
+    )
+    if group_index_ptr is not None:
+        k = tl.where(down == 0, start, stop)
+        while k < stop:
+            listed = k + tl.arange(0, HELD)
+            tl.store(group_index_ptr + listed, listed // GROUP if GROUP > 0 else 0, listed < stop)
+            k += HELD
+
+
+def _rule(scheme: Scheme) -> Config:
+    if not 0 < scheme.group <= 128:
+        return {"ROWS": 32, "WIDTH": 64, "CHUNKS": 4, "num_warps": 8}
+    chunks = power_of_two(cdiv(scheme.group, 32))
+    return {"ROWS": 128 // min(chunks, 2), "WIDTH": 32, "CHUNKS": chunks, "num_warps": 4}
+
+
+def _space(rule: Config) -> list[Config]:
+    held = rule["WIDTH"] * rule["CHUNKS"]
+    configs = [rule | c for c in combinations(ROWS=(32, 64, 128, 256), num_warps=(2, 4, 8, 16))]
+    return [c for c in configs if 16 <= c["ROWS"] * held // (32 * c["num_warps"]) <= 64]
+
+
+def encoder(scheme: Scheme, weight: torch.Tensor, allocate: Callable[[], Tensors]) -> Job[Tensors]:
+    N, K = weight.shape
+    across = cdiv(K, max(scheme.group, 32)) if scheme.group else 1
+
+    def run(config: Config) -> Tensors:
+        tensors = allocate()
+        stored = [as_matrix(tensors[name]) for name in ("qweight", "qzeros", "scales")]
+        launch(
+            encode_tiles,
+            cdiv(N, config["ROWS"]) * across,
+            (as_matrix(weight), *stored, tensors.get("g_idx"), N, across),
+            SYMMETRIC=scheme.symmetric,
+            PADDED=bool(N % 8 or K % 32),
+            INDEX=index_type(N * K + scheme.group, [weight]),
+            **scheme.constants,
+            **config,
+        )
+        return tensors
+
+    problem, rule = scheme.problem("encode", weight), _rule(scheme)
+    return Job(problem, weight.device, rule, lambda: _space(rule), run, [encode_tiles])

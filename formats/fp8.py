@@ -66,7 +66,7 @@ class Fp8(ScaledFormat):
             tensors["weight_scale"] = tensors.pop("weight_scale_inv")
         if (scale := tensors.get("weight_scale")) is not None:
             scale = scale.float() if scale.dtype == torch.float8_e8m0fnu else scale
-            tensors["weight_scale"] = torch.atleast_1d(scale)
+            tensors["weight_scale"] = scale if scale.ndim else scale[None]
         return super().validate(tensors, weight)
 
     def _require_writable(self) -> None:

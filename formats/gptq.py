@@ -66,7 +66,7 @@ class Gptq(Transposed):
     @property
     def _ones(self) -> int:
         """What a word of zero points lacks."""
-        return (2**32 - 1) // (2**self.bits - 1) * (self.version == 1)
+        return 0xFFFFFFFF // ((1 << self.bits) - 1) * (self.version == 1)
 
     def _pack_zeros(self, zeros: torch.Tensor) -> torch.Tensor:
         if self.bits == 3:
@@ -94,8 +94,8 @@ class Gptq(Transposed):
     def _quantize(self, w: torch.Tensor, scale: torch.Tensor, zero: torch.Tensor) -> torch.Tensor:
         """The peer's quantizer rounds the weight, and its packer finds the code once more."""
         code = ((w / scale).round() + zero).clamp(0, (1 << self.bits) - 1)
-        rounded = (scale * (code - zero)).to(w.dtype)
-        return ((rounded + zero * scale) / scale.to(w.dtype)).round()
+        total = (scale * (code - zero)).to(w.dtype) + zero * scale
+        return torch.where(total.isfinite(), (total / scale.to(w.dtype)).round(), code)
 
     def _scheme(self) -> "Scheme":
         from weightpress.kernels.transposed import Scheme

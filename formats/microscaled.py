@@ -194,7 +194,7 @@ class Mxfp4(Mx):
     ct_format = "mxfp4-pack-quantized"
 
     def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
-        """Also takes gpt-oss's `blocks` [..., K / 32, 16] and `scales`. Their experts become rows."""
+        """Also takes gpt-oss's `blocks` [..., K / 32, 16] and `scales`. Experts become rows."""
         if tensors.keys() == {"blocks", "scales"}:
             blocks, scales = tensors["blocks"], tensors["scales"]
             if scales.ndim < 2 or blocks.shape != (*scales.shape, 16):

@@ -88,7 +88,7 @@ def _floats(lower: tl.tensor, upper: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def raw_wide(words: tl.tuple, P: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def raw_wide(words: tl.tuple, P: tl.constexpr) -> tl.tuple:
     return _floats(raw_pair(words, P, None, None), raw_pair(words[4:], P, None, None))
 
 
@@ -135,7 +135,7 @@ def nf4_pair(words: tl.tuple, P: tl.constexpr, zero: tl.tensor, DTYPE: tl.conste
 
 
 @triton.jit
-def nf4_wide(words: tl.tuple, P: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def nf4_wide(words: tl.tuple, P: tl.constexpr) -> tl.tuple:
     return _floats(_nf4_bytes(words[0], P, tl.float32, 0), _nf4_bytes(words[0], P, tl.float32, 2))
 
 

@@ -99,7 +99,12 @@ def multiply(
     for step in pipelined(begin, end, num_stages=STAGES):
         place = Place(first, last, step, steps)
         words = DECODER.fetch(codes_ptr, masks_ptr, starts_ptr, place, ROWS, DECODER.WORDS, STAGES)
-        if DECODER.quad is None:
+        if DECODER.quad is None and DECODER.LATE and TOKENS <= 32:
+            w = float_tile(words, None, None, place, DECODER, X)
+            x = _activations(x_ptr, rows, m < M, step * 128, K, 128)
+            scales = scale_tile(scales_ptr, place, 0, DECODER, ROWS, TOKENS)
+            total = tl.fma(dot(w, x, tl.zeros_like(total)), scales, total)
+        elif DECODER.quad is None:
             w = float_tile(words, scales_ptr, zeros_ptr, place, DECODER, X)
             total = dot(w, _activations(x_ptr, rows, m < M, step * 128, K, 128), total)
         else:

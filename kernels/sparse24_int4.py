@@ -34,8 +34,9 @@ def _keep(w: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     w0, w2 = tl.split(even)
     w1, w3 = tl.split(odd)
     a, b, c, d = w0 & MAGNITUDE != 0, w1 & MAGNITUDE != 0, w2 & MAGNITUDE != 0, w3 & MAGNITUDE != 0
-    lossy = a & b & (c | d) | c & d & (a | b)
-    b |= ~(a & c | a & d | c & d)
+    two_others = a & (c | d) | c & d
+    lossy = b & two_others | c & d & a
+    b |= ~two_others
     first, last = tl.where(a, w0, tl.where(b, w1, w2)), tl.where(d, w3, tl.where(a & b, w1, w2))
     marks = tl.where(a, 1, tl.where(b, 2, 4)) + tl.where(d, 8, tl.where(a & b, 2, 4))
     kept = tl.reshape(tl.join(first, last), w.shape[0], w.shape[1] // 2)

@@ -87,7 +87,7 @@ def unstack(x: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def regroup(items: tl.tuple, OLD: tl.constexpr, NEW: tl.constexpr) -> tl.tuple:
-    """A stream of bits in pieces of OLD, cut into pieces of NEW. Above those, they may hold junk."""
+    """A stream of bits in pieces of OLD, cut into pieces of NEW, which may hold junk on top."""
     pieces: tl.tuple = ()
     for i in tl.static_range(len(items) * OLD // NEW):
         piece = items[i * NEW // OLD] >> i * NEW % OLD

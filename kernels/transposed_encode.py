@@ -14,6 +14,7 @@ from weightpress.kernels.codec import extremes, from_bits
 from weightpress.kernels.launch import Tensors, cdiv, index_type, launch, power_of_two
 from weightpress.kernels.numerics import (
     clamp_unsigned,
+    difference,
     divide,
     divide_exactly,
     narrow,
@@ -26,33 +27,34 @@ from weightpress.kernels.transposed import Scheme, flip_nibbles, nibble_of, regr
 
 
 @triton.jit
+def _columns(CHUNK: tl.constexpr, WIDTH: tl.constexpr, SHARE: tl.constexpr) -> tl.tensor:
+    """[1, WIDTH]: those of a chunk. Of two groups of 16, each chunk has an octet of either."""
+    j = tl.arange(0, WIDTH)[None, :]
+    return CHUNK * WIDTH + j if SHARE == 1 else CHUNK * 8 + j // 8 * 16 + j % 8
+
+
+@triton.jit
 def _load(
     weight: Matrix,
     n: tl.tensor,
     N: tl.tensor,
     start: tl.tensor,
-    end: tl.tensor,  # of the group. Columns between K and it count as zeros
-    GROUP: tl.constexpr,
+    end: tl.tensor,  # of the group, if that is inside a tile. From K to there are zeros
+    SHARE: tl.constexpr,
     WIDTH: tl.constexpr,
     CHUNKS: tl.constexpr,
 ) -> tuple[tl.tuple, tl.tuple]:
     """Tiles with a row for each group; and the same with their magnitudes in reverse order."""
-    SHARE: tl.constexpr = 2 if GROUP == 16 else 1
     BITS: tl.constexpr = tl.int32 if weight.ptr.dtype.element_ty == tl.float32 else tl.int16
     chunks: tl.tuple = ()
     flipped: tl.tuple = ()
     for i in tl.static_range(CHUNKS):
-        k = (start + i * WIDTH + tl.arange(0, WIDTH))[None, :]
-        ours = (
-            k < end
-            if GROUP == 0 or max(GROUP, 32) % (WIDTH * CHUNKS)
-            else tl.full((1, 1), 1, tl.int1)
-        )
+        k = start + _columns(i, WIDTH, SHARE)
+        ours = tl.full((1, 1), 1, tl.int1) if end is None else k < end
         w = tl.load(entry(weight, n[:, None], k), (n < N)[:, None] & (k < weight.K) & ours, 0.0)
         chunks += (tl.reshape(w, n.shape[0] * SHARE, WIDTH // SHARE),)
-        flipped += (
-            tl.reshape(tl.where(ours, ~w.to(BITS, bitcast=True), 0).to(BITS), chunks[0].shape),
-        )
+        reverse = tl.where(ours, ~w.to(BITS, bitcast=True), 0).to(BITS)
+        flipped += (tl.reshape(reverse, chunks[0].shape),)
     return chunks, flipped
 
 
@@ -93,18 +95,46 @@ def _fit_awq(
 
 @triton.jit
 def _quantize(
-    w: tl.tensor, scale: tl.tensor, zero: tl.tensor, BITS: tl.constexpr, AWQ: tl.constexpr
+    w: tl.tensor, scale: tl.tensor, zero: tl.tensor, BITS: tl.constexpr, RULE: tl.constexpr
 ) -> tl.tensor:
     MOST: tl.constexpr = (1 << BITS) - 1
-    if AWQ:
+    if RULE == "awq":
         half = widen(w) if w.dtype == tl.float16 else widen(narrow(widen(w), tl.float16))
-        code = nearest_integer(divide(half, scale, tl.float16)) + zero
+        code = clamp_unsigned(nearest_integer(divide(half, scale, tl.float16)) + zero, MOST)
     else:
-        z = zero.to(tl.float32)
-        steps = (divide_exactly(widen(w), scale) + 12582912.0) - 12582912.0
-        rounded = round_to(scale * tl.minimum(tl.maximum(steps, -z), MOST - z), w.dtype)
-        code = nearest_integer(divide_exactly(rounded + z * scale, round_to(scale, w.dtype)))
-    return clamp_unsigned(code, MOST)
+        code = clamp_unsigned(nearest_integer(divide_exactly(widen(w), scale)) + zero, MOST)
+    if RULE == "twice":
+        total = round_to(scale * difference(code, zero), w.dtype) + zero.to(tl.float32) * scale
+        again = nearest_integer(divide_exactly(total, round_to(scale, w.dtype)))
+        code = tl.where(tl.abs(total) < float("inf"), clamp_unsigned(again, MOST), code)
+    return code
+
+
+@triton.jit
+def _units(
+    chunks: tl.tuple,
+    scale: tl.tensor,
+    zero: tl.tensor,
+    rows: tl.tensor,  # which of them exist
+    width: tl.tensor,  # how many of the columns do, or None if that does not matter
+    BITS: tl.constexpr,
+    RULE: tl.constexpr,
+) -> tl.tensor:
+    """[units, rows]."""
+    ROWS: tl.constexpr = rows.shape[0]
+    SHARE: tl.constexpr = scale.shape[0] // ROWS
+    WIDTH: tl.constexpr = chunks[0].numel // ROWS
+    UNIT: tl.constexpr = 4 if BITS == 8 else 8
+    parts: tl.tuple = ()
+    for i in tl.static_range(len(chunks)):
+        fields = _quantize(chunks[i], scale[:, None], zero[:, None], BITS, RULE)
+        fields = tl.reshape(fields, ROWS, WIDTH)
+        if width is not None:
+            fields = tl.where(rows[:, None] & (_columns(i, WIDTH, SHARE) < width), fields, 0)
+        shifts = BITS * tl.arange(0, UNIT)[None, None, :]
+        parts += (tl.sum(tl.reshape(fields, ROWS, WIDTH // UNIT, UNIT) << shifts, 2),)
+    units = tl.reshape(stack(parts), ROWS, SHARE, WIDTH // UNIT // SHARE, len(chunks))
+    return tl.reshape(tl.permute(units, 1, 3, 2, 0), units.numel // ROWS, ROWS).to(tl.uint32)
 
 
 @triton.jit
@@ -122,23 +152,16 @@ def _store(
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    WIDTH: tl.constexpr = chunks[0].numel // ROWS
     UNIT: tl.constexpr = 4 if BITS == 8 else 8
-    RUNS: tl.constexpr = WIDTH * len(chunks) // 32
-    n, parts = top + tl.arange(0, ROWS), ()
-    for i in tl.static_range(len(chunks)):
-        fields = tl.reshape(
-            _quantize(chunks[i], scale[:, None], zero[:, None], BITS, AWQ), ROWS, WIDTH
-        )
-        if PADDED:
-            inside = (n < N)[:, None] & (start + i * WIDTH + tl.arange(0, WIDTH) < end)[None, :]
-            fields = tl.where(inside, fields, 0)
-        fields = (
-            tl.reshape(fields, ROWS, WIDTH // UNIT, UNIT)
-            << BITS * tl.arange(0, UNIT)[None, None, :]
-        )
-        parts += (tl.sum(fields, 2).to(tl.uint32),)
-    units = tl.permute(stack(parts), 2, 1, 0)
+    RUNS: tl.constexpr = chunks[0].numel // ROWS * len(chunks) // 32
+    n, width = top + tl.arange(0, ROWS), end - start if PADDED else None
+    if AWQ or BITS == 8:
+        units = _units(chunks, scale, zero, n < N, width, BITS, "awq" if AWQ else "twice")
+    # GPTQ's second rounding moves a code of up to four bits only if the stored scale is subnormal.
+    elif tl.min(scale, 0) < (2.0**-14 if chunks[0].dtype == tl.float16 else 2.0**-126):
+        units = _units(chunks, scale, zero, n < N, width, BITS, "twice")
+    else:
+        units = _units(chunks, scale, zero, n < N, width, BITS, "once")
 
     if AWQ:
         rows = unstack(tl.reshape(units, 4 * RUNS, ROWS // 8, 8))
@@ -204,6 +227,7 @@ def encode_tiles(
     GROUP: tl.constexpr,
     SYMMETRIC: tl.constexpr,
     PADDED: tl.constexpr,
+    EVEN: tl.constexpr,  # whether groups end where tiles do
     INDEX: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -216,15 +240,15 @@ def encode_tiles(
     down, column = locate(tl.program_id(0).to(INDEX), across)
     top, start = down * ROWS, column * (GROUP * SHARE)
     n, end = top + tl.arange(0, ROWS), start + (GROUP * SHARE if GROUP > 0 else weight.K)
-    stop = tl.minimum(end, weight.K)
+    stop, cut = tl.minimum(end, weight.K), None if EVEN else end
 
-    chunks, flipped = _load(weight, n, N, start, end, GROUP, WIDTH, CHUNKS)
+    chunks, flipped = _load(weight, n, N, start, cut, SHARE, WIDTH, CHUNKS)
     below, above = extremes(chunks, SYMMETRIC)
     least = extremes(flipped, True)[1]
     if LONG:
         k = start + HELD
         while k < stop:
-            more, flipped = _load(weight, n, N, k, end, GROUP, WIDTH, CHUNKS)
+            more, flipped = _load(weight, n, N, k, cut, SHARE, WIDTH, CHUNKS)
             lower, higher = extremes(more, SYMMETRIC)
             below, above = tl.maximum(below, lower), tl.maximum(above, higher)
             least = tl.maximum(least, extremes(flipped, True)[1])
@@ -243,7 +267,7 @@ def encode_tiles(
     if LONG:
         k = start + (stop - start - 1) // HELD * HELD  # backwards, from what is still in L2
         while k > start:
-            more = _load(weight, n, N, k, end, GROUP, WIDTH, CHUNKS)[0]
+            more = _load(weight, n, N, k, cut, SHARE, WIDTH, CHUNKS)[0]
             _store(codes, more, scale, zero, top, N, k, stop, BITS, AWQ, PADDED, ROWS)
             k -= HELD
 
@@ -265,19 +289,25 @@ def encode_tiles(
 def _rule(scheme: Scheme) -> Config:
     if not 0 < scheme.group <= 128:
         return {"ROWS": 32, "WIDTH": 64, "CHUNKS": 4, "num_warps": 8}
-    chunks = power_of_two(cdiv(scheme.group, 32))
-    return {"ROWS": 128 // min(chunks, 2), "WIDTH": 32, "CHUNKS": chunks, "num_warps": 4}
+    if (
+        scheme.group <= 32
+    ):  # the fewer threads share a group, the fewer repeat the work on its scale
+        return {"ROWS": 128, "WIDTH": 16, "CHUNKS": 2, "num_warps": 4}
+    return {"ROWS": 64, "WIDTH": 32, "CHUNKS": power_of_two(scheme.group // 32), "num_warps": 4}
 
 
 def _space(rule: Config) -> list[Config]:
     held = rule["WIDTH"] * rule["CHUNKS"]
-    configs = [rule | c for c in combinations(ROWS=(32, 64, 128, 256), num_warps=(2, 4, 8, 16))]
+    configs = [
+        {**rule, **c} for c in combinations(ROWS=(32, 64, 128, 256), num_warps=(2, 4, 8, 16))
+    ]
     return [c for c in configs if 16 <= c["ROWS"] * held // (32 * c["num_warps"]) <= 64]
 
 
 def encoder(scheme: Scheme, weight: torch.Tensor, allocate: Callable[[], Tensors]) -> Job[Tensors]:
     N, K = weight.shape
-    across = cdiv(K, max(scheme.group, 32)) if scheme.group else 1
+    span = max(scheme.group, 32) if scheme.group else K
+    across = cdiv(K, span)
 
     def run(config: Config) -> Tensors:
         tensors = allocate()
@@ -288,6 +318,7 @@ def encoder(scheme: Scheme, weight: torch.Tensor, allocate: Callable[[], Tensors
             (as_matrix(weight), *stored, tensors.get("g_idx"), N, across),
             SYMMETRIC=scheme.symmetric,
             PADDED=bool(N % 8 or K % 32),
+            EVEN=span % (config["WIDTH"] * config["CHUNKS"]) == 0,
             INDEX=index_type(N * K + scheme.group, [weight]),
             **scheme.constants,
             **config,

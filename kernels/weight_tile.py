@@ -71,6 +71,7 @@ class Decoder(Constants):
     SCALE: Any  # the scales' dtype, or None
     UNIT: float  # what 1 in a tile is worth
     BYTE: str  # "e8m0" or "e4m3" for scales that are stored as bytes and widened to SCALE; or ""
+    LATE: bool  # whether, for a few tokens, each step's product is scaled instead of its weights
 
 
 @functools.cache
@@ -93,7 +94,10 @@ def decoder(
     scales, byte = FLOATS.get(wide.get(scale, scale)), scale if scale in wide else ""
     load = fetch.two_nibbles_of_four if (storage, words) == ("2:4", 1) else _FETCHES[storage]
     raw = FLOATS.get(element)
-    return Decoder(load, pair, _WIDE.get(element), quad, words, raw, group, scales, unit, byte)
+    late = load is fetch.two_nibbles_of_four and group == 128
+    return Decoder(
+        load, pair, _WIDE.get(element), quad, words, raw, group, scales, unit, byte, late
+    )
 
 
 @triton.jit
@@ -217,9 +221,12 @@ def float_tile(
     DECODER: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, 128]: the weights as `decode` rounds them to DTYPE, but for scales of whole rows."""
+    """[rows, 128]: the weights as `decode` rounds them to DTYPE, but for scales of whole rows.
+
+    Without `scales_ptr` they are the codes, which must then have no zero points.
+    """
     LANES: tl.constexpr = words[0].shape[0]
-    GROUP: tl.constexpr = DECODER.GROUP
+    GROUP: tl.constexpr = 0 if scales_ptr is None else DECODER.GROUP
     # Whether everything can stay in pairs. If not, the way leads through fp32.
     SPLIT: tl.constexpr = tl.bfloat16 == DTYPE and GROUP > 0 and DECODER.SCALE != DTYPE
     if DECODER.RAW is not None:

@@ -45,6 +45,7 @@ def test_exports():
         "__version__",
         "cat",
         "compress",
+        "convert",
         "decode",
         "decompress",
         "encode",
@@ -59,9 +60,10 @@ def test_exports():
     ]
     assert wp.list_formats() == [
         *("bitmask", "sparse24", "csr", "rowwise", *(f"int{bits}" for bits in range(2, 9))),
-        *("int8-plain", "fp8", "mxfp4", "mxfp8", "nvfp4"),
+        *("int8-plain", "fp8", "mxfp4", "mxfp8", "nvfp4", "nf4", "gptq", "awq"),
         *("paddle-int8", "paddle-int4", "paddle-w4a8", "paddle-w4afp8"),
         *("bitmask+int8", "bitmask+fp8", "sparse24+int8", "sparse24+fp8"),
+        *("sparse24+int4", "lossless"),
     ]
 
 

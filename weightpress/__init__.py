@@ -2,6 +2,7 @@
 
 from weightpress._version import __version__
 from weightpress.checkpoint.compress import compress
+from weightpress.checkpoint.convert import convert
 from weightpress.checkpoint.decompress import decompress
 from weightpress.checkpoint.inspect import inspect
 from weightpress.checkpoint.verify import verify
@@ -25,6 +26,7 @@ __all__ = [
     "__version__",
     "cat",
     "compress",
+    "convert",
     "decode",
     "decompress",
     "encode",

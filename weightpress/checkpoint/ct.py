@@ -2,16 +2,17 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from weightpress.checkpoint import ct_sparse
+from weightpress.checkpoint.settings import json_object, model_dtype, noted_dtype
 from weightpress.checkpoint.source import Json, Source
-from weightpress.checkpoint.weights import Weight, key_of, naming
+from weightpress.checkpoint.weights import Weight, key_of, naming, place
 from weightpress.errors import InputError
-from weightpress.formats.base import FLOATS, Format, Spec, dtype_name
+from weightpress.formats.base import FLOATS, Spec
 from weightpress.formats.registry import FORMATS
 from weightpress.formats.stock import StockFormat
 
@@ -34,51 +35,67 @@ _ACTIVATION_PARTS = (
     "output_scale",
     "output_zero_point",
 )
-_UNSUPPORTED = {"transform_config": "rotations", "kv_cache_scheme": "a quantized KV cache"}
+_SIDES = ("input_activations", "output_activations")
 
 
-def place(name: str, spec: Spec, format: Format, parts: dict[str, Spec]) -> Weight:
-    """The weight `name`, whose format gives these tensors."""
-    keys = {part: name.removesuffix("weight") + part for part in parts}
-    return Weight(name, spec, format, False, keys, {keys[part]: parts[part] for part in parts})
+def dynamic_activations(kind: str | None) -> Json:
+    """What a config group says of activations that `linear` would name so."""
+    if kind not in (None, "int8", "fp8", "fp8-block"):
+        raise InputError(f"it declares {kind}, which weightpress cannot write")
+    inputs = {"num_bits": 8, "type": "int" if kind == "int8" else "float", "symmetric": True}
+    inputs |= (
+        {"strategy": "group", "group_size": 128} if kind == "fp8-block" else {"strategy": "token"}
+    )
+    return dict(zip(_SIDES, (kind and inputs | {"dynamic": True}, None), strict=True))
 
 
-def write_config(format: StockFormat, ignore: Sequence[str], activations: bool) -> Json:
+def declared_activations(config: Json, module: str) -> Json:
+    group = _group_of(module, _groups(config))
+    return {side: group.get(side) for side in _SIDES}
+
+
+def describe_group(format: StockFormat, activations: Json) -> Json:
     weights = {**_describe(format), "dynamic": False}
-    inputs = None
-    if activations:
-        inputs = {"num_bits": 8, "type": format.ct_type, "symmetric": True, "strategy": "token"}
-        if weights["strategy"] == "block":
-            inputs |= {"strategy": "group", "group_size": format.sharing.columns}
-        inputs["dynamic"] = True
-    group = {
-        "targets": ["Linear"],
-        "format": format.ct_format,
-        "weights": weights,
-        "input_activations": inputs,
-        "output_activations": None,
-    }
+    return {"format": format.ct_format, "weights": weights, **activations}
+
+
+def write_groups(modules: Mapping[str, Json], ignore: Sequence[str]) -> Json:
+    """The config for modules that are each described by `describe_group`."""
+    groups: list[Json] = []
+    for group in modules.values():
+        groups += [] if group in groups else [group]
+    named = {}
+    for number, group in enumerate(groups):
+        targets = [module for module in modules if modules[module] == group]
+        named[f"group_{number}"] = {"targets": targets if len(groups) > 1 else ["Linear"], **group}
+    formats = {group["format"] for group in groups}
     return {
         "quant_method": METHOD,
-        "format": format.ct_format,
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
-        "config_groups": {"group_0": group},
+        "config_groups": named,
         "ignore": list(ignore),
     }
 
 
+def write_config(format: StockFormat, ignore: Sequence[str], activations: bool) -> Json:
+    kind = "int8" if format.ct_type == "int" else "fp8-block" if format.sharing.columns else "fp8"
+    return write_groups(
+        {"": describe_group(format, dynamic_activations(kind if activations else None))}, ignore
+    )
+
+
+def _groups(config: Json) -> list[Json]:
+    named = json_object(config.get("config_groups") or {}, "config_groups")
+    return [group for name, group in named.items() if json_object(group, name).get("weights")]
+
+
 def read(source: Source, config: Json) -> list[Weight]:
     """The quantized and the sparse weights. The tensors that are present decide which those are."""
-    for key, meaning in _UNSUPPORTED.items():
-        if config.get(key):
-            raise InputError(f"{key} asks for {meaning}, which weightpress does not implement")
-    sparsity = _object(config.get("sparsity_config") or {}, "sparsity_config")
+    sparsity = json_object(config.get("sparsity_config") or {}, "sparsity_config")
     sparse = ct_sparse.read(source, sparsity.get("format", "dense"))
     specs = source.specs | {name: weight.spec for name, weight in sparse.items()}
-    named = _object(config.get("config_groups") or {}, "config_groups")
-    groups = [group for name, group in named.items() if _object(group, name).get("weights")]
-
-    weights, dtype = [], _model_dtype(source.config, config)
+    weights, groups, dtype = [], _groups(config), model_dtype(source.config, config)
     for name in specs:
         module, _, last = name.rpartition(".")
         parts = {p: spec for p in _PARTS if (spec := specs.get(key_of(module, p)))}
@@ -87,7 +104,9 @@ def read(source: Source, config: Json) -> list[Weight]:
         with naming(f"module {module}"):
             group = _group_of(module, groups)
             format = _format_of(group.get("format") or config.get("format"), group["weights"])
-            weight = place(key_of(module, "weight"), _spec_of(format, parts, dtype), format, parts)
+            spec = _spec_of(format, parts, dtype)
+            spec = spec._replace(dtype=noted_dtype(config) or spec.dtype)
+            weight = place(key_of(module, "weight"), spec, format, parts)
             if name in sparse:
                 weight = ct_sparse.stack(sparse.pop(name), weight)
         extras = [
@@ -126,7 +145,7 @@ def _describe(format: StockFormat) -> Json:
     """The fields of a `weights` object that decide the stored bytes."""
     rows, columns = format.sharing
     sharing: Json = {"strategy": "channel" if rows else "tensor"}
-    if columns and rows == 1:
+    if columns and rows == 1 and "strategy" not in format.options:
         sharing = {"strategy": "group", "group_size": columns}
     elif columns:
         sharing = {"strategy": "block", "block_structure": [rows, columns]}
@@ -137,7 +156,9 @@ def _describe(format: StockFormat) -> Json:
 
 def _format_of(stored: Any, weights: Any) -> StockFormat:
     """The registered format whose description is this `weights` object."""
-    given = {key: value for key, value in _object(weights, "weights").items() if value is not None}
+    given = {
+        key: value for key, value in json_object(weights, "weights").items() if value is not None
+    }
     size = given.get("group_size")
     strategy = given.get(
         "strategy", "tensor" if size is None else "channel" if size == -1 else "group"
@@ -152,14 +173,16 @@ def _format_of(stored: Any, weights: Any) -> StockFormat:
         wanted["group_size"] = size
     if strategy == "block":
         block = given.get("block_structure")
-        wanted["block_structure"] = [128, 128] if block == "128x128" else block
+        sizes = re.findall(r"\d{1,9}", str(block))  # of a list, or of "128x128"
+        wanted["block_structure"], strategy = list(map(int, sizes)), "x".join(sizes)
     if stored == "naive-quantized":
         stored = f"{wanted['type']}-quantized"
 
+    options = wanted | {"strategy": strategy}
     for cls in FORMATS.values():
         if issubclass(cls, StockFormat) and cls.ct_format == stored:
             try:
-                format = cls(**{f.name: wanted.get(f.name) for f in dataclasses.fields(cls)})
+                format = cls(**{f.name: options.get(f.name) for f in dataclasses.fields(cls)})
             except InputError:
                 continue
             # The dtype of the scales is left to the tensors, since older files do not state it.
@@ -193,14 +216,6 @@ def _group_of(module: str, groups: list[Json]) -> Json:
     return groups[min(ranked)[2]]
 
 
-def _model_dtype(model: Json, config: Json) -> torch.dtype:
-    """That of weights whose scales are bytes, and so do not tell. Our own output notes it."""
-    producer = config.get("producer")
-    named = [producer.get("dtype")] if isinstance(producer, dict) else []
-    named += [model.get("dtype"), model.get("torch_dtype")]
-    return next((d for name in named for d in FLOATS if dtype_name(d) == name), torch.bfloat16)
-
-
 def _spec_of(format: StockFormat, parts: dict[str, Spec], dtype: torch.dtype) -> Spec:
     """The dense weight's spec, from headers alone. A ragged K comes out rounded up to a word."""
     expected = format.specs(Spec((0, 0), dtype))
@@ -229,12 +244,6 @@ def exact_spec(weight: Weight, source: Source) -> Weight:
         # Nothing may be sized by this. Validation reports a smaller disagreement.
         raise InputError(f"{key} says {list(shape)}, but the other tensors hold {list(bound)}")
     return dataclasses.replace(weight, spec=Spec(shape, weight.spec.dtype))
-
-
-def _object(value: Any, name: str) -> Json:
-    if not isinstance(value, dict):
-        raise InputError(f"{name} must be a JSON object, got {value!r}")
-    return value
 
 
 def _list(targets: Any) -> list[Any]:

@@ -18,13 +18,15 @@ def loader_warnings(
     format: Format, weights: Sequence[Weight], config: Json, stock: bool, activations: bool
 ) -> list[str]:
     packed = [weight for weight in weights if weight.format]
-    if not (stock and isinstance(format, StockFormat)):
-        what = "GPT-2's Conv1D layers" if isinstance(format, StockFormat) else format.name
+    if not stock:
+        what = "GPT-2's Conv1D layers" if any(w.transposed for w in packed) else format.name
         return [
             f"Stock transformers and vLLM have no correct reader for {what}, so the output is "
             "marked for weightpress and they will refuse it. `wp.load_model` runs it, and "
             "`weightpress decompress` restores an ordinary checkpoint."
         ]
+    if not isinstance(format, StockFormat):
+        return [f"vLLM {text}" for text in _vllm_otherwise(format)]
     return [
         *(f"transformers {text}" for text in _transformers(format, packed, config)),
         *(f"vLLM {text}" for text in _vllm(format, packed, activations)),
@@ -46,6 +48,14 @@ def _transformers(format: StockFormat, packed: Sequence[Weight], config: Json) -
             f"may rename or misread layers of {config['architectures']}, which is not a causal "
             "language model. Check that it reports no missing weights."
         )
+
+
+def _vllm_otherwise(format: Format) -> Iterator[str]:
+    if format.name == "nf4":
+        yield "has no method of its own for bitsandbytes checkpoints."
+    options = format.options
+    if format.name == "gptq" and not (options["symmetric"] and options["bits"] in (4, 8)):
+        yield "takes GPTQ only if it is symmetric, in 4 or 8 bits."
 
 
 def _vllm(format: StockFormat, packed: Sequence[Weight], activations: bool) -> Iterator[str]:

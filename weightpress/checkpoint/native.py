@@ -65,7 +65,7 @@ def read(source: Source, config: Json) -> list[Weight]:
     parts: dict[str, dict[str, Spec]] = {}
     for key, spec in source.specs.items():
         module, marker, part = f".{key}".rpartition(".packed.")
-        if marker and "." not in part:
+        if marker and ("." not in part or module[1:] in layers):
             parts.setdefault(module[1:], {})[part] = spec
     for module in parts.keys() - layers.keys():
         if is_packed(source, key_of(module, "packed.")):

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from weightpress.checkpoint import tensorfile
+from weightpress.checkpoint import gptq, tensorfile
 from weightpress.checkpoint.filenames import CONFIG, INDEX, WEIGHTS
 from weightpress.checkpoint.source import Json, Location, Source
 from weightpress.checkpoint.tensorfile import Slot
@@ -41,6 +41,8 @@ def write_checkpoint(
     """Yield a slot for every tensor of `layers`; publish the folder once the block succeeds."""
     with _staged(out) as folder:
         for name, path in source.side_files.items():
+            if name in gptq.SIDE_FILES:  # it describes the source's weights
+                continue
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, folder / name)
         if config:

@@ -1,12 +1,14 @@
 """Opens a checkpoint, dense or compressed, as the weights of its dense model."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
 import torch
 
 from weightpress.backends import Backend
-from weightpress.checkpoint import ct, native
+from weightpress.checkpoint import bnb, ct, gptq, layers, native, vendors
 from weightpress.checkpoint.pruning import Pruning
+from weightpress.checkpoint.settings import refuse_features
 from weightpress.checkpoint.source import Json, Location, Source, open_source
 from weightpress.checkpoint.weights import Weight, naming
 from weightpress.errors import InputError
@@ -16,7 +18,24 @@ from weightpress.packed import Packed, wrap
 CONFIG_KEYS = ("quantization_config", "compression_config", "sparsity_config")
 PRODUCER = "weightpress"
 COPIED_BY = "copied_by"  # signs an output in which nothing could be compressed
-_TELLTALES = ("weight_packed", "weight_scale", "weight_scale_inv", "qweight", "bitmask")
+_READERS = {
+    native.METHOD: native.read,
+    ct.METHOD: ct.read,
+    "gptq": gptq.read,
+    "awq": gptq.read,
+    bnb.METHOD: bnb.read,
+    "fp8": vendors.read_fp8,
+    "mxfp4": vendors.read_mxfp4,
+}
+# The names of tensors that belong to a compressed weight.
+_TELLTALE = re.compile(
+    r"(^|\.)(weight_packed|weight_scale(_inv|_2)?|qweight|qzeros|bitmask|SCB|weight\.absmax)$"
+    r"|(proj_|_weight\.)(blocks|scales|scale_inv)$"
+)
+_FEATURES = {
+    "a quantized KV cache": re.compile(r"\.(k|v|kv)_scale$"),
+    "scaled activation functions": re.compile(r"\.(act\w*|gelu_impl)\.scales$"),
+}
 
 
 @dataclass(frozen=True)
@@ -57,18 +76,19 @@ def dense_config(source: Source) -> Json:
 def open_checkpoint(src: Location, *, headers_only: bool = False) -> Checkpoint:
     source = open_source(src, headers_only=headers_only)
     config = _quantization_config(source)
-    method = config.get("quant_method")
+    method, packed = config.get("quant_method"), []
     with naming(source.name):
-        if not config:
-            packed = []
-        elif method == native.METHOD:
-            packed = native.read(source, config)
-        elif method == ct.METHOD:
-            packed = ct.read(source, config)
-            if not headers_only:
-                packed = [ct.exact_spec(weight, source) for weight in packed]
-        else:
+        if config and (not isinstance(method, str) or method not in _READERS):
             raise InputError(f"weightpress cannot read the quant_method {method!r}")
+        if config:
+            refuse_features(config)
+            packed = _READERS[str(method)](source, config)
+        if method == ct.METHOD and not headers_only:
+            packed = [ct.exact_spec(weight, source) for weight in packed]
+        if config and method not in (native.METHOD, ct.METHOD):
+            packed = _oriented(packed, source)
+        if config and method != native.METHOD:
+            _refuse_strays(source, packed, str(method))
 
     owners = {key: weight for weight in packed for key in weight.stored}
     weights = {}
@@ -78,6 +98,31 @@ def open_checkpoint(src: Location, *, headers_only: bool = False) -> Checkpoint:
     producer = config.get("producer") if config else source.config.get(COPIED_BY)
     signed = isinstance(producer, dict) and producer.get("name") == PRODUCER
     return Checkpoint(source, weights, signed or method == native.METHOD, config)
+
+
+def _oriented(packed: list[Weight], source: Source) -> list[Weight]:
+    """These methods store a Conv1D layer as the linear one that it is."""
+    turned = {w.name: w.spec._replace(shape=w.spec.shape[::-1]) for w in packed}
+    conv1d = layers.conv1d_weights(turned, source.config)
+    return [
+        replace(w, spec=turned[w.name], transposed=True) if w.name in conv1d else w for w in packed
+    ]
+
+
+def _refuse_strays(source: Source, packed: list[Weight], method: str) -> None:
+    """A tensor that no packed weight has claimed passes for a dense one, so it must be that."""
+    claimed, names = {key for w in packed for key in w.stored}, {w.name for w in packed}
+    for key, spec in source.specs.items():
+        if key in claimed:
+            continue
+        for feature, pattern in _FEATURES.items():
+            if pattern.search(key):
+                raise InputError(
+                    f"tensor {key} is for {feature}, which weightpress does not implement"
+                )
+        codes = key.endswith(".weight") and spec.dtype.itemsize == 1 and method != ct.METHOD
+        if codes or key in names or _TELLTALE.search(key):
+            raise InputError(f"tensor {key} ({spec}) is not part of a whole weight in {method}")
 
 
 def open_dense(src: Location, *, headers_only: bool = False) -> Source:
@@ -96,6 +141,12 @@ def _quantization_config(source: Source) -> Json:
     config = next(filter(None, map(source.config.get, CONFIG_KEYS[:2])), None) or {}
     if not isinstance(config, dict):
         raise InputError(f"{source.name}: quantization_config must be an object, got {config!r}")
+    if (side := gptq.side_config(source)) and side["quant_method"] == config.get(
+        "quant_method", side["quant_method"]
+    ):
+        config = side | config
+    if "load_in_4bit" in config:  # the earliest of these name no method
+        config = {"quant_method": bnb.METHOD, **config}
     if sparsity := source.config.get("sparsity_config"):  # where the earliest releases put it
         config = {"sparsity_config": sparsity, **config}
     if sparsity := config.get("sparsity_config"):
@@ -104,7 +155,7 @@ def _quantization_config(source: Source) -> Json:
         if says_dense and config["quant_method"] == ct.METHOD and not config.get("config_groups"):
             config = {}
     for key in () if config else source.specs:
-        if key.rpartition(".")[2] in _TELLTALES or native.is_packed(source, key):
+        if _TELLTALE.search(key) or native.is_packed(source, key):
             raise InputError(
                 f"{source.name}: tensor {key} belongs to a compressed weight, but no config.json "
                 "has a quantization_config to say how it is stored"

@@ -6,15 +6,17 @@ from dataclasses import dataclass
 
 import torch
 
-from weightpress.checkpoint import ct, layers, native
+from weightpress.checkpoint import layers, native
 from weightpress.checkpoint.request import Request
 from weightpress.checkpoint.source import Json, Source
-from weightpress.checkpoint.weights import Weight, module_of, naming
+from weightpress.checkpoint.weights import Weight, module_of, naming, place
 from weightpress.errors import InputError, NotSparseError
 from weightpress.formats.base import Format, Spec
+from weightpress.formats.nf4 import Nf4
 from weightpress.formats.registry import make_format
 from weightpress.formats.stacked import Stacked
 from weightpress.formats.stock import StockFormat
+from weightpress.formats.transposed import Transposed
 
 _GROUP_SIZES = (128, 64, 32)
 
@@ -23,7 +25,7 @@ _GROUP_SIZES = (128, 64, 32)
 class Selection:
     weights: list[Weight]
     format: Format
-    stock: bool  # whether compressed-tensors' layout can hold them
+    stock: bool  # whether a peer's layout can hold them
     notes: list[str]
     warnings: list[str]
 
@@ -47,25 +49,22 @@ def choose_weights(
         found = "; ".join(sorted(set(dense.values()))) or "it holds no tensors"
         raise InputError(f"{source.name} has no weight that {format.name} can compress ({found})")
 
-    stock = isinstance(format, StockFormat) and not transposed - dense.keys()
-    if isinstance(format, StockFormat) and "scale_dtype" in format.ct_extras:
-        # Such tensors do not tell the weight's dtype, and the config has room for only one.
-        stock = (
-            stock and len({spec.dtype for name, spec in specs.items() if name not in dense}) == 1
-        )
+    stock = isinstance(format, StockFormat | Transposed | Nf4) and not transposed - dense.keys()
+    if hides_dtype(format):  # the config has room for only one
+        stock &= len({spec.dtype for name, spec in specs.items() if name not in dense}) == 1
     exact = load is not None or not format.variable_size
-    packed = {}
+    packed, measures = {}, format.sparse or format.variable_size
     for name in [name for name in specs if name not in dense]:
         draft = drafts[name]
         try:
             with naming(f"tensor {name}"):
-                measured = format.measure(load(draft)) if load and format.sparse else None
+                measured = format.measure(load(draft)) if load and measures else None
         except NotSparseError:
             dense[name] = "it is not 2:4 sparse"
             continue
         parts = measured or format.specs(draft.matrix)
         if stock:
-            packed[name] = ct.place(name, draft.spec, format, parts)
+            packed[name] = place(name, draft.spec, format, parts)
         else:
             packed[name] = native.place(name, draft.spec, format, parts, draft.transposed)
         if exact and packed[name].nbytes >= draft.spec.nbytes:
@@ -103,6 +102,11 @@ def choose_weights(
     return Selection(weights, format, stock, notes, warnings)
 
 
+def hides_dtype(format: Format) -> bool:
+    """Whether its tensors, in a peer's layout, do not tell the weight's dtype."""
+    return format.name == "awq" or "scale_dtype" in getattr(format, "ct_extras", ())
+
+
 def _wasted_sparsity(format: Format, weights: Sequence[Weight], request: Request) -> list[str]:
     if request.pruning and not format.sparse:
         return [f"{format.name} stores zeros like any other weight, so pruning saves no space."]
@@ -122,8 +126,13 @@ def _matches(pattern: re.Pattern[str], name: str) -> bool:
 
 
 def _why_dense(weight: Weight, config: Json, request: Request) -> str | None:
-    if role := layers.dense_role(weight.name, weight.spec, config):
+    role = layers.dense_role(weight.name, weight.spec, config)
+    if role and not (
+        request.format.embeddings and role in ("embedding", "output head") and not request.pruning
+    ):
         return role
+    if isinstance(request.format, Transposed) and any(size % 32 for size in weight.spec.shape):
+        return f"loaders of {request.format.name} need N and K to divide by 32"
     if any(_matches(pattern, weight.name) for pattern in request.ignore):
         return "ignored"
     try:

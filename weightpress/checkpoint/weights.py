@@ -1,6 +1,7 @@
 """A checkpoint's weights as its model knows them, each stored dense or packed."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -17,7 +18,7 @@ class Weight:
     name: str
     spec: Spec  # as the dense model has it
     format: Format | None = None
-    transposed: bool = False  # the dense model holds [K, N], as GPT-2's Conv1D does
+    transposed: bool = False  # the dense model holds [K, N], as Conv1D does, or [experts, K, N]
     keys: dict[str, str] = field(default_factory=dict)  # the format's tensor names -> the file's
     stored: dict[str, Spec] = field(default_factory=dict)  # all that it takes in the file
     reason: str | None = None  # why a plan leaves it dense
@@ -29,8 +30,11 @@ class Weight:
 
     @property
     def matrix(self) -> Spec:
-        """What the format sees: [N, K]."""
-        return self.spec._replace(shape=self.spec.shape[::-1]) if self.transposed else self.spec
+        """What the format sees: [N, K], with the rows of all experts in turn."""
+        if not self.transposed:
+            return self.spec
+        *experts, K, N = self.spec.shape
+        return Spec((math.prod(experts) * N, K), self.spec.dtype)
 
     @property
     def nbytes(self) -> int:
@@ -38,7 +42,26 @@ class Weight:
 
     def orient(self, tensor: torch.Tensor) -> torch.Tensor:
         """Turn the dense model's orientation into the format's, or back."""
-        return tensor.T if self.transposed else tensor
+        if not self.transposed:
+            return tensor
+        if tensor.ndim > 2:
+            return tensor.mT.reshape(self.matrix.shape)
+        if len(self.spec.shape) > 2:
+            experts, K, N = self.spec.shape
+            tensor = tensor.view(experts, N, K)
+        return tensor.mT
+
+
+def place(name: str, spec: Spec, format: Format, parts: dict[str, Spec]) -> Weight:
+    """The weight `name`, whose format's tensors lie directly in its module, as peers have them."""
+    keys = {part: name.removesuffix("weight") + part for part in parts}
+    return Weight(name, spec, format, False, keys, {keys[part]: parts[part] for part in parts})
+
+
+def parts_of(specs: Mapping[str, Spec], module: str, names: Iterable[str]) -> dict[str, Spec]:
+    if missing := [name for name in names if key_of(module, name) not in specs]:
+        raise InputError(f"missing tensor {', '.join(missing)}")
+    return {name: specs[key_of(module, name)] for name in names}
 
 
 def module_of(name: str) -> str | None:

@@ -115,6 +115,34 @@ def decompress(
 
 
 @app.command()
+def convert(
+    src: Src,
+    out: Out,
+    format: Annotated[
+        str | None, typer.Option(help="Such as int4. By default each layer keeps its width.")
+    ] = None,
+    group_size: Annotated[
+        int | None, typer.Option(metavar="N", help="Split the groups into ones of this size.")
+    ] = None,
+    backend: BackendFlag = "auto",
+    device: DeviceFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Rewrite GPTQ, AWQ or older compressed-tensors as today's, changing no decoded weight."""
+    with render.progress("Converting") as progress:
+        report = wp.convert(
+            src,
+            out,
+            format,
+            group_size=group_size,
+            backend=backend,
+            device=device,
+            progress=progress,
+        )
+    render.report(report, as_json)
+
+
+@app.command()
 def inspect(src: Src, as_json: JsonFlag = False) -> None:
     """List a checkpoint's formats and sizes, from its headers alone."""
     render.report(wp.inspect(src), as_json)

@@ -5,11 +5,15 @@ from typing import Any
 
 import torch
 
+from weightpress.backends import Backend
 from weightpress.checkpoint import native
 from weightpress.checkpoint.source import Json
 from weightpress.checkpoint.weights import Weight, key_of
 from weightpress.formats.base import Spec
+from weightpress.matmul import linear
+from weightpress.nn.embedding import Embedding
 from weightpress.nn.linear import Linear
+from weightpress.packed import Packed
 
 
 class ModelLinear(Linear, torch.nn.Linear):  # type: ignore[misc]
@@ -22,6 +26,67 @@ class ModelLinear(Linear, torch.nn.Linear):  # type: ignore[misc]
         super().__init__(*args, **options)
         self.transposed = transposed
         self.register_buffer("weight", torch.empty(0, dtype=dtype, device=self._prepared.device))
+
+
+class ModelEmbedding(Embedding):
+    """Has an empty `weight`, as `ModelLinear` does, whose dtype is that of its output."""
+
+    weight: torch.Tensor
+    transposed, activations = False, None
+
+    def __init__(self, packed: Packed, like: Any, backend: Backend) -> None:
+        super().__init__(packed, backend=backend)
+        self.padding_idx = like.padding_idx
+        self.register_buffer(
+            "weight", torch.empty(0, dtype=like.weight.dtype, device=packed.device)
+        )
+
+    @property
+    def _prepared(self) -> Any:
+        return self.packed._prepared
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return super().forward(input).to(self.weight.dtype)
+
+
+class TiedHead(torch.nn.Module):
+    """Multiplies by an embedding's table. Only the embedding moves or saves that."""
+
+    embedding: ModelEmbedding
+
+    def __init__(self, embedding: ModelEmbedding, bias: torch.nn.Parameter | None) -> None:
+        super().__init__()
+        vars(self)["embedding"] = embedding
+        self.out_features, self.in_features = embedding.num_embeddings, embedding.embedding_dim
+        self.register_parameter("bias", bias)
+        self.register_buffer("weight", embedding.weight.clone(), persistent=False)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        table, bias = self.embedding.packed, self._parameters["bias"]
+        return linear(input, table.prepared, bias, backend=table.backend)
+
+
+def token_table(model: Any) -> tuple[str, list[str]] | None:
+    """The module of the input embedding and the heads tied to it, if ours can take their places."""
+    try:
+        table = model.get_input_embeddings()
+    except (AttributeError, NotImplementedError):
+        return None
+    if type(table) is not torch.nn.Embedding or table.max_norm or "forward" in vars(table):
+        return None
+    name, *others = [n for n, m in model.named_modules(remove_duplicate=False) if m is table]
+    key = key_of(name, "weight")
+    tied = {k for k, p in model.named_parameters(remove_duplicate=False) if p is table.weight}
+    if table.weight.is_meta:  # transformers has yet to tie them
+        tied |= {
+            k
+            for pair in getattr(model, "all_tied_weights_keys", {}).items()
+            if key in pair
+            for k in pair
+        }
+    heads = sorted(k.rpartition(".")[0] for k in tied - {key})
+    fits = all(is_linear(h) and not is_conv1d(h) for h in map(model.get_submodule, heads))
+    return (name, heads) if fits and not others else None
 
 
 def is_conv1d(module: torch.nn.Module) -> bool:
@@ -50,7 +115,7 @@ def read_by_parents(model: torch.nn.Module) -> set[torch.nn.Module]:
     return read
 
 
-def describe_layers(layers: dict[str, ModelLinear]) -> Json:
+def describe_layers(layers: dict[str, ModelLinear | ModelEmbedding]) -> Json:
     """The `quantization_config` under which their state dicts make a checkpoint of ours."""
     weights = []
     for name, layer in layers.items():

@@ -14,7 +14,15 @@ from transformers.core_model_loading import WeightConverter
 from weightpress.backends import Backend
 from weightpress.checkpoint.reader import Checkpoint
 from weightpress.checkpoint.weights import Weight, key_of, module_of, naming
-from weightpress.engines._layers import ModelLinear, is_conv1d, is_linear, read_by_parents
+from weightpress.engines._layers import (
+    ModelEmbedding,
+    ModelLinear,
+    TiedHead,
+    is_conv1d,
+    is_linear,
+    read_by_parents,
+    token_table,
+)
 from weightpress.errors import InputError
 from weightpress.matmul.dispatch import ACTIVATIONS
 
@@ -29,7 +37,8 @@ class _Reserved(torch.nn.Module):
     def __init__(self, original: torch.nn.Module, nbytes: int) -> None:
         super().__init__()
         self.dtype, self.transposed = original.get_parameter("weight").dtype, is_conv1d(original)
-        self.weight = torch.empty(0, device="cpu")  # GPT-2's initialiser reads it
+        self.weight = torch.empty(0, dtype=self.dtype, device="cpu")  # GPT-2's initialiser reads it
+        self.padding_idx = getattr(original, "padding_idx", None)
         self.register_parameter("bias", original._parameters.get("bias"))
         room = torch.empty(nbytes, dtype=torch.uint8, device="meta")
         self.register_buffer("room", room, persistent=False)
@@ -50,6 +59,7 @@ class Loading:
         self._decoded: dict[str, Weight] = {}  # packed, but not the weights of linear layers
         shapes, self._read = _shapes(model), read_by_parents(model)
         rename = _renamer(model, shapes)
+        packed = {}
         for weight in checkpoint.weights.values():
             if weight.format is None:
                 continue
@@ -57,6 +67,10 @@ class Loading:
                 name = rename(weight.name)
                 if list(weight.spec.shape) != shapes[name]:
                     raise InputError(f"it is {weight.spec}, but the model needs {shapes[name]}")
+                packed[name] = weight
+        self._table = self._reserve_table(packed)
+        for name, weight in packed.items():
+            with naming(f"tensor {weight.name}"):
                 owner = module_of(name)
                 if owner and self._can_replace(model.get_submodule(owner), weight):
                     self._reserve(owner, weight, _activations(weight, activations))
@@ -66,15 +80,39 @@ class Loading:
             raise InputError(f"{activations} activations need packed layers, and there are none")
         self._shapes = _shapes(model)
 
+    def _reserve_table(self, packed: dict[str, Weight]) -> tuple[str, list[str], Weight] | None:
+        """A token embedding that can stay packed, taken from `packed`; and the heads sharing it."""
+        model, found = self._model, token_table(self._model)
+        if not found:
+            return None
+        name, heads = found
+        keys = [key_of(module, "weight") for module in (name, *heads)]
+        stored = [key for key in keys if key in packed or key in self._checkpoint.weights]
+        weight = packed.get(stored[0]) if stored else None  # a file may have it as the head
+        if not (weight and weight.format and weight.format.embeddings):
+            return None
+        del packed[stored[0]]
+        if len(stored) > 1:
+            heads = []
+            self._untie(keys[0])
+        for module, size in [(name, weight.nbytes), *((head, 0) for head in heads)]:
+            model.set_submodule(module, _Reserved(model.get_submodule(module), size))
+            model.all_tied_weights_keys.pop(key_of(module, "weight"), None)
+        return name, heads, weight
+
     def _can_replace(self, module: torch.nn.Module, weight: Weight) -> bool:
         fits = is_linear(module) and is_conv1d(module) == weight.transposed
         return fits and module not in self._read
 
     def _reserve(self, name: str, weight: Weight, activations: str | None) -> None:
-        model, key = self._model, key_of(name, "weight")
+        model = self._model
         model.set_submodule(name, _Reserved(model.get_submodule(name), weight.nbytes))
         self._layers[name] = weight, activations
-        # A packed head cannot share its weight with the embedding.
+        self._untie(key_of(name, "weight"))
+
+    def _untie(self, key: str) -> None:
+        """A weight that is packed by itself cannot be shared."""
+        model = self._model
         for pair in [pair for pair in model.all_tied_weights_keys.items() if key in pair]:
             del model.all_tied_weights_keys[pair[0]]
             model.config.tie_word_embeddings = False
@@ -86,7 +124,7 @@ class Loading:
         tensors = model.state_dict(keep_vars=True)
         filled = {id(tensors[name]) for name in self._decoded}
         info.missing_keys = {key for key in info.missing_keys if id(tensors[key]) not in filled}
-        info.unexpected_keys = set(info.unexpected_keys) - self._our_keys()
+        info.unexpected_keys = set(info.unexpected_keys) - self._our_keys() - self._idle_biases()
         loaded = _shapes(model) | {key: list(shape) for key, shape, _ in info.mismatched_keys}
         info.mismatched_keys = set()  # or its own error, which names nothing, would replace ours
         with naming(checkpoint.source.name):
@@ -99,6 +137,13 @@ class Loading:
         for name, weight in self._decoded.items():
             tensor = tensors[name].detach()
             tensor.copy_(checkpoint.dense(weight, self._backend, tensor.device))
+        if self._table:
+            name, heads, weight = self._table
+            reserved = model.get_submodule(name)
+            packed = checkpoint.packed(weight).to(reserved.room.device)
+            model.set_submodule(name, table := ModelEmbedding(packed, reserved, self._backend))
+            for head in heads:
+                model.set_submodule(head, TiedHead(table, model.get_submodule(head).bias))
         for name, (weight, activations) in self._layers.items():
             reserved = model.get_submodule(name)
             packed = checkpoint.packed(weight).to(reserved.room.device)
@@ -114,9 +159,20 @@ class Loading:
                 )
             model.set_submodule(name, layer)
 
+    def _idle_biases(self) -> set[str]:
+        """AutoGPTQ stores a bias of zeros for a layer that has none."""
+        slots, keys = self._checkpoint.source.slots, set()
+        for name, (weight, _) in self._layers.items():
+            key = weight.name.removesuffix("weight") + "bias"
+            if key in slots and not slots[key].read().any():
+                keys |= {key, key_of(name, "bias")}
+        return keys
+
     def _our_keys(self) -> set[str]:
         """The stored tensors of the packed weights, under the file's names and the model's."""
         layers = {key_of(name, "weight"): weight for name, (weight, _) in self._layers.items()}
+        if self._table:
+            layers[key_of(self._table[0], "weight")] = self._table[2]
         keys = set()
         for name, weight in (layers | self._decoded).items():
             theirs, ours = weight.name.rpartition(".")[0], name.rpartition(".")[0]

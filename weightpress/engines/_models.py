@@ -17,7 +17,15 @@ from weightpress.checkpoint.selection import choose_weights
 from weightpress.checkpoint.siblings import sharing
 from weightpress.checkpoint.source import Location, Source
 from weightpress.checkpoint.weights import key_of, module_of, naming
-from weightpress.engines._layers import ModelLinear, is_conv1d, is_linear, read_by_parents
+from weightpress.engines._layers import (
+    ModelEmbedding,
+    ModelLinear,
+    TiedHead,
+    is_conv1d,
+    is_linear,
+    read_by_parents,
+    token_table,
+)
 from weightpress.errors import BackendError, InputError
 from weightpress.formats.base import FLOATS, Spec
 from weightpress.matmul.dispatch import ACTIVATIONS
@@ -91,7 +99,9 @@ def pack_model(
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"pack_model needs a torch.nn.Module, got {type(model).__name__}")
     request = make_request(format, options, None, ignore, None)
-    modules = _replaceable(model)
+    modules, tokens = _replaceable(model), token_table(model) if request.format.embeddings else None
+    if tokens:
+        modules[key_of(tokens[0], "weight")] = model.get_submodule(tokens[0])
 
     def matrix(name: str) -> torch.Tensor:
         dense = modules[name].get_parameter("weight").detach()
@@ -99,23 +109,34 @@ def pack_model(
 
     source = Source(type(model).__name__, {}, {name: Spec.of(matrix(name)) for name in modules})
     plan = choose_weights(source, request, lambda weight: matrix(weight.name))
-    layers, format_of = {}, sharing(plan.weights, lambda weight: matrix(weight.name))
+    layers: dict[str | None, torch.nn.Module] = {}
+    format_of = sharing(plan.weights, lambda weight: matrix(weight.name))
     for weight in plan.weights:
         if weight.format:
             with naming(f"tensor {weight.name}"):
+                packed = encode_as(format_of(weight), matrix(weight.name), backend)
+                if tokens and tokens[0] == module_of(weight.name):
+                    layers[tokens[0]] = table = ModelEmbedding(
+                        packed, modules[weight.name], backend
+                    )
+                    for head in tokens[1]:
+                        layers[head] = TiedHead(
+                            table, model.get_submodule(head)._parameters["bias"]
+                        )
+                    continue
                 layers[module_of(weight.name)] = ModelLinear(
-                    encode_as(format_of(weight), matrix(weight.name), backend),
+                    packed,
                     modules[weight.name]._parameters.get("bias"),
                     activations=activations,
                     backend=backend,
                     dtype=weight.spec.dtype,
                     transposed=is_conv1d(modules[weight.name]),
-                ).train(model.training)
+                )
     for warning in plan.warnings:
         warnings.warn(warning, stacklevel=2)
     for name, layer in layers.items():
         _hand_over(model.get_submodule(str(name)), layer)
-        model.set_submodule(str(name), layer)
+        model.set_submodule(str(name), layer.train(model.training))
     if layers and "transformers.modeling_utils" in sys.modules:
         plugin = importlib.import_module("weightpress.engines.transformers")
         if isinstance(model, plugin.PreTrainedModel):

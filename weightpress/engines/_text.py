@@ -52,7 +52,8 @@ def _require_language_model(model: Any) -> None:
 
 
 def _known(model: Any, ids: list[int]) -> torch.Tensor:
-    size = len(model.get_input_embeddings().weight)
+    table = model.get_input_embeddings()
+    size = getattr(table, "num_embeddings", None) or len(table.weight)
     if max(ids, default=0) >= size:
         raise InputError(f"the tokenizer gives token {max(ids)}, but the model has only {size}")
     return torch.tensor(ids, dtype=torch.int64, device=model.device)

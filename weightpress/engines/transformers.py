@@ -16,7 +16,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from weightpress.checkpoint import native
 from weightpress.checkpoint.reader import open_checkpoint
 from weightpress.checkpoint.weights import key_of
-from weightpress.engines._layers import ModelLinear, describe_layers
+from weightpress.engines._layers import ModelEmbedding, ModelLinear, describe_layers
 from weightpress.engines._loading import DECLARED, Loading
 from weightpress.errors import BackendError, InputError
 
@@ -76,7 +76,7 @@ def _mark(model: Any) -> None:
     """Make the model's config describe the packed layers that it has now, if any."""
     layers = {}
     for name, layer in model.named_modules():
-        if isinstance(layer, ModelLinear):
+        if isinstance(layer, ModelLinear | ModelEmbedding):
             keys = revert_weight_conversion(model, {key_of(name, "weight"): torch.empty(0)})
             layers[next(iter(keys)).removesuffix(".weight")] = layer
     quantizer = _Quantizer(_Config(**describe_layers(layers)))

@@ -1,4 +1,7 @@
-"""`Embedding` and `EmbeddingBag` over a `rowwise` table. Pruned rows read as zeros."""
+"""`Embedding` and `EmbeddingBag` over a `rowwise` table, whose pruned rows read as zeros.
+
+`Embedding` also takes `lossless`.
+"""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -10,6 +13,7 @@ from weightpress.bits import round_once, tiles
 from weightpress.errors import InputError
 from weightpress.formats import rowwise
 from weightpress.formats.base import Spec, Tensors, dtype_name
+from weightpress.nn.holder import Holder
 from weightpress.ops import run_into
 from weightpress.packed import Packed, require_tensor, wrap
 
@@ -24,8 +28,6 @@ class _Table(torch.nn.Module):
 
     def __init__(self, packed: Packed) -> None:
         super().__init__()
-        if not isinstance(packed, Packed) or packed.format != "rowwise":
-            raise InputError(f"an embedding needs a Packed in the format rowwise, got {packed!r}")
         for name, tensor in packed.tensors.items():
             self.register_buffer(name, tensor)
 
@@ -53,16 +55,23 @@ class _Table(torch.nn.Module):
 
 
 class _Lookup(torch.nn.Module):
+    _formats: tuple[str, ...] = ("rowwise",)
+
     def __init__(self, packed: Packed, backend: Backend) -> None:
-        super().__init__()
-        self.packed, self.backend = _Table(packed), backend
+        torch.nn.Module.__init__(self)
+        if not isinstance(packed, Packed) or packed.format not in self._formats:
+            names = " or ".join(self._formats)
+            raise InputError(f"an embedding needs a Packed in the format {names}, got {packed!r}")
+        self.packed: Any = _Table(packed) if packed.format == "rowwise" else Holder(packed, backend)
+        self.backend = backend
         self.num_embeddings, self.embedding_dim = packed.shape
 
     def extra_repr(self) -> str:
-        return f"{self.num_embeddings}, {self.embedding_dim}, kept={len(self.packed.weight)}"
+        kind = "lossless" if isinstance(self.packed, Holder) else f"kept={len(self.packed.weight)}"
+        return f"{self.num_embeddings}, {self.embedding_dim}, {kind}"
 
     def _integers(self, value: object, role: str) -> torch.Tensor:
-        tensor, device = require_tensor(value, role), self.packed.mapping.device
+        tensor, device = require_tensor(value, role), next(self.packed.buffers()).device
         if tensor.dtype not in (torch.int32, torch.int64) or tensor.device != device:
             raise InputError(
                 f"{role} must be int32 or int64 on {device}, "
@@ -89,23 +98,56 @@ def _may_read(tensor: torch.Tensor) -> bool:
 class Embedding(_Lookup):
     """Like `torch.nn.Embedding`, for inference."""
 
+    _formats = ("rowwise", "lossless")
+
     def __init__(self, packed: Packed, *, backend: Backend = "auto") -> None:
         super().__init__(packed, backend)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        indices, tensors = self._indices(input), self.packed.tensors
-        out = self.packed.weight.new_empty((len(indices), self.embedding_dim))
-
-        def reference(out: torch.Tensor) -> None:
-            rowwise.look_up(tensors, out, indices)
-
-        if resolve_backend(self.backend, out.device) == "triton" and out.numel():
-            from weightpress.kernels.rowwise import decoder
-
-            run_into(decoder(tensors, out, indices), out, reference)
+        indices = self._indices(input)
+        kernels = resolve_backend(self.backend, indices.device) == "triton"
+        if isinstance(self.packed, Holder):
+            rows = _lossless_rows(self.packed, indices, kernels)
         else:
-            reference(out)
-        return out.view(*input.shape, self.embedding_dim)
+            rows = _kept_rows(self.packed, indices, kernels)
+        return rows.view(*input.shape, self.embedding_dim)
+
+
+def _kept_rows(table: _Table, indices: torch.Tensor, kernels: bool) -> torch.Tensor:
+    out = table.weight.new_empty((len(indices), table.weight.shape[1]))
+
+    def reference(out: torch.Tensor) -> None:
+        rowwise.look_up(table.tensors, out, indices)
+
+    if kernels and out.numel():
+        from weightpress.kernels.rowwise import decoder
+
+        run_into(decoder(table.tensors, out, indices), out, reference)
+    else:
+        reference(out)
+    return out
+
+
+def _lossless_rows(table: Holder, indices: torch.Tensor, kernels: bool) -> torch.Tensor:
+    prepared = table.prepared
+    (N, K), device = prepared.shape, prepared.device
+    out = torch.empty((len(indices), K), dtype=prepared.dtype, device=device)
+
+    def reference(out: torch.Tensor) -> None:
+        contents = prepared._contents()
+        for rows in contents.slabs():
+            wanted = ((indices >= rows.start) & (indices < rows.stop)).nonzero()[:, 0]
+            if len(wanted):
+                low, high = int(indices[wanted].min()), int(indices[wanted].max())
+                out[wanted] = contents.codes(slice(low, high + 1))[indices[wanted] - low]
+
+    if kernels and out.numel():
+        from weightpress.kernels.lookup import job
+
+        run_into(job(prepared._parts, N, indices, out), out, reference)
+    else:
+        reference(out)
+    return out
 
 
 class EmbeddingBag(_Lookup):

@@ -65,7 +65,8 @@ def time(format: Format, weight: torch.Tensor) -> Iterator[Row]:
         except Exception as error:  # a peer that is missing or fails is a row that says so
             yield {"contender": name, "error": results.reason(error)}
             continue
-        calls["encode"][name] = [partial(codec.encode, w) for w in weights]
+        if codec.timed:
+            calls["encode"][name] = [partial(codec.encode, w) for w in weights]
         if codec.decode:
             calls["decode"][name] = [partial(codec.decode, item) for item in encoded]
 

@@ -22,7 +22,8 @@ from weightpress.ops import encode_as
 # Between them they reach every compute layout that has a target.
 CASES = (
     *("int4", "int4:int8", "int4:fp8", "int8", "int8-plain", "int8-plain:int8", "fp8", "fp8:fp8"),
-    *("mxfp4", "nvfp4", "mxfp8", "sparse24", "bitmask", "csr"),
+    *("mxfp4", "nvfp4", "mxfp8", "nf4", "gptq", "awq", "lossless"),
+    *("sparse24", "sparse24+int4", "bitmask", "csr"),
 )
 _BETWEEN = (32, 64, 512)  # further M, at the target's shape
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 import weightpress as wp
+from bench import dfloat
 from weightpress.formats.base import Format
 
 Multiply = Callable[[torch.Tensor], torch.Tensor]
@@ -41,13 +42,15 @@ def weightpress(case: Case) -> Multiply:
 
 
 def humming(case: Case) -> Multiply | None:
-    if not case.bits or case.format.name in ("mxfp8", "nvfp4"):
+    if not case.bits or case.format.name in ("mxfp8", "nvfp4", "nf4"):
         return None
     from humming.layer import HummingLayer
 
     names = {"int8": "int8", "fp8": "float8e4m3"}
     code = names.get(case.format.name, f"int{case.bits}")
     scheme = {"dtype": code, "group_size": case.group}
+    if case.format.name == "awq":
+        scheme["has_zero_point"] = True
     if case.format.name == "mxfp4":
         scheme = {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"}
     layer: Any = HummingLayer(
@@ -92,6 +95,22 @@ def int4pack(case: Case) -> Multiply | None:
     tiled = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
     table = torch.stack([scales.T, torch.zeros_like(scales.T)], 2).contiguous()
     return lambda x: torch._weight_int4pack_mm(x, tiled, case.group, table)
+
+
+def bitsandbytes(case: Case) -> Multiply | None:
+    if case.format.name != "nf4":
+        return None
+    from bitsandbytes import functional, matmul_4bit
+
+    codes, state = functional.quantize_4bit(case.weight, blocksize=64, quant_type="nf4")
+    return lambda x: matmul_4bit(x, codes.t(), quant_state=state)
+
+
+def dfloat11(case: Case) -> Multiply | None:
+    if case.format.name != "lossless":
+        return None
+    layer = dfloat.encode(case.weight)
+    return lambda x: x @ dfloat.decode(layer).T
 
 
 def _compiled(function: Multiply, case: Case) -> Multiply:
@@ -150,6 +169,8 @@ CONTENDERS: dict[str, Callable[[Case], Multiply | None]] = {
     "Humming": humming,
     "GemLite": gemlite,
     "_weight_int4pack_mm": int4pack,
+    "bitsandbytes": bitsandbytes,
+    "DFloat11": dfloat11,
     "_scaled_mm": scaled_mm,
     "_int_mm": int_mm,
     "cuSPARSELt": cusparselt,

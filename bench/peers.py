@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 import weightpress as wp
+from bench import dfloat
 from weightpress.checkpoint import ct
 from weightpress.formats.base import Format
 from weightpress.formats.microscaled import Microscaled
@@ -20,6 +21,7 @@ from weightpress.formats.scaled import ScaledFormat
 class Codec(NamedTuple):
     encode: Callable[[torch.Tensor], Any]
     decode: Callable[[Any], torch.Tensor] | None  # takes what `encode` returned
+    timed: bool = True  # whether `encode` is
 
 
 def weightpress(format: Format, weight: torch.Tensor) -> Codec:
@@ -105,6 +107,21 @@ def torchao(format: Format, weight: torch.Tensor) -> Codec | None:
     return Codec(encode, lambda tensor: tensor.dequantize())
 
 
+def bitsandbytes(format: Format, weight: torch.Tensor) -> Codec | None:
+    if format.name != "nf4":
+        return None
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    encode = partial(quantize_4bit, blocksize=format.options["block_size"], quant_type="nf4")
+    return Codec(encode, lambda parts: dequantize_4bit(*parts))
+
+
+def dfloat11(format: Format, weight: torch.Tensor) -> Codec | None:
+    if format.name != "lossless":
+        return None
+    return Codec(dfloat.encode, dfloat.decode, timed=False)
+
+
 def masked_scatter(format: Format, weight: torch.Tensor) -> Codec | None:
     """With a whole byte of mask to a weight."""
     if format.name not in ("bitmask", "csr"):
@@ -141,6 +158,8 @@ CONTENDERS: dict[str, Callable[[Format, torch.Tensor], Codec | None]] = {
     "torch.compile": compiled_reference,
     "compressed-tensors": compressed_tensors,
     "torchao": torchao,
+    "bitsandbytes": bitsandbytes,
+    "DFloat11": dfloat11,
     "masked_scatter": masked_scatter,
     "to_sparse_csr": sparse_csr,
     "index_select": index_select,

@@ -43,7 +43,7 @@ def merge(path: Path, entries: dict[str, Any]) -> None:
 def save(device: torch.device, part: str, rows: list[dict[str, Any]]) -> None:
     """Replace one part's rows, stamped with what measured them."""
     versions = describe_machine(device)
-    for name in ("torchao", "humming-kernels", "gemlite"):
+    for name in ("torchao", "humming-kernels", "gemlite", "bitsandbytes", "dfloat11"):
         for peer in importlib.metadata.distributions(name=name):
             versions[name] = peer.version
     stamp = {"commit": _commit(), "date": f"{datetime.now(UTC):%Y-%m-%d}", "versions": versions}

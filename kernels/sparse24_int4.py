@@ -25,22 +25,50 @@ from weightpress.kernels.tiles import (
 
 
 @triton.jit
+def _as_words(bits: tl.tensor) -> tl.tensor:
+    """[octets, 2]. Halves share a word, so that each instruction serves both fours of an octet."""
+    if bits.dtype == tl.uint16:
+        low, high = tl.split(bits.to(tl.uint32))
+        bits = low | high << 16
+    return bits
+
+
+@triton.jit
+def _from_words(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    if BITS == tl.uint16:
+        words = tl.join(words, words >> 16).to(tl.uint16)
+    return words
+
+
+@triton.jit
 def _keep(w: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For each four of a tile, the two kept weights side by side, the mask, and the nonzeros."""
+    """A tile's kept weights; each four's mask; and numbers with bit 2 or 18 set where it loses one.
+
+    Flags are integers, because predicates would keep the ALU too busy.
+    """
     WIDTH: tl.constexpr = w.dtype.primitive_bitwidth
-    MAGNITUDE: tl.constexpr = (1 << (WIDTH - 1)) - 1
-    bits = w.to(tl.int16 if WIDTH == 16 else tl.int32, bitcast=True)
-    even, odd = tl.split(tl.reshape(bits, w.shape[0], w.shape[1] // 4, 2, 2))
+    BITS: tl.constexpr = tl.uint16 if WIDTH == 16 else tl.uint32
+    ONE: tl.constexpr = 0x10001 if WIDTH == 16 else 1
+    ALL: tl.constexpr = (1 << WIDTH) - 1
+    SIZE: tl.constexpr = (ALL >> 1) * ONE
+    even, odd = tl.split(tl.reshape(w.to(BITS, bitcast=True), w.numel // 8, 2, 2, 2))
     w0, w2 = tl.split(even)
     w1, w3 = tl.split(odd)
-    a, b, c, d = w0 & MAGNITUDE != 0, w1 & MAGNITUDE != 0, w2 & MAGNITUDE != 0, w3 & MAGNITUDE != 0
-    two_others = a & (c | d) | c & d
-    lossy = b & two_others | c & d & a
-    b |= ~two_others
-    first, last = tl.where(a, w0, tl.where(b, w1, w2)), tl.where(d, w3, tl.where(a & b, w1, w2))
-    marks = tl.where(a, 1, tl.where(b, 2, 4)) + tl.where(d, 8, tl.where(a & b, 2, 4))
-    kept = tl.reshape(tl.join(first, last), w.shape[0], w.shape[1] // 2)
-    return kept.to(w.dtype, bitcast=True), marks, lossy
+    w0, w1, w2, w3 = _as_words(w0), _as_words(w1), _as_words(w2), _as_words(w3)
+    a, b = (w0 & SIZE) + SIZE >> WIDTH - 1 & ONE, (w1 & SIZE) + SIZE >> WIDTH - 1 & ONE
+    c, d = (w2 & SIZE) + SIZE >> WIDTH - 1 & ONE, (w3 & SIZE) + SIZE >> WIDTH - 1 & ONE
+    lossy = a + b + c + d + ONE
+    b |= ~(a + c + d >> 1) & ONE
+    marks = 8 * ONE + 4 * d - 3 * a - 2 * b  # column 2 makes them two
+    a, b, d = a * ALL, b * ALL, d * ALL
+    first = w0 & a | (w1 & b | w2 & ~b) & ~a
+    last = w3 & d | (w1 & a & b | w2 & ~(a & b)) & ~d
+    kept = tl.join(_from_words(first, BITS), _from_words(last, BITS))
+    kept = tl.reshape(kept, w.shape[0], w.shape[1] // 2).to(w.dtype, bitcast=True)
+    if WIDTH == 32:
+        one, other = tl.split(lossy)
+        lossy = one | other
+    return kept, _from_words(marks, BITS), lossy
 
 
 @triton.jit(do_not_specialize=["total"])
@@ -66,14 +94,16 @@ def encode_groups(
     octet = repeat(start >> 3, WIDTH // 8) + tl.arange(0, OCTETS) % (WIDTH // 8)
     octet = tl.multiple_of(tl.max_contiguous(octet, 1), 1)  # as in `run_of`
 
-    chunks: tl.tuple = ()
-    lossy = tl.zeros((GROUPS, WIDTH // 4), tl.int1)
+    loaded: tl.tuple = ()  # before any store, which no load may pass
     for i in tl.static_range(128 // WIDTH):
         pointers, mask = tile(weight, row, start + i * WIDTH, piece < total, WIDTH)
-        kept, marks, dropped = _keep(tl.load(pointers, mask, 0.0))
+        loaded += (tl.load(pointers, mask, 0.0),)
+    chunks: tl.tuple = ()
+    seen = tl.zeros((OCTETS,), tl.uint32)
+    for i in tl.static_range(128 // WIDTH):
+        kept, marks, lossy = _keep(loaded[i])
         chunks += (kept,)
-        lossy |= dropped
-        first, second = tl.split(tl.reshape(marks, OCTETS, 2))
+        first, second = tl.split(marks)
         place, exists = octet + i * (WIDTH // 8), inside
         if masks.K is not None:
             second, exists = (
@@ -81,8 +111,8 @@ def encode_groups(
                 inside & (place < masks.K),
             )
         tl.store(entry(masks, rows, place), (first + second * 16).to(tl.uint8), exists)
-    first, second = tl.split(tl.reshape(lossy, OCTETS, 2))
-    tl.store(lossy_ptr + tl.zeros_like(octet), 1, first | second)
+        seen |= lossy
+    tl.store(lossy_ptr + tl.zeros_like(octet), 1, seen & 0x40004 != 0)
 
     largest = extremes(chunks, True)[1]
     scale = calibrate(largest, largest, CODEC, True, DTYPE)[0]

@@ -7,6 +7,7 @@ from weightpress.autotune.space import Job
 from weightpress.formats.base import Spec
 from weightpress.formats.registry import make_format
 from weightpress.kernels import block_norm, embedding_bag, linear, paddle_arrange, rowwise
+from weightpress.kernels.lookup import job as lookup_job
 from weightpress.layouts.arrange import arrange
 from weightpress.layouts.layout import PARTS
 from weightpress.matmul.dispatch import matmul_job
@@ -29,6 +30,11 @@ def embedding(dtype, mode):
     weights = table[0, :4] if mode == "sum" else None
     bags = embedding_bag.job(tensors, indices, indices, weights, mode, table)
     return bags, rowwise.decoder(tensors, table, indices)
+
+
+def lookup():
+    ready = wp.prepare(wp.encode(table := torch.ones(16, 320, dtype=torch.bfloat16), "lossless"))
+    return [lookup_job(ready._parts, 16, torch.arange(16), table)]
 
 
 def rearrange(name):

@@ -10,16 +10,18 @@ import pytest
 import torch
 
 import weightpress as wp
-from bench import codecs, matmul, timing
+from bench import codecs, matmul, quality, timing
+from tests.checkpoint.models import llama, save
 from tests.support import DEFAULTS, ROOT, example, label
 from weightpress.formats.registry import make_format
 
-PARTS = ["tune:fp8", "time:int4", "time-matmul:int8-plain:int8"]
+PARTS = ["time:int4"]
 
 
-def test_a_failing_part_does_not_stop_the_rest(tmp_path):
+def test_a_failing_part_does_not_stop_the_rest(tmp_path, full):
+    more = ["tune:fp8", "time-matmul:int8-plain:int8", "tests"] if full else []
     run = subprocess.run(
-        [ROOT / "bench" / "gpu_run.sh", "--smoke", "time:int9", "tests", *PARTS],
+        [ROOT / "bench" / "gpu_run.sh", "--smoke", "time:int9", *PARTS, *more],
         env={**os.environ, "PYTHON": sys.executable, "RESULTS": str(tmp_path), "COMMIT": "abc"},
         capture_output=True,
         text=True,
@@ -28,7 +30,7 @@ def test_a_failing_part_does_not_stop_the_rest(tmp_path):
     assert (run.returncode, run.stdout.splitlines()[-1]) == (1, "failed: time:int9"), run.stdout
     (path,) = [path for path in tmp_path.iterdir() if not path.name.startswith("table-")]
     report = json.loads(path.read_text())
-    assert report.keys() == set(PARTS)
+    assert report.keys() == {*PARTS, *more} - {"tests"}
     assert report["time:int4"]["commit"] == "abc"
     assert report["time:int4"]["versions"]["weightpress"] == wp.__version__
     rows = report["time:int4"]["rows"]
@@ -61,6 +63,15 @@ def test_every_matmul_has_working_contenders(name, device):
     if device.type == "cpu":
         assert all("No module" in row["error"] for row in rows.values() if "error" in row)
         assert list(matmul.tune(case, xs)) == [{"M": 16, "error": None}]
+
+
+def test_the_quality_table_prunes_for_sparse_formats(tmp_path):
+    pytest.importorskip("transformers")
+    amounts = [quality.pruning(name) for name in ("int4", "bitmask", "csr", "sparse24+int4")]
+    assert amounts == [None, 0.5, 0.9, "2:4"]
+    src = save(tmp_path, *llama())
+    cells = quality.row("dense", wp.inspect(src), quality.score(src, [1, 2, 3])).split(" | ")
+    assert cells[1:3] == ["0.6", "16.00"]
 
 
 def test_the_model_benchmark_packs_its_model(device):

@@ -49,13 +49,13 @@ def compile_for():
         yield ask
 
 
-@pytest.mark.parametrize(("format", "target"), sample(VARIANTS, TARGETS, 5))
+@pytest.mark.parametrize(("format", "target"), sample(VARIANTS, TARGETS, 13))
 def test_codecs_compile(format, target, compile_for, full):
     for dtype in ("bfloat16", "float16", "float32") if full else ("bfloat16",):
         compile_for(target, "codec", format.name, format.plain_options, (4, 4096), dtype)
 
 
-@pytest.mark.parametrize(("format", "weight"), sample(VARIANTS, WEIGHTS, 8))
+@pytest.mark.parametrize(("format", "weight"), sample(VARIANTS, WEIGHTS, 23))
 def test_codecs_never_spill(format, weight, compile_for):
     compile_for("sm_90", "codec", format.name, format.plain_options, *weight)
 
@@ -76,13 +76,14 @@ OTHERS = [
     ("embedding", "bfloat16", "sum"),
     ("embedding", "float64", "mean"),
     ("embedding", "float16", "max"),
+    ("lookup",),
     *(("repack", name) for name in ("int4", "paddle-int4", "sparse24", "bitmask", "rowwise")),
     ("rearrange", "paddle-w4a8"),
     ("rearrange", "paddle-w4afp8"),
 ]
 
 
-@pytest.mark.parametrize(("case", "target"), sample(OTHERS, TARGETS, 6))
+@pytest.mark.parametrize(("case", "target"), sample(OTHERS, TARGETS, 7))
 def test_other_kernels_compile(case, target, compile_for):
     compile_for(target, *case)
 
@@ -95,7 +96,7 @@ def multiply(compile_for, target, format, M, dtype="bfloat16", activations=None,
     return compile_for(target, "matmul", *arguments, **more)[-1]
 
 
-@pytest.mark.parametrize(("format", "M"), sample(FAST, [1, 128, 2048], 1))
+@pytest.mark.parametrize(("format", "M"), sample(FAST, [1, 128, 2048], 2))
 def test_the_matmul_keeps_the_tensor_cores_fed(format, M, compile_for):
     loop = multiply(compile_for, "sm_90", format, M)["loop"]
 
@@ -122,7 +123,7 @@ MATMULS = [
 ]
 
 
-@pytest.mark.parametrize(("format", "case"), sample(VARIANTS, MATMULS, 18))
+@pytest.mark.parametrize(("format", "case"), sample(VARIANTS, MATMULS, 31))
 def test_the_matmul_never_spills(format, case, compile_for):
     multiply(compile_for, "sm_90", format, *case, K=576)
 

@@ -19,6 +19,7 @@ from weightpress.checkpoint.report import relative_error
 from weightpress.compat.paddle import weight_quantize
 from weightpress.errors import BackendError
 from weightpress.formats.base import Format, Spec, Tensors
+from weightpress.formats.lossless import Lossless
 from weightpress.formats.registry import FORMATS, all_variants
 from weightpress.formats.rowwise import Rowwise
 from weightpress.matmul import linear
@@ -159,11 +160,15 @@ def _matmuls(format: Format, device: torch.device) -> list[Outcome]:
 def _others(device: torch.device) -> list[Outcome]:
     data = torch.randn(32, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
     table, ids = encode_as(Rowwise(mask=data[:, 0] > 0), data, "torch"), torch.arange(32).view(4, 8)
+    exact = encode_as(Lossless(), data, "torch")
     runs: dict[tuple[str, str], Callable[[Any, torch.device], torch.Tensor]] = {
         ("block-norm pruning", "mask"): lambda b, d: block_norm_mask(
             data.to(d), 0.5, (2, 4), 3, "L2", b
         ),
         ("embeddings", "look-up"): lambda b, d: Embedding(table.to(d), backend=b)(ids.to(d)),
+        ("embeddings", "lossless look-up"): lambda b, d: Embedding(exact.to(d), backend=b)(
+            ids.to(d)
+        ),
         ("embeddings", "bags"): lambda b, d: EmbeddingBag(table.to(d), backend=b)(ids.to(d)),
         ("compat.paddle", "w4a8"): lambda b, d: weight_quantize(
             data.view(torch.int8).to(d), "w4a8", backend=b

@@ -15,6 +15,7 @@ from weightpress import selftest
 from weightpress.checkpoint.tensorfile import Slot
 from weightpress.formats.base import Spec
 from weightpress.formats.fp8 import Fp8
+from weightpress.formats.int_packed import Int4
 
 
 def assert_refused(run, out, *words):
@@ -166,6 +167,7 @@ def test_names_print_as_plain_text(cli, tmp_path):
 def test_check_passes_and_can_fail(cli, monkeypatch):
     monkeypatch.setattr(selftest, "_WEIGHTS", [Spec((3, 128), torch.bfloat16)])
     monkeypatch.setattr(selftest, "FORMATS", {"fp8": Fp8})  # those whose matmul it runs
+    monkeypatch.setattr(selftest, "all_variants", lambda: [Int4(), Fp8()])
     run = cli("check")
     assert run.code == 0
     assert all(f"{name}: " in run.out for name in ("torch", "triton", "kernels run on"))

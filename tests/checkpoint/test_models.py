@@ -45,8 +45,23 @@ def test_every_format_loads_packed(format, tmp_path, out):
     wp.decompress(out, tmp_path / "dense")
     model = wp.load_model(out, dtype=torch.float32)
     assert len(packed_layers(model)) == 14
-    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert format.embeddings or model.lm_head.weight is model.model.embed_tokens.weight
     assert_close(logits(model), logits(stock(tmp_path / "dense", dtype=torch.float32)))
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_lossless_embeddings_stay_packed(tied, tmp_path, out):
+    src = save(tmp_path / "src", *llama(tied=tied))
+    wp.compress(src, out, "lossless")
+    dense = stock(src)
+    for model in (wp.load_model(out, device="cpu"), wp.pack_model(stock(src), "lossless")):
+        model.tie_weights()
+        assert isinstance(model.get_input_embeddings(), wp.Embedding)
+        assert weight_bytes(model) < 0.92 * weight_bytes(dense)  # K = 192 is padded
+        assert_close(logits(model), logits(dense))
+        model.save_pretrained(tmp_path / "saved")
+        assert wp.verify(src, tmp_path / "saved").ok
+        assert_same(logits(wp.load_model(tmp_path / "saved", device="cpu")), logits(model))
 
 
 def test_the_kernels_run_it(src, out, device):
@@ -325,6 +340,13 @@ def test_smollm2_stays_packed_and_agrees_with_stock_transformers(out, cli):
         "Paris"
         in cli("generate", out, "The capital of France is", "--raw", "--max-new-tokens", 4).out
     )
+
+
+@pytest.mark.hub
+def test_real_weights_take_at_most_76_percent_in_lossless(out):
+    report = wp.compress(SMOL, out, "lossless")
+    assert report.nbytes <= 0.76 * report.dense_nbytes
+    assert not any(tensor.error for tensor in report.tensors)
 
 
 @pytest.mark.hub

@@ -49,6 +49,8 @@ def test_verify_notices_one_changed_bit_in_any_tensor(format, tmp_path, out):
     tensors, config = load(out)
     keys = [k for k in tensors if k.startswith(Q.removesuffix("weight")) and tensors[k].numel()]
     for key in [*keys, "model.norm.weight"]:
+        if "quant_state" in key:  # without it, the checkpoint does not even open
+            continue
         changed = tensors[key].clone()
         changed.view(torch.uint8).flatten()[0] ^= 1
         save(out, {**tensors, key: changed}, config)

@@ -40,7 +40,11 @@ def test_dtypes(dtype, device):
     assert_same(wp.decode(packed), (elements * kept[..., None]).view(7, -1).view(dtype))
 
 
-@pytest.mark.parametrize("shape", [(5000,), (70001,), (3, 4, 40), (2, 1, 3, 5, 11)], ids=label)
+@pytest.mark.parametrize(
+    "shape",
+    [(5000,), pytest.param((70001,), marks=pytest.mark.full), (3, 4, 40), (2, 1, 3, 5, 11)],
+    ids=label,
+)
 def test_ranks(shape, device):
     weight = example(BITMASK, shape)
     assert_kernels_match(BITMASK, weight, device)

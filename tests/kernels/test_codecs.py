@@ -43,8 +43,10 @@ def test_vectors(path, device):
     vectors.check(path, "triton", device)
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=label)
-@pytest.mark.parametrize("format", VARIANTS, ids=label)
+@pytest.mark.parametrize(
+    ("format", "dtype"),
+    sample(DEFAULTS, FLOATS, 1) + sample([f for f in VARIANTS if f not in DEFAULTS], FLOATS, 3),
+)
 def test_awkward_values(format, dtype, device):
     assert_kernels_match(format, awkward(format, (22, 256), dtype), device)
 
@@ -52,7 +54,7 @@ def test_awkward_values(format, dtype, device):
 SHAPES = [(1, 1), (131, 7), (3, 576), (130, 131), (5, 1000), (2, 5120), (1, 32768), (2, 32801)]
 
 
-@pytest.mark.parametrize(("format", "shape"), sample(VARIANTS, SHAPES, 4, slow=2))
+@pytest.mark.parametrize(("format", "shape"), sample(VARIANTS, SHAPES, 7, slow=3))
 def test_shapes(format, shape, device):
     assert_kernels_match(format, example(format, shape), device)
 
@@ -63,7 +65,7 @@ def test_empty(format, device):
         assert_kernels_match(format, example(format, shape), device)
 
 
-@pytest.mark.parametrize(("format", "layout"), sample(VARIANTS, list(LAYOUTS)[1:], 5))
+@pytest.mark.parametrize(("format", "layout"), sample(VARIANTS, list(LAYOUTS)[1:], 8))
 def test_strides(format, layout, device):
     weight = LAYOUTS[layout](example(format, (9, 256)))
     assert_kernels_match(format, weight, device)
@@ -78,7 +80,7 @@ def test_strides(format, layout, device):
 
 @pytest.mark.parametrize("format", DEFAULTS, ids=label)
 def test_random_shapes_strides_and_dtypes(format, device, full):
-    @settings(max_examples=100 if full else 8)
+    @settings(max_examples=100 if full else 4)
     @given(
         st.sampled_from([f for f in VARIANTS if f.name == format.name]),
         st.tuples(
@@ -102,7 +104,7 @@ def test_decoding_to_another_dtype(format, dtype, device):
     assert_same(decoded, wp.decode(packed, dtype=torch.float32).to(dtype))  # one rounding
 
 
-@pytest.mark.parametrize(("format", "shape"), sample(VARIANTS, [(9, 1024), (17, 300)], 6))
+@pytest.mark.parametrize(("format", "shape"), sample(VARIANTS, [(9, 1024), (17, 300)], 9))
 def test_every_configuration_gives_the_same_bytes(format, shape, device, full):
     weight = awkward(format, shape, torch.bfloat16).to(device)
     jobs = encode_job(format, weight), decode_job(format, format.encode(weight), weight.clone())
@@ -114,7 +116,7 @@ def test_every_configuration_gives_the_same_bytes(format, shape, device, full):
                 assert check(config), (job.problem.kernel, config)
 
 
-@pytest.mark.parametrize(("format", "shape"), sample(VARIANTS, [(9, 256), (5, 131)], 3))
+@pytest.mark.parametrize(("format", "shape"), sample(VARIANTS, [(9, 256), (5, 131)], 5))
 def test_64_bit_indices(format, shape, device, monkeypatch):
     monkeypatch.setattr(launch, "INT32_SAFE", 0)
     assert_kernels_match(format, example(format, shape), device)
@@ -149,7 +151,7 @@ class LargeOperations(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize(("format", "layout"), sample(VARIANTS, ["contiguous", "transposed"], 2))
+@pytest.mark.parametrize(("format", "layout"), sample(VARIANTS, ["contiguous", "transposed"], 3))
 def test_torch_does_none_of_the_work(format, layout, device, monkeypatch):
     interpret = GridExecutor.__call__
 

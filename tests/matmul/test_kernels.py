@@ -45,7 +45,7 @@ LAYOUTS = [
 on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-@pytest.mark.parametrize(("format", "dtype"), sample(VARIANTS, FLOATS, 4))
+@pytest.mark.parametrize(("format", "dtype"), sample(VARIANTS, FLOATS, 7))
 def test_every_format(format, dtype, device):
     weight = packed(format, (37, 328), dtype)
     with JunkAllocations():
@@ -55,7 +55,7 @@ def test_every_format(format, dtype, device):
     check(weight, 3, device, dtype)
 
 
-@pytest.mark.parametrize(("format", "dtype"), sample(VARIANTS, FLOATS, 4, slow=1))
+@pytest.mark.parametrize(("format", "dtype"), sample(VARIANTS, FLOATS, 5, slow=1))
 def test_one_hot_rows_give_the_decoded_weight(format, dtype, device):
     weight = wp.encode(awkward(format, (22, 160), dtype), format.name, **format.options)
     dense, ready = wp.decode(weight), wp.prepare(weight).to(device)
@@ -73,7 +73,7 @@ def test_one_hot_rows_give_the_decoded_weight(format, dtype, device):
 SIZES = [(1, 1, 1), (1, 130, 1024), (17, 70, 131), (33, 200, 256), (70, 16, 640), (130, 140, 264)]
 
 
-@pytest.mark.parametrize(("format", "sizes"), sample(LAYOUTS, SIZES, 2))
+@pytest.mark.parametrize(("format", "sizes"), sample(LAYOUTS, SIZES, 4))
 def test_sizes(format, sizes, device):
     check(packed(format, sizes[1:]), sizes[0], device)
 

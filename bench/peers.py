@@ -61,7 +61,7 @@ def compressed_tensors(format: Format, weight: torch.Tensor) -> Codec | None:
     from compressed_tensors.quantization import QuantizationScheme
     from compressed_tensors.quantization.utils import calculate_qparams
 
-    scheme = QuantizationScheme(**ct.write_config(format, [], False)["config_groups"]["group_0"])
+    scheme = QuantizationScheme(targets=["Linear"], **ct.describe_group(format, {}))
     compressor = BaseCompressor.get_value_from_registry(format.ct_format)
     height, width = _block(format, weight)
     shape = format.sharing.scale_shape(weight.shape)

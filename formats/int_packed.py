@@ -128,7 +128,8 @@ class PackedInt(ScaledFormat):
         words.view(torch.uint8)[:, : packed.shape[1]] = packed
 
     def _unpack(self, words: torch.Tensor, cols: slice) -> torch.Tensor:
-        return unpack(words.view(torch.uint8), self.bits, cols).float() - self._offset
+        fields = unpack(words.view(torch.uint8), self.bits, cols)
+        return (fields - self._offset).view(torch.int8).float()
 
     def _store_codes(
         self, tensors: Tensors, rows: slice, cols: slice, scaled: torch.Tensor

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from weightpress.autotune.space import Job
-from weightpress.bits import cdiv, round_once, same_bits, tiles
+from weightpress.bits import TILE, as_integers, cdiv, magnitude_bits, round_once, same_bits, tiles
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec, Tensors
 from weightpress.formats.quantized import fold
@@ -79,7 +79,7 @@ class ScaledFormat(StockFormat):
             values = self._load_codes(tensors, rows, cols)
             if zero is not None:
                 values -= self._spread(zero, rows, cols, shuffle)
-            values *= self._spread(scale, rows, cols, shuffle)
+            values *= self._spread(scale, rows, cols, shuffle, torch.float32)
             out[rows, cols] = round_once(values, out.dtype)
 
     def _extremes(self, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -89,7 +89,18 @@ class ScaledFormat(StockFormat):
             zeros = _table(weight.new_zeros(self.sharing.scale_shape(weight.shape)))
             return zeros, zeros
 
-        lo, hi = (fold(fold(weight, width, op).T, height, op).T for op in ("amin", "amax"))
+        if not weight.is_cpu or weight.shape[1] > TILE["cpu"]:
+            lo, hi = fold(weight, width, "amin"), fold(weight, width, "amax")
+        elif self.has_zero_point:  # a CPU is slow to reduce 16-bit floats
+            wide = (weight[tile].float() for tile in tiles(weight))
+            pairs = [(fold(tile, width, "amin"), fold(tile, width, "amax")) for tile in wide]
+            lo, hi = (torch.cat(side).to(weight.dtype) for side in zip(*pairs, strict=True))
+        else:  # the bits of magnitudes are in their order, with NaN last
+            sizes = (as_integers(weight[t]) & magnitude_bits(weight.dtype) for t in tiles(weight))
+            hi = torch.cat([fold(tile, width, "amax") for tile in sizes]).view(weight.dtype)
+            lo = -hi
+        if height != 1:
+            lo, hi = fold(lo.T, height, "amin").T, fold(hi.T, height, "amax").T
         return lo.clamp(max=0), hi.clamp(min=0)
 
     def _calibrate(
@@ -105,12 +116,20 @@ class ScaledFormat(StockFormat):
         return scale.masked_fill(scale == 0, torch.finfo(scale.dtype).eps), zero
 
     def _spread(
-        self, table: torch.Tensor, rows: slice, cols: slice, shuffle: torch.Tensor | None = None
+        self,
+        table: torch.Tensor,
+        rows: slice,
+        cols: slice,
+        shuffle: torch.Tensor | None = None,
+        dtype: torch.dtype | None = None,
     ) -> torch.Tensor:
         """Each weight's entry of a table of scales or zero points, broadcastable to its tile."""
         height, width = self.sharing
-        if height is not None:
+        if height == 1:
+            table = table[rows]
+        elif height is not None:
             table = table[torch.arange(rows.start, rows.stop, device=table.device) // height]
+        table = table.to(dtype or table.dtype)
         if shuffle is not None:
             return table[:, shuffle[cols]]
         if width is None or table.shape[1] == 1:
@@ -216,6 +235,6 @@ def _table(entries: torch.Tensor) -> torch.Tensor:
 
 
 def nearest_code(scaled: torch.Tensor, bits: int) -> torch.Tensor:
-    """The nearest signed integer of this many bits, ties to even, as int8."""
+    """The nearest signed integer of this many bits, ties to even, as int8. Overwrites `scaled`."""
     half = 1 << (bits - 1)
-    return scaled.clamp(-half, half - 1).round().to(torch.int8)
+    return scaled.clamp_(-half, half - 1).round_().to(torch.int8)

@@ -52,6 +52,10 @@ def pack(fields: torch.Tensor, bits: int) -> torch.Tensor:
     per_byte = 8 // bits
     if fields.shape[1] % per_byte:
         fields = torch.nn.functional.pad(fields, (0, -fields.shape[1] % per_byte))
+    if bits == 4 and fields.numel():  # by pairs, because torch is slow with strides
+        pairs = fields.flatten().clone() if fields.storage_offset() % 2 else fields.flatten()
+        pairs = pairs.contiguous().view(torch.int16)
+        return (pairs >> 4).bitwise_or_(pairs).to(torch.uint8).view(len(fields), -1)
     packed = fields[:, ::per_byte]
     for i in range(1, per_byte):
         packed = packed | (fields[:, i::per_byte] << (i * bits))
@@ -65,6 +69,10 @@ def unpack(packed: torch.Tensor, bits: int, columns: slice) -> torch.Tensor:
         return _regroup(packed, 8, bits, columns.stop - columns.start)
     per_byte = 8 // bits
     packed = packed[:, columns.start // per_byte : cdiv(columns.stop, per_byte)]
+    if bits == 4 and packed.numel():
+        pairs = packed.to(torch.int16, memory_format=torch.contiguous_format)
+        pairs = (pairs << 4).bitwise_or_(pairs).bitwise_and_(0x0F0F).flatten()
+        return pairs.view(torch.uint8).view(len(packed), -1)[:, : columns.stop - columns.start]
     fields = [(packed >> (i * bits)) & ((1 << bits) - 1) for i in range(per_byte)]
     return torch.stack(fields, 2).flatten(1)[:, : columns.stop - columns.start]
 
@@ -78,6 +86,8 @@ def popcount(x: torch.Tensor) -> torch.Tensor:
 
 def round_once(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Round fp32 to `dtype`. Devices disagree on the bits of a NaN, so all but the sign are set."""
+    if values.is_cpu and not torch.compiler.is_compiling() and not values.sum().isnan():
+        return values.to(dtype)
     rounded = values.to(dtype).view(INTEGERS[dtype.itemsize])
     return rounded.masked_fill(values.isnan(), torch.iinfo(rounded.dtype).max).view(dtype)
 

@@ -63,6 +63,12 @@ def test_the_four_commands(cli, src, out, tmp_path):
         ("--format fp8 --option strategy=block --activations fp8", ["K = 192", "channel"]),
         ("--ignore (", ["not a regular expression"]),
         ("--ignore .", ["no weight that int4 can compress"]),
+        ("--max-shard-size big", ["like 5GB", "'big'"]),
+        ("--layer down_proj", ["REGEX=FORMAT"]),
+        ("--layer down=int9", ["unknown format 'int9'"]),
+        ("--layer q_proj=int8 --layer k_proj=fp8", ["engines fuse", "k_proj"]),
+        ("--report nowhere/page.html", ["cannot write", "nowhere"]),
+        ("--report config.json", [".html"]),
         ("--device gpu", ["unknown device 'gpu'"]),
         ("--device cuda:99", ["cuda:99 is not available"]),
     ],
@@ -142,7 +148,7 @@ def test_an_output_that_holds_files_is_left_alone(cli, src):
 
 @pytest.mark.parametrize("exists", [False, True])
 @pytest.mark.parametrize("stop", ["full disk", signal.SIGINT, signal.SIGTERM], ids=str)
-def test_an_interrupted_run_leaves_nothing(stop, exists, cli, src, out, monkeypatch):
+def test_a_run_that_finished_no_shard_leaves_nothing(stop, exists, cli, src, out, monkeypatch):
     def fail(*_):
         if stop == "full disk":
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -150,7 +156,7 @@ def test_an_interrupted_run_leaves_nothing(stop, exists, cli, src, out, monkeypa
             raise KeyboardInterrupt
         signal.getsignal(stop)(stop, None)
 
-    monkeypatch.setattr(Slot, "write", fail)
+    monkeypatch.setattr(Slot, "write_bytes", fail)
     if exists:
         out.mkdir(parents=True)
     assert cli("compress", src, out).code != 0

@@ -10,7 +10,6 @@ from safetensors.torch import load_file, save_file
 import weightpress as wp
 from tests.checkpoint.models import DOWN, Q, contents, llama, load, save
 from tests.support import DEFAULTS, VARIANTS, assert_same, label
-from weightpress.checkpoint import output
 from weightpress.checkpoint.layers import sibling_key
 from weightpress.checkpoint.tensorfile import Slot, read_header
 
@@ -98,11 +97,10 @@ def test_mixed_config_groups(src, out, tmp_path):
     assert (formats[Q], formats[DOWN]) == ("int4", "fp8")
 
 
-def test_shards_in_and_out(src, out, tmp_path, monkeypatch):
+def test_shards_in_and_out(src, out, tmp_path):
     wp.compress(src, tmp_path / "whole", "int4")
     sharded = save(tmp_path / "sharded", *llama(), shards=3)
-    monkeypatch.setattr(output, "SHARD_BYTES", 60_000)
-    wp.compress(sharded, out, "int4")
+    wp.compress(sharded, out, "int4", max_shard_size="60kB")
     homes = json.loads((out / "model.safetensors.index.json").read_text())["weight_map"]
     assert len(set(homes.values())) > 2
     assert homes == {name: f.name for f in out.glob("*.safetensors") for name in load_file(f)}

@@ -28,7 +28,7 @@ def extremes(weight, args):
 @pytest.mark.parametrize("dtype", FLOATS, ids=label)
 @pytest.mark.parametrize("format", [f for f in VARIANTS if isinstance(f, ScaledFormat)], ids=label)
 def test_same_bytes(format, dtype):
-    scheme = QuantizationScheme(**ct.write_config(format, [], False)["config_groups"]["group_0"])
+    scheme = QuantizationScheme(targets=["Linear"], **ct.describe_group(format, {}))
     weight = awkward(format, (141, 384), dtype)
     scale, zero = calculate_qparams(*extremes(weight, scheme.weights), scheme.weights)
     peer = BaseCompressor.get_value_from_registry(format.ct_format)

@@ -1,23 +1,26 @@
 """`compress`: a dense checkpoint in, a compressed one out."""
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from weightpress.backends import Backend, resolve_backend, resolve_device
-from weightpress.checkpoint.output import require_free, write_checkpoint
+from weightpress.backends import Backend
+from weightpress.checkpoint.output import Output, Work, open_output
+from weightpress.checkpoint.pipeline import Lane
 from weightpress.checkpoint.plan import make_plan
 from weightpress.checkpoint.reader import open_dense
-from weightpress.checkpoint.report import Progress, Report, describe, relative_error, tracked
-from weightpress.checkpoint.request import make_request
+from weightpress.checkpoint.report import Progress, Report, describe, relative_error
+from weightpress.checkpoint.request import Request, make_request
+from weightpress.checkpoint.selection import Parts, measure
+from weightpress.checkpoint.shards import DEFAULT_SIZE
 from weightpress.checkpoint.siblings import sharing
-from weightpress.checkpoint.source import Location
+from weightpress.checkpoint.source import Json, Location, Source
 from weightpress.checkpoint.tensorfile import Slot
 from weightpress.checkpoint.weights import Weight, naming
 from weightpress.errors import InputError
-from weightpress.formats.base import Format
+from weightpress.formats.base import Spec, dtype_name
 from weightpress.ops import decode, encode_as
 
 
@@ -28,62 +31,84 @@ def compress(
     *,
     activations: str | None = None,
     ignore: str | Sequence[str] = (),
+    layers: Mapping[str, str] | None = None,
     prune: float | str | None = None,
+    max_shard_size: int | str = DEFAULT_SIZE,
     dry_run: bool = False,
+    distributed: bool = False,
     backend: Backend = "auto",
     device: torch.device | str | None = None,
     progress: Progress | None = None,
     **options: Any,
 ) -> Report:
     """Write the model `src` to the new or empty folder `out`, its linear layers in `format`."""
-    request = make_request(format, options, activations, ignore, prune)
-    folder = require_free(out)
-    device = resolve_device(device)
-    backend = resolve_backend(backend, device)
-    source = open_dense(src, headers_only=dry_run)
-
-    def load(weight: Weight) -> tuple[torch.Tensor, torch.Tensor]:
-        """The source's matrix, and the one to encode."""
-        matrix = weight.orient(source.slots[weight.name].read().to(device))
-        pruning = request.pruning
-        return matrix, pruning.apply(matrix, request.format, backend) if pruning else matrix
-
-    plan = make_plan(source, request, None if dry_run else lambda weight: load(weight)[1])
-    for warning in plan.warnings:
-        warnings.warn(warning, stacklevel=2)
-    remarks = tuple(plan.notes), tuple(plan.warnings)
-    if dry_run:
-        return Report(tuple(map(describe, plan.weights)), None, None, *remarks)
-
-    rows, format_of = [], sharing(plan.weights, lambda weight: load(weight)[1])
-    with write_checkpoint(folder, source, plan.config, [w.stored for w in plan.weights]) as slots:
-        for weight in tracked(plan.weights, progress):
-            with naming(f"tensor {weight.name}"):
-                if weight.format:
-                    error = _store(weight, format_of(weight), *load(weight), slots, backend)
-                    rows.append(describe(weight, error))
-                else:
-                    slots[weight.name].write(source.slots[weight.name].read())
-                    rows.append(describe(weight, 0.0))
-    return Report(tuple(rows), backend, str(device), *remarks)
+    request = make_request(format, options, activations, ignore, prune, layers)
+    with open_output(
+        out,
+        max_shard_size=max_shard_size,
+        distributed=distributed,
+        backend=backend,
+        device=device,
+        progress=progress,
+    ) as output:
+        source = open_dense(src, headers_only=dry_run)
+        encoder = _Encoder(source, request, output)
+        if not dry_run:
+            output.begin(source, {"command": "compress", **request.describe()})
+        plan = make_plan(source, request, None if dry_run else encoder.measure)
+        output.warn(plan.warnings)
+        if dry_run:
+            rows = tuple(map(describe, plan.weights))
+            return Report(rows, None, None, tuple(plan.notes), tuple(plan.warnings))
+        errors = output.write(plan.weights, plan.config, encoder.work_for(plan.weights))
+    return output.report(plan.weights, errors, plan.notes)
 
 
-def _store(
-    weight: Weight,
-    format: Format,
-    matrix: torch.Tensor,
-    pruned: torch.Tensor,
-    slots: dict[str, Slot],
-    backend: Backend,
-) -> float:
-    """Write one packed weight, and return its error."""
-    packed = encode_as(format, pruned, backend)
-    for part, tensor in packed.tensors.items():
-        slots[weight.keys[part]].write(tensor)
-    error = relative_error(decode(packed, backend=backend), matrix)
-    if error == float("inf"):
-        raise InputError(
-            f"its largest weights lie so near the limit of their dtype that {format.name} "
-            "would decode them as infinity; ignore this tensor, or use a wider dtype"
+@dataclass(frozen=True)
+class _Encoder:
+    source: Source
+    request: Request
+    output: Output
+
+    def _pruned(self, weight: Weight, matrix: torch.Tensor) -> torch.Tensor:
+        pruning, format = self.request.pruning, weight.format
+        return pruning.apply(matrix, format, self.output.backend) if pruning and format else matrix
+
+    def measure(self, weights: list[Weight]) -> dict[str, Parts]:
+        def look(weight: Weight, lane: Lane) -> Json | None:
+            matrix = weight.orient(lane.fetch(self.source.slots[weight.name]))
+            with lane.turn:
+                parts = measure(weight, self._pruned(weight, matrix))
+            return parts and {k: [spec.shape, dtype_name(spec.dtype)] for k, spec in parts.items()}
+
+        return {
+            name: parts and {k: Spec(tuple(s), getattr(torch, d)) for k, (s, d) in parts.items()}
+            for name, parts in self.output.survey(weights, look).items()
+        }
+
+    def work_for(self, weights: Sequence[Weight]) -> Work:
+        source, backend, device = self.source, self.output.backend, self.output.device
+        format_of = sharing(
+            weights, lambda w: self._pruned(w, w.orient(source.slots[w.name].read().to(device)))
         )
-    return error
+
+        def work(weight: Weight, lane: Lane, slots: Mapping[str, Slot]) -> float:
+            if weight.format is None:
+                lane.copy(source.slots[weight.name], slots[weight.name])
+                return 0.0
+            matrix = weight.orient(lane.fetch(source.slots[weight.name]))
+            with naming(f"tensor {weight.name}"):
+                with lane.turn:
+                    packed = encode_as(format_of(weight), self._pruned(weight, matrix), backend)
+                    error = relative_error(decode(packed, backend=backend), matrix)
+                if error == float("inf"):
+                    raise InputError(
+                        f"its largest weights lie so near the limit of their dtype that "
+                        f"{packed.format} would decode them as infinity; ignore this tensor, or "
+                        "use a wider dtype"
+                    )
+                for part, tensor in packed.tensors.items():
+                    lane.store(slots[weight.keys[part]], tensor)
+            return error
+
+        return work

@@ -1,21 +1,26 @@
 """`convert`: a quantized checkpoint in, the same weights as current compressed-tensors out."""
 
-import warnings
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from weightpress._version import __version__
-from weightpress.backends import Backend, resolve_backend, resolve_device
+from weightpress.backends import Backend
 from weightpress.bits import same_bits
 from weightpress.checkpoint import ct, layers
+from weightpress.checkpoint.decompress import write_dense
 from weightpress.checkpoint.loaders import loader_warnings
-from weightpress.checkpoint.output import require_free, write_checkpoint
+from weightpress.checkpoint.output import open_output
+from weightpress.checkpoint.pipeline import Lane
 from weightpress.checkpoint.reader import PRODUCER, Checkpoint, dense_config, open_checkpoint
 from weightpress.checkpoint.recoding import recode, target_of
-from weightpress.checkpoint.report import Progress, Report, describe, tracked
+from weightpress.checkpoint.report import Progress, Report
 from weightpress.checkpoint.settings import model_dtype
+from weightpress.checkpoint.shards import DEFAULT_SIZE
 from weightpress.checkpoint.source import Json, Location
+from weightpress.checkpoint.tensorfile import Slot
 from weightpress.checkpoint.weights import Weight, module_of, naming, place
 from weightpress.errors import InputError, WeightpressError
 from weightpress.formats.base import FLOATS, Spec, dtype_name
@@ -30,6 +35,8 @@ def convert(
     format: str | None = None,
     *,
     group_size: int | None = None,
+    max_shard_size: int | str = DEFAULT_SIZE,
+    distributed: bool = False,
     backend: Backend = "auto",
     device: torch.device | str | None = None,
     progress: Progress | None = None,
@@ -43,32 +50,39 @@ def convert(
         raise InputError(
             f"convert writes compressed-tensors, which has no {format}; it has {known}"
         )
-    folder = require_free(out)
-    device = resolve_device(device)
-    backend = resolve_backend(backend, device)
-    checkpoint = open_checkpoint(src)
-    planned = _plan(checkpoint, format, group_size)
-    config, remarks = _configure(checkpoint, planned)
-    for remark in remarks:
-        warnings.warn(remark, stacklevel=2)
+    with open_output(
+        out,
+        max_shard_size=max_shard_size,
+        distributed=distributed,
+        backend=backend,
+        device=device,
+        progress=progress,
+    ) as output:
+        checkpoint = open_checkpoint(src)
+        options = {"format": format, "group_size": group_size, "settings": checkpoint.digest}
+        output.begin(checkpoint.source, {"command": "convert", **options})
+        planned = _plan(checkpoint, format, group_size)
+        config, remarks = _configure(checkpoint, planned)
+        output.warn(remarks)
+        errors = output.write(planned, config, partial(_move, checkpoint, output.backend))
+    return output.report(planned, errors)
 
-    source = checkpoint.source
-    with write_checkpoint(folder, source, config, [w.stored for w in planned]) as slots:
-        for weight in tracked(planned, progress):
-            original = checkpoint.weights[weight.name]
-            if isinstance(weight.format, StockFormat):
-                before = checkpoint.packed(original).to(device)
-                after = recode(before, weight.format)
-                if not same_bits(decode(after, backend=backend), decode(before, backend=backend)):
-                    raise WeightpressError(f"tensor {weight.name} would not decode as it did")
-                for part, tensor in after.tensors.items():
-                    slots[weight.keys[part]].write(tensor)
-                for key in weight.stored.keys() - weight.keys.values():
-                    slots[key].write(source.slots[key].read())
-            else:
-                slots[weight.name].write(checkpoint.dense(original, backend, device))
-    rows = tuple(describe(weight, 0.0) for weight in planned)
-    return Report(rows, backend, str(device), warnings=tuple(remarks))
+
+def _move(
+    checkpoint: Checkpoint, backend: Backend, weight: Weight, lane: Lane, slots: Mapping[str, Slot]
+) -> float:
+    if not isinstance(weight.format, StockFormat):
+        return write_dense(checkpoint, weight.name, lane, slots, backend)
+    before = checkpoint.packed(checkpoint.weights[weight.name]).to(lane.device)
+    with lane.turn:
+        after = recode(before, weight.format)
+        if not same_bits(decode(after, backend=backend), decode(before, backend=backend)):
+            raise WeightpressError(f"tensor {weight.name} would not decode as it did")
+    for part, tensor in after.tensors.items():
+        lane.store(slots[weight.keys[part]], tensor)
+    for key in weight.stored.keys() - weight.keys.values():
+        lane.copy(checkpoint.source.slots[key], slots[key])
+    return 0.0
 
 
 def _plan(checkpoint: Checkpoint, name: str | None, group_size: int | None) -> list[Weight]:
@@ -80,7 +94,7 @@ def _plan(checkpoint: Checkpoint, name: str | None, group_size: int | None) -> l
         with naming(f"cannot convert {weight.name}"):
             if not (found := target_of(packed, name, group_size)):
                 continue
-            if weight.transposed:
+            if weight.transposed or weight.stacked:
                 raise InputError("compressed-tensors holds only the weights of linear layers")
         targets[weight.name] = found
     if not targets:
@@ -108,19 +122,17 @@ def _plan(checkpoint: Checkpoint, name: str | None, group_size: int | None) -> l
 def _configure(checkpoint: Checkpoint, planned: list[Weight]) -> tuple[Json, list[str]]:
     """OUT's config.json, and the warnings about it."""
     model, packed = checkpoint.source.config, [weight for weight in planned if weight.format]
-    groups, remarks = {}, []
+    groups, declared_for = {}, ct.declared_activations(checkpoint.config)
     for weight in packed:
         assert isinstance(weight.format, StockFormat)
         module = module_of(weight.name) or ""
         if checkpoint.config["quant_method"] == ct.METHOD:
-            declared = ct.declared_activations(checkpoint.config, module)
+            declared = declared_for(module)
         else:
             with naming(f"cannot convert {weight.name}"):
                 declared = ct.dynamic_activations(weight.activations)
-        groups[module] = ct.describe_group(weight.format, declared)
-    for format in dict.fromkeys(weight.format for weight in packed if weight.format):
-        alike = [weight for weight in packed if weight.format == format]
-        remarks += loader_warnings(format, alike, model, True, bool(alike[0].activations))
+        groups[layers.target(module, model)] = ct.describe_group(weight.format, declared)
+    remarks = loader_warnings(packed, model, True)
 
     dense = ((weight.name, weight.spec) for weight in planned if not weight.format)
     config = ct.write_groups(groups, layers.ignore_list(dense, model))

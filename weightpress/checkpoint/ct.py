@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -49,9 +49,10 @@ def dynamic_activations(kind: str | None) -> Json:
     return dict(zip(_SIDES, (kind and inputs | {"dynamic": True}, None), strict=True))
 
 
-def declared_activations(config: Json, module: str) -> Json:
-    group = _group_of(module, _groups(config))
-    return {side: group.get(side) for side in _SIDES}
+def declared_activations(config: Json) -> Callable[[str], Json]:
+    """The function that gives those of a module."""
+    group_of = _finder(_groups(config))
+    return lambda module: {side: group_of(module).get(side) for side in _SIDES}
 
 
 def describe_group(format: StockFormat, activations: Json) -> Json:
@@ -78,13 +79,6 @@ def write_groups(modules: Mapping[str, Json], ignore: Sequence[str]) -> Json:
     }
 
 
-def write_config(format: StockFormat, ignore: Sequence[str], activations: bool) -> Json:
-    kind = "int8" if format.ct_type == "int" else "fp8-block" if format.sharing.columns else "fp8"
-    return write_groups(
-        {"": describe_group(format, dynamic_activations(kind if activations else None))}, ignore
-    )
-
-
 def _groups(config: Json) -> list[Json]:
     named = json_object(config.get("config_groups") or {}, "config_groups")
     return [group for name, group in named.items() if json_object(group, name).get("weights")]
@@ -96,13 +90,14 @@ def read(source: Source, config: Json) -> list[Weight]:
     sparse = ct_sparse.read(source, sparsity.get("format", "dense"))
     specs = source.specs | {name: weight.spec for name, weight in sparse.items()}
     weights, groups, dtype = [], _groups(config), model_dtype(source.config, config)
+    group_of = _finder(groups)
     for name in specs:
         module, _, last = name.rpartition(".")
         parts = {p: spec for p in _PARTS if (spec := specs.get(key_of(module, p)))}
         if last != next(iter(parts), None) or _is_dense(parts, bool(groups)):
             continue
         with naming(f"module {module}"):
-            group = _group_of(module, groups)
+            group = group_of(module)
             format = _format_of(group.get("format") or config.get("format"), group["weights"])
             spec = _spec_of(format, parts, dtype)
             spec = spec._replace(dtype=noted_dtype(config) or spec.dtype)
@@ -192,28 +187,30 @@ def _format_of(stored: Any, weights: Any) -> StockFormat:
     raise InputError(f"weightpress cannot read the format {stored} with {described}")
 
 
-def _group_of(module: str, groups: list[Json]) -> Json:
-    """The config group of a quantized module: by its name, else by a pattern, else by class."""
-
-    def rank(target: Any) -> int | None:
-        if not isinstance(target, str):
-            raise InputError(f"targets must be strings, got {target!r}")
-        if not target.startswith("re:"):
-            return 0 if target == module else 2 if re.fullmatch(r"[A-Z]\w*", target) else None
+def _finder(groups: list[Json]) -> Callable[[str], Json]:
+    """Finds the config group of a quantized module: by its name, else a pattern, else by class."""
+    named: dict[str, Json] = {}
+    for group in groups:
+        for target in _list(group.get("targets")):
+            if not isinstance(target, str):
+                raise InputError(f"targets must be strings, got {target!r}")
+            named.setdefault(target, group)
+    patterns = []
+    for target in [target for target in named if target.startswith("re:")]:
         try:
-            return 1 if re.match(target[3:], module) else None
+            patterns.append((re.compile(target[3:]), named[target]))
         except re.error as error:
             raise InputError(f"target {target} is not a regular expression: {error}") from None
+    classes = [target for target in ("Linear", *named) if re.fullmatch(r"[A-Z]\w*", target)]
+    general = next((named[target] for target in classes if target in named), None)
 
-    ranked = [
-        (order, target != "Linear", number)
-        for number, group in enumerate(groups)
-        for target in _list(group.get("targets"))
-        if (order := rank(target)) is not None
-    ]
-    if not ranked:
+    def group_of(module: str) -> Json:
+        matching = (group for pattern, group in patterns if pattern.match(module))
+        if group := named.get(module) or next(matching, general):
+            return group
         raise InputError("its weight is stored quantized, but no config group targets it")
-    return groups[min(ranked)[2]]
+
+    return group_of
 
 
 def _spec_of(format: StockFormat, parts: dict[str, Spec], dtype: torch.dtype) -> Spec:

@@ -1,42 +1,66 @@
 """`decompress`: a compressed checkpoint in, an ordinary dense one out."""
 
-import warnings
+from collections.abc import Mapping
 
 import torch
 
-from weightpress.backends import Backend, resolve_backend, resolve_device
-from weightpress.checkpoint.output import require_free, write_checkpoint
-from weightpress.checkpoint.reader import dense_config, open_checkpoint
-from weightpress.checkpoint.report import Progress, Report, describe, tracked
+from weightpress.backends import Backend
+from weightpress.checkpoint.output import open_output
+from weightpress.checkpoint.pipeline import Lane
+from weightpress.checkpoint.reader import Checkpoint, dense_config, open_checkpoint
+from weightpress.checkpoint.report import Progress, Report
+from weightpress.checkpoint.shards import DEFAULT_SIZE
 from weightpress.checkpoint.source import Location
+from weightpress.checkpoint.tensorfile import Slot
 from weightpress.checkpoint.weights import Weight
+from weightpress.errors import InputError
+from weightpress.ops import decode
 
 
 def decompress(
     src: Location,
     out: Location,
     *,
+    max_shard_size: int | str = DEFAULT_SIZE,
+    distributed: bool = False,
     backend: Backend = "auto",
     device: torch.device | str | None = None,
     progress: Progress | None = None,
 ) -> Report:
     """Write the checkpoint `src` to the new or empty folder `out`, every weight decoded."""
-    folder = require_free(out)
-    device = resolve_device(device)
-    backend = resolve_backend(backend, device)
-    checkpoint = open_checkpoint(src)
-    weights = checkpoint.weights.values()
-    remarks: tuple[str, ...] = ()
-    if not any(weight.format for weight in weights):
-        remarks = (
-            f"{checkpoint.source.name} holds no compressed weight, so the output is a copy.",
-        )
-        warnings.warn(remarks[0], stacklevel=2)
+    with open_output(
+        out,
+        max_shard_size=max_shard_size,
+        distributed=distributed,
+        backend=backend,
+        device=device,
+        progress=progress,
+    ) as output:
+        checkpoint = open_checkpoint(src)
+        source, weights = checkpoint.source, checkpoint.weights.values()
+        if not weights:
+            raise InputError(f"{source.name} holds no tensors")
+        output.begin(source, {"command": "decompress", "settings": checkpoint.digest})
+        if not any(weight.format for weight in weights):
+            output.warn([f"{source.name} holds no compressed weight, so the output is a copy."])
 
-    dense = [Weight.dense(weight.name, weight.spec) for weight in weights]
-    layers = [weight.stored for weight in dense]
-    config = dense_config(checkpoint.source)
-    with write_checkpoint(folder, checkpoint.source, config, layers) as slots:
-        for weight in tracked(weights, progress):
-            slots[weight.name].write(checkpoint.dense(weight, backend, device))
-    return Report(tuple(map(describe, dense)), backend, str(device), warnings=remarks)
+        def work(weight: Weight, lane: Lane, slots: Mapping[str, Slot]) -> float:
+            return write_dense(checkpoint, weight.name, lane, slots, output.backend)
+
+        dense = [Weight.dense(weight.name, weight.spec) for weight in weights]
+        output.write(dense, dense_config(source), work)
+    return output.report(dense, {})
+
+
+def write_dense(
+    checkpoint: Checkpoint, name: str, lane: Lane, slots: Mapping[str, Slot], backend: Backend
+) -> float:
+    weight = checkpoint.weights[name]
+    if weight.format is None:
+        lane.copy(checkpoint.source.slots[name], slots[name])
+    else:
+        packed = checkpoint.packed(weight).to(lane.device)
+        with lane.turn:
+            dense = weight.orient(decode(packed, backend=backend))
+        lane.store(slots[name], dense)
+    return 0.0

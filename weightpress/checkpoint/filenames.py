@@ -2,37 +2,42 @@
 
 import re
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 
 from weightpress.errors import InputError
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = ".safetensors.index.json"
+PICKLED = "pytorch_model.bin"
+STANDARD = (WEIGHTS, "model" + INDEX, PICKLED, PICKLED + ".index.json")
+PARTIAL, JOB = ".weightpress-partial", "job.json"  # an unfinished output
 
 _ANY_WEIGHTS = re.compile(
     r"\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|ot|onnx|onnx_data|tflite|mlmodel|npz)"
     r"(\.index(\.\w+)?\.json)?$"
 )
-_SHARD = re.compile(r"-\d+-of-\d+\.safetensors$")
+_SHARD = re.compile(r"-\d+-of-\d+\.(safetensors|bin)$")
 
 
 def pick_weights(source: str, files: Sequence[str]) -> str:
-    """The safetensors file, or the index of shards, that holds the model."""
-    for standard in (WEIGHTS, "model" + INDEX):
+    """The file, or the index of shards, that holds the model."""
+    for standard in STANDARD:
         if standard in files:
             return standard
     top = [file for file in files if "/" not in file and not file.startswith(".")]
-    for suffix in (INDEX, ".safetensors"):
-        found = [file for file in top if file.endswith(suffix)]
+    for pattern in (f"*{INDEX}", "*.safetensors", "*pytorch_model*.bin"):
+        found = [file for file in top if fnmatchcase(file, pattern)]
         if found and _SHARD.search(found[0]):
-            raise InputError(f"{source} holds shards such as {found[0]} but no model{INDEX}")
+            index = STANDARD[3 if found[0].endswith(".bin") else 1]
+            raise InputError(f"{source} holds shards such as {found[0]} but no {index}")
         if len(found) > 1:
             raise InputError(f"{source} holds {', '.join(found)}; name the one file to use")
         if found:
             return found[0]
     others = [file for file in top if _ANY_WEIGHTS.search(file)]
-    hint = f"; weightpress cannot read {others[0]}" if others else ""
-    raise InputError(f"{source} holds no safetensors weights{hint}")
+    hint = f"; if {others[0]} is from torch.save, name that file" if others else ""
+    raise InputError(f"{source} holds no safetensors weights and no {PICKLED}{hint}")
 
 
 def side_files(files: Sequence[str]) -> list[str]:

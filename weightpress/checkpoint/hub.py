@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from weightpress.checkpoint.filenames import CONFIG, INDEX, WEIGHTS, pick_weights, side_files
+from weightpress.checkpoint.filenames import CONFIG, STANDARD, pick_weights, side_files
 from weightpress.checkpoint.tensorfile import parse_spec
 from weightpress.errors import InputError, WeightpressError
 from weightpress.formats.base import Spec
 
 
 def download(repo: str) -> Path:
-    """The folder in the Hub cache that holds the model's safetensors, config and side files."""
+    """The folder in the Hub cache that holds the model's weights, config and side files."""
     from huggingface_hub import snapshot_download
 
     with _naming(repo):
@@ -21,8 +21,9 @@ def download(repo: str) -> Path:
             return files
         chosen = pick_weights(repo, files)
         patterns = [glob.escape(file) for file in (CONFIG, chosen, *side_files(files))]
-        if chosen.endswith(INDEX):
-            patterns.append(glob.escape(chosen.removesuffix(INDEX)) + "*.safetensors")
+        if chosen.endswith(".index.json"):
+            stem, _, suffix = chosen.removesuffix(".index.json").rpartition(".")
+            patterns.append(f"{glob.escape(stem)}*.{suffix}")
         return Path(snapshot_download(repo, allow_patterns=patterns))
 
 
@@ -32,7 +33,7 @@ def read_headers(repo: str) -> tuple[Path | None, dict[str, Spec]] | None:
 
     with _naming(repo):
         files = _list(repo)
-        if isinstance(files, Path) or pick_weights(repo, files) not in (WEIGHTS, "model" + INDEX):
+        if isinstance(files, Path) or pick_weights(repo, files) not in STANDARD[:2]:
             return None
         shards = get_safetensors_metadata(repo).files_metadata
         specs = {
@@ -50,7 +51,7 @@ def _list(repo: str) -> list[str] | Path:
     try:
         return [sibling.rfilename for sibling in model_info(repo).siblings or ()]
     except Exception:
-        for file in (WEIGHTS, "model" + INDEX):
+        for file in STANDARD:
             if isinstance(cached := try_to_load_from_cache(repo, file), str):
                 return Path(cached).parent
         raise

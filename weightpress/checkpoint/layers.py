@@ -1,12 +1,14 @@
 """What a model's tensors are for, told from their names and shapes and from config.json."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from weightpress.checkpoint.source import Json
 from weightpress.checkpoint.weights import module_of
 from weightpress.formats.base import Spec
 
+TOWER = "vision or audio tower"
 # Matrices that stay dense, by a pattern that is searched in ".<module>."
 _ROLES = {
     "norm": r"\.[^.]*(?i:norm)[^.]*\.$|\.ln(_\w+)?\.$",
@@ -14,7 +16,7 @@ _ROLES = {
     r"|^\.(head|output|proj_out|score|cls|output_projection)\.",
     "embedding": r"embed|\.(wte|wpe|shared|emb|\w+_emb|relative_attention_bias)\.$",
     "router": r"\.(gate|shared_expert_gate|wg)\.$|\.(router|gating)\.",
-    "vision or audio tower": r"\.(vis(ion|ual)\w*|audio_\w+|multi_?modal_projector|mm_projector)\.",
+    TOWER: r"\.(vis(ion|ual)\w*|audio_\w+|multi_?modal_projector|mm_projector)\.",
 }
 # Layers that engines concatenate, so that they must all be stored alike.
 _FUSED = (
@@ -25,6 +27,11 @@ _FUSED = (
 )
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 _EXPERT = re.compile(r"(.*\bexperts)\.\d+\.")
+_STACK = re.compile(
+    r"(.*\bexperts|.*\bblock_sparse_moe)\."
+    r"(gate_up_proj|(?:gate|up|down)_proj|w[123]|fc[12]|(?:in|out)put_linear)(?:\.weight)?"
+)
+_LAST_PROJECTIONS = ("down_proj", "w2", "fc2", "output_linear")
 # Linear layers that share the embedding's weight, so that no file lists them.
 _TIED_HEADS = (
     r"re:(.*\.)?(\w*lm_head(\.decoder)?|predictions\.decoder|vocab_projector|proj_out"
@@ -35,8 +42,8 @@ _TIED_HEADS = (
 def dense_role(name: str, spec: Spec, config: Json) -> str | None:
     """Why a tensor stays dense whatever the format, or None if it is a linear layer's weight."""
     module = module_of(name)
-    if len(spec.shape) == 3 and "experts" in name:
-        return "experts fused in 3-D"
+    if is_stack(name, spec):
+        return None
     if module is None or len(spec.shape) != 2:
         return "not a weight matrix"
     for role, pattern in _ROLES.items():
@@ -50,7 +57,7 @@ def dense_role(name: str, spec: Spec, config: Json) -> str | None:
 
 def fusion_key(name: str) -> tuple[str, ...]:
     """Equal for the weights that an engine fuses into one layer."""
-    if experts := _EXPERT.match(name):
+    if experts := _EXPERT.match(name) or _STACK.fullmatch(name):
         return (experts[1],)
     return sibling_key(name)
 
@@ -63,6 +70,26 @@ def sibling_key(name: str) -> tuple[str, ...]:
 
 def is_expert(name: str) -> bool:
     return _EXPERT.match(name) is not None
+
+
+def is_stack(name: str, spec: Spec) -> bool:
+    """Whether it holds one matrix of every expert of a block."""
+    return len(spec.shape) == 3 and _STACK.fullmatch(name) is not None
+
+
+def turned_stacks(specs: Mapping[str, Spec], config: Json) -> set[str]:
+    """Those that are [experts, K, N], as gpt-oss and Llama 4 have them. The shapes tell."""
+    blocks: dict[str, dict[bool, str]] = defaultdict(dict)
+    for name, spec in specs.items():
+        if is_stack(name, spec) and (match := _STACK.fullmatch(name)):
+            blocks[match[1]][match[2] in _LAST_PROJECTIONS] = name
+    turned = set()
+    for block, names in blocks.items():
+        if len(names) == 2:
+            (_, a, b), (_, c, d) = specs[names[False]].shape, specs[names[True]].shape
+            if (a, b) == (d, 2 * c) or (a == d == config.get("hidden_size") and b == c != a):
+                turned.add(block)
+    return {n for n in specs if is_stack(n, specs[n]) and fusion_key(n)[0] in turned}
 
 
 def conv1d_weights(specs: Mapping[str, Spec], config: Json) -> set[str]:
@@ -85,7 +112,14 @@ def ignore_list(dense: Iterable[tuple[str, Spec]], config: Json) -> list[str]:
             modules.append(module)
         elif len(spec.shape) == 3 and "experts" in name:
             modules.append(name.rpartition(".")[0])
-    if not is_causal_lm(config) and "architectures" in config:
-        # Such a file may be loaded under another class, which puts a prefix before its names.
-        modules = [rf"re:(.*\.)?{re.escape(module)}$" for module in modules] + [_TIED_HEADS]
-    return sorted({"lm_head", *modules})
+    heads = [_TIED_HEADS] if _may_be_renamed(config) else []
+    return sorted({"lm_head", *heads, *(target(module, config) for module in modules)})
+
+
+def _may_be_renamed(config: Json) -> bool:
+    return not is_causal_lm(config) and "architectures" in config
+
+
+def target(module: str, config: Json) -> str:
+    """How compressed-tensors names it. Another class may load the file, and add a prefix."""
+    return rf"re:(.*\.)?{re.escape(module)}$" if _may_be_renamed(config) else module

@@ -14,23 +14,30 @@ from weightpress.formats.base import Format
 from weightpress.formats.stock import StockFormat
 
 
-def loader_warnings(
-    format: Format, weights: Sequence[Weight], config: Json, stock: bool, activations: bool
-) -> list[str]:
-    packed = [weight for weight in weights if weight.format]
+def loader_warnings(packed: Sequence[Weight], config: Json, stock: bool) -> list[str]:
+    formats = list(dict.fromkeys(weight.format for weight in packed if weight.format))
     if not stock:
-        what = "GPT-2's Conv1D layers" if any(w.transposed for w in packed) else format.name
+        what = " with ".join(dict.fromkeys(format.name for format in formats))
+        if any(weight.stacked for weight in packed):
+            what = "packed experts that are fused in 3-D"
+        elif any(weight.transposed for weight in packed):
+            what = "GPT-2's Conv1D layers"
         return [
             f"Stock transformers and vLLM have no correct reader for {what}, so the output is "
             "marked for weightpress and they will refuse it. `wp.load_model` runs it, and "
             "`weightpress decompress` restores an ordinary checkpoint."
         ]
-    if not isinstance(format, StockFormat):
-        return [f"vLLM {text}" for text in _vllm_otherwise(format)]
-    return [
-        *(f"transformers {text}" for text in _transformers(format, packed, config)),
-        *(f"vLLM {text}" for text in _vllm(format, packed, activations)),
-    ]
+    texts = []
+    for format in formats:
+        alike = [weight for weight in packed if weight.format == format]
+        if isinstance(format, StockFormat):
+            texts += [f"transformers {text}" for text in _transformers(format, alike, config)]
+            texts += [f"vLLM {text}" for text in _vllm(format, alike, bool(alike[0].activations))]
+        else:
+            texts += [f"vLLM {text}" for text in _vllm_otherwise(format)]
+    if len(formats) > 1:
+        texts.append("transformers must load a mix of formats without dequantize=True.")
+    return list(dict.fromkeys(texts))
 
 
 def _transformers(format: StockFormat, packed: Sequence[Weight], config: Json) -> Iterator[str]:
@@ -43,7 +50,9 @@ def _transformers(format: StockFormat, packed: Sequence[Weight], config: Json) -
         yield f"{how} experts in {format.name}."
     if "scale_dtype" in format.ct_extras and packed[0].spec.dtype != torch.bfloat16:
         yield f"decodes {format.name} to bfloat16, so it must load this model in that dtype."
-    if "architectures" in config and not layers.is_causal_lm(config):
+    if str(config.get("model_type")).endswith("t5") and format.codes_name != "weight":
+        yield f"cannot load T5 in {format.name}, because it reads the layers' dense weights."
+    elif "architectures" in config and not layers.is_causal_lm(config):
         yield (
             f"may rename or misread layers of {config['architectures']}, which is not a causal "
             "language model. Check that it reports no missing weights."

@@ -2,6 +2,7 @@
 
 A packed module stores `<module>.packed.<name>` and an empty `<module>.weight`. Without that, a
 loader that does not know the method would fill the layer with random weights and carry on.
+Experts that are fused in 3-D have no module each, so their tensor's whole name stands for both.
 """
 
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ import torch
 from weightpress.checkpoint.source import Json, Source
 from weightpress.checkpoint.weights import Weight, key_of, module_of, naming
 from weightpress.errors import InputError
-from weightpress.formats.base import Format, Spec, dtype_name
+from weightpress.formats.base import Spec, dtype_name
 from weightpress.formats.registry import make_format
 
 METHOD = "weightpress"
@@ -21,23 +22,26 @@ VERSION = 1
 _FIELDS = {"format": str, "options": dict, "shape": list, "dtype": str, "transposed": bool}
 
 
-def place(
-    name: str, spec: Spec, format: Format, parts: dict[str, Spec], transposed: bool
-) -> Weight:
-    """The weight `name`, whose format gives these tensors."""
-    keys = {part: key_of(module_of(name) or "", f"packed.{part}") for part in parts}
-    stored = {name: Spec((0,), spec.dtype), **{keys[part]: parts[part] for part in parts}}
-    return Weight(name, spec, format, transposed, keys, stored)
+def _owner(weight: Weight) -> str:
+    return weight.name if weight.stacked else module_of(weight.name) or ""
+
+
+def place(weight: Weight, parts: dict[str, Spec]) -> Weight:
+    """The weight, with the names under which its format's tensors are stored."""
+    keys = {part: key_of(_owner(weight), f"packed.{part}") for part in parts}
+    stored = {keys[part]: parts[part] for part in parts}
+    return replace(weight, keys=keys, stored={weight.name: Spec((0,), weight.spec.dtype), **stored})
 
 
 def write_config(weights: Sequence[Weight]) -> Json:
     layers = {
-        module_of(weight.name): {
+        _owner(weight): {
             "format": weight.format.name,
             "options": weight.format.plain_options,
             "shape": list(weight.matrix.shape),
             "dtype": dtype_name(weight.spec.dtype),
             "transposed": weight.transposed,
+            **({"experts": weight.spec.shape[0]} if weight.stacked else {}),
             **({"activations": weight.activations} if weight.activations else {}),
         }
         for weight in weights
@@ -49,7 +53,7 @@ def write_config(weights: Sequence[Weight]) -> Json:
 def is_packed(source: Source, key: str) -> bool:
     """Whether this tensor is one of a packed module's."""
     module, marker, _ = f".{key}".rpartition(".packed.")
-    placeholder = source.specs.get(key_of(module[1:], "weight"))
+    placeholder = source.specs.get(key_of(module[1:], "weight")) or source.specs.get(module[1:])
     return bool(marker) and placeholder is not None and placeholder.shape == (0,)
 
 
@@ -74,18 +78,18 @@ def read(source: Source, config: Json) -> list[Weight]:
     weights = []
     for module, layer in layers.items():
         with naming(f"layer {module}"):
-            weights.append(_read_layer(key_of(module, "weight"), layer, parts.get(module, {})))
-            if not is_packed(source, key_of(module, "packed.")):
-                raise InputError(f"needs an empty tensor {key_of(module, 'weight')}")
+            weights.append(weight := _read_layer(module, layer, parts.get(module, {})))
+            if weight.name not in source.specs or source.specs[weight.name].shape != (0,):
+                raise InputError(f"needs an empty tensor {weight.name}")
     return weights
 
 
-def _read_layer(name: str, layer: Any, parts: dict[str, Spec]) -> Weight:
+def _read_layer(owner: str, layer: Any, parts: dict[str, Spec]) -> Weight:
     for key, wanted in _FIELDS.items():
         if not isinstance(layer, dict) or not isinstance(layer.get(key), wanted):
             raise InputError(f"needs {key} to be a JSON {wanted.__name__}, got {layer!r}")
     shape, dtype = layer["shape"], vars(torch).get(layer["dtype"])
-    if len(shape) != 2 or not all(type(size) is int and 0 <= size < 2**62 for size in shape):
+    if len(shape) != 2 or not all(type(size) is int and 0 <= size < 2**31 for size in shape):
         raise InputError(f"needs a shape [N, K], got {shape!r}")
     if not isinstance(dtype, torch.dtype):
         raise InputError(f"unknown dtype {layer['dtype']!r}")
@@ -93,6 +97,11 @@ def _read_layer(name: str, layer: Any, parts: dict[str, Spec]) -> Weight:
     format.check(matrix)
     if missing := format.specs(matrix).keys() - parts.keys():
         raise InputError(f"missing tensor packed.{min(missing)}")
-    spec = Spec(matrix.shape[::-1], dtype) if layer["transposed"] else matrix
-    weight = place(name, spec, format, parts, layer["transposed"])
+    (N, K), experts, turn = shape, layer.get("experts"), -1 if layer["transposed"] else 1
+    name, spec = key_of(owner, "weight"), Spec((N, K)[::turn], dtype)
+    if experts is not None:
+        if type(experts) is not int or experts < 1 or N % experts:
+            raise InputError(f"experts must be a number that divides N = {N}, got {experts!r}")
+        name, spec = owner, Spec((experts, *(N // experts, K)[::turn]), dtype)
+    weight = place(Weight(name, spec, format, layer["transposed"], stacked=bool(experts)), parts)
     return replace(weight, activations=str(kind) if (kind := layer.get("activations")) else None)

@@ -1,116 +1,205 @@
-"""Writes OUT, so that it appears whole or not at all."""
+"""Writes OUT. It is no model until it is whole, and an interrupted job goes on where it stopped."""
 
+import hashlib
 import json
-import os
 import shutil
+import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any, TypeVar
 
-from weightpress.checkpoint import gptq, tensorfile
-from weightpress.checkpoint.filenames import CONFIG, INDEX, WEIGHTS
+import torch
+
+from weightpress._version import __version__
+from weightpress.backends import Backend, resolve_backend
+from weightpress.checkpoint import gptq, pipeline, shards, tensorfile
+from weightpress.checkpoint.filenames import CONFIG, INDEX
+from weightpress.checkpoint.journal import Journal, sync
+from weightpress.checkpoint.pipeline import Lane
+from weightpress.checkpoint.report import Progress, Report, describe
 from weightpress.checkpoint.source import Json, Location, Source
+from weightpress.checkpoint.team import Team, join_team
 from weightpress.checkpoint.tensorfile import Slot
+from weightpress.checkpoint.weights import Weight
 from weightpress.errors import InputError, WeightpressError
-from weightpress.formats.base import Spec
 
-SHARD_BYTES = 5 * 10**9
+Result = TypeVar("Result")
+# Fills the slots of one weight, and returns its error.
+Work = Callable[[Weight, Lane, Mapping[str, Slot]], float]
 
 
-def require_free(out: Location, ours: Path | None = None) -> Path:
-    """`out` as an absolute path, if nothing is there but an empty folder."""
-    if not os.fspath(out):
-        raise InputError("the output needs a name, got an empty one")
-    path = Path(os.path.realpath(os.path.expanduser(out)))
-    if path.exists() and not path.is_dir():
-        raise InputError(f"output {out} exists and is not a folder")
-    if path.is_dir() and (held := sorted(p.name for p in path.iterdir() if p != ours)):
-        more = f" and {len(held) - 3} more" if len(held) > 3 else ""
-        raise InputError(
-            f"output {out} is not empty: it holds {', '.join(held[:3])}{more}. "
-            "Name a new or empty folder"
-        )
-    return path
+class Output:
+    """Every rank calls `begin`, then `survey` if it needs to, then `write`."""
+
+    source: Source
+
+    def __init__(
+        self,
+        out: Location,
+        team: Team,
+        limit: int,
+        backend: Backend,
+        device: torch.device | str | None,
+        progress: Progress | None,
+    ) -> None:
+        self.journal, self.team, self._limit = Journal(out), team, limit
+        self.device = team.device(device)
+        self.backend = resolve_backend(backend, self.device)
+        self._notes: list[str] = []
+        self._warnings: list[str] = []
+        self._progress = progress or (lambda done, total: None)
+
+    def begin(self, source: Source, options: Json) -> None:
+        """`options` are all that the bytes depend on, beside the source and the shard size."""
+        self.source, self._stamps = source, source.stamps()
+        options = {"version": __version__, **options, "max_shard_size": self._limit}
+
+        def start() -> str:
+            self.journal.open({**options, "source": self._stamps})
+            self.journal.write(mark := f"{uuid.uuid4().hex}.mark", True)
+            return mark
+
+        mark = self.team.lead(start)
+        self.team.gather(lambda: self._require_shared(mark))
+        self._agree([options, source.config, source.specs])
+
+    def warn(self, remarks: Sequence[str]) -> None:
+        self._warnings += remarks
+        for remark in remarks if self.team.rank == 0 else ():
+            warnings.warn(remark, stacklevel=3)
+
+    def report(
+        self, weights: Sequence[Weight], errors: Mapping[str, float], notes: Sequence[str] = ()
+    ) -> Report:
+        rows = tuple(describe(weight, errors.get(weight.name)) for weight in weights)
+        where = self.backend, str(self.device)
+        return Report(rows, *where, (*notes, *self._notes), tuple(self._warnings))
+
+    def _require_shared(self, mark: str) -> None:
+        for _ in range(100):  # a network file system may be late
+            if any(self.journal.folder.glob(mark)):
+                return
+            time.sleep(0.1)
+        raise WeightpressError(f"{self.journal.out} is not the folder that rank 0 writes to")
+
+    def _agree(self, facts: Any) -> str:
+        digest = hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
+        if len(set(self.team.gather(lambda: digest))) > 1:
+            raise WeightpressError("the ranks differ in their options, source or weightpress")
+        return digest
+
+    def _stream(
+        self, ours: Sequence[Weight], work: Callable[[Weight, Lane], Result], done: int, total: int
+    ) -> Generator[tuple[Weight, Result], None, None]:
+        self._progress(done, total)
+        with closing(pipeline.stream(ours, work, self.device, self.backend)) as results:
+            for weight, result in results:
+                yield weight, result
+                self._progress(done + self.team.advance(weight.spec.nbytes), total)
+
+    def survey(self, weights: Sequence[Weight], look: Callable[[Weight, Lane], Any]) -> Json:
+        """What `look` finds in each weight, as JSON. A job looks only once."""
+        found: Json | None = self.team.lead(lambda: self.journal.read("sizes.json"))
+        if found is None:
+            ours = shards.deal([weights], [range(self.team.size)], self.team.rank)
+            total = sum(weight.spec.nbytes for weight in weights)
+            parts = self.team.gather(
+                lambda: {w.name: result for w, result in self._stream(ours, look, 0, total)}
+            )
+            found = {name: result for part in parts for name, result in part.items()}
+            self.team.lead(lambda: self.journal.write("sizes.json", found))
+        return found
+
+    def write(self, weights: Sequence[Weight], config: Json, work: Work) -> dict[str, float]:
+        """Run `work` on each weight that is not yet on disk, publish OUT, and give the errors."""
+        cut = shards.cut(weights, self._limit)
+        # With this in their names, the drafts are safe from the stragglers of another job.
+        digest = self._agree([config, self.team.lead(lambda: self._stamps), cut])
+        drafts = {self.journal.folder / f"{digest}-{i}.draft": s for i, s in enumerate(cut)}
+        names = {draft: shard.name for draft, shard in drafts.items()}
+        errors = self.team.lead(lambda: self.journal.finished(names))
+        if self.team.size > 1:
+            self._notes.append(f"{self.team.size} ranks shared the work.")
+        if errors:
+            self._notes.append(f"Resumed: {len(errors)} of {len(weights)} tensors were finished.")
+        parts = self.team.gather(lambda: self._fill(drafts, errors, work))
+        total = sum(weight.spec.nbytes for weight in weights)
+        self._progress(total, total)
+        self.team.lead(lambda: self._publish(drafts, config))
+        return errors | {name: error for part in parts for name, error in part.items()}
+
+    def _fill(
+        self, drafts: dict[Path, shards.Shard], finished: dict[str, float], work: Work
+    ) -> dict[str, float]:
+        homes = {w.name: draft for draft, shard in drafts.items() for w in shard.weights}
+        left = [[w for w in s.weights if w.name not in finished] for s in drafts.values()]
+        ours = shards.deal(left, self.team.machines, self.team.rank)
+        open_weights = Counter(homes[weight.name] for weight in ours)
+        slots: dict[str, Slot] = {}
+        for draft in open_weights:
+            slots |= tensorfile.create(draft, drafts[draft].specs)
+
+        total = sum(weight.spec.nbytes for shard in drafts.values() for weight in shard.weights)
+        done = total - sum(weight.spec.nbytes for batch in left for weight in batch)
+        errors: dict[Path, dict[str, float]] = defaultdict(dict)
+        ends: dict[Path, int] = defaultdict(int)
+        with closing(self._stream(ours, lambda w, lane: work(w, lane, slots), done, total)) as run:
+            for weight, error in run:
+                draft = homes[weight.name]
+                errors[draft][weight.name] = error
+                filled = (slots[key] for key, spec in weight.stored.items() if spec.nbytes)
+                ends[draft] = max([ends[draft], *(s.offset + s.spec.nbytes for s in filled)])
+                if len(errors[draft]) == open_weights[draft]:
+                    self.journal.record(draft, ends[draft], errors[draft])
+        if self.source.stamps() != self._stamps:
+            raise InputError(f"{self.source.name} changed while it was being read")
+        return {name: error for part in errors.values() for name, error in part.items()}
+
+    def _publish(self, drafts: dict[Path, shards.Shard], config: Json) -> None:
+        """Loaders look for the index and config.json, so those come last."""
+        folder, files, cut = self.journal.folder, [], list(drafts.values())
+        for number, (name, path) in enumerate(self.source.side_files.items()):
+            if name not in gptq.SIDE_FILES:  # those describe the source's weights
+                files.append((shutil.copyfile(path, folder / f"{number}.copy"), name))
+        files += [(draft, shard.name) for draft, shard in drafts.items()]
+        texts = {"model" + INDEX: len(cut) > 1 and shards.index(cut), CONFIG: config}
+        for number, (name, content) in enumerate(texts.items()):
+            if content:
+                files.append((folder / f"{number}.text", name))
+                files[-1][0].write_bytes(json.dumps(content, indent=2).encode() + b"\n")
+        for path, _ in files:
+            if path not in drafts:
+                sync(path)
+        self.journal.publish(files)
 
 
 @contextmanager
-def write_checkpoint(
-    out: Path, source: Source, config: Json, layers: Sequence[Mapping[str, Spec]]
-) -> Iterator[dict[str, Slot]]:
-    """Yield a slot for every tensor of `layers`; publish the folder once the block succeeds."""
-    with _staged(out) as folder:
-        for name, path in source.side_files.items():
-            if name in gptq.SIDE_FILES:  # it describes the source's weights
-                continue
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, folder / name)
-        if config:
-            _write_json(folder / CONFIG, config)
-        yield _create_shards(folder, layers)
-
-
-def _create_shards(folder: Path, layers: Sequence[Mapping[str, Spec]]) -> dict[str, Slot]:
-    """A layer's tensors stay in one shard."""
-    shards: list[dict[str, Spec]] = [{}]
-    filled = 0
-    for layer in layers:
-        size = sum(spec.nbytes for spec in layer.values())
-        if filled and filled + size > SHARD_BYTES:
-            shards.append({})
-            filled = 0
-        shards[-1].update(layer)
-        filled += size
-    if len(shards) == 1:
-        return tensorfile.create(folder / WEIGHTS, shards[0])
-
-    slots = {}
-    for number, shard in enumerate(shards, 1):
-        path = folder / f"model-{number:05}-of-{len(shards):05}.safetensors"
-        slots.update(tensorfile.create(path, shard))
-    index = {
-        "metadata": {"total_size": sum(slot.spec.nbytes for slot in slots.values())},
-        "weight_map": {name: slots[name].path.name for name in sorted(slots)},
-    }
-    _write_json(folder / ("model" + INDEX), index)
-    return slots
-
-
-def _write_json(path: Path, content: Json) -> None:
-    path.write_bytes(json.dumps(content, indent=2).encode() + b"\n")
-
-
-@contextmanager
-def _staged(out: Path) -> Iterator[Path]:
-    # An existing folder may be a mount point or someone's working directory, so it is filled
-    # rather than replaced.
-    existed = out.is_dir()
-    new_parents = [parent for parent in out.parents if not parent.exists()]
-    stage = (out if existed else out.parent) / f".weightpress-partial-{uuid.uuid4().hex[:8]}"
-    moved: list[Path] = []
-    try:
-        stage.mkdir(parents=True)
-        yield stage
-        for path in stage.rglob("*"):
-            if path.is_file():
-                with path.open("r+b") as file:
-                    os.fsync(file.fileno())
-        require_free(out, stage)
-        if not existed:
-            stage.rename(out)
-            return
-        # Loaders look for the single file or the index, so that comes last.
-        for path in sorted(stage.iterdir(), key=lambda p: p.name.endswith((WEIGHTS, INDEX))):
-            moved.append(path.rename(out / path.name))
-        stage.rmdir()
-    except BaseException as error:
-        for path in moved:
-            with suppress(OSError):
-                path.rename(stage / path.name)
-        shutil.rmtree(stage, ignore_errors=True)
-        for parent in new_parents:
-            with suppress(OSError):
-                parent.rmdir()
-        if isinstance(error, OSError):
-            raise WeightpressError(f"cannot write {out}: {error}") from error
-        raise
+def open_output(
+    out: Location,
+    *,
+    max_shard_size: int | str,
+    distributed: bool,
+    backend: Backend,
+    device: torch.device | str | None,
+    progress: Progress | None,
+) -> Iterator[Output]:
+    """Bad input leaves nothing behind. Any other failure keeps the finished shards."""
+    limit = shards.parse_size(max_shard_size)
+    with join_team(distributed) as team:
+        output, keep = Output(out, team, limit, backend, device, progress), False
+        try:
+            yield output
+        except BaseException as error:
+            keep = not isinstance(error, InputError) and output.journal.has_progress
+            if keep and output.journal.ours:
+                output.warn([f"The finished shards are kept; the same command completes {out}."])
+            if isinstance(error, OSError) and hasattr(output, "source"):
+                raise WeightpressError(f"cannot write {out}: {error}") from error
+            raise
+        finally:
+            if team.rank == 0:
+                output.journal.close(keep)

@@ -1,5 +1,6 @@
 """Opens a checkpoint, dense or compressed, as the weights of its dense model."""
 
+import hashlib
 import re
 from dataclasses import dataclass, replace
 
@@ -51,6 +52,11 @@ class Checkpoint:
         producer = self.config.get("producer")
         amount = producer.get("prune") if self.ours and isinstance(producer, dict) else None
         return None if amount is None else Pruning.parse(amount)
+
+    @property
+    def digest(self) -> str:
+        """Of its settings, which need not all be in config.json."""
+        return hashlib.sha256(ascii(self.config).encode()).hexdigest()[:12]
 
     def packed(self, weight: Weight) -> Packed:
         """A packed weight's validated tensors, on the CPU."""

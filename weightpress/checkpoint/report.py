@@ -10,7 +10,7 @@ import torch
 
 from weightpress.bits import same_bits, tiles
 from weightpress.checkpoint.weights import Weight
-from weightpress.formats.base import dtype_name
+from weightpress.formats.base import FLOATS, dtype_name
 
 # Called with the bytes of dense weights done so far, and their total.
 Progress = Callable[[int, int], object]
@@ -99,10 +99,19 @@ def relative_error(decoded: torch.Tensor, source: torch.Tensor) -> float:
         return 0.0
     if source.ndim != 2:
         decoded, source = decoded.reshape(1, -1), source.reshape(1, -1)
-    wide = torch.complex128 if source.is_complex() or decoded.is_complex() else torch.float64
+    difference = size = 0.0
+    if decoded.dtype in FLOATS and source.dtype in FLOATS:
+        difference, size = _squares(decoded, source, torch.float32)
+    if not all(1e-20 < total < 1e30 for total in (difference, size)):  # fp32 may have lost them
+        wide = torch.complex128 if source.is_complex() or decoded.is_complex() else torch.float64
+        difference, size = _squares(decoded, source, wide)
+    return math.sqrt(difference / size) if size else math.inf if difference else 0.0
+
+
+def _squares(decoded: torch.Tensor, source: torch.Tensor, dtype: torch.dtype) -> list[float]:
     sums = torch.zeros(2, dtype=torch.float64, device=decoded.device)
     for tile in tiles(source):
-        a, b = decoded[tile].to(wide), source[tile].to(decoded.device, wide)
-        sums += torch.stack([torch.linalg.vector_norm(x).square() for x in (a - b, b)])
-    difference, size = sums.tolist()
-    return math.sqrt(difference / size) if size else math.inf if difference else 0.0
+        a, b = decoded[tile].to(dtype, copy=True), source[tile].to(decoded.device, dtype)
+        rows = torch.stack([torch.linalg.vector_norm(x, dim=1) for x in (a.sub_(b), b)])
+        sums += rows.double().square_().sum(1)
+    return sums.tolist()

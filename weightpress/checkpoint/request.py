@@ -1,9 +1,10 @@
 """What the user asks of `compress`, checked as far as that is possible without the model."""
 
+import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from weightpress.checkpoint.pruning import TWO_OF_FOUR, Pruning
 from weightpress.errors import InputError
@@ -13,14 +14,76 @@ from weightpress.formats.registry import make_format
 _ACTIVATIONS = {"int8": "int8-plain", "fp8": "fp8"}  # and the weight format that each goes with
 
 
-@dataclass(frozen=True)
-class Request:
+class Choice(NamedTuple):
     format: Format
     sized: bool  # whether the user chose the group size
-    activations: bool
+
+
+@dataclass(frozen=True)
+class Request:
+    choice: Choice
+    layers: list[tuple[re.Pattern[str], Choice]]  # the first that matches wins
+    activations: str | None
     ignore: list[re.Pattern[str]]
     pruning: Pruning | None
     notes: list[str]
+
+    def activations_of(self, format: Format) -> str | None:
+        """As `linear` names them. Layers in a format that does not go with them have none."""
+        if _ACTIVATIONS.get(self.activations or "") != format.name:
+            return None
+        return "fp8-block" if format.options["strategy"] == "block" else self.activations
+
+    def describe(self) -> dict[str, Any]:
+        def name(choice: Choice) -> str:
+            fitted = "group_size" in choice.format.options and not choice.sized
+            return (
+                str(choice.format).replace("size=128", "size=auto")
+                if fitted
+                else str(choice.format)
+            )
+
+        return {
+            "format": name(self.choice),
+            "layers": [[pattern.pattern, name(choice)] for pattern, choice in self.layers],
+            "activations": self.activations,
+            "ignore": sorted({pattern.pattern for pattern in self.ignore}),
+            "prune": self.pruning and self.pruning.amount,
+        }
+
+
+def parse_options(settings: Iterable[str]) -> dict[str, Any]:
+    """From texts such as `symmetric=false`."""
+    options: dict[str, Any] = {}
+    for setting in settings:
+        key, equals, text = (part.strip() for part in setting.partition("="))
+        if not equals:
+            raise InputError(f"an option needs KEY=VALUE, got {setting!r}")
+        try:
+            value = None if text.lower() == "none" else json.loads(text.lower())
+        except ValueError:
+            value = text
+        if options.setdefault(key := key.replace("-", "_"), value) != value:
+            raise InputError(f"option {key} is given twice, as {options[key]!r} and {value!r}")
+    return options
+
+
+def _pattern(text: str, role: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text.removeprefix("re:"))
+    except re.error as error:
+        raise InputError(f"{role}: {text!r} is not a regular expression: {error}") from None
+
+
+def _choose(name: str, options: Mapping[str, Any], w8a8: bool) -> Choice:
+    if options.get("mask") is not None:
+        raise InputError("one mask cannot serve every layer; zero the rows first, or use prune")
+    if options.get("global_scale") is not None:
+        raise InputError("one global_scale cannot serve every layer; compress fits them itself")
+    format = make_format(name, options)
+    if w8a8 and name == "int8" and options.get("group_size") is None:
+        format = make_format("int8-plain", {"symmetric": format.options["symmetric"]})
+    return Choice(format, "group_size" in options)
 
 
 def make_request(
@@ -29,33 +92,34 @@ def make_request(
     activations: str | None,
     ignore: str | Sequence[str],
     prune: float | str | None,
+    layers: Mapping[str, str] | None = None,
 ) -> Request:
-    format, notes = make_format(name, options), []
-    if activations is not None:
-        if activations not in _ACTIVATIONS:
-            raise InputError(f"activations must be 'int8' or 'fp8', got {activations!r}")
-        if (name, activations) == ("int8", "int8") and options.get("group_size") is None:
-            format = make_format("int8-plain", {"symmetric": format.options["symmetric"]})
-            notes.append("W8A8 is stored as int8-plain, with one scale per row.")
-        if format.name != _ACTIVATIONS[activations]:
-            raise InputError(
-                f"{activations} activations need the format {_ACTIVATIONS[activations]}, "
-                f"got {format}"
-            )
-    patterns = []
-    for pattern in [ignore] if isinstance(ignore, str) else ignore:
-        try:
-            patterns.append(re.compile(pattern.removeprefix("re:")))
-        except re.error as error:
-            raise InputError(f"ignore: {pattern!r} is not a regular expression: {error}") from None
-    if options.get("mask") is not None:
-        raise InputError("one mask cannot serve every layer; zero the rows first, or use prune")
+    if activations is not None and activations not in _ACTIVATIONS:
+        raise InputError(f"activations must be 'int8' or 'fp8', got {activations!r}")
+    choice = _choose(name, options, activations == "int8")
+    format = choice.format
+    notes = [] if format.name == name else ["W8A8 is stored as int8-plain, with one scale per row."]
+    if activations and format.name != _ACTIVATIONS[activations]:
+        raise InputError(
+            f"{activations} activations need the format {_ACTIVATIONS[activations]}, got {format}"
+        )
+
+    rules = []
+    if not isinstance(layers or {}, Mapping):
+        raise InputError(f"layers must map patterns to formats, got {layers!r}")
+    for pattern, text in (layers or {}).items():
+        other, _, settings = str(text).partition(":")
+        own = parse_options(filter(None, settings.split(",")))
+        if "group_size" in options and "group_size" in make_format(other, {}).options:
+            own.setdefault("group_size", options["group_size"])
+        if "prune" in own:
+            raise InputError("prune serves the whole model, not the layers of one pattern")
+        rules.append((_pattern(pattern, "layer"), _choose(other, own, activations == "int8")))
+
     if isinstance(prune, bool) and "prune" in format.options:  # sparse24's own option
         prune = TWO_OF_FOUR if prune else None
-    if options.get("global_scale") is not None:
-        raise InputError("one global_scale cannot serve every layer; compress fits them itself")
-    pruning = None if prune is None else Pruning.parse(prune)
-    if pruning:
-        pruning.check_format(format)
-    sized = "group_size" in options
-    return Request(format, sized, activations is not None, patterns, pruning, notes)
+    if pruning := None if prune is None else Pruning.parse(prune):
+        for chosen in (choice, *(chosen for _, chosen in rules)):
+            pruning.check_format(chosen.format)
+    patterns = [_pattern(p, "ignore") for p in ([ignore] if isinstance(ignore, str) else ignore)]
+    return Request(choice, rules, activations, patterns, pruning, notes)

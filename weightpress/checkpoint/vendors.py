@@ -54,5 +54,5 @@ def read_mxfp4(source: Source, config: Json) -> list[Weight]:
             experts, N, groups, _ = blocks.shape
             stored = {part: source.specs[part] for part in keys.values()}
             spec = Spec((experts, 32 * groups, N), dtype)
-            weights.append(Weight(name, spec, Mxfp4(), True, keys, stored))
+            weights.append(Weight(name, spec, Mxfp4(), True, keys, stored, stacked=True))
     return weights

@@ -23,6 +23,7 @@ class Weight:
     stored: dict[str, Spec] = field(default_factory=dict)  # all that it takes in the file
     reason: str | None = None  # why a plan leaves it dense
     activations: str | None = None  # as `linear` takes them, or else what the file declares
+    stacked: bool = False  # its first axis runs over experts
 
     @classmethod
     def dense(cls, name: str, spec: Spec, reason: str | None = None) -> "Weight":
@@ -31,9 +32,10 @@ class Weight:
     @property
     def matrix(self) -> Spec:
         """What the format sees: [N, K], with the rows of all experts in turn."""
-        if not self.transposed:
+        if not (self.transposed or self.stacked):
             return self.spec
-        *experts, K, N = self.spec.shape
+        *experts, N, K = self.spec.shape
+        N, K = (K, N) if self.transposed else (N, K)
         return Spec((math.prod(experts) * N, K), self.spec.dtype)
 
     @property
@@ -42,14 +44,12 @@ class Weight:
 
     def orient(self, tensor: torch.Tensor) -> torch.Tensor:
         """Turn the dense model's orientation into the format's, or back."""
-        if not self.transposed:
-            return tensor
-        if tensor.ndim > 2:
-            return tensor.mT.reshape(self.matrix.shape)
-        if len(self.spec.shape) > 2:
-            experts, K, N = self.spec.shape
-            tensor = tensor.view(experts, N, K)
-        return tensor.mT
+        if not self.stacked:
+            return tensor.T if self.transposed else tensor
+        if tensor.ndim == 3:
+            return (tensor.mT if self.transposed else tensor).reshape(self.matrix.shape)
+        experts, a, b = self.spec.shape
+        return tensor.view(experts, b, a).mT if self.transposed else tensor.view(experts, a, b)
 
 
 def place(name: str, spec: Spec, format: Format, parts: dict[str, Spec]) -> Weight:

@@ -1,5 +1,7 @@
 """The `weightpress` command."""
 
+import atexit
+import gc
 import signal
 import sys
 import warnings
@@ -18,7 +20,8 @@ def main() -> None:
     def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
         say(f"warning: {message}")
 
-    # Unwinding, unlike the default action, removes a partly written output.
+    atexit.register(gc.freeze)  # or the exit would walk through all of torch's objects
+    # Unwinding, unlike the default action, lets a job put its output in order.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with warnings.catch_warnings():

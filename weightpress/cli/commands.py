@@ -1,13 +1,17 @@
 """The commands and their flags."""
 
-import json
-from typing import Annotated, Any
+import re
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
 import weightpress as wp
-from weightpress.cli import inference, render
-from weightpress.cli.flags import BackendFlag, DeviceFlag, JsonFlag, Out, Src
+from weightpress.checkpoint.request import parse_options
+from weightpress.checkpoint.shards import DEFAULT_SIZE
+from weightpress.checkpoint.team import launched_as_ranks, leads
+from weightpress.cli import inference, page, render
+from weightpress.cli.flags import BackendFlag, DeviceFlag, JsonFlag, Out, ShardFlag, Src
 from weightpress.errors import InputError
 from weightpress.formats.registry import make_format
 from weightpress.selftest import self_test
@@ -61,11 +65,22 @@ def compress(
         list[str] | None,
         typer.Option(metavar="REGEX", help="Leave layers dense whose names contain a match."),
     ] = None,
+    layer: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="REGEX=FORMAT",
+            help="Another format for some layers, as in down_proj=int8 or mlp=int4:group_size=32.",
+        ),
+    ] = None,
     prune: Annotated[
         str | None,
         typer.Option(
             metavar="0.5|2:4", help="Zero this share of each layer, or two weights in four."
         ),
+    ] = None,
+    max_shard_size: ShardFlag = DEFAULT_SIZE,
+    html: Annotated[
+        Path | None, typer.Option("--report", metavar="FILE.html", help="Also write a web page.")
     ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the plan and write nothing.")
@@ -76,11 +91,13 @@ def compress(
 ) -> None:
     """Compress the linear layers of a model."""
     settings = [*(option or ()), *([] if group_size is None else [f"group_size={group_size}"])]
-    options = _parse_options(settings)
+    options = parse_options(settings)
     make_format(format, options)  # so that an unknown option cannot pass for a keyword below
     if prune is not None and "prune" in options:
         raise InputError("give --prune or --option prune=, not both")
     prune = options.pop("prune", prune)
+    if html:
+        page.require_writable(html, src, out, dry_run)
     with render.progress("Compressing") as progress:
         report = wp.compress(
             src,
@@ -88,7 +105,10 @@ def compress(
             format,
             activations=activations,
             ignore=ignore or (),
+            layers=_parse_layers(layer or []),
             prune=prune,
+            max_shard_size=max_shard_size,
+            distributed=launched_as_ranks(),
             dry_run=dry_run,
             backend=backend,
             device=device,
@@ -96,21 +116,32 @@ def compress(
             **options,
         )
     render.report(report, as_json)
-    if dry_run:
-        render.say("This was a dry run: nothing was written.")
+    if html and leads():
+        page.write(html, report, src, out)
+    if dry_run and leads():
+        render.say("This was a dry run: no checkpoint was written.")
 
 
 @app.command()
 def decompress(
     src: Src,
     out: Out,
+    max_shard_size: ShardFlag = DEFAULT_SIZE,
     backend: BackendFlag = "auto",
     device: DeviceFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Decode a compressed checkpoint into an ordinary dense one."""
     with render.progress("Decompressing") as progress:
-        report = wp.decompress(src, out, backend=backend, device=device, progress=progress)
+        report = wp.decompress(
+            src,
+            out,
+            max_shard_size=max_shard_size,
+            distributed=launched_as_ranks(),
+            backend=backend,
+            device=device,
+            progress=progress,
+        )
     render.report(report, as_json)
 
 
@@ -124,6 +155,7 @@ def convert(
     group_size: Annotated[
         int | None, typer.Option(metavar="N", help="Split the groups into ones of this size.")
     ] = None,
+    max_shard_size: ShardFlag = DEFAULT_SIZE,
     backend: BackendFlag = "auto",
     device: DeviceFlag = None,
     as_json: JsonFlag = False,
@@ -135,6 +167,8 @@ def convert(
             out,
             format,
             group_size=group_size,
+            max_shard_size=max_shard_size,
+            distributed=launched_as_ranks(),
             backend=backend,
             device=device,
             progress=progress,
@@ -183,16 +217,11 @@ def check(device: DeviceFlag = None, as_json: JsonFlag = False) -> None:
         raise wp.WeightpressError(f"{len(failed)} of {len(outcomes)} checks failed")
 
 
-def _parse_options(settings: list[str]) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    for setting in settings:
-        key, equals, text = (part.strip() for part in setting.partition("="))
-        if not equals:
-            raise InputError(f"--option needs KEY=VALUE, got {setting!r}")
-        try:
-            value = None if text.lower() == "none" else json.loads(text.lower())
-        except ValueError:
-            value = text
-        if options.setdefault(key := key.replace("-", "_"), value) != value:
-            raise InputError(f"option {key} is given twice, as {options[key]!r} and {value!r}")
-    return options
+def _parse_layers(rules: list[str]) -> dict[str, str]:
+    """A pattern may hold `=` itself, as a lookahead does."""
+    layers: dict[str, str] = {}
+    for rule in rules:
+        if not (match := re.fullmatch(r"(.+?)=([\w+-]+(?::[\w=,.+-]*)?)", rule)):
+            raise InputError(f"--layer needs REGEX=FORMAT, got {rule!r}")
+        layers.setdefault(match[1], match[2])
+    return layers

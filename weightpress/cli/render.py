@@ -20,16 +20,17 @@ from rich.table import Table
 from rich.text import Text
 
 from weightpress.checkpoint.report import Progress, Report, TensorReport
+from weightpress.checkpoint.team import leads
 from weightpress.selftest import Outcome
 
 
 def say(message: str) -> None:
-    print(_printable(message), file=sys.stderr)
+    print(printable(message), file=sys.stderr)
 
 
 def stream(text: str) -> None:
     """Print a piece of a model's text, lines and tabs included."""
-    kept = (c if c in "\n\t" or unicodedata.category(c) != "Cc" else _printable(c) for c in text)
+    kept = (c if c in "\n\t" or unicodedata.category(c) != "Cc" else printable(c) for c in text)
     encoding = sys.stdout.encoding or "utf-8"
     print("".join(kept).encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
@@ -37,10 +38,12 @@ def stream(text: str) -> None:
 @contextmanager
 def progress(label: str) -> Iterator[Progress]:
     """A bar that appears once there is progress, and leaves the terminal alone before."""
-    bar = rich.progress.Progress(console=Console(stderr=True))
+    bar = rich.progress.Progress(console=Console(stderr=True, quiet=not leads()))
     task = bar.add_task(label)
 
     def update(done: int, total: int) -> None:
+        if bar.finished and done < total:  # a second pass
+            bar.reset(task)
         bar.update(task, completed=done, total=total)
         bar.start()
 
@@ -55,6 +58,8 @@ def progress(label: str) -> Iterator[Progress]:
 
 
 def report(report: Report, as_json: bool, *, each_tensor: bool = False) -> None:
+    if not leads():
+        return
     if report.backend:
         say(f"Used the {report.backend} backend on {report.device}.")
     if as_json:
@@ -63,23 +68,23 @@ def report(report: Report, as_json: bool, *, each_tensor: bool = False) -> None:
 
     # Blocks repeat, so tensors that differ only in their numbers share a row.
     groups: dict[tuple[str, str], list[TensorReport]] = defaultdict(list)
-    for tensor in sorted(report.tensors, key=lambda tensor: _natural(tensor.name)):
+    for tensor in sorted(report.tensors, key=lambda tensor: natural(tensor.name)):
         name = tensor.name if each_tensor else re.sub(r"(?<![^.])\d+(?![^.])", "*", tensor.name)
-        groups[name, _storage(tensor)].append(tensor)
+        groups[name, storage(tensor)].append(tensor)
     rows = [
         [
             tensors[0].name if len(tensors) == 1 else f"{name} ({len(tensors)})",
-            storage,
-            *_figures(tensors),
+            stored,
+            *figures(tensors),
         ]
-        for (name, storage), tensors in groups.items()
+        for (name, stored), tensors in groups.items()
     ]
     columns = ["tensor", "format", "dense", "size", "bits/weight", "error"]
     if all(tensor.error is None for tensor in report.tensors):
         columns.pop()
-    _table(columns, rows, ["total", "", *_figures(report.tensors)], numbers_from=2)
+    _table(columns, rows, ["total", "", *figures(report.tensors)], numbers_from=2)
     for note in report.notes:
-        print(_printable(note))
+        print(printable(note))
 
 
 def perplexities(rows: list[dict[str, Any]], note: str) -> None:
@@ -104,7 +109,7 @@ def self_test(versions: dict[str, str], outcomes: Sequence[Outcome], as_json: bo
     _table(["format", "kernels against the reference"], rows)
 
 
-def _storage(tensor: TensorReport) -> str:
+def storage(tensor: TensorReport) -> str:
     if tensor.problem:
         return f"{tensor.format or tensor.dtype} FAILED"
     if tensor.format is None:
@@ -124,7 +129,7 @@ def _storage(tensor: TensorReport) -> str:
     return " ".join(words)
 
 
-def _figures(tensors: Sequence[TensorReport]) -> list[str]:
+def figures(tensors: Sequence[TensorReport]) -> list[str]:
     """Dense size, stored size, bits per weight, and the worst error."""
     stored, weights = sum(t.nbytes for t in tensors), sum(math.prod(t.shape) for t in tensors)
     errors = [tensor.error for tensor in tensors if tensor.error is not None]
@@ -157,15 +162,15 @@ def _table(
             column, justify="right" if number else "left", no_wrap=number, overflow="fold"
         )
     for row in [*rows, *([total] if total else [])]:
-        cells = [Text(_printable(cell)) for cell in row[: len(columns)]]
+        cells = [Text(printable(cell)) for cell in row[: len(columns)]]
         table.add_row(*cells, style="bold" if row is total else None)
     # In a pipe, a row stays on one line.
     Console(width=None if sys.stdout.isatty() else 10_000).print(table)
 
 
-def _natural(name: str) -> list[tuple[int, str]]:
+def natural(name: str) -> list[tuple[int, str]]:
     return [(len(part) if part.isdigit() else 0, part) for part in name.split(".")]
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

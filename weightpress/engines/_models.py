@@ -13,7 +13,7 @@ from weightpress.backends import Backend, resolve_backend, resolve_device
 from weightpress.checkpoint import native
 from weightpress.checkpoint.reader import CONFIG_KEYS, open_checkpoint
 from weightpress.checkpoint.request import make_request
-from weightpress.checkpoint.selection import choose_weights
+from weightpress.checkpoint.selection import choose_weights, measure
 from weightpress.checkpoint.siblings import sharing
 from weightpress.checkpoint.source import Location, Source
 from weightpress.checkpoint.weights import key_of, module_of, naming
@@ -99,7 +99,10 @@ def pack_model(
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"pack_model needs a torch.nn.Module, got {type(model).__name__}")
     request = make_request(format, options, None, ignore, None)
-    modules, tokens = _replaceable(model), token_table(model) if request.format.embeddings else None
+    modules, tokens = (
+        _replaceable(model),
+        token_table(model) if request.choice.format.embeddings else None,
+    )
     if tokens:
         modules[key_of(tokens[0], "weight")] = model.get_submodule(tokens[0])
 
@@ -108,7 +111,9 @@ def pack_model(
         return dense.T if is_conv1d(modules[name]) else dense
 
     source = Source(type(model).__name__, {}, {name: Spec.of(matrix(name)) for name in modules})
-    plan = choose_weights(source, request, lambda weight: matrix(weight.name))
+    plan = choose_weights(
+        source, request, lambda weights: {w.name: measure(w, matrix(w.name)) for w in weights}
+    )
     layers: dict[str | None, torch.nn.Module] = {}
     format_of = sharing(plan.weights, lambda weight: matrix(weight.name))
     for weight in plan.weights:

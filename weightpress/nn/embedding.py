@@ -177,7 +177,7 @@ class EmbeddingBag(_Lookup):
         indices, tensors = self._indices(input), self.packed.tensors
         offsets, bags = self._offsets(input, offsets)
         weights = None if per_sample_weights is None else self._weights(input, per_sample_weights)
-        out = self.packed.weight.new_empty((bags, self.embedding_dim))
+        out: torch.Tensor = self.packed.weight.new_empty((bags, self.embedding_dim))
 
         def reference(out: torch.Tensor) -> None:
             _reduce(tensors, indices, offsets, weights, self.mode, out)

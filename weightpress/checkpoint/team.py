@@ -1,0 +1,134 @@
+"""The processes that share one job: a single one, or the ranks of `torch.distributed`."""
+
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from weightpress.backends import resolve_device
+from weightpress.errors import BackendError, InputError, WeightpressError
+
+Result = TypeVar("Result")
+
+_BEAT = 0.2  # seconds
+_SILENCE = timedelta(seconds=60)  # after which a rank counts as dead, though its socket is open
+
+
+class _HaltedError(WeightpressError):
+    """Another rank has failed."""
+
+
+def launched_as_ranks() -> bool:
+    return os.environ.get("WORLD_SIZE", "1") != "1" and {"RANK", "MASTER_ADDR"} <= set(os.environ)
+
+
+def leads() -> bool:
+    """Whether this is the process that speaks for a command."""
+    return not launched_as_ranks() or os.environ["RANK"] == "0"
+
+
+class Team:
+    def __init__(self, group: Any = None) -> None:
+        self._group = group
+        self.rank: int = group.rank() if group else 0
+        self.size: int = group.size() if group else 1
+        self._own = self._others = 0  # progress
+        self._halted = False
+        hosts = self.gather(socket.gethostname)
+        self.machines = [[r for r, h in enumerate(hosts) if h == x] for x in dict.fromkeys(hosts)]
+
+    def device(self, asked: torch.device | str | None) -> torch.device:
+        """Unless one is named, the ranks of a machine take its GPUs in turn."""
+        if self.size > 1 and asked in (None, "auto", "cuda") and torch.cuda.is_available():
+            place = next(ranks.index(self.rank) for ranks in self.machines if self.rank in ranks)
+            asked = f"cuda:{place % torch.cuda.device_count()}"
+        return resolve_device(asked)
+
+    def advance(self, amount: int) -> int:
+        """Add to the progress of this `gather`, and return all ranks'. Raises if one has failed."""
+        if self._halted:
+            raise _HaltedError("another rank has failed")
+        self._own += amount
+        return self._own + self._others
+
+    def lead(self, work: Callable[[], Result]) -> Result:
+        """Rank 0 does `work`, and all get its result."""
+        results: list[Any] = self.gather(work if self.rank == 0 else lambda: None)
+        result: Result = results[0]
+        return result
+
+    def gather(self, work: Callable[[], Result]) -> list[Result]:
+        """Each rank's result of `work`. If one fails or dies, all raise."""
+        self._own = self._others = 0
+        if self.size == 1:
+            return [work()]
+        outcome: list[tuple[Any, bool]] = []
+        outcomes: list[Any] = []
+        finished = threading.Event()
+        watch = threading.Thread(
+            target=self._watch, args=(finished, outcome, outcomes), daemon=True
+        )
+        watch.start()
+        try:
+            outcome.append((work(), False))
+        except BaseException as error:
+            halted = isinstance(error, _HaltedError)
+            kind = InputError if isinstance(error, InputError) else WeightpressError
+            reason = str(error) if isinstance(error, Exception) else "it was interrupted"
+            outcome.append((None if halted else kind(f"rank {self.rank} failed: {reason}"), True))
+            finished.set()
+            watch.join(None if isinstance(error, Exception) else 5)
+            if not halted:
+                raise
+        finished.set()
+        watch.join()
+        for result, failed in outcomes:
+            if failed and result:
+                raise result
+        return [result for result, _ in outcomes]
+
+    def _watch(self, finished: threading.Event, outcome: list[Any], outcomes: list[Any]) -> None:
+        """A dead rank is noticed only in a collective, so one runs every beat."""
+        try:
+            while True:
+                ended, own = finished.wait(_BEAT), self._own
+                sums = torch.tensor([own, ended, ended and outcome[0][1]], device="cpu")
+                dist.all_reduce(sums, group=self._group)
+                self._others, self._halted = int(sums[0]) - own, bool(sums[2])
+                if sums[1] == self.size:
+                    break
+            gathered: list[Any] = [None] * self.size
+            dist.all_gather_object(gathered, outcome[0], group=self._group)
+            outcomes += gathered
+        except RuntimeError:
+            self._halted = True
+            outcomes.append((WeightpressError("another rank has died or does not answer"), True))
+
+
+@contextmanager
+def join_team(distributed: bool) -> Iterator[Team]:
+    """With `distributed`, of all ranks of the process group, which is started if need be."""
+    if not distributed:
+        yield Team()
+        return
+    if not dist.is_available():
+        raise BackendError("this build of torch has no torch.distributed")
+    ours = not dist.is_initialized()
+    try:
+        if ours:
+            dist.init_process_group("gloo", timeout=10 * _SILENCE)
+        group = dist.new_group(backend="gloo", timeout=_SILENCE)
+    except (RuntimeError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise BackendError(f"the ranks cannot meet: {reason}") from None
+    try:
+        yield Team(group)
+    finally:
+        with suppress(RuntimeError):
+            dist.destroy_process_group(None if ours else group)

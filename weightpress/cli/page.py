@@ -1,0 +1,70 @@
+"""`compress --report`: one web page with no script and no other file."""
+
+import math
+import os
+from collections import defaultdict
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from weightpress._version import __version__
+from weightpress.checkpoint.report import Report, TensorReport
+from weightpress.cli import render
+from weightpress.errors import InputError
+
+_BARS, _WORST = 400, 10  # above so many tensors, a bar stands for the worst of a few
+
+
+def require_writable(path: Path, src: str, out: str, dry_run: bool) -> None:
+    """Raise now, and not after the job."""
+    path, inside = path.expanduser().resolve(), Path(out).expanduser().resolve()
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+        raise InputError(f"--report needs the name of an .html file, got {path}")
+    if path.exists() and path.is_relative_to(Path(src).expanduser().resolve()):
+        raise InputError(f"--report would overwrite {path}, which is part of the source")
+    made = not dry_run and inside.is_relative_to(path.parent) and not path.parent.exists()
+    if not made and not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise InputError(f"--report cannot write to {path}; does its folder exist?")
+
+
+def _chart(packed: list[TensorReport]) -> dict[str, Any]:
+    step = -(-len(packed) // _BARS)
+    runs = (packed[at : at + step] for at in range(0, len(packed), step))
+    bars = [max(run, key=lambda tensor: tensor.error or 0) for run in runs]
+    top = max(tensor.error or 0 for tensor in bars)
+    unit = 10 ** math.floor(math.log10(top / 2))
+    unit *= next(factor for factor in (1, 2, 5) if top <= 5 * factor * unit)
+    ticks = [unit * i for i in range(math.ceil(top / unit) + 1)]
+    formats = list(dict.fromkeys(map(render.storage, bars)))
+    return {"bars": bars, "step": step, "ticks": ticks, "formats": formats}
+
+
+def write(path: Path, report: Report, src: str, out: str) -> None:
+    import jinja2
+
+    tensors = sorted(report.tensors, key=lambda tensor: render.natural(tensor.name))
+    packed, dense = [tensor for tensor in tensors if tensor.format], defaultdict(list)
+    for tensor in tensors:
+        if tensor.format is None:
+            dense[tensor.reason].append(tensor)
+    lossy = sorted((t for t in packed if t.error), key=lambda tensor: -(tensor.error or 0))
+    environment = jinja2.Environment(
+        autoescape=True,
+        trim_blocks=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: render.printable(value) if type(value) is str else value,
+    )
+    environment.filters |= {"size": render.size, "storage": render.storage}
+    environment.filters |= {"figures": render.figures, "percent": lambda x: f"{100 * x:.3g}%"}
+    template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
+    page = template.render(
+        report=report,
+        src=src,
+        out=out,
+        version=__version__,
+        packed=packed,
+        dense=dense,
+        worst=lossy[:_WORST],
+        chart=_chart(packed) if lossy else None,
+    )
+    path.expanduser().write_text(page, "utf-8")

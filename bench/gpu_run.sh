@@ -5,7 +5,8 @@
 #
 # PART is check, tests, tests-matmul, tune:FORMAT, time:FORMAT, tune-matmul:CASE, time-matmul:CASE or
 # tokens, where CASE is FORMAT[:ACTIVATIONS]. Without its colon a part means every format or case, and
-# the default is all of them. Each part is stopped before eight minutes, and one that fails does not
+# the default is all of them. The part offline needs a model, and runs only when named.
+# Each part is stopped before eight minutes, and one that fails does not
 # stop the rest. --smoke runs one small case per format, needs no GPU and keeps no result.
 #
 #   RESULTS  folder for the JSON (default bench/results)    COMMIT  what to stamp it with, if no git
@@ -59,6 +60,7 @@ for part in "${parts[@]}"; do
       fi ;;
     tune:* | time:*) command=(-m bench.codecs "${part%%:*}" "${part#*:}" $smoke) ;;
     tune-matmul:* | time-matmul:*) command=(-m bench.matmul "${part%%-*}" "${part#*:}" $smoke) ;;
+    offline) command=(-m bench.offline) ;;
     tokens) command=(-m bench.tokens $smoke) ;;
     *) echo "unknown part $part" >&2; failed+=("$part"); continue ;;
   esac

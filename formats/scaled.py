@@ -5,6 +5,7 @@ step in fp32 and rounds it, and every one of those roundings changes bytes. Divi
 because on a GPU torch turns division by a Python number into a multiplication.
 """
 
+import math
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -66,21 +67,21 @@ class ScaledFormat(StockFormat):
         if zero is not None:
             self._store_zeros(tensors, zero.to(torch.int8))
         for rows, cols in tiles(weight):
-            scaled = weight[rows, cols] / self._spread(scale, rows, cols)
+            scaled = self._runs(weight[rows, cols], cols) / self._spread(scale, rows, cols)
             if zero is not None:
                 scaled += self._spread(zero, rows, cols)
-            self._store_codes(tensors, rows, cols, scaled)
+            self._store_codes(tensors, rows, cols, scaled.flatten(1))
         return tensors
 
     def decode(self, tensors: Tensors, out: torch.Tensor) -> None:
         scale, shuffle = _table(tensors["weight_scale"]), tensors.get("weight_g_idx")
         zero = _table(self._load_zeros(tensors)) if self.has_zero_point else None
         for rows, cols in tiles(out):
-            values = self._load_codes(tensors, rows, cols)
+            values = self._runs(self._load_codes(tensors, rows, cols), cols, shuffle)
             if zero is not None:
                 values -= self._spread(zero, rows, cols, shuffle)
-            values *= self._spread(scale, rows, cols, shuffle, torch.float32)
-            out[rows, cols] = round_once(values, out.dtype)
+            values *= self._spread(scale, rows, cols, shuffle).float()
+            out[rows, cols] = round_once(values.flatten(1), out.dtype)
 
     def _extremes(self, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """`min(0, min w)` and `max(0, max w)` of the weights under each scale, in 2-D."""
@@ -115,27 +116,34 @@ class ScaledFormat(StockFormat):
             scale = torch.maximum(-lo, hi) / hi.new_full((1,), self._span)
         return scale.masked_fill(scale == 0, torch.finfo(scale.dtype).eps), zero
 
-    def _spread(
-        self,
-        table: torch.Tensor,
-        rows: slice,
-        cols: slice,
-        shuffle: torch.Tensor | None = None,
-        dtype: torch.dtype | None = None,
+    def _run(self, cols: slice, shuffle: torch.Tensor | None) -> int:
+        """How many of a tile's columns in a row are sure to share a scale."""
+        if shuffle is not None:
+            return 1
+        return math.gcd(self.sharing.columns or 0, cols.start, cols.stop)
+
+    def _runs(
+        self, tile: torch.Tensor, cols: slice, shuffle: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """Each weight's entry of a table of scales or zero points, broadcastable to its tile."""
-        height, width = self.sharing
+        return tile.unflatten(1, (-1, self._run(cols, shuffle)))
+
+    def _spread(
+        self, table: torch.Tensor, rows: slice, cols: slice, shuffle: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Each run's entry of a table of scales or zero points, broadcastable to `_runs`."""
+        (height, width), run = self.sharing, self._run(cols, shuffle)
         if height == 1:
             table = table[rows]
         elif height is not None:
             table = table[torch.arange(rows.start, rows.stop, device=table.device) // height]
-        table = table.to(dtype or table.dtype)
         if shuffle is not None:
-            return table[:, shuffle[cols]]
-        if width is None or table.shape[1] == 1:
-            return table
-        table = table[:, cols.start // width : cdiv(cols.stop, width)].repeat_interleave(width, 1)
-        return table[:, cols.start % width :][:, : cols.stop - cols.start]
+            table = table[:, shuffle[cols]]
+        elif width is not None and table.shape[1] > 1:
+            table = table[:, cols.start // width : cdiv(cols.stop, width)]
+            if run < width:
+                table = table.repeat_interleave(width // run, 1)[:, cols.start % width // run :]
+                table = table[:, : (cols.stop - cols.start) // run]
+        return table[:, :, None]
 
     def _sheet(self, tensors: Tensors, K: int) -> Sheet:
         return stored_sheet(tensors["weight"], 8, K)

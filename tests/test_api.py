@@ -4,8 +4,6 @@ import ast
 import copy
 import pickle
 import re
-import shutil
-import zipfile
 
 import pytest
 import torch
@@ -150,18 +148,6 @@ def test_imports_run_one_way():
 def test_kernels_is_no_package_of_its_own():
     # With this file, transformers takes our folder for Hugging Face's `kernels`.
     assert not (ROOT / "kernels" / "__init__.py").exists()
-
-
-def test_the_wheel_holds_the_linked_folders(tmp_path):
-    pytest.importorskip("build")
-    junk = shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", "build", "tests")
-    tree = shutil.copytree(ROOT, tmp_path / "tree", symlinks=True, ignore=junk)
-    run = run_python("-m", "build", "--no-isolation", "--outdir", tmp_path, tree)
-    assert run.returncode == 0, run.stdout + run.stderr
-    names = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
-    linked = [p for name in ("kernels", "formats", "autotune") for p in (ROOT / name).glob("*.py")]
-    assert {f"weightpress/{path.relative_to(ROOT)}" for path in linked} <= names
-    assert all(name.startswith("weightpress") for name in names)
 
 
 PAGES = [

@@ -7,7 +7,7 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO := build/demo-int4
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-full lint
+.PHONY: demo test test-full test-vllm lint
 
 demo: $(VENV)/demo.stamp
 	rm -rf $(DEMO)
@@ -21,10 +21,18 @@ test: $(VENV)/dev.stamp
 test-full: $(VENV)/dev.stamp
 	$(PYTEST) --full
 
+test-vllm: $(VENV)-vllm/vllm.stamp
+	$(VENV)-vllm/bin/pytest -q --noconftest tests/vllm/test_serving.py
+
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+$(VENV)-vllm/vllm.stamp: pyproject.toml tests/vllm/install.py
+	$(PYTHON) -m venv $(VENV)-vllm
+	$(VENV)-vllm/bin/python tests/vllm/install.py
+	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

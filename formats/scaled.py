@@ -125,7 +125,7 @@ class ScaledFormat(StockFormat):
     def _runs(
         self, tile: torch.Tensor, cols: slice, shuffle: torch.Tensor | None = None
     ) -> torch.Tensor:
-        return tile.unflatten(1, (-1, self._run(cols, shuffle)))
+        return tile.view(len(tile), -1, self._run(cols, shuffle))
 
     def _spread(
         self, table: torch.Tensor, rows: slice, cols: slice, shuffle: torch.Tensor | None = None

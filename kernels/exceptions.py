@@ -24,6 +24,7 @@ def add_exceptions(
     steps: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
+    ALIGNED: tl.constexpr,  # whether `top` is a multiple of its rows, or may be of 16 only
 ) -> tl.tensor:
     """Put right a sum over steps `begin` to `end`, in which exceptions counted as their base.
 
@@ -32,9 +33,11 @@ def add_exceptions(
     X: tl.constexpr = x_ptr.dtype.element_ty
     ROWS: tl.constexpr = total.shape[0]
     COUNT: tl.constexpr = 32 if total.shape[1] <= 64 else 16
-    for b in tl.static_range((ROWS + 127) // 128):
+    for b in tl.static_range((ROWS + 127) // 128 + (not ALIGNED)):
         band_ptr = list_ptr + tl.minimum((top >> 7) + b, (N - 1) >> 7) * steps
         i, stop = tl.load(band_ptr + begin), tl.load(band_ptr + end)
+        if not ALIGNED:
+            stop = tl.where(top % 128 + ROWS > 128 * b, stop, i)
         row = (top % 128 - 128 * b + tl.arange(0, ROWS))[:, None]
         while i < stop:
             listed = tl.arange(0, COUNT) < stop - i

@@ -53,10 +53,24 @@ def decode(weight: Weight, parts: Parts, dtype: torch.dtype) -> torch.Tensor:
     return out
 
 
+class Experts(NamedTuple):
+    """A weight's rows as those of several, each padded to a multiple of 16."""
+
+    number: int
+    N: int
+
+
 class Product:
     """One weight's layout, with activations of one dtype and quantization."""
 
-    def __init__(self, weight: Weight, dtype: torch.dtype, activations: str | None) -> None:
+    def __init__(
+        self,
+        weight: Weight,
+        dtype: torch.dtype,
+        activations: str | None,
+        experts: Experts | None = None,
+    ) -> None:
+        self.experts = experts
         self.weight, self.dtype, self.machine = weight, dtype, current_machine()
         self.kind = activations and activations.removesuffix("-block")
         self.blocks = self.kind != activations
@@ -78,7 +92,7 @@ class Product:
         codes = {"plain": 16 * bits, "2:4": 8 * bits + 16, "bitmask": 32 * bits + 96}
         codes["lossless"] = 12 * bits + 16
         entries = (weight.scale != "") + (weight.scale == "float32") + weight.zeros
-        return schedules.Task(
+        task = schedules.Task(
             M,
             weight.stored,
             weight.steps,
@@ -91,6 +105,11 @@ class Product:
             self.kind is None,
             self.machine,
         )
+        if self.experts is None:
+            return task
+        busy = min(self.experts.number, M)
+        each = max(power_of_two(cdiv(M, busy)), 16)
+        return task._replace(M=each, rows=self.experts.N, may_decode=False, busy=busy)
 
 
 class Plan:
@@ -107,10 +126,13 @@ class Plan:
         self._decodes = config == schedules.DECODE_FIRST
         self._staged = product.kind is not None or weight.ordered or not regular
         octets = None if self._staged or weight.K % 128 == 0 else weight.K // 8
-        self._sizes = (weight.N, octets, weight.stored, weight.steps)
+        self._experts, N = product.experts or (0, weight.N)
+        self._sizes = (N, octets, weight.stored, weight.steps)
         self._multiply = Launcher(
             multiply,
             DECODER=product.decoder,
+            EXPERTS=self._experts,
+            LISTED=power_of_two(self._experts + 1),
             STAGES=config.get("num_stages"),
             INDEX=index_type(256 * 128 * weight.steps, ()),
             X_BLOCKS=product.bytes and product.blocks,
@@ -119,8 +141,14 @@ class Plan:
         self._width = min(power_of_two(128 * weight.steps), 4096)
         self._stage = self._stager()
 
-    def __call__(self, x: torch.Tensor, bias: torch.Tensor | None, parts: Parts) -> torch.Tensor:
-        """`x` is [M, K], or else contiguous. `bias` is contiguous."""
+    def __call__(
+        self,
+        x: torch.Tensor,
+        bias: torch.Tensor | None,
+        parts: Parts,
+        ends: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """`x` is [M, K], or else contiguous. `bias` and `ends` are contiguous."""
         if self._decodes:
             dense = decode(self._weight, parts, x.dtype)
             return torch.nn.functional.linear(x, dense, None if bias is None else bias.to(x.dtype))
@@ -133,11 +161,14 @@ class Plan:
             x, scales = self._stage_input(x, M, pitch, stride, parts[-1], stream)
             pitch = x.shape[1]
         rows, tokens, splits = self._tile
-        tiles = -(-N // rows) * -(-M // tokens)
+        columns = None
+        if ends is not None:  # each expert, and the tokens of none, may leave a tile partly filled
+            columns = (M + min(self._experts + 1, M) * (tokens - 1)) // tokens
+        tiles = -(-N // rows) * (columns or -(-M // tokens))
         if splits > 1:
             partials = y.new_empty(splits * M * N, dtype=torch.float32)
             tallies = counters.borrow(index, stream, tiles)
-        args = (x, scales, bias, y, partials, tallies, M, pitch * self._x_bytes >> 4)
+        args = (x, scales, bias, y, partials, tallies, M, pitch * self._x_bytes >> 4, ends, columns)
         self._multiply(tiles * splits, stream, *args, *parts[:-1], *self._sizes)
         return y
 

@@ -45,9 +45,34 @@ def _is_last(counter_ptr: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
     return last
 
 
+@triton.jit
+def _route(
+    ends_ptr: tl.tensor,
+    M: tl.tensor,
+    across: tl.tensor,
+    EXPERTS: tl.constexpr,
+    LISTED: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The expert of a tile of tokens, its first token, and the end of that expert's tokens.
+
+    Tokens past the last end have the expert EXPERTS. A tile past all tokens is empty.
+    """
+    e = tl.arange(0, LISTED)
+    ends = tl.where(e < EXPERTS, tl.load(ends_ptr + e, e < EXPERTS, 0), M)
+    starts = tl.load(ends_ptr + e - 1, (e > 0) & (e <= EXPERTS), 0)
+    ends = tl.minimum(tl.maximum(ends, 0), M).to(tl.int32)
+    starts = tl.minimum(tl.maximum(starts, 0), M).to(tl.int32)
+    tiles = tl.where(e <= EXPERTS, tl.cdiv(tl.maximum(ends - starts, 0), TOKENS), 0)
+    rest = across - (tl.cumsum(tiles, 0) - tiles)
+    here = (rest >= 0) & (rest < tiles)
+    first = tl.sum(tl.where(here, starts + rest * TOKENS, 0))
+    return tl.sum(tl.where(here, e, 0)), first, tl.sum(tl.where(here, ends, 0))
+
+
 @triton.jit(
-    do_not_specialize=["M", "pitch", "octets", "stored", "steps"],
-    do_not_specialize_on_alignment=["bias_ptr", "counters_ptr"],
+    do_not_specialize=["M", "pitch", "columns", "octets", "stored", "steps"],
+    do_not_specialize_on_alignment=["bias_ptr", "counters_ptr", "ends_ptr"],
 )
 def multiply(
     x_ptr: tl.tensor,
@@ -58,6 +83,8 @@ def multiply(
     counters_ptr: tl.tensor,
     M: tl.tensor,
     pitch: tl.tensor,  # of x, in units of 16 bytes
+    ends_ptr: tl.tensor,  # where each expert's tokens end, or None for one weight
+    columns: tl.tensor,  # with experts, no fewer than their tiles of tokens
     codes_ptr: tl.tensor,
     masks_ptr: tl.tensor,
     starts_ptr: tl.tensor,
@@ -66,11 +93,13 @@ def multiply(
     zeros_ptr: tl.tensor,
     divisors_ptr: tl.tensor,
     places_ptr: tl.tensor,  # the column of y for each row, if only the first `stored` have weights
-    N: tl.tensor,
+    N: tl.tensor,  # of one expert. Each starts a fragment of the weight
     octets: tl.tensor,  # K / 8, or None if x has whole steps
     stored: tl.tensor,
     steps: tl.tensor,
     DECODER: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    LISTED: tl.constexpr,  # a power of two above EXPERTS
     X_BLOCKS: tl.constexpr,
     INDEX: tl.constexpr,  # reaches across the TOKENS rows of x that one program reads
     STAGES: tl.constexpr,  # given to the loop, it also covers loads that feed no dot
@@ -80,11 +109,25 @@ def multiply(
 ) -> None:
     X: tl.constexpr = x_ptr.dtype.element_ty
     tile, split = locate(tl.program_id(0), SPLITS)
-    down, across = locate(tile, tl.cdiv(M, TOKENS))
-    first, last = down * (ROWS // 16), (stored - 1) >> 4
+    down, across = locate(tile, tl.cdiv(M, TOKENS) if ends_ptr is None else columns)
     token, UNIT = tl.arange(0, TOKENS)[None, :], 128 // X.primitive_bitwidth
-    m = across * TOKENS + token
-    x_ptr += (across * TOKENS).to(tl.int64) * pitch * UNIT
+    first, last, left, right = down * (ROWS // 16), (stored - 1) >> 4, across * TOKENS, M
+    if ends_ptr is not None:
+        expert, left, right = _route(ends_ptr, M, across, EXPERTS, LISTED, TOKENS)
+        if left >= right:
+            return
+        if expert == EXPERTS:
+            lines = (down * ROWS + tl.arange(0, ROWS))[:, None]
+            blank = narrow(tl.zeros((ROWS, TOKENS), tl.float32), y_ptr.dtype.element_ty)
+            unrouted = (lines < N) & (left + token < right)
+            tl.store(y_ptr + (left + token).to(tl.int64) * N + lines, blank, unrouted)
+            return
+        first += expert * tl.cdiv(N, 16)
+        if bias_ptr is not None:
+            bias_ptr += expert * N
+    m = left + token
+    wanted = m < right
+    x_ptr += left.to(tl.int64) * pitch * UNIT
     rows = token.to(INDEX) * pitch * UNIT
     K = None if octets is None else octets * 8
 
@@ -101,17 +144,17 @@ def multiply(
         words = DECODER.fetch(codes_ptr, masks_ptr, starts_ptr, place, ROWS, DECODER.WORDS, STAGES)
         if DECODER.quad is None and DECODER.LATE and TOKENS <= 32:
             w = float_tile(words, None, None, place, DECODER, X)
-            x = _activations(x_ptr, rows, m < M, step * 128, K, 128)
+            x = _activations(x_ptr, rows, wanted, step * 128, K, 128)
             scales = scale_tile(scales_ptr, place, 0, DECODER, ROWS, TOKENS)
             total = tl.fma(dot(w, x, tl.zeros_like(total)), scales, total)
         elif DECODER.quad is None:
             w = float_tile(words, scales_ptr, zeros_ptr, place, DECODER, X)
-            total = dot(w, _activations(x_ptr, rows, m < M, step * 128, K, 128), total)
+            total = dot(w, _activations(x_ptr, rows, wanted, step * 128, K, 128), total)
         else:
             tiles = byte_tiles(words, zeros_ptr, place, DECODER, X)
             for i in tl.static_range(len(tiles)):
                 k = step * 128 + i * (128 // len(tiles))
-                x = _activations(x_ptr, rows, m < M, k, None, 128 // len(tiles))
+                x = _activations(x_ptr, rows, wanted, k, None, 128 // len(tiles))
                 if WHOLE:
                     total = dot(tiles[i], x, total)
                 else:
@@ -122,26 +165,34 @@ def multiply(
                     if DECODER.GROUP > 0:
                         factor *= scale_tile(scales_ptr, place, i, DECODER, ROWS, TOKENS)
                     if X_BLOCKS:
-                        factor *= tl.load(x_scales_ptr + tl.cast(step, tl.int64) * M + m, m < M)
+                        factor *= tl.load(x_scales_ptr + tl.cast(step, tl.int64) * M + m, wanted)
                     total = tl.fma(part, factor, total)
 
     if exceptions_ptr is not None:
-        top = down * ROWS
         total = add_exceptions(
-            total, exceptions_ptr, x_ptr + rows, m < M, top, N, steps, begin, end
+            total,
+            exceptions_ptr,
+            x_ptr + rows,
+            wanted,
+            16 * first,
+            stored,
+            steps,
+            begin,
+            end,
+            ends_ptr is None,
         )
     y = total.to(tl.float32)
     if DECODER.GROUP == 0 and scales_ptr is not None:
         y *= scale_tile(scales_ptr, Place(first, last, 0, 1), 0, DECODER, ROWS, TOKENS)
     if x_scales_ptr is not None and not X_BLOCKS:
-        y *= tl.load(x_scales_ptr + m, m < M) * DECODER.UNIT
+        y *= tl.load(x_scales_ptr + m, wanted) * DECODER.UNIT
     elif DECODER.UNIT != 1:
         y *= DECODER.UNIT
     if divisors_ptr is not None:
         y *= divisor_tile(divisors_ptr, Place(first, last, 0, 1), ROWS, TOKENS)
 
     n = (down * ROWS + tl.arange(0, ROWS))[:, None]
-    inside = (n < N) & (m < M)
+    inside = (n < N) & wanted
     row = m.to(tl.int64) * N
     if SPLITS == 1:
         _finish(y, y_ptr + row, bias_ptr, places_ptr, n, N, stored, inside)

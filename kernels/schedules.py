@@ -29,6 +29,7 @@ class Task(NamedTuple):
     two_sums: bool  # whether each step is summed apart from the total
     may_decode: bool
     machine: Machine
+    busy: int = 1  # the experts that have tokens. Then M and the rows are those of one
 
     def fits(self, config: Config) -> bool:
         """Whether its shared memory is sure to suffice, and its sums to stay in registers."""
@@ -44,7 +45,7 @@ class Task(NamedTuple):
 
     def splits(self, rows: int, tokens: int, waves: int) -> int:
         """How far to split K, for `waves` programs to a processor."""
-        tiles = cdiv(self.rows, rows) * cdiv(self.M, tokens)
+        tiles = cdiv(self.rows, rows) * cdiv(self.M, tokens) * self.busy
         wanted = min(waves * self.machine.processors // tiles, self.steps // 2, 16)
         return max(1 << max(wanted.bit_length() - 1, 0), cdiv(self.steps, _INT32_STEPS))
 

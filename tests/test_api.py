@@ -22,6 +22,7 @@ LAYERS = [
     {"checkpoint"},
     {"nn", "prune"},
     {"matmul"},
+    {"stacks"},
     {"ops", "prepared"},
     {"packed", "backends"},
     {"formats"},
@@ -48,12 +49,14 @@ def test_exports():
         "decompress",
         "encode",
         "from_tensors",
+        "grouped_linear",
         "inspect",
         "linear",
         "list_formats",
         "load_model",
         "pack_model",
         "prepare",
+        "stack",
         "verify",
     ]
     assert wp.list_formats() == [

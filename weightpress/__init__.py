@@ -15,12 +15,13 @@ try:
     from weightpress.engines._models import load_model, pack_model
     from weightpress.errors import WeightpressError
     from weightpress.formats.registry import list_formats
-    from weightpress.matmul import linear
+    from weightpress.matmul import grouped_linear, linear
     from weightpress.nn.embedding import Embedding, EmbeddingBag
     from weightpress.nn.linear import Linear
     from weightpress.ops import decode, encode
     from weightpress.packed import Packed, from_tensors
     from weightpress.prepared import Prepared, cat, prepare
+    from weightpress.stacks import stack
 finally:
     if _collecting:
         _gc.enable()
@@ -40,11 +41,13 @@ __all__ = [
     "decompress",
     "encode",
     "from_tensors",
+    "grouped_linear",
     "inspect",
     "linear",
     "list_formats",
     "load_model",
     "pack_model",
     "prepare",
+    "stack",
     "verify",
 ]

@@ -126,11 +126,19 @@ def prepare(packed: Packed, *, backend: Backend = "auto") -> Prepared:
 
 def cat(parts: Iterable[Prepared], dim: int = 0) -> Prepared:
     """Join weights along N (`dim` 0) or K (1). Each keeps its codes and scales."""
+    parts = require_alike(parts, dim := _axis(dim), "cat")
+    join = cuts.join_columns if dim else cuts.join_rows
+    return parts[0]._remade(join([part._contents() for part in parts]))
+
+
+def require_alike(parts: Iterable[Prepared], dim: int, caller: str) -> list[Prepared]:
+    """The parts, if they can be joined along `dim`."""
     if not isinstance(parts, Iterable):
-        raise InputError(f"cat needs a sequence of Prepared, got {type(parts).__name__}")
-    parts, dim = list(parts), _axis(dim)
+        raise InputError(f"{caller} needs a sequence of Prepared, got {type(parts).__name__}")
+    parts = list(parts)
     if not parts or not all(isinstance(part, Prepared) for part in parts):
-        raise InputError(f"cat needs one or more Prepared, got {[type(p).__name__ for p in parts]}")
+        found = [type(part).__name__ for part in parts]
+        raise InputError(f"{caller} needs one or more Prepared, got {found}")
 
     def kind(part: Prepared) -> str:
         layout = part._layout
@@ -144,9 +152,8 @@ def cat(parts: Iterable[Prepared], dim: int = 0) -> Prepared:
         return " ".join(filter(None, words)) + f", {'KN'[dim]} = {part.shape[1 - dim]}"
 
     if len(kinds := dict.fromkeys(map(kind, parts))) > 1:
-        raise InputError(f"cat needs weights of one kind, got {'; '.join(kinds)}")
-    join = cuts.join_columns if dim else cuts.join_rows
-    return parts[0]._remade(join([part._contents() for part in parts]))
+        raise InputError(f"{caller} needs weights of one kind, got {'; '.join(kinds)}")
+    return parts
 
 
 def _axis(dim: int) -> int:

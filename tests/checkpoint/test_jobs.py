@@ -164,6 +164,13 @@ def test_a_changed_source_is_noticed(unfinished, src, cli):
     )
 
 
+def test_a_source_that_changes_during_the_job(src, tmp_path, out):
+    path = src / "model.safetensors"
+    assert wp.compress(src, tmp_path / "fine", "int4", progress=lambda *_: path.chmod(0o600)).ok
+    with pytest.raises(wp.WeightpressError, match="changed while it was being read"):
+        wp.compress(src, out, "int4", progress=lambda *_: os.utime(path, (1, 1)))
+
+
 def test_a_lost_draft_is_written_again(unfinished, src, cli, whole):
     os.truncate(min(unfinished.rglob("*.draft")), 100)
     assert cli("compress", src, unfinished, *SMALL).code == 0

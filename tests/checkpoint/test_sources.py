@@ -9,7 +9,7 @@ import torch
 
 import weightpress as wp
 from tests.checkpoint.models import DOWN, Q, contents, llama, load, save
-from tests.checkpoint.test_models import assert_close, logits, stock, transformers
+from tests.checkpoint.test_models import EXPERTS, assert_close, logits, stock, transformers
 from tests.support import assert_same
 from weightpress.checkpoint.source import open_source
 
@@ -148,7 +148,8 @@ def test_encoders_and_vision_language_models(kind, auto, settings, tmp_path, out
         inputs["decoder_input_ids"] = inputs["input_ids"]
     if kind == "llava":
         inputs["input_ids"][0, :4], inputs["pixel_values"] = 95, torch.randn(1, 3, 16, 16)
-    report = wp.compress(tmp_path / "src", out, "int4")
+    mixed = {"ignore": "down_proj", "layers": {"mlp|o_proj": "int8"}} if kind == "llava" else {}
+    report = wp.compress(tmp_path / "src", out, "int4", **mixed)
     assert not any(row.format for row in report.tensors if re.search("vision|projector", row.name))
     wp.decompress(out, tmp_path / "dense")
     expected = auto.from_pretrained(tmp_path / "dense")(**inputs).logits
@@ -171,6 +172,54 @@ def test_formats_by_layer(src, out, tmp_path, cli):
     assert wp.verify(src, out).ok
     wp.decompress(out, tmp_path / "dense")
     assert_same(logits(stock(out)), logits(stock(tmp_path / "dense")))
+
+
+def test_a_tower_is_compressed_only_by_name(tmp_path):
+    tensors, config = llama()
+    tensors[tower := "model.vision_tower.layers.0.mlp.fc1.weight"] = tensors[Q].clone()
+    src = save(tmp_path / "src", tensors, config)
+    for pattern, format in [("mlp", None), ("vision.*mlp", "int8")]:
+        report = wp.compress(src, tmp_path / "out", "int4", layers={pattern: "int8"}, dry_run=True)
+        assert {row.name: row.format for row in report.tensors}[tower] == format
+
+
+def test_stock_transformers_finds_what_the_config_names(src, tmp_path, out):
+    """Experts in a format of their own, a model without its head, and a head called decoder."""
+    settings = {"mlp_only_layers": [0], "num_hidden_layers": 2}
+    config = transformers.AutoConfig.for_model(
+        "qwen3_moe", vocab_size=96, **TINY | EXPERTS["qwen3_moe"] | settings
+    )
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "moe")
+    ids = ("pad", "bos", "eos", "cls", "sep")
+    config = transformers.ModernBertConfig(
+        vocab_size=96, **TINY, **{f"{k}_token_id": 0 for k in ids}
+    )
+    transformers.AutoModelForMaskedLM.from_config(config).save_pretrained(tmp_path / "bert")
+    for name, auto, format, options in [
+        ("moe", "ForCausalLM", "int4", {"layers": {"experts": "int8"}}),
+        ("src", "", "fp8", {"ignore": "down_proj"}),
+        ("bert", "ForMaskedLM", "fp8", {}),
+    ]:
+        wp.compress(tmp_path / name, out / name, format, **options)
+        wp.decompress(out / name, out / f"{name}-dense")
+        auto = getattr(transformers, f"AutoModel{auto}")
+        packed, dense = (
+            auto.from_pretrained(out / n)(torch.arange(9)[None])[0] for n in (name, f"{name}-dense")
+        )
+        assert_close(packed.float(), dense.float(), 1e-4)
+
+
+def test_side_files_behind_links_and_pointers(src, tmp_path, out):
+    (tmp_path / "templates").mkdir()
+    (tmp_path / "templates" / "tool.jinja").write_text("x")
+    (src / "templates").symlink_to(tmp_path / "templates")
+    (src / "up").symlink_to("..")
+    (out / "lost+found").mkdir(parents=True)
+    wp.compress(src, out, "int4")
+    assert (out / "templates" / "tool.jinja").read_text() == "x"
+    (src / "tokenizer.json").write_text("version https://git-lfs")
+    with pytest.raises(wp.WeightpressError, match=r"tokenizer\.json is a Git LFS pointer"):
+        wp.compress(src, tmp_path / "other", "int4")
 
 
 def test_a_mix_that_no_peer_can_hold(src, out, tmp_path):

@@ -73,7 +73,7 @@ def _move(
 ) -> float:
     if not isinstance(weight.format, StockFormat):
         return write_dense(checkpoint, weight.name, lane, slots, backend)
-    before = checkpoint.packed(checkpoint.weights[weight.name]).to(lane.device)
+    before = checkpoint.packed(checkpoint.weights[weight.name], lane.fetch)
     with lane.turn:
         after = recode(before, weight.format)
         if not same_bits(decode(after, backend=backend), decode(before, backend=backend)):
@@ -131,11 +131,11 @@ def _configure(checkpoint: Checkpoint, planned: list[Weight]) -> tuple[Json, lis
         else:
             with naming(f"cannot convert {weight.name}"):
                 declared = ct.dynamic_activations(weight.activations)
-        groups[layers.target(module, model)] = ct.describe_group(weight.format, declared)
-    remarks = loader_warnings(packed, model, True)
+        groups[module] = ct.describe_group(weight.format, declared)
+    remarks = loader_warnings(planned, model, True)
 
     dense = ((weight.name, weight.spec) for weight in planned if not weight.format)
-    config = ct.write_groups(groups, layers.ignore_list(dense, model))
+    config = ct.write_groups(groups, layers.ignore_list(dense, model), model)
     config["producer"] = {"name": f"{PRODUCER} convert", "version": __version__}
     scales = [weight.stored[weight.keys["weight_scale"]].dtype for weight in packed]
     if scales != (dtypes := [weight.spec.dtype for weight in packed]):

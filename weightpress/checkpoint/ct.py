@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from weightpress.checkpoint import ct_sparse
+from weightpress.checkpoint import ct_sparse, layers
 from weightpress.checkpoint.settings import json_object, model_dtype, noted_dtype
 from weightpress.checkpoint.source import Json, Source
 from weightpress.checkpoint.weights import Weight, key_of, naming, place
@@ -35,6 +35,7 @@ _ACTIVATION_PARTS = (
     "output_scale",
     "output_zero_point",
 )
+_EXPERTS = r"re:(.*\.)?experts\.\d+\..*"
 _SIDES = ("input_activations", "output_activations")
 
 
@@ -60,14 +61,20 @@ def describe_group(format: StockFormat, activations: Json) -> Json:
     return {"format": format.ct_format, "weights": weights, **activations}
 
 
-def write_groups(modules: Mapping[str, Json], ignore: Sequence[str]) -> Json:
+def write_groups(modules: Mapping[str, Json], ignore: Sequence[str], model: Json) -> Json:
     """The config for modules that are each described by `describe_group`."""
     groups: list[Json] = []
     for group in modules.values():
         groups += [] if group in groups else [group]
+    of_experts = {groups.index(g) for name, g in modules.items() if layers.is_expert(f"{name}.")}
     named = {}
     for number, group in enumerate(groups):
-        targets = [module for module in modules if modules[module] == group]
+        members = [module for module in modules if modules[module] == group]
+        targets = list(
+            dict.fromkeys(n for module in members for n in layers.aliases(module, model))
+        )
+        if of_experts == {number}:  # transformers finds the experts' group only by such a pattern
+            targets = [t for t in targets if not re.search(r"experts\\?\.\d", t)] + [_EXPERTS]
         named[f"group_{number}"] = {"targets": targets if len(groups) > 1 else ["Linear"], **group}
     formats = {group["format"] for group in groups}
     return {

@@ -59,7 +59,7 @@ def write_dense(
     if weight.format is None:
         lane.copy(checkpoint.source.slots[name], slots[name])
     else:
-        packed = checkpoint.packed(weight).to(lane.device)
+        packed = checkpoint.packed(weight, lane.fetch)
         with lane.turn:
             dense = weight.orient(decode(packed, backend=backend))
         lane.store(slots[name], dense)

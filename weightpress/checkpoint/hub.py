@@ -11,12 +11,12 @@ from weightpress.errors import InputError, WeightpressError
 from weightpress.formats.base import Spec
 
 
-def download(repo: str) -> Path:
+def download(repo: str, revision: str | None = None, cache: str | None = None) -> Path:
     """The folder in the Hub cache that holds the model's weights, config and side files."""
     from huggingface_hub import snapshot_download
 
     with _naming(repo):
-        files = _list(repo)
+        files = _list(repo, revision, cache)
         if isinstance(files, Path):
             return files
         chosen = pick_weights(repo, files)
@@ -24,7 +24,9 @@ def download(repo: str) -> Path:
         if chosen.endswith(".index.json"):
             stem, _, suffix = chosen.removesuffix(".index.json").rpartition(".")
             patterns.append(f"{glob.escape(stem)}*.{suffix}")
-        return Path(snapshot_download(repo, allow_patterns=patterns))
+        return Path(
+            snapshot_download(repo, revision=revision, cache_dir=cache, allow_patterns=patterns)
+        )
 
 
 def read_headers(repo: str) -> tuple[Path | None, dict[str, Spec]] | None:
@@ -44,15 +46,15 @@ def read_headers(repo: str) -> tuple[Path | None, dict[str, Spec]] | None:
         return Path(hf_hub_download(repo, CONFIG)) if CONFIG in files else None, specs
 
 
-def _list(repo: str) -> list[str] | Path:
+def _list(repo: str, revision: str | None = None, cache: str | None = None) -> list[str] | Path:
     """The repository's files; or, when the Hub does not answer, its folder in the cache."""
     from huggingface_hub import model_info, try_to_load_from_cache
 
     try:
-        return [sibling.rfilename for sibling in model_info(repo).siblings or ()]
+        return [sibling.rfilename for sibling in model_info(repo, revision=revision).siblings or ()]
     except Exception:
         for file in STANDARD:
-            if isinstance(cached := try_to_load_from_cache(repo, file), str):
+            if isinstance(cached := try_to_load_from_cache(repo, file, cache, revision), str):
                 return Path(cached).parent
         raise
 

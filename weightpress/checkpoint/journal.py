@@ -23,6 +23,7 @@ from weightpress.checkpoint.source import Json, Location
 from weightpress.errors import InputError, WeightpressError
 
 _LOCK, _PUBLISHING = "lock", "publishing"
+_LITTER = ("lost+found", ".DS_Store")  # which systems put into empty folders
 
 
 def _resolve(out: Location) -> Path:
@@ -38,11 +39,11 @@ def _require_free(path: Path) -> None:
     """Nothing may be there but an empty folder or an unfinished job."""
     if all((path / PARTIAL / name).exists() for name in (JOB, _PUBLISHING)):
         return
-    if path.is_dir() and (held := sorted(set(os.listdir(path)) - {PARTIAL})):
+    if path.is_dir() and (held := sorted(set(os.listdir(path)) - {PARTIAL, *_LITTER})):
         more = f" and {len(held) - 3} more" if len(held) > 3 else ""
         raise InputError(
             f"output {path} is not empty: it holds {', '.join(held[:3])}{more}. "
-            "Name a new or empty folder"
+            "Move that away, or name a new or empty folder"
         )
 
 

@@ -32,10 +32,11 @@ _STACK = re.compile(
     r"(gate_up_proj|(?:gate|up|down)_proj|w[123]|fc[12]|(?:in|out)put_linear)(?:\.weight)?"
 )
 _LAST_PROJECTIONS = ("down_proj", "w2", "fc2", "output_linear")
+_TEXT_BLOCK = re.compile(r"(?:model\.|language_model\.)+(layers\..*)")
 # Linear layers that share the embedding's weight, so that no file lists them.
 _TIED_HEADS = (
     r"re:(.*\.)?(\w*lm_head(\.decoder)?|predictions\.decoder|vocab_projector|proj_out"
-    r"|output_projection)$"
+    r"|output_projection)$|decoder$"
 )
 
 
@@ -43,7 +44,7 @@ def dense_role(name: str, spec: Spec, config: Json) -> str | None:
     """Why a tensor stays dense whatever the format, or None if it is a linear layer's weight."""
     module = module_of(name)
     if is_stack(name, spec):
-        return None
+        return TOWER if re.search(_ROLES[TOWER], f".{name}") else None
     if module is None or len(spec.shape) != 2:
         return "not a weight matrix"
     for role, pattern in _ROLES.items():
@@ -113,13 +114,26 @@ def ignore_list(dense: Iterable[tuple[str, Spec]], config: Json) -> list[str]:
         elif len(spec.shape) == 3 and "experts" in name:
             modules.append(name.rpartition(".")[0])
     heads = [_TIED_HEADS] if _may_be_renamed(config) else []
-    return sorted({"lm_head", *heads, *(target(module, config) for module in modules)})
+    return sorted({"lm_head", *heads, *(n for module in modules for n in aliases(module, config))})
 
 
 def _may_be_renamed(config: Json) -> bool:
     return not is_causal_lm(config) and "architectures" in config
 
 
-def target(module: str, config: Json) -> str:
-    """How compressed-tensors names it. Another class may load the file, and add a prefix."""
-    return rf"re:(.*\.)?{re.escape(module)}$" if _may_be_renamed(config) else module
+def aliases(module: str, config: Json) -> list[str]:
+    """Names that find it in a loaded model. Another class may load the file, and move its parts."""
+    if not _may_be_renamed(config):  # `AutoModel` drops the first part
+        return [module, module.removeprefix("model.")] if ".layers." in module else [module]
+    if text := _TEXT_BLOCK.fullmatch(module):
+        return [rf"re:(.*\.)?(model|language_model)\.{re.escape(text[1])}$"]
+    return [rf"re:(.*\.)?{re.escape(module)}$"]
+
+
+def names_a_tower(pattern: re.Pattern[str], name: str) -> bool:
+    """Whether the pattern asks for a tower's layer, and does not just happen to match it."""
+    tower, found = (
+        re.search(_ROLES[TOWER], f".{name}"),
+        pattern.search(name.removesuffix(".weight")),
+    )
+    return bool(tower and found and found.start() < tower.end() - 2 and found.end() > tower.start())

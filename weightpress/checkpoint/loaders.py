@@ -14,7 +14,8 @@ from weightpress.formats.base import Format
 from weightpress.formats.stock import StockFormat
 
 
-def loader_warnings(packed: Sequence[Weight], config: Json, stock: bool) -> list[str]:
+def loader_warnings(weights: Sequence[Weight], config: Json, stock: bool) -> list[str]:
+    packed = [weight for weight in weights if weight.format]
     formats = list(dict.fromkeys(weight.format for weight in packed if weight.format))
     if not stock:
         what = " with ".join(dict.fromkeys(format.name for format in formats))
@@ -27,7 +28,7 @@ def loader_warnings(packed: Sequence[Weight], config: Json, stock: bool) -> list
             "marked for weightpress and they will refuse it. `wp.load_model` runs it, and "
             "`weightpress decompress` restores an ordinary checkpoint."
         ]
-    texts = []
+    texts = [f"transformers {text}" for text in _transformers_on_the_whole(weights, config)]
     for format in formats:
         alike = [weight for weight in packed if weight.format == format]
         if isinstance(format, StockFormat):
@@ -38,6 +39,17 @@ def loader_warnings(packed: Sequence[Weight], config: Json, stock: bool) -> list
     if len(formats) > 1:
         texts.append("transformers must load a mix of formats without dequantize=True.")
     return list(dict.fromkeys(texts))
+
+
+def _transformers_on_the_whole(weights: Sequence[Weight], config: Json) -> Iterator[str]:
+    experts = {w.format for w in weights if layers.is_expert(w.name) and len(w.spec.shape) == 2}
+    nf4 = any(weight.format and weight.format.name == "nf4" for weight in weights)
+    if len(experts - {None}) > 1:
+        yield "misreads experts that differ in their formats."
+    if None in experts or (experts and nf4):
+        yield f"cannot load {'experts in nf4' if nf4 else 'dense experts beside packed layers'}."
+    if nf4 and any(weight.format and weight.name.endswith(".wo.weight") for weight in weights):
+        yield r"needs T5's wo layers dense beside nf4; add --ignore '\.wo$'."
 
 
 def _transformers(format: StockFormat, packed: Sequence[Weight], config: Json) -> Iterator[str]:

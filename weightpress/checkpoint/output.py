@@ -55,6 +55,9 @@ class Output:
 
     def begin(self, source: Source, options: Json) -> None:
         """`options` are all that the bytes depend on, beside the source and the shard size."""
+        for name, path in source.side_files.items():
+            if name.endswith((".json", ".model", ".txt", ".jinja", ".tiktoken")):
+                tensorfile.refuse_pointer(path)
         self.source, self._stamps = source, source.stamps()
         options = {"version": __version__, **options, "max_shard_size": self._limit}
 
@@ -155,7 +158,8 @@ class Output:
                 ends[draft] = max([ends[draft], *(s.offset + s.spec.nbytes for s in filled)])
                 if len(errors[draft]) == open_weights[draft]:
                     self.journal.record(draft, ends[draft], errors[draft])
-        if self.source.stamps() != self._stamps:
+        now = self.source.stamps()  # a chmod or a new link changes only the last of a file's three
+        if any(now[name][:2] != stamp[:2] for name, stamp in self._stamps.items()):
             raise InputError(f"{self.source.name} changed while it was being read")
         return {name: error for part in errors.values() for name, error in part.items()}
 

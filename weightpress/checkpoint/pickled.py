@@ -31,7 +31,9 @@ def read_slots(path: Path) -> dict[str, Slot]:
                 f"{path} holds Python objects, and loading them could run code; "
                 "save its tensors alone, or as safetensors"
             ) from None
-        raise InputError(f"{path} is truncated or not a PyTorch file") from None
+        raise InputError(
+            f"{path} is truncated, or not from torch.save with its default pickle protocol"
+        ) from None
 
 
 def _load(path: Path, device: str) -> dict[str, torch.Tensor]:

@@ -38,7 +38,7 @@ def make_plan(source: Source, request: Request, measure: Measure | None) -> Plan
     if request.pruning:
         producer["prune"] = request.pruning.amount
         warnings.append(pruning.WARNING)
-    warnings += loader_warnings(packed, source.config, chosen.stock)
+    warnings += loader_warnings(weights, source.config, chosen.stock)
     return Plan(weights, {**dense_config(source), "quantization_config": config}, notes, warnings)
 
 
@@ -46,18 +46,17 @@ def _stock_config(weights: list[Weight], model: Json) -> Json:
     dense = [(weight.name, weight.spec) for weight in weights if not weight.format]
     packed = {module_of(weight.name) or "": weight for weight in weights if weight.format}
     groups = {
-        layers.target(module, model): ct.describe_group(
-            w.format, ct.dynamic_activations(w.activations)
-        )
+        module: ct.describe_group(w.format, ct.dynamic_activations(w.activations))
         for module, w in packed.items()
         if isinstance(w.format, StockFormat)
     }
     if groups:
-        return ct.write_groups(groups, layers.ignore_list(dense, model))
+        return ct.write_groups(groups, layers.ignore_list(dense, model), model)
     spared = [
         module for name, spec in dense if len(spec.shape) == 2 and (module := module_of(name))
     ]
     first = next(iter(packed.values()))
     if isinstance(first.format, Transposed):
         return gptq.write_config(first.format, list(packed), spared)
-    return bnb.write_config(first.spec.dtype, spared)
+    patterns = [name.removeprefix("re:") for name in layers.ignore_list(dense, model)]
+    return bnb.write_config(first.spec.dtype, [*spared, *patterns])

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,6 +12,7 @@ from weightpress.checkpoint import bnb, ct, gptq, layers, native, vendors
 from weightpress.checkpoint.pruning import Pruning
 from weightpress.checkpoint.settings import refuse_features
 from weightpress.checkpoint.source import Json, Location, Source, open_source
+from weightpress.checkpoint.tensorfile import Slot
 from weightpress.checkpoint.weights import Weight, naming
 from weightpress.errors import InputError
 from weightpress.ops import decode
@@ -58,10 +60,10 @@ class Checkpoint:
         """Of its settings, which need not all be in config.json."""
         return hashlib.sha256(ascii(self.config).encode()).hexdigest()[:12]
 
-    def packed(self, weight: Weight) -> Packed:
-        """A packed weight's validated tensors, on the CPU."""
+    def packed(self, weight: Weight, read: Callable[[Slot], torch.Tensor] = Slot.read) -> Packed:
+        """A packed weight's validated tensors, by default on the CPU."""
         assert weight.format is not None
-        tensors = {part: self.source.slots[key].read() for part, key in weight.keys.items()}
+        tensors = {part: read(self.source.slots[key]) for part, key in weight.keys.items()}
         with naming(f"tensor {weight.name}"):
             return wrap(weight.format, tensors, weight.matrix)
 

@@ -141,6 +141,8 @@ def _peers_can_hold(weights: Sequence[Weight]) -> bool:
         return False
     if any(map(hides_dtype, formats)) and len({weight.spec.dtype for weight in weights}) > 1:
         return False  # the config has room for only one
+    if len({weight.format for weight in weights if layers.is_expert(weight.name)}) > 1:
+        return False  # transformers would read them all in one of their formats
     own_method = len(formats) == 1 and isinstance(weights[0].format, Transposed | Nf4)
     return own_method or all(isinstance(format, StockFormat) for format in formats)
 
@@ -187,7 +189,7 @@ def _why_dense(weight: Weight, config: Json, request: Request) -> str | None:
     if role in ("embedding", "output head") and format.embeddings and not request.pruning:
         role = None
     if role == layers.TOWER and any(
-        _matches(pattern, weight.name) for pattern, _ in request.layers
+        layers.names_a_tower(pattern, weight.name) for pattern, _ in request.layers
     ):
         role = None
     if role or not weight.spec.numel:

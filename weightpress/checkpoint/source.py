@@ -113,7 +113,9 @@ def _open_folder(name: str, folder: Path, chosen: str | None = None) -> Source:
     folder = _snapshot(folder)
     files = sorted(
         (Path(root, file).relative_to(folder).as_posix())
-        for root, _, names in os.walk(folder)
+        for top in (folder, *(path for path in folder.iterdir() if path.is_symlink()))
+        if not (top is not folder and folder.resolve().is_relative_to(top.resolve()))
+        for root, _, names in os.walk(top)
         for file in names
     )
     slots = _read_weights(folder / (chosen or pick_weights(name, files)))

@@ -1,5 +1,6 @@
 """The commands and their flags."""
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated
@@ -108,7 +109,7 @@ def compress(
             layers=_parse_layers(layer or []),
             prune=prune,
             max_shard_size=max_shard_size,
-            distributed=launched_as_ranks(),
+            distributed=_distributed(),
             dry_run=dry_run,
             backend=backend,
             device=device,
@@ -137,7 +138,7 @@ def decompress(
             src,
             out,
             max_shard_size=max_shard_size,
-            distributed=launched_as_ranks(),
+            distributed=_distributed(),
             backend=backend,
             device=device,
             progress=progress,
@@ -168,7 +169,7 @@ def convert(
             format,
             group_size=group_size,
             max_shard_size=max_shard_size,
-            distributed=launched_as_ranks(),
+            distributed=_distributed(),
             backend=backend,
             device=device,
             progress=progress,
@@ -215,6 +216,13 @@ def check(device: DeviceFlag = None, as_json: JsonFlag = False) -> None:
     render.self_test(versions, outcomes, as_json)
     if failed := [outcome for outcome in outcomes if outcome.problem]:
         raise wp.WeightpressError(f"{len(failed)} of {len(outcomes)} checks failed")
+
+
+def _distributed() -> bool:
+    if launched_as_ranks():
+        rank, size, host = (os.environ[name] for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
+        render.say(f"Rank {rank} of {size}: waiting for the others at {host}.")
+    return launched_as_ranks()
 
 
 def _parse_layers(rules: list[str]) -> dict[str, str]:

@@ -9,11 +9,26 @@ from weightpress.backends import Backend
 from weightpress.checkpoint import native
 from weightpress.checkpoint.source import Json
 from weightpress.checkpoint.weights import Weight, key_of
+from weightpress.errors import InputError
 from weightpress.formats.base import Spec
 from weightpress.matmul import linear
+from weightpress.matmul.dispatch import ACTIVATIONS
 from weightpress.nn.embedding import Embedding
 from weightpress.nn.linear import Linear
 from weightpress.packed import Packed
+
+DECLARED = "auto"
+
+
+def activations_of(weight: Weight, asked: str | None) -> str | None:
+    if asked != DECLARED:
+        return asked
+    if weight.activations not in (None, *ACTIVATIONS):
+        raise InputError(
+            f"the checkpoint declares {weight.activations}, which weightpress does not implement. "
+            "Load it with activations=None to use its weights alone"
+        )
+    return weight.activations
 
 
 class ModelLinear(Linear, torch.nn.Linear):  # type: ignore[misc]

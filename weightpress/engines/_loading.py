@@ -4,7 +4,7 @@ transformers never sees the packed tensors, so it cannot cast, rename or drop th
 warn of a missing tensor and make one up, so its account of the load is checked here too.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import torch
@@ -12,21 +12,22 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
 from weightpress.backends import Backend
+from weightpress.checkpoint.experts import Block, find_blocks
 from weightpress.checkpoint.reader import Checkpoint
 from weightpress.checkpoint.weights import Weight, key_of, module_of, naming
+from weightpress.engines._experts import ModelExperts, is_experts, sizes_of
 from weightpress.engines._layers import (
+    DECLARED,
     ModelEmbedding,
     ModelLinear,
     TiedHead,
+    activations_of,
     is_conv1d,
     is_linear,
     read_by_parents,
     token_table,
 )
 from weightpress.errors import InputError
-from weightpress.matmul.dispatch import ACTIVATIONS
-
-DECLARED = "auto"
 
 
 class _Reserved(torch.nn.Module):
@@ -60,8 +61,10 @@ class Loading:
         shapes, self._read = _shapes(model), read_by_parents(model)
         rename = _renamer(model, shapes)
         packed = {}
+        self._experts = self._reserve_experts(activations)
+        taken = {w.name for block, _ in self._experts.values() for w in block.weights}
         for weight in checkpoint.weights.values():
-            if weight.format is None:
+            if weight.format is None or weight.name in taken:
                 continue
             with naming(f"tensor {weight.name}"):
                 name = rename(weight.name)
@@ -73,12 +76,32 @@ class Loading:
             with naming(f"tensor {weight.name}"):
                 owner = module_of(name)
                 if owner and self._can_replace(model.get_submodule(owner), weight):
-                    self._reserve(owner, weight, _activations(weight, activations))
+                    self._reserve(owner, weight, activations_of(weight, activations))
                 else:
                     self._decoded[name] = weight
-        if activations not in (DECLARED, None) and not self._layers:
+        if activations not in (DECLARED, None) and not (self._layers or self._experts):
             raise InputError(f"{activations} activations need packed layers, and there are none")
         self._shapes = _shapes(model)
+
+    def _reserve_experts(self, activations: str | None) -> dict[str, tuple[Block, str | None]]:
+        """Empty the modules of fused experts that can stay packed."""
+        model, found = self._model, {}
+        owners = {
+            key_of(name, "down_proj"): name for name, m in model.named_modules() if is_experts(m)
+        }
+        rename = _renamer(model, owners, fusing=True)
+        for block in find_blocks(self._checkpoint.weights.values()).values():
+            try:
+                name = owners[rename(block.down[0][0].name)]
+            except InputError:
+                continue
+            module = model.get_submodule(name)
+            with naming(f"experts {block.name}"):
+                block.require_shapes(*sizes_of(module), module.has_gate)
+                if all(w.transposed == module.is_transposed for w in block.weights if w.stacked):
+                    found[name] = block, activations_of(block.weights[0], activations)
+                    model.set_submodule(name, ModelExperts(module, block.nbytes))
+        return found
 
     def _reserve_table(self, packed: dict[str, Weight]) -> tuple[str, list[str], Weight] | None:
         """A token embedding that can stay packed, taken from `packed`; and the heads sharing it."""
@@ -125,6 +148,7 @@ class Loading:
         filled = {id(tensors[name]) for name in self._decoded}
         info.missing_keys = {key for key in info.missing_keys if id(tensors[key]) not in filled}
         info.unexpected_keys = set(info.unexpected_keys) - self._our_keys() - self._idle_biases()
+        info.unexpected_keys -= self._expert_keys(info.unexpected_keys)
         loaded = _shapes(model) | {key: list(shape) for key, shape, _ in info.mismatched_keys}
         info.mismatched_keys = set()  # or its own error, which names nothing, would replace ours
         with naming(checkpoint.source.name):
@@ -137,6 +161,11 @@ class Loading:
         for name, weight in self._decoded.items():
             tensor = tensors[name].detach()
             tensor.copy_(checkpoint.dense(weight, self._backend, tensor.device))
+        for name, (block, activations) in self._experts.items():
+            experts = model.get_submodule(name)
+            with naming(f"experts {block.name}"):
+                stacks = block.load(checkpoint, experts.room.device, self._backend)
+                experts.fill(*stacks, activations, self._backend)
         if self._table:
             name, heads, weight = self._table
             reserved = model.get_submodule(name)
@@ -159,6 +188,13 @@ class Loading:
                 )
             model.set_submodule(name, layer)
 
+    def _expert_keys(self, keys: set[str]) -> set[str]:
+        """Those in packed experts, which transformers has renamed. The file's own are checked."""
+        for block, _ in self._experts.values():
+            _refuse("unexpected", block.strays(self._checkpoint))
+        owners = tuple(f"{name}." for name in self._experts)
+        return {key for key in keys if key.startswith(owners) and not key.endswith("_bias")}
+
     def _idle_biases(self) -> set[str]:
         """AutoGPTQ stores a bias of zeros for a layer that has none."""
         slots, keys = self._checkpoint.source.slots, set()
@@ -180,7 +216,7 @@ class Loading:
         return keys
 
 
-def _renamer(model: Any, shapes: dict[str, list[int]]) -> Callable[[str], str]:
+def _renamer(model: Any, known: Container[str], fusing: bool = False) -> Callable[[str], str]:
     """Turns a file's name for a weight into the model's, as transformers would."""
     conversions, prefix = get_model_conversion_mapping(model), f"{model.base_model_prefix}."
 
@@ -188,29 +224,18 @@ def _renamer(model: Any, shapes: dict[str, list[int]]) -> Callable[[str], str]:
         name = key
         for conversion in conversions:
             name, matched = conversion.rename_source_key(name)
-            if matched and isinstance(conversion, WeightConverter):
+            if matched and isinstance(conversion, WeightConverter) and not fusing:
                 raise InputError(
                     "transformers fuses or rearranges it as it loads, which a packed weight does "
                     "not allow; decompress the model, or compress it with --ignore for this tensor"
                 )
         for candidate in (name, key):
             for spelling in (candidate, prefix + candidate, candidate.removeprefix(prefix)):
-                if spelling in shapes:
+                if spelling in known:
                     return spelling
         raise InputError(f"{type(model).__name__} has no such weight")
 
     return rename
-
-
-def _activations(weight: Weight, asked: str | None) -> str | None:
-    if asked != DECLARED:
-        return asked
-    if weight.activations not in (None, *ACTIVATIONS):
-        raise InputError(
-            f"the checkpoint declares {weight.activations}, which weightpress does not implement. "
-            "Load it with activations=None to use its weights alone"
-        )
-    return weight.activations
 
 
 def _refuse(kind: str, keys: Iterable[str]) -> None:

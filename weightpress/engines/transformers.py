@@ -16,8 +16,9 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from weightpress.checkpoint import native
 from weightpress.checkpoint.reader import open_checkpoint
 from weightpress.checkpoint.weights import key_of
-from weightpress.engines._layers import ModelEmbedding, ModelLinear, describe_layers
-from weightpress.engines._loading import DECLARED, Loading
+from weightpress.engines._experts import ModelExperts
+from weightpress.engines._layers import DECLARED, ModelEmbedding, ModelLinear, describe_layers
+from weightpress.engines._loading import Loading
 from weightpress.errors import BackendError, InputError
 
 __all__: list[str] = []
@@ -94,6 +95,8 @@ _save_pretrained = PreTrainedModel.save_pretrained
 @functools.wraps(_save_pretrained)
 def _save_described(model: Any, *args: Any, **kwargs: Any) -> Any:
     """Only now is it known which model is saved: models and their parts share one config."""
+    if any(isinstance(module, ModelExperts) for module in model.modules()):
+        raise InputError("packed experts cannot be saved again; keep the checkpoint they came from")
     _mark(model)
     return _save_pretrained(model, *args, **kwargs)
 

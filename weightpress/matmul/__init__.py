@@ -1,5 +1,6 @@
-"""`linear`: the product of activations and a prepared weight."""
+"""The products of activations and prepared weights."""
 
+from weightpress.matmul.grouped import grouped_linear
 from weightpress.matmul.operator import linear
 
-__all__ = ["linear"]
+__all__ = ["grouped_linear", "linear"]

@@ -3,6 +3,7 @@
 A plan is filed under all that the checks depend on, so a call that finds one skips them.
 """
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -119,12 +120,39 @@ def _reference(layout: Layout, activations: str | None) -> Runner:
     return lambda x, bias, parts: reference.multiply(x, _contents(layout, parts), bias, activations)
 
 
-def _for_kernels(layout: Layout) -> tuple["Weight", Callable[[Tensors], list[Any]]]:
+def for_kernels(layout: Layout) -> tuple["Weight", Callable[[Tensors], list[Any]]]:
     """The layout, and the function that puts None in the place of each part that it lacks."""
     from weightpress.kernels.linear import Weight
 
     places = [layout.names.index(name) if name in layout.names else None for name in PARTS]
     return Weight(*layout), lambda tensors: [None if i is None else tensors[i] for i in places]
+
+
+def problem_name(operation: str, layout: Layout, activations: str | None) -> str:
+    return (
+        f"{operation}.{layout}"
+        + ".asymmetric" * layout.zeros
+        + f".{activations}" * bool(activations)
+    )
+
+
+def checker(
+    run: Callable[[Config], torch.Tensor],
+    reference: Callable[[], torch.Tensor],
+    activations: str | None,
+) -> Checker:
+    expected = functools.cache(lambda: reference().double()[None].flatten(0, -2))
+
+    def right(config: Config) -> bool:
+        y, wanted = run(config), expected()
+        limit, finite = (
+            max(_TOLERANCES[y.dtype], 8e-3 * bool(activations)),
+            wanted.isfinite().all(1),
+        )
+        errors = (y.double().view_as(wanted) - wanted)[finite].norm(dim=1)
+        return bool((errors <= limit * wanted[finite].norm(dim=1)).all())
+
+    return right
 
 
 def matmul_job(
@@ -139,11 +167,10 @@ def matmul_job(
     """The kernels' job, its checker, and the function that makes a configuration reusable."""
     from weightpress.kernels import linear, schedules
 
-    weight, spread = _for_kernels(layout)
+    weight, spread = for_kernels(layout)
     product = linear.Product(weight, x.dtype, activations)
     task = product.task(bucket)
     runners: dict[tuple[Any, ...], Runner] = {}
-    expected: list[torch.Tensor] = []
 
     def runner(config: Config) -> Runner:
         if (name := tuple(config.items())) not in runners:
@@ -151,16 +178,12 @@ def matmul_job(
             runners[name] = lambda x, bias, tensors: plan(x, bias, spread(tensors))
         return runners[name]
 
-    def right(config: Config) -> bool:
-        if not expected:
-            expected.append(_reference(layout, activations)(x, bias, tensors).double())
-        wanted, y = expected[0], runner(config)(x, bias, tensors).double()
-        wanted, y = wanted.view(-1, layout.N), y.view(-1, layout.N)
-        finite = wanted.isfinite().all(1)
-        errors, sizes = (y - wanted)[finite].norm(dim=1), wanted[finite].norm(dim=1)
-        return bool((errors <= max(_TOLERANCES[x.dtype], 8e-3 * bool(activations)) * sizes).all())
-
-    name = f"linear.{layout}" + ".asymmetric" * layout.zeros + f".{activations}" * bool(activations)
+    right = checker(
+        lambda config: runner(config)(x, bias, tensors),
+        lambda: _reference(layout, activations)(x, bias, tensors),
+        activations,
+    )
+    name = problem_name("linear", layout, activations)
     job = Job(
         Problem(name, x.dtype, layout.stored, layout.K, bucket),
         x.device,
@@ -179,6 +202,6 @@ def decode(tensors: Tensors, key: str, dtype: torch.dtype, backend: str) -> torc
         return reference.decode(_contents(layout, tensors), dtype)
     from weightpress.kernels import linear
 
-    weight, spread = _for_kernels(layout)
+    weight, spread = for_kernels(layout)
     with launching_on(device):
         return linear.decode(weight, spread(tensors), dtype)

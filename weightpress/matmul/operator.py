@@ -119,13 +119,13 @@ def call(
             require_backend(backend)
         # The dispatcher costs more than a small matmul, so it serves only those who need it.
         watched = torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state()
-        if not watched and _is_plain(x) and (bias is None or _is_plain(bias)):
+        if not watched and is_plain(x) and (bias is None or is_plain(bias)):
             return dispatch.multiply(x, bias, tensors, key, activations, backend)
     y: torch.Tensor = _multiply(x, bias, tensors, key, activations, backend)
     return y
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
+def is_plain(tensor: torch.Tensor) -> bool:
     """Whether its memory holds its values, and nothing tracks it."""
     if tensor.layout is not torch.strided or tensor.is_nested:
         require_tensor(tensor, "the input of linear")

@@ -14,6 +14,7 @@ from weightpress.errors import InputError
 from weightpress.formats import rowwise
 from weightpress.formats.base import Spec, Tensors, dtype_name
 from weightpress.nn.holder import Holder
+from weightpress.nn.lookup import look_up
 from weightpress.ops import run_into
 from weightpress.packed import Packed, require_tensor, wrap
 
@@ -107,7 +108,7 @@ class Embedding(_Lookup):
         indices = self._indices(input)
         kernels = resolve_backend(self.backend, indices.device) == "triton"
         if isinstance(self.packed, Holder):
-            rows = _lossless_rows(self.packed, indices, kernels)
+            rows = look_up(self.packed, indices)
         else:
             rows = _kept_rows(self.packed, indices, kernels)
         return rows.view(*input.shape, self.embedding_dim)
@@ -123,28 +124,6 @@ def _kept_rows(table: _Table, indices: torch.Tensor, kernels: bool) -> torch.Ten
         from weightpress.kernels.rowwise import decoder
 
         run_into(decoder(table.tensors, out, indices), out, reference)
-    else:
-        reference(out)
-    return out
-
-
-def _lossless_rows(table: Holder, indices: torch.Tensor, kernels: bool) -> torch.Tensor:
-    prepared = table.prepared
-    (N, K), device = prepared.shape, prepared.device
-    out = torch.empty((len(indices), K), dtype=prepared.dtype, device=device)
-
-    def reference(out: torch.Tensor) -> None:
-        contents = prepared._contents()
-        for rows in contents.slabs():
-            wanted = ((indices >= rows.start) & (indices < rows.stop)).nonzero()[:, 0]
-            if len(wanted):
-                low, high = int(indices[wanted].min()), int(indices[wanted].max())
-                out[wanted] = contents.codes(slice(low, high + 1))[indices[wanted] - low]
-
-    if kernels and out.numel():
-        from weightpress.kernels.lookup import job
-
-        run_into(job(prepared._parts, N, indices, out), out, reference)
     else:
         reference(out)
     return out

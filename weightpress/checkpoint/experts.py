@@ -1,0 +1,135 @@
+"""Finds a checkpoint's packed experts, stored one by one or fused in 3-D, and loads them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from weightpress.backends import Backend
+from weightpress.checkpoint.reader import Checkpoint
+from weightpress.checkpoint.weights import Weight
+from weightpress.errors import InputError
+from weightpress.layouts import cuts
+from weightpress.layouts.contents import Contents
+from weightpress.prepared import prepare, require_alike
+from weightpress.stacks import Stack, stack_contents
+
+_NAME = re.compile(r"(.*\bexperts)\.(?:(\d+)\.(\w+)\.weight|(\w+))")
+_ORDER = {
+    "gate_up_proj": 0,
+    "gate_proj": 0,
+    "w1": 0,
+    "up_proj": 1,
+    "w3": 1,
+    "down_proj": 2,
+    "w2": 2,
+}
+
+
+class Share(NamedTuple):
+    """What one rank holds of a block."""
+
+    experts: Sequence[int]
+    rows: Sequence[tuple[int, int]]  # spans of the first projection
+    columns: tuple[int, int]  # of the second
+
+
+class Block(NamedTuple):
+    """For each expert, the weights whose rows make a projection. One fused weight serves all."""
+
+    name: str
+    first: list[list[Weight]]  # gate and up
+    down: list[list[Weight]]
+
+    @property
+    def weights(self) -> list[Weight]:
+        return [weight for parts in (*self.first, *self.down) for weight in parts]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(weight.nbytes for weight in self.weights)
+
+    def require_shapes(self, count: int, hidden: int, inner: int, gated: bool) -> None:
+        sides = ((self.first, inner * (1 + gated), hidden), (self.down, hidden, inner))
+        for experts, N, K in sides:
+            stacked = experts[0][0].stacked
+            if (held := experts[0][0].spec.shape[0] if stacked else len(experts)) != count:
+                raise InputError(f"the model needs {count} experts, got {held}")
+            for parts in experts:
+                rows = sum(part.matrix.shape[0] for part in parts) // (count if stacked else 1)
+                if (
+                    rows != N
+                    or len({part.matrix.shape for part in parts}) > 1
+                    or parts[0].matrix.shape[1] != K
+                ):
+                    found = ", ".join(f"{part.name} {part.spec}" for part in parts)
+                    raise InputError(f"the model needs {[N, K]} of each expert, got {found}")
+
+    def strays(self, checkpoint: Checkpoint) -> list[str]:
+        """Its other tensors, but for fused biases and AutoGPTQ's biases of zeros."""
+        ours, slots = {weight.name for weight in self.weights}, checkpoint.source.slots
+        return [
+            name
+            for name in checkpoint.weights
+            if name.startswith(f"{self.name}.") and name not in ours
+            if not name.endswith("_proj_bias")
+            if not name.endswith(".bias") or slots[name].read().any()
+        ]
+
+    def load(
+        self,
+        checkpoint: Checkpoint,
+        device: torch.device,
+        backend: Backend,
+        share: Share | None = None,
+    ) -> tuple[Stack, Stack]:
+        def load(experts: list[list[Weight]], is_first: bool) -> Stack:
+            weight = experts[0][0]
+            count = weight.spec.shape[0] if weight.stacked else len(experts)
+            numbers = share.experts if share else range(count)
+            held = [experts[0]] if weight.stacked else [experts[number] for number in numbers]
+            ready = [
+                [prepare(checkpoint.packed(w).to(device), backend=backend) for w in parts]
+                for parts in held
+            ]
+            like = require_alike(
+                [part for parts in ready for part in parts], 0, "a block of experts"
+            )[0]
+            if weight.stacked:
+                N, whole = like.shape[0] // count, like._contents()
+                if share is None and N % 16 == 0:
+                    return Stack(like, count, N)
+                each = [cuts.cut_rows(whole, n * N, (n + 1) * N) for n in numbers]
+            else:
+                each = [cuts.join_rows([part._contents() for part in parts]) for parts in ready]
+            return stack_contents(like, [_cut(contents, share, is_first) for contents in each])
+
+        return load(self.first, True), load(self.down, False)
+
+
+def _cut(expert: Contents, share: Share | None, is_first: bool) -> list[Contents]:
+    if share is None:
+        return [expert]
+    if is_first:
+        return [cuts.cut_rows(expert, *span) for span in share.rows]
+    return [cuts.cut_columns(expert, *share.columns)]
+
+
+def find_blocks(weights: Iterable[Weight]) -> dict[str, Block]:
+    """The blocks whose projections are all packed, in a format that a stack can hold."""
+    found: dict[str, dict[int, list[tuple[int, Weight]]]] = defaultdict(lambda: defaultdict(list))
+    for weight in weights:
+        if (match := _NAME.fullmatch(weight.name)) and (role := match[3] or match[4]) in _ORDER:
+            found[match[1]][int(match[2] or 0)].append((_ORDER[role], weight))
+    blocks = {}
+    for name, experts in found.items():
+        listed = [sorted(experts[n], key=lambda pair: pair[0]) for n in sorted(experts)]
+        first = [[weight for order, weight in pairs if order < 2] for pairs in listed]
+        block = Block(name, first, [[w for order, w in pairs if order == 2] for pairs in listed])
+        if all(w.format and w.format.name != "rowwise" for w in block.weights):
+            if not all((*block.first, *block.down)) or max(experts) >= len(experts):
+                raise InputError(f"experts {name}: one of them, or a projection of one, is missing")
+            blocks[name] = block
+    return blocks

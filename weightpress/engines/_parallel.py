@@ -1,0 +1,61 @@
+"""One rank's part of a layer that an engine has fused and split."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from weightpress.backends import Backend
+from weightpress.errors import InputError
+from weightpress.matmul.operator import call
+from weightpress.nn.linear import Linear
+from weightpress.prepared import Prepared, cat
+
+
+def cut_columns(whole: Prepared, start: int, length: int) -> tuple[Prepared, tuple[int, int]]:
+    """These columns; and for 2:4, how many more on each side complete a four."""
+    unit = 4 if whole._layout.storage == "2:4" else 1
+    left, right = start % unit, -(start + length) % unit
+    if length == whole.shape[1]:
+        return whole, (0, 0)
+    return whole.narrow(1, start - left, left + length + right), (left, right)
+
+
+def _share_an_order(parts: Sequence[Prepared]) -> bool:
+    """Joining columns that are shuffled differently would give each a scale of its own."""
+    orders = [part._parts.get("order") for part in parts]
+    if orders[0] is None or any(order is None for order in orders):
+        return all(order is None for order in orders)
+    return all(order is not None and torch.equal(order, orders[0]) for order in orders)
+
+
+class JoinedLinear(torch.nn.Module):
+    """The rows of all parts: in one launch if they are of a kind, else in one each."""
+
+    def __init__(
+        self,
+        parts: Sequence[Prepared],
+        activations: Sequence[str | None],
+        margins: tuple[int, int],
+        backend: Backend,
+    ) -> None:
+        super().__init__()
+        if len(parts) > 1 and len(set(activations)) == 1 and _share_an_order(parts):
+            with contextlib.suppress(InputError):
+                parts = [cat(parts)]
+        pairs = zip(parts, activations, strict=False)
+        self.parts: Any = torch.nn.ModuleList(
+            Linear(p, activations=a, backend=backend) for p, a in pairs
+        )
+        self.margins = margins
+
+    def forward(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        if self.margins != (0, 0):
+            x = torch.nn.functional.pad(x, self.margins)
+        if len(self.parts) > 1:
+            y = torch.cat([part(x) for part in self.parts], -1)
+            return y if bias is None else y + bias
+        part = self.parts[0]
+        tensors = [getattr(part, name) for name in part._names]
+        return call(x, bias, tensors, part._key, part.activations, part.backend)

@@ -1,0 +1,103 @@
+"""Routed experts in vLLM, split by their inner size or dealt out whole."""
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+
+from weightpress.checkpoint.experts import Block, Share
+from weightpress.checkpoint.weights import naming
+from weightpress.engines._layers import activations_of
+from weightpress.engines.vllm._layers import Reader, empty_weight
+from weightpress.errors import InputError
+from weightpress.nn.experts import GroupedLinear, mix
+
+
+def _silu(y: torch.Tensor) -> torch.Tensor:
+    gate, up = y.chunk(2, 1)
+    return functional.silu(gate) * up
+
+
+def _gpt_oss(y: torch.Tensor) -> torch.Tensor:
+    """Its gate and up rows alternate."""
+    gate, up = y[:, ::2].clamp(max=7), y[:, 1::2].clamp(-7, 7)
+    return gate * torch.sigmoid(1.702 * gate) * (up + 1)
+
+
+_GATES = {"silu": _silu, "swigluoai": _gpt_oss}
+
+
+def can_serve(layer: Any) -> bool:
+    parallel = layer.moe_config.moe_parallel_config
+    return layer.activation.value in _GATES and not (
+        layer.apply_router_weight_on_input
+        or any((layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta))
+        or layer.expert_map_manager.num_fused_shared_experts
+        or parallel.use_all2all_kernels
+    )
+
+
+class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
+    def __init__(self, moe: Any, reader: Reader, block: Block) -> None:
+        super().__init__(moe)
+        self._reader, self.block = reader, block
+
+    def create_weights(self, layer: Any, *, params_dtype: torch.dtype, **_: Any) -> None:
+        layer.w13_weight = empty_weight(params_dtype)
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        return None
+
+    def _share(self, layer: Any) -> Share:
+        parallel, inner = self.moe.moe_parallel_config, self.moe.intermediate_size_per_partition
+        whole, start = inner * parallel.tp_size, inner * parallel.tp_rank
+        self.block.require_shapes(layer.global_num_experts, layer.hidden_size, whole, True)
+        rows = [(top + start, top + start + inner) for top in (0, whole)]
+        if _GATES[layer.activation.value] is _gpt_oss:
+            rows = [(2 * start, 2 * (start + inner))]
+        places = (
+            range(layer.global_num_experts)
+            if layer.expert_map is None
+            else layer.expert_map.tolist()
+        )
+        experts = [
+            n for place, n in sorted(zip(places, range(len(places)), strict=True)) if place >= 0
+        ]
+        return Share(experts, rows, (start, start + inner))
+
+    def _bias(self, name: str, like: torch.Tensor, share: Share) -> torch.Tensor | None:
+        slot = self._reader.checkpoint.source.slots.get(f"{self.block.name}.{name}_bias")
+        return slot and slot.read()[list(share.experts)].to(like)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if hasattr(layer, "first"):
+            return
+        (checkpoint, backend, asked), like = self._reader, layer.w13_weight
+        with naming(f"experts {self.block.name}"):
+            if strays := self.block.strays(checkpoint):
+                raise InputError(f"unexpected tensor {strays[0]}")
+            share, kind = self._share(layer), activations_of(self.block.weights[0], asked)
+            stacks = self.block.load(checkpoint, like.device, backend, share)
+            layer.first, layer.down = (GroupedLinear(stack, kind, backend) for stack in stacks)
+            first, down = (self._bias(name, like, share) for name in ("gate_up_proj", "down_proj"))
+            if self.moe.has_bias and (first is None or down is None):
+                raise InputError("missing tensor gate_up_proj_bias or down_proj_bias")
+        if first is not None:
+            first = torch.cat([first[:, start:stop] for start, stop in share.rows], 1)
+        layer.register_buffer("first_bias", first, persistent=False)
+        # The ranks' results are summed, so only one adds this.
+        layer.register_buffer("down_bias", None if share.columns[0] else down, persistent=False)
+
+    def apply(
+        self,
+        layer: Any,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        **_: Any,
+    ) -> torch.Tensor:
+        if layer.expert_map is not None:
+            topk_ids = torch.where(topk_ids < 0, -1, layer.expert_map[topk_ids])
+        gate, biases = _GATES[layer.activation.value], (layer.first_bias, layer.down_bias)
+        return mix(x, topk_ids, topk_weights, layer.first, gate, layer.down, biases)

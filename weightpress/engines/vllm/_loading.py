@@ -1,0 +1,154 @@
+"""Decides which of vLLM's layers stay packed, and keeps their tensors from vLLM's own loading.
+
+Each layer reads its weights from the checkpoint. A packed weight that none of ours can take is
+decoded and handed to vLLM, so nothing is ever left out.
+"""
+
+import functools
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers import linear
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.models.utils import is_pp_missing_parameter
+
+from weightpress.checkpoint import hub
+from weightpress.checkpoint.experts import find_blocks
+from weightpress.checkpoint.reader import open_checkpoint
+from weightpress.checkpoint.weights import Weight
+from weightpress.engines._layers import DECLARED
+from weightpress.engines.vllm._experts import ExpertsMethod, can_serve
+from weightpress.engines.vllm._layers import LinearMethod, Reader, TableMethod
+from weightpress.errors import InputError
+
+Named = Iterable[tuple[str, torch.Tensor]]
+_PLAIN = (
+    linear.ReplicatedLinear,
+    linear.ColumnParallelLinear,
+    linear.MergedColumnParallelLinear,
+    linear.QKVParallelLinear,
+    linear.RowParallelLinear,
+)
+
+
+class Loading:
+    def __init__(self, config: Any) -> None:
+        engine, self._config, path = get_current_vllm_config(), config, config.model
+        if not os.path.exists(path):
+            path = hub.download(path, config.revision, engine.load_config.download_dir)
+        options = engine.additional_config.get("weightpress", {})
+        if unknown := options.keys() - {"backend", "activations"}:
+            raise InputError(f"weightpress has the options backend and activations, not {unknown}")
+        checkpoint = open_checkpoint(path)
+        self._reader = Reader(
+            checkpoint, options.get("backend", "auto"), options.get("activations", DECLARED)
+        )
+        packed = [weight for weight in checkpoint.weights.values() if weight.format]
+        if not packed:
+            raise InputError(
+                f"{config.model} holds no compressed weight; run `weightpress compress`"
+            )
+        self._weights = {self._rename(weight.name): weight for weight in packed}
+        blocks = find_blocks(checkpoint.weights.values())
+        self._blocks = {
+            self._rename(f"{name}.0").removesuffix(".0"): b for name, b in blocks.items()
+        }
+        self._methods: list[LinearMethod | ExpertsMethod] = []
+
+    def _rename(self, name: str) -> str:
+        mapper = self._config.mapper
+        return str((mapper and mapper.map_name(name)) or name)
+
+    def _find(self, module: str) -> Weight | None:
+        """A base model's file lacks the first part of each name."""
+        names = (f"{module}.weight", f"{module.partition('.')[2]}.weight")
+        return next(filter(None, map(self._weights.get, names)), None)
+
+    def method_for(self, layer: torch.nn.Module, prefix: str) -> Any:
+        method: LinearMethod | ExpertsMethod
+        if isinstance(layer, RoutedExperts):
+            block = self._blocks.get(prefix.removesuffix(".routed_experts"))
+            if block is None or not can_serve(layer):
+                return None
+            method = ExpertsMethod(layer.moe_config, self._reader, block)
+        elif isinstance(layer, linear.LinearBase):
+            parent, dot, last = prefix.rpartition(".")
+            names = self._config.packed_modules_mapping.get(last) or [last]
+            parts = (
+                [self._find(prefix)]
+                if self._find(prefix)
+                else [self._find(parent + dot + n) for n in names]
+            )
+            # Latent attention multiplies by pieces of kv_b_proj's dense weight.
+            if type(layer) not in _PLAIN or not all(parts) or last == "kv_b_proj":
+                return linear.UnquantizedLinearMethod()
+            method = LinearMethod(self._reader, [part for part in parts if part])
+        else:
+            return None
+        self._methods.append(method)
+        return method
+
+    def _take_tables(self, model: torch.nn.Module) -> set[str]:
+        """Embeddings and heads. Many models give those no quantization config to ask."""
+        tables = [(n, m) for n, m in model.named_modules() if isinstance(m, VocabParallelEmbedding)]
+        taken: set[str] = set()
+        sharers: dict[int, list[tuple[str, Any]]] = {}
+        for name, table in tables:
+            sharers.setdefault(id(table.weight), []).append((name, table))
+        for group in sharers.values():
+            weight = next(filter(None, (self._find(name) for name, _ in group)), None)
+            heads = all(isinstance(table, ParallelLMHead) for _, table in group)
+            if weight and weight.format and (heads or weight.format.embeddings):
+                TableMethod.install(self._reader, weight, [table for _, table in group])
+                taken.add(weight.name)
+        return taken
+
+    def feed(self, model: torch.nn.Module, stored: Named) -> Iterator[tuple[str, torch.Tensor]]:
+        """What vLLM is to load, in place of all that is `stored`."""
+        checkpoint, taken = self._reader.checkpoint, self._take_tables(model)
+        withheld = {key for weight in self._weights.values() for key in weight.stored}
+        blocks = tuple(f"{m.block.name}." for m in self._methods if isinstance(m, ExpertsMethod))
+        yield from ((k, t) for k, t in stored if k not in withheld and not k.startswith(blocks))
+        for method in self._methods:
+            if isinstance(method, LinearMethod):
+                taken |= {weight.name for weight in method.weights}
+                yield from method.probes()
+        decoded = []
+        for name, weight in self._weights.items():
+            ours = weight.name in taken or weight.name.startswith(blocks)
+            if not ours and not is_pp_missing_parameter(name, model):
+                decoded.append(weight.name)
+                yield weight.name, checkpoint.dense(weight, "torch", torch.device("cpu"))
+        if decoded:
+            warnings.warn(
+                f"weightpress decoded {len(decoded)} weights, such as {decoded[0]}, because this "
+                "model's code cannot use them packed.",
+                stacklevel=2,
+            )
+
+
+_get_all_weights = DefaultModelLoader.get_all_weights
+
+
+@functools.wraps(_get_all_weights)
+def _get_fed_weights(loader: Any, model_config: Any, model: torch.nn.Module) -> Named:
+    """vLLM has no hook that every model's loading passes, so this method is wrapped."""
+    stored: Named = _get_all_weights(loader, model_config, model)
+    for module in model.modules():
+        if isinstance(
+            loading := getattr(getattr(module, "quant_config", None), "loading", None), Loading
+        ):
+            return loading.feed(model, stored)
+    return stored
+
+
+DefaultModelLoader.get_all_weights = _get_fed_weights

@@ -1,0 +1,55 @@
+"""The routed experts of a layer, packed."""
+
+from collections.abc import Callable
+
+import torch
+
+from weightpress.backends import Backend
+from weightpress.matmul import grouped
+from weightpress.matmul.dispatch import check_activations
+from weightpress.nn.holder import Holder
+from weightpress.stacks import Stack
+
+
+class GroupedLinear(Holder):
+    _prefix = "packed."
+
+    def __init__(self, stack: Stack, activations: str | None, backend: Backend) -> None:
+        super().__init__(stack._rows, backend)
+        check_activations(stack._rows._layout, activations)
+        self.experts, self.out_features, self.in_features = stack.shape
+        self.activations = activations
+
+    def forward(
+        self, x: torch.Tensor, ends: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        tensors = [getattr(self, name) for name in self._names]
+        arguments = (self._key, self.out_features, self.activations, self.backend)
+        return grouped.run(grouped.Call(x, ends, bias, tensors, *arguments))
+
+    def extra_repr(self) -> str:
+        shape = [self.experts, self.out_features, self.in_features]
+        return f"{shape}, format={self._prepared.format}"
+
+
+def mix(
+    x: torch.Tensor,
+    chosen: torch.Tensor,
+    shares: torch.Tensor,
+    first: GroupedLinear,
+    gate: Callable[[torch.Tensor], torch.Tensor],
+    down: GroupedLinear,
+    biases: tuple[torch.Tensor | None, torch.Tensor | None],
+) -> torch.Tensor:
+    """The sum over each token's `chosen` experts, with no host read.
+
+    A number that is no expert's, as for one on another rank, adds nothing.
+    """
+    count, each = first.experts, chosen.shape[1]
+    numbers, order = torch.where(chosen < 0, count, chosen).flatten().sort(stable=True)
+    experts = torch.arange(count, device=x.device, dtype=numbers.dtype)
+    ends = torch.searchsorted(numbers, experts, right=True, out_int32=True)
+    y = down(gate(first(x[order // each], ends, biases[0])), ends, biases[1])
+    y = torch.empty_like(y).index_copy(0, order, y).view(-1, each, down.out_features)
+    total: torch.Tensor = (y * shares[..., None]).sum(1)
+    return total.to(x.dtype)

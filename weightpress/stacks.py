@@ -1,0 +1,74 @@
+"""The experts of a layer in one compute layout: the rows of each in turn, padded to sixteens."""
+
+import operator
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from weightpress.bits import cdiv
+from weightpress.errors import InputError
+from weightpress.formats.base import Spec
+from weightpress.layouts import cuts
+from weightpress.layouts.contents import Contents
+from weightpress.prepared import Prepared, require_alike
+
+
+class Stack:
+    """Weights as `grouped_linear` wants them. Get one from `stack`."""
+
+    def __init__(self, rows: Prepared, experts: int, N: int) -> None:
+        self._rows, self.shape = rows, torch.Size((experts, N, rows.shape[1]))
+
+    @property
+    def format(self) -> str:
+        return self._rows.format
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._rows.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._rows.device
+
+    @property
+    def nbytes(self) -> int:
+        return self._rows.nbytes
+
+    def to(self, device: torch.device | str | int) -> "Stack":
+        return Stack(self._rows.to(device), *self.shape[:2])
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, expert: int) -> Prepared:
+        """A copy of one expert."""
+        N = self.shape[1]
+        return self._rows.narrow(0, range(len(self))[operator.index(expert)] * padded(N), N)
+
+    def __repr__(self) -> str:
+        weights = Spec(tuple(self.shape), self.dtype)
+        return f"Stack({self.format}, {weights}, {self.nbytes} bytes on {self.device})"
+
+
+def padded(N: int) -> int:
+    return 16 * cdiv(N, 16)
+
+
+def stack(experts: Iterable[Prepared]) -> Stack:
+    """Put weights of one shape and kind together. Each keeps its codes and scales."""
+    experts = require_alike(experts, 0, "stack")
+    return stack_contents(experts[0], [[expert._contents()] for expert in experts])
+
+
+def stack_contents(like: Prepared, experts: Sequence[Sequence[Contents]]) -> Stack:
+    """Each expert is the rows of its parts in turn."""
+    heights = {sum(part.N for part in parts) for parts in experts}
+    if len(heights) > 1 or not (N := min(heights)):
+        raise InputError(f"stack needs experts with one N above 0, got N = {sorted(heights)}")
+    if any(part.stored < part.N for parts in experts for part in parts):
+        raise InputError("stack cannot hold pruned rows; store these experts in bitmask")
+    rows: list[Contents] = []
+    for parts in experts:
+        rows += [*parts, *[cuts.cut_rows(parts[0], 0, 1)] * (-N % 16)]
+    return Stack(like._remade(cuts.join_rows(rows)), len(experts), N)

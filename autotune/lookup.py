@@ -1,4 +1,4 @@
-"""Picks a job's configuration: the user's cache, then the shipped table, then the rule."""
+"""Picks a job's configuration: the user's cache, then the tables, then the rule."""
 
 import os
 from typing import Any
@@ -18,7 +18,7 @@ def choose(job: Job[Any], check: Checker) -> Config:
         return job.rule
     key = (model, job.problem)
     if key not in _chosen:
-        recorded = (store.cached(model, job), store.shipped(model, job.problem))
+        recorded = (store.cached(model, job), *store.tabled(model, job.problem))
         # A record counts only while it is in the search space: a stale one must never launch.
         candidates = job.candidates()
         _chosen[key] = next((c for r in recorded for c in candidates if c == r), None)
@@ -26,6 +26,6 @@ def choose(job: Job[Any], check: Checker) -> Config:
     if _chosen[key] is None and searching and not gpu.capturing():
         best = search(job, check)[0]
         assert best.time_us is not None
-        store.record(model, job, best.config, best.time_us)
+        store.record(model, store.cache_key(job), best.config, best.time_us)
         _chosen[key] = best.config
     return _chosen[key] or job.rule

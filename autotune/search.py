@@ -13,6 +13,7 @@ from weightpress.errors import BackendError, InputError
 # Runs the job under a configuration and says whether the output is right.
 Checker = Callable[[Config], bool]
 
+WRONG = "its output differs from the reference"
 _ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
 
 
@@ -42,13 +43,19 @@ def search(job: Job[Any], check: Checker) -> list[Trial]:
     return sorted(trials, key=lambda trial: (trial.time_us is None, trial.time_us))
 
 
+def attempt(job: Job[Any], check: Checker, config: Config) -> float | None:
+    """Its time, or None if its output is wrong."""
+    with JunkAllocations():
+        if not check(config):
+            return None
+    return gpu.time_us(lambda: job.run(config))
+
+
 def _try(job: Job[Any], check: Checker, config: Config) -> Trial:
     try:
-        with JunkAllocations():
-            if not check(config):
-                return Trial(config, None, "its output differs from the reference")
-        return Trial(config, gpu.time_us(lambda: job.run(config)), None)
+        time_us = attempt(job, check, config)
     except InputError:
         raise
     except Exception as error:  # a candidate may fail to compile, or not fit this GPU
         return Trial(config, None, f"{type(error).__name__}: {error}")
+    return Trial(config, time_us, WRONG if time_us is None else None)

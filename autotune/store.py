@@ -17,6 +17,7 @@ from typing import Any
 from weightpress.autotune.space import Config, Job, Problem
 
 TABLES = Path(__file__).parent / "tables"
+_IMPORTED = "table.json"
 
 
 def cache_folder() -> Path:
@@ -26,7 +27,7 @@ def cache_folder() -> Path:
 
 
 def table_name(gpu: str) -> str:
-    return f"{_slug(gpu)}.json"
+    return f"{slug(gpu)}.json"
 
 
 def table_key(problem: Problem) -> str:
@@ -35,32 +36,76 @@ def table_key(problem: Problem) -> str:
     return f"{problem.kernel} {str(problem.dtype).removeprefix('torch.')} M{M} N{N} K{K}"
 
 
-def shipped(gpu: str, problem: Problem) -> Any:
-    """The shipped configuration for this GPU and bucket, or None."""
-    return _table(TABLES / table_name(gpu)).get(table_key(problem))
+def tabled(gpu: str, problem: Problem) -> list[Any]:
+    """What the user's table and the shipped one have for this GPU and bucket, or None."""
+    tables = (_folder(gpu) / _IMPORTED, TABLES / table_name(gpu))
+    return [_table(path).get(table_key(problem)) for path in tables]
+
+
+def add_table(gpu: str, rows: dict[str, Any]) -> bool:
+    path = _folder(gpu) / _IMPORTED
+    _table.cache_clear()
+    return _write(path, _read(path) | rows)
 
 
 def cached(gpu: str, job: Job[Any]) -> Any:
     """The configuration that a search on this machine found for exactly this job, or None."""
-    return _read(_cache_file(gpu, _cache_key(job))).get("config")
+    return _read(_winner_file(gpu, cache_key(job))).get("config")
 
 
-def record(gpu: str, job: Job[Any], config: Config, time_us: float) -> None:
-    """Add a winner to the cache. Each has its own file, so writers cannot undo each other."""
-    key = _cache_key(job)
-    path = _cache_file(gpu, key)
+def record(gpu: str, key: str, config: Config, time_us: float) -> None:
+    _write(_winner_file(gpu, key), {"key": key, "config": dict(config), "time_us": time_us})
+
+
+def tuned_gpus() -> list[str]:
+    return sorted({path.parent.name for path in cache_folder().glob("*/*.json")})
+
+
+def winners(gpu: str) -> dict[str, Any]:
+    """The cache as the rows of a table, over the one that was imported."""
+    rows = _read(_folder(gpu) / _IMPORTED)
+    for path in sorted(_folder(gpu).glob("*.json"), key=lambda path: path.stat().st_mtime_ns):
+        match _read(path):
+            case {"key": str(key), "config": dict(config)}:
+                rows[key.rsplit(" ", 3)[0]] = config
+    return rows
+
+
+class Rows:
+    """What a sweep has found out about one job's candidates."""
+
+    def __init__(self, gpu: str, key: str) -> None:
+        self._folder = _folder(gpu) / _digest(key)
+
+    def _file(self, subject: Any) -> Path:
+        return self._folder / f"{_digest(json.dumps(subject, sort_keys=True))}.json"
+
+    def get(self, subject: Any) -> dict[str, Any]:
+        return _read(self._file(subject))
+
+    def put(self, subject: Any, row: dict[str, Any]) -> None:
+        _write(self._file(subject), row)
+
+
+def _write(path: Path, content: dict[str, Any]) -> bool:
+    """Each result has a file of its own, so writers cannot undo each other."""
     draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(json.dumps({"key": key, "config": dict(config), "time_us": time_us}))
+        draft.write_text(json.dumps(content))
         draft.replace(path)
     except OSError as error:
         with contextlib.suppress(OSError):
             draft.unlink()
-        warnings.warn(f"weightpress cannot save its tuning: {error}", stacklevel=2)
+        where = cache_folder()
+        warnings.warn(
+            f"weightpress cannot save its tuning in {where}: {error.strerror}", stacklevel=1
+        )
+        return False
+    return True
 
 
-def _cache_key(job: Job[Any]) -> str:
+def cache_key(job: Job[Any]) -> str:
     import triton
 
     # Triton's key for a function covers the source of everything that it calls.
@@ -69,15 +114,19 @@ def _cache_key(job: Job[Any]) -> str:
     return f"{table_key(problem)} {problem.N}x{problem.K} triton-{triton.__version__} {source}"
 
 
-def _cache_file(gpu: str, key: str) -> Path:
-    return cache_folder() / _slug(gpu) / f"{_digest(key)}.json"
+def _folder(gpu: str) -> Path:
+    return cache_folder() / slug(gpu)
+
+
+def _winner_file(gpu: str, key: str) -> Path:
+    return _folder(gpu) / f"{_digest(key)}.json"
 
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:20]
 
 
-def _slug(gpu: str) -> str:
+def slug(gpu: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", gpu.lower()).strip("-")
 
 

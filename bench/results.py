@@ -83,9 +83,10 @@ def tune(job: Job[Any], check: Checker) -> Iterator[Row]:
     trials = search(job, check)
     best = trials[0]
     assert best.time_us is not None
-    store.record(model, job, best.config, best.time_us)
+    store.record(model, store.cache_key(job), best.config, best.time_us)
     merge(
-        folder() / f"table-{store.table_name(model)}", {store.table_key(job.problem): best.config}
+        folder() / f"table-{store.table_name(model)}",
+        {"gpu": store.slug(model), store.table_key(job.problem): best.config},
     )
     for trial in trials:
         yield {"rule": trial.config == job.rule, **trial._asdict()}

@@ -20,6 +20,8 @@ INT32_SAFE = 2**31 - 2**20  # the margin covers lanes of the last program that l
 _KNOWN_TRITON = triton.__version__.split(".")[:2] in [["3", minor] for minor in "6789"]
 _KNOBS = triton.knobs.runtime
 
+instead: Any = None  # takes the place of every launch while `offline` compiles
+
 
 def require_driver(device: torch.device) -> None:
     """Raise unless Triton can run kernels on tensors of this device."""
@@ -49,9 +51,12 @@ def describe_driver() -> str:
 
 def launch(kernel: Any, programs: int, args: tuple[Any, ...], **options: Any) -> Any:
     """Launch on a flat grid. Fusing a multiply into an add would change bytes, so it is off."""
+    options["enable_fp_fusion"] = False
+    if instead is not None:
+        return instead(kernel, programs, args, options)
     # The interpreter computes with numpy, which would warn about lanes that are masked off.
     with numpy.errstate(all="ignore") if triton.knobs.runtime.interpret else nullcontext():
-        return kernel[(programs,)](*args, enable_fp_fusion=False, **options)
+        return kernel[(programs,)](*args, **options)
 
 
 def _profiled() -> bool:

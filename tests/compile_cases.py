@@ -11,6 +11,7 @@ from weightpress.kernels.lookup import job as lookup_job
 from weightpress.layouts.arrange import arrange
 from weightpress.layouts.layout import PARTS
 from weightpress.matmul.dispatch import matmul_job
+from weightpress.sweep import cases
 
 
 def codec(name, options, shape, dtype):
@@ -50,6 +51,13 @@ def matmul(name, options, M, K, dtype, activations):
     layout = ready._layout._replace(N=4096, stored=4096 - (ready._layout.stored < 16))
     x, bias = torch.empty(M, K, dtype=weight.dtype), torch.empty(4096, dtype=weight.dtype)
     return [matmul_job(x, bias, ready._tensors, layout, activations, max(M, 16))[0]]
+
+
+def grouped(name, M):
+    case = cases.Case(
+        "matmul", make_format(name, {}), Spec((1536, 2048), torch.bfloat16), M, None, 8
+    )
+    return [cases.build(case, None).job]
 
 
 def repack(name):

@@ -18,7 +18,7 @@ LAYERS = [
     {"__main__"},
     {"cli"},
     {"__init__", "selftest"},
-    {"compat", "engines"},
+    {"compat", "engines", "sweep"},
     {"checkpoint"},
     {"nn", "prune"},
     {"matmul"},

@@ -77,6 +77,8 @@ OTHERS = [
     ("embedding", "float64", "mean"),
     ("embedding", "float16", "max"),
     ("lookup",),
+    ("grouped", "int4", 16),
+    ("grouped", "lossless", 2048),
     *(("repack", name) for name in ("int4", "paddle-int4", "sparse24", "bitmask", "rowwise")),
     ("rearrange", "paddle-w4a8"),
     ("rearrange", "paddle-w4afp8"),

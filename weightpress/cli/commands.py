@@ -11,7 +11,7 @@ import weightpress as wp
 from weightpress.checkpoint.request import parse_options
 from weightpress.checkpoint.shards import DEFAULT_SIZE
 from weightpress.checkpoint.team import launched_as_ranks, leads
-from weightpress.cli import inference, page, render
+from weightpress.cli import inference, page, render, tuning
 from weightpress.cli.flags import BackendFlag, DeviceFlag, JsonFlag, Out, ShardFlag, Src
 from weightpress.errors import InputError
 from weightpress.formats.registry import make_format
@@ -206,6 +206,8 @@ def verify(
 
 app.command()(inference.generate)
 app.command("eval")(inference.evaluate)
+app.command()(tuning.tune)
+app.add_typer(tuning.table, name="table")
 
 
 @app.command()

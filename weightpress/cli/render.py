@@ -82,14 +82,14 @@ def report(report: Report, as_json: bool, *, each_tensor: bool = False) -> None:
     columns = ["tensor", "format", "dense", "size", "bits/weight", "error"]
     if all(tensor.error is None for tensor in report.tensors):
         columns.pop()
-    _table(columns, rows, ["total", "", *figures(report.tensors)], numbers_from=2)
+    table(columns, rows, ["total", "", *figures(report.tensors)], numbers_from=2)
     for note in report.notes:
         print(printable(note))
 
 
 def perplexities(rows: list[dict[str, Any]], note: str) -> None:
     cells = [[row["model"], size(row["weight_bytes"]), f"{row['perplexity']:.2f}"] for row in rows]
-    _table(["model", "weights", "perplexity"], cells, numbers_from=1)
+    table(["model", "weights", "perplexity"], cells, numbers_from=1)
     print(note)
 
 
@@ -106,7 +106,7 @@ def self_test(versions: dict[str, str], outcomes: Sequence[Outcome], as_json: bo
         failure = f"{outcome.operation} {outcome.weight}: {outcome.problem}"
         results[outcome.format] += [failure] if outcome.problem else []
     rows = [[format, failures[0] if failures else "ok"] for format, failures in results.items()]
-    _table(["format", "kernels against the reference"], rows)
+    table(["format", "kernels against the reference"], rows)
 
 
 def storage(tensor: TensorReport) -> str:
@@ -149,23 +149,23 @@ def size(nbytes: int) -> str:
     return f"{nbytes} B"
 
 
-def _table(
+def table(
     columns: list[str],
     rows: list[list[str]],
     total: list[str] | None = None,
     numbers_from: int | None = None,
 ) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for i, column in enumerate(columns):
         number = numbers_from is not None and i >= numbers_from
-        table.add_column(
+        grid.add_column(
             column, justify="right" if number else "left", no_wrap=number, overflow="fold"
         )
     for row in [*rows, *([total] if total else [])]:
         cells = [Text(printable(cell)) for cell in row[: len(columns)]]
-        table.add_row(*cells, style="bold" if row is total else None)
+        grid.add_row(*cells, style="bold" if row is total else None)
     # In a pipe, a row stays on one line.
-    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+    Console(width=None if sys.stdout.isatty() else 10_000).print(grid)
 
 
 def natural(name: str) -> list[tuple[int, str]]:

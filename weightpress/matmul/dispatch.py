@@ -35,6 +35,11 @@ _LARGEST_BUCKET = 8192
 _runners: dict[tuple[Any, ...], Runner] = {}
 
 
+@functools.lru_cache(maxsize=4096)
+def bucket_of(M: int) -> int:
+    return M and min(1 << (M - 1 | 15).bit_length(), _LARGEST_BUCKET)
+
+
 def check_activations(layout: Layout, activations: str | None) -> None:
     if activations is None:
         return
@@ -92,7 +97,7 @@ def multiply(
         y = multiply(matrix, bias, tensors, key, activations, backend)
         return y.view(*shape[:-1], y.shape[1])
 
-    bucket = M and min(1 << (M - 1 | 15).bit_length(), _LARGEST_BUCKET)
+    bucket = bucket_of(M)
     regular = stride == 1 and not ((K | pitch) & 7 or x.data_ptr() & 15 or pitch >> 22)
     case: tuple[Any, ...] = (key, activations, backend, tensors[0].device, device)
     case += (x.dtype, K, bucket, regular)

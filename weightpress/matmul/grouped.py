@@ -40,6 +40,11 @@ Runner = Callable[[Call], torch.Tensor]
 _runners: dict[tuple[Any, ...], Runner] = {}
 
 
+def bucket_of(M: int) -> int:
+    """Even a few rows matter, because they decide how many experts are busy."""
+    return M and 1 << (M - 1).bit_length()
+
+
 def _check(call: Call) -> None:
     x, ends, bias, layout = call.x, call.ends, call.bias, parse(call.key)
     device, shape = call.tensors[0].device, (layout.N // padded(call.N), call.N)
@@ -128,7 +133,7 @@ def _multiply(
     _check(call)
     (M, K), (pitch, stride) = x.shape, x.stride()
     regular = stride == 1 and not ((K | pitch) & 7 or x.data_ptr() & 15 or pitch >> 22)
-    bucket = M and 1 << (M - 1).bit_length()
+    bucket = bucket_of(M)
     case = (*call[4:], x.device, x.dtype, ends.dtype, bias is None or bias.dtype, bucket, regular)
     with launching_on(x.device):
         if (run := _runners.get(case)) is None:

@@ -1,0 +1,258 @@
+"""Sweeps in their real processes. A stand-in for the GPU runs a toy kernel, with its faults."""
+
+import csv
+import json
+import os
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import weightpress as wp
+from tests.checkpoint.models import llama, save
+from weightpress.autotune import gpu, lookup, store
+from weightpress.autotune.space import Job, Problem, combinations
+from weightpress.autotune.targets import TARGETS
+from weightpress.checkpoint.request import make_request
+from weightpress.cli import tuning
+from weightpress.formats.base import Spec
+from weightpress.formats.registry import make_format
+from weightpress.sweep import cases, desks, run
+
+GPU = "Test GPU"
+SPILLS, TOO_LARGE, WRONG, CRASHES, HANGS = range(10, 15)
+SHAPE = ("tune", "--shape", "64x128")
+
+
+class Toy:
+    """Its candidate B takes B + 1 us, and the dense matmul 100 / M. Every timing is logged."""
+
+    def __init__(self, _, folder):
+        self.folder, self.target, self.device = folder, TARGETS["sm_90"], _
+
+    def enter(self):
+        gpu.time_us = lambda call: call()
+
+    def _built(self, case):
+        setup = json.loads((self.folder / "setup").read_text())
+
+        def launch(config):
+            with (self.folder / "log").open("a") as log:
+                print(self.device, case.operation, config["B"], file=log)
+            if config["B"] == CRASHES:
+                os.abort()
+            time.sleep(600 if config["B"] == HANGS else setup["delay"])
+            return config["B"] + 1.0
+
+        problem = Problem(f"toy.{case.operation}", case.weight.dtype, 64, 128, case.bucket)
+        sources = [setup["edited"] == case.operation]
+        job = Job(
+            problem,
+            torch.device("cpu"),
+            {"B": 5},
+            lambda: combinations(B=setup["space"]),
+            launch,
+            sources,
+        )
+        return cases.Built(job, lambda c: c["B"] != WRONG, case.M and (lambda: 100 / case.M))
+
+
+class ToyCompiler(Toy, desks.Compiler):
+    def describe(self, case):
+        job = self._built(case).job
+        return job.problem.kernel, store.cache_key(job), job.candidates()
+
+    def compile(self, case, config):
+        spills, shared = 8 * (config["B"] == SPILLS), 10**6 * (config["B"] == TOO_LARGE)
+        return {"registers": 32, "spill_bytes": spills, "shared_bytes": shared}
+
+
+class ToyTimer(Toy, desks.Timer):
+    def identify(self):
+        return GPU, self.target
+
+
+class Bench:
+    def __init__(self, folder):
+        self.folder, self.gpus = folder, 1
+        self.set()
+
+    def set(self, space=(1, 2, 3, 4), edited=None, delay=0):
+        setup = {"space": space, "edited": edited, "delay": delay}
+        (self.folder / "setup").write_text(json.dumps(setup))
+
+    def timed(self):
+        """Since the last call."""
+        (log := self.folder / "log").touch()
+        lines = [line.split() for line in log.read_text().splitlines()]
+        log.unlink()
+        return [(int(device), operation, int(B)) for device, operation, B in lines]
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    bench = Bench(tmp_path)
+    monkeypatch.setenv("WEIGHTPRESS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(tuning, "_gpu", lambda device: None)
+    monkeypatch.setattr(run, "Compiler", lambda target: ToyCompiler(target, tmp_path))
+    monkeypatch.setattr(
+        run, "timers_of", lambda *_, **__: [ToyTimer(i, tmp_path) for i in range(bench.gpus)]
+    )
+    return bench
+
+
+def launched(bench, monkeypatch):
+    """What a new process would launch the toy decoder with."""
+    monkeypatch.setattr(lookup, "_chosen", {})
+    monkeypatch.setattr(gpu, "name", lambda device: GPU)
+    case = cases.Case("decode", None, Spec((64, 128), torch.bfloat16))
+    return lookup.choose(*Toy(0, bench.folder)._built(case)[:2])["B"]
+
+
+def test_a_sweep_ends_with_a_table_and_later_processes_start_tuned(
+    bench, cli, monkeypatch, tmp_path
+):
+    bench.gpus = 2
+    bench.set(delay=0.01)
+    assert launched(bench, monkeypatch) == 5
+    first = cli(*SHAPE, "--plot", tmp_path / "plot.svg", "--csv", tmp_path / "all.csv")
+    row = next(line for line in first.out.splitlines() if "M=16" in line)
+    assert row.split()[4:] == ["B=1", "5", "of", "5", "0", "6.0", "2.0", "3.00", "6.2"]
+    assert "int4 matmul 64x128: dense becomes faster at M = 128." in first.out
+    assert {device for device, _, _ in bench.timed()} == {0, 1}
+    assert "speed-up over dense" in (tmp_path / "plot.svg").read_text()
+    assert len(list(csv.DictReader((tmp_path / "all.csv").read_text().splitlines()))) == 25
+    assert (cli(*SHAPE).out, launched(bench, monkeypatch), bench.timed()) == (first.out, 1, [])
+
+
+def test_only_what_changed_is_timed_again(bench, cli):
+    cli(*SHAPE, "--batch", 1)
+    assert [B for _, operation, B in bench.timed() if operation == "encode"] == [5, 1, 2, 3, 4] + [
+        1,
+        2,
+        3,
+        5,
+    ] * 5
+    bench.set(space=(1, 2, 3, 4, 9))
+    cli(*SHAPE, "--batch", 1)
+    assert [B for _, _, B in bench.timed()] == [9] * 3
+    bench.set(edited="decode")
+    cli(*SHAPE, "--batch", 1)
+    assert {operation for _, operation, _ in bench.timed()} == {"decode"}
+
+
+def test_faulty_candidates_are_recorded_and_do_not_end_the_sweep(bench, cli, monkeypatch):
+    monkeypatch.setitem(run.SECONDS, "time", 2)
+    bench.set(space=(SPILLS, TOO_LARGE, WRONG, CRASHES, HANGS, 1))
+    for launches in ({5, CRASHES, HANGS, 1}, set()):
+        done = cli(*SHAPE, "--only", "decode", "--json")
+        rows = json.loads(done.out)["candidates"]
+        assert [row["time_us"] for row in rows] == [6, None, None, None, None, None, 2]
+        words = ("spills", "shared memory", "differs", "crashed", "hung")
+        assert all(word in row["error"] for word, row in zip(words, rows[1:], strict=False))
+        assert (done.code, {B for _, _, B in bench.timed()}) == (0, launches)
+
+
+def test_a_sweep_cut_short_by_its_budget_goes_on(bench, cli, monkeypatch):
+    clock = iter(range(10**6))
+    monkeypatch.setattr(run, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
+    assert "budget ran out" in cli(*SHAPE, "--only", "decode", "--budget", 3).err
+    early = {B for _, _, B in bench.timed()}
+    assert "budget" not in cli(*SHAPE, "--only", "decode").err
+    assert [B for _, _, B in bench.timed()[:-20]] == sorted({1, 2, 3, 4} - early) != []
+
+
+@pytest.mark.parametrize("junk", ["", '{"times": 3, "config": {"B": 1}}'])
+def test_a_corrupt_or_unwritable_cache_is_harmless(junk, bench, cli, monkeypatch):
+    expected = cli(*SHAPE, "--only", "decode").out
+    for path in store.cache_folder().rglob("*.json"):
+        path.write_text(junk)
+    assert cli(*SHAPE, "--only", "decode").out == expected
+    monkeypatch.setenv("WEIGHTPRESS_CACHE", str(bench.folder / "setup" / "cache"))
+    done = cli(*SHAPE, "--only", "decode")
+    assert (done.out, "cannot save" in done.err) == (expected, True)
+
+
+def test_tables_are_exported_merged_and_imported(bench, cli, monkeypatch, tmp_path):
+    a, b, both = (tmp_path / f"{name}.json" for name in "abc")
+    assert "holds no timings" in cli("table", "export", a).err
+    for operation, path in (("decode", a), ("encode", b)):
+        monkeypatch.setenv("WEIGHTPRESS_CACHE", str(tmp_path / operation))
+        cli(*SHAPE, "--only", operation)
+        assert cli("table", "export", path).code == 0
+    assert cli("table", "merge", both, a, b).code == 0
+    assert len(json.loads(both.read_text())) == 3
+    assert launched(bench, monkeypatch) == 5
+    assert "2 rows for test-gpu" in cli("table", "import", both).err
+    assert launched(bench, monkeypatch) == 1
+    b.write_text('{"gpu": "another"}')
+    assert "is for another" in cli("table", "merge", both, a, b).err
+
+
+def test_with_no_gpu_it_compiles_for_a_target(cli, tmp_path):
+    flags = ("--format", "fp8", "--only", "decode", "--plot", tmp_path / "plot.png")
+    done = cli(*SHAPE, *flags, "--target", "sm_90", "--json")
+    rows = json.loads(done.out)["candidates"]
+    assert (done.code, len(rows) > 1) == (0, True)
+    for row in rows:
+        assert list(row) == [
+            "kernel",
+            "config",
+            "registers",
+            "spill_bytes",
+            "shared_bytes",
+            "time_us",
+            "error",
+        ]
+        assert (row["registers"] > 8, row["time_us"], row["error"]) == (True, None, None)
+    assert not list(Path(os.environ["WEIGHTPRESS_CACHE"]).rglob("*.json"))
+
+
+@pytest.mark.parametrize("operation", ["encode", "decode", "matmul", "experts"])
+def test_the_timer_checks_and_races_real_kernels(operation, device, monkeypatch):
+    monkeypatch.setattr(gpu, "time_us", lambda call: float(call() is not None))
+    monkeypatch.setattr(desks, "_ROUNDS", 1)
+    case = cases.Case(operation, make_format("int4", {}), Spec((24, 128), torch.bfloat16))
+    if operation in ("matmul", "experts"):
+        case = case._replace(operation="matmul", M=3, experts=2 * (operation == "experts"))
+    timer, job = desks.Timer(device), cases.build(case, None).job
+    assert timer.time(case, job.rule) == 1
+    assert timer.race(case, [job.rule])[0] == [1]
+    assert store.cache_key(job) == store.cache_key(timer._built(case).job)
+
+
+def test_a_models_cases(tmp_path, src):
+    def matmuls(folder, request, fused=False):
+        found = cases.model_cases(folder, request, [4], None, fused)
+        return sorted(str(case) for case in found if case.M)
+
+    request = make_request("int4", {}, None, (), None)
+    assert matmuls(src, request) == [
+        f"int4 matmul {s} M=4" for s in ("128x128", "128x192", "192x128")
+    ]
+    assert "int4 matmul 384x128 M=4" in matmuls(src, request, fused=True)
+    tensors, config = llama()
+    for name, shape in (("gate_up_proj", (3, 256, 128)), ("down_proj", (3, 128, 128))):
+        tensors[f"model.layers.0.mlp.experts.{name}"] = torch.ones(shape).bfloat16()
+    with pytest.warns(UserWarning, match="fused in 3-D"):
+        wp.compress(save(tmp_path / "moe", tensors, config), tmp_path / "out", "fp8")
+    assert "fp8 matmul 3x256x128 M=8" in matmuls(tmp_path / "out", None)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "either a MODEL or --shape"),
+        ("--shape 4096", "like 4096x14336"),
+        ("--shape 8x8 --batch 0", "like 1,16,128"),
+        ("--shape 8x8 --budget 0", "positive number"),
+        ("--shape 8x8 --target h100", "sm_90"),
+        ("--shape 8x6 --format sparse24 --target sm_90", "K % 4"),
+        ("--shape 8x8 --device cpu", "--target sm_90"),
+        ("--shape 8x8 --csv nowhere/a.csv", "cannot write"),
+    ],
+)
+def test_bad_flags(flags, message, cli):
+    done = cli("tune", *flags.split())
+    assert (done.code, message in done.err) == (1, True), done.err

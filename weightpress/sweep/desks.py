@@ -1,0 +1,95 @@
+"""What runs inside a sweep's worker processes."""
+
+import os
+import statistics
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from weightpress.autotune import gpu, store
+from weightpress.autotune.search import attempt
+from weightpress.autotune.space import Config
+from weightpress.autotune.targets import Target
+from weightpress.sweep.cases import Built, Case, build
+
+_ROUNDS = 5
+
+
+class Desk:
+    """It keeps the last case, whose candidates come one after another."""
+
+    device: torch.device | None = None
+    _last: tuple[Case, Built] | None = None
+
+    def enter(self) -> None:
+        """The first call in the new process."""
+
+    def _built(self, case: Case) -> Built:
+        if self._last is None or self._last[0] != case:
+            self._last = None
+            self._last = case, build(case, self.device)
+        return self._last[1]
+
+
+class Compiler(Desk):
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    def enter(self) -> None:
+        os.environ.pop("TRITON_INTERPRET", None)
+        torch.set_num_threads(1)
+
+    def describe(self, case: Case) -> tuple[str, str, list[Config]]:
+        """The kernel's name, its key in the cache, and its candidates."""
+        from weightpress.kernels import offline
+
+        with offline.compiling(self.target):
+            job = self._built(case).job
+            return job.problem.kernel, store.cache_key(job), job.candidates()
+
+    def compile(self, case: Case, config: Config) -> dict[str, int]:
+        """The most that any kernel of the job needs. Triton's cache passes the code on."""
+        from weightpress.kernels import offline
+
+        with offline.compiling(self.target) as kernels:
+            self._built(case).job.run(config)
+        columns = zip(*map(offline.resources, kernels), strict=True)
+        return dict(zip(offline.Resources._fields, map(max, columns), strict=True))
+
+
+class Timer(Desk):
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def enter(self) -> None:
+        os.environ.pop("WEIGHTPRESS_AUTOTUNE", None)
+        torch.cuda.set_device(self.device)
+
+    def identify(self) -> tuple[str | None, Target]:
+        from weightpress.kernels.launch import current_machine, describe_driver
+
+        assert self.device is not None
+        backend, _, arch = describe_driver().partition(" ")
+        name = f"sm_{arch}" if backend == "cuda" else arch
+        return gpu.name(self.device), Target(name, *current_machine()[:2])
+
+    def load(self, case: Case) -> None:
+        self._built(case)
+
+    def time(self, case: Case, config: Config) -> float | None:
+        """None if its output is wrong."""
+        return attempt(*self._built(case)[:2], config)
+
+    def race(self, case: Case, configs: Sequence[Config]) -> tuple[list[float], float | None]:
+        """Their medians over rounds in alternation, and that of the dense matmul."""
+        job, _, dense = self._built(case)
+        calls: list[Any] = [partial(job.run, config) for config in configs]
+        try:
+            calls += [dense] if dense and dense() is not None else []
+        except RuntimeError:  # torch has no grouped matmul for some GPUs and dtypes
+            dense = None
+        rounds = [[gpu.time_us(call) for call in calls] for _ in range(_ROUNDS)]
+        medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
+        return medians[: len(configs)], medians[-1] if dense else None

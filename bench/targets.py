@@ -24,6 +24,7 @@ def target_share(format: Format, operation: str) -> float | None:
 
 # The matmul's aims, as speed-ups over dense cuBLAS at these M.
 TOKENS = (1, 16, 128, 2048)
+EXPERTS_SHARE = 0.85  # of these, for experts against `torch._grouped_mm` at up to 16 tokens
 _SPEED_UPS = {
     ("int4", False): (3.2, 3.1, 1.5, 0.9),
     ("int4", True): (3.2, 3.1, 2.4, 1.5),

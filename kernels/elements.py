@@ -34,14 +34,22 @@ def e2m1_tiny_pair(
     words: tl.tuple, P: tl.constexpr, zero: tl.tensor, DTYPE: tl.constexpr
 ) -> tl.tensor:
     """The bits moved astride those of DTYPE, where they are worth 2**-126 or 2**-14 of the code."""
-    nibbles = words[0] >> 8 * (P // 2)
     if tl.bfloat16 == DTYPE:
+        nibbles = words[0] >> 8 * (P // 2)
         pair = (nibbles & (0x000F000F << 4 * (P % 2))) * (0x1040 >> 4 * (P % 2)) & 0x81C081C0
-    else:
-        pair = (nibbles << 9 - 4 * (P % 2)) & 0x0E000E00 | (
-            nibbles << 12 - 4 * (P % 2)
-        ) & 0x80008000
+    else:  # they fit in a byte, so four are moved at once
+        sizes, signs = (words[0] >> 3, words[0]) if P % 2 else (words[0] << 1, words[0] << 4)
+        quad = signs & 0x80808080 | sizes & 0x0E0E0E0E
+        pair = permute(quad, 0, 0x3414 if P // 2 else 0x2404)
     return pair
+
+
+@triton.jit
+def e2m1_half_pair(
+    words: tl.tuple, P: tl.constexpr, zero: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """Half the code, in fp16. Twice an e8m0 scale then fits too, wherever their product does."""
+    return multiply_pairs(e2m1_tiny_pair(words, P, zero, DTYPE), 0x70007000, DTYPE)
 
 
 @triton.jit

@@ -16,6 +16,7 @@ from weightpress.kernels.words import (
     e4m3_pair,
     halves,
     multiply_pairs,
+    pair_of,
     permute,
     scale_pairs,
     word,
@@ -91,6 +92,10 @@ def decoder(
         # Its scales take 2**118 of the factor that the codes lack, and the result takes the rest.
         pair, unit = elements.e2m1_tiny_pair, 256.0
     wide = {"e8m0": "bfloat16", "e4m3": "bfloat16" if dtype == "bfloat16" else "float16"}
+    if (element, scale, dtype) == ("e2m1", "e4m3", "float16"):
+        pair, unit = elements.e2m1_tiny_pair, 2.0**14  # the products are exact, if subnormal
+    if (element, scale, dtype) == ("e2m1", "e8m0", "float16"):
+        pair, wide["e8m0"] = elements.e2m1_half_pair, "float16"
     scales, byte = FLOATS.get(wide.get(scale, scale)), scale if scale in wide else ""
     load = fetch.two_nibbles_of_four if (storage, words) == ("2:4", 1) else _FETCHES[storage]
     raw = FLOATS.get(element)
@@ -160,11 +165,16 @@ def _byte_scales(
     """As `_of_octets`, from a table whose 16-bit entries each hold the bytes of two slots."""
     both = _of_octets(scales_ptr, place, P, LANES, 2 * DECODER.GROUP, 2)
     odd = (32 * tl.arange(0, 4) + 8 * P)[None, :, None] // DECODER.GROUP % 2
-    if DECODER.BYTE == "e8m0":
+    if DECODER.BYTE == "e8m0" and tl.float16 == DECODER.SCALE:
+        # For `e2m1_half_pair`. The extra ulp rounds 2**-25 up, which halves the least weights' error.
+        scale = (permute(both, 0, 0x4440 + odd) << 23).to(tl.float32, bitcast=True) * (2 + 2.0**-22)
+        half = narrow(scale, tl.float16)
+        pair = pair_of(half, half)
+    elif DECODER.BYTE == "e8m0":
         pair = tl.maximum(permute(both, 0, 0x4040 + odd * 0x0101) << 7, word(0x00400040))
     else:
         both = e4m3_pair(both, 0, DECODER.SCALE)
-        if DECODER.UNIT != 1:
+        if tl.bfloat16 == DECODER.SCALE:
             both = multiply_pairs(both, 0x7A807A80, tl.bfloat16)
         pair = permute(both, 0, 0x1010 + odd * 0x2222)
     return pair

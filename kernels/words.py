@@ -78,7 +78,7 @@ def halves(pair: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _pair_of(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+def pair_of(low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return word(low.to(tl.uint16, bitcast=True)) | (word(high.to(tl.uint16, bitcast=True)) << 16)
 
 
@@ -97,7 +97,7 @@ def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor, DTYPE: tl.constexpr) -> tl.te
     else:
         x, y, z = halves(a, DTYPE), halves(b, DTYPE), halves(c, DTYPE)
         low = narrow(widen(x[0]) * widen(y[0]) + widen(z[0]), DTYPE)
-        d = _pair_of(low, narrow(widen(x[1]) * widen(y[1]) + widen(z[1]), DTYPE))
+        d = pair_of(low, narrow(widen(x[1]) * widen(y[1]) + widen(z[1]), DTYPE))
     return d
 
 

@@ -70,6 +70,20 @@ def test_one_hot_rows_give_the_decoded_weight(format, dtype, device):
         assert torch.equal(actual[rows].sign(), dense[rows].sign())
 
 
+def test_every_e8m0_scale_meets_float16_activations(device):
+    """To one unit in the last place, wherever the weight is finite in float16."""
+    codes = torch.tensor([0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE] * 2, dtype=torch.uint8)
+    scales = torch.arange(90, 142, dtype=torch.uint8)[:, None]
+    tensors = {"weight_packed": codes.repeat(52, 1), "weight_scale": scales}
+    tensors["weight_packed"][-1] &= 0xDD
+    weight = wp.from_tensors("mxfp4", tensors, shape=(52, 32), dtype=torch.bfloat16)
+    dense = wp.decode(weight, dtype=torch.float16)
+    y = linear(torch.eye(32, dtype=torch.float16), wp.prepare(weight).to(device), None, device).T
+    ulps = (as_integers(y.abs()).long() - as_integers(dense.abs())).abs()
+    assert ulps.max() <= 1
+    assert torch.equal(y[12:], dense[12:])
+
+
 SIZES = [(1, 1, 1), (1, 130, 1024), (17, 70, 131), (33, 200, 256), (70, 16, 640), (130, 140, 264)]
 
 

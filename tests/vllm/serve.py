@@ -10,7 +10,10 @@ if __name__ == "__main__":
     engine = LLM(
         dtype="float32",
         enforce_eager=True,
-        max_model_len=64,
+        compilation_config={"custom_ops": ["none"]},  # torch in place of native operations
+        max_model_len=32,
+        max_num_batched_tokens=32,
+        max_num_seqs=2,
         skip_tokenizer_init=True,
         kv_cache_memory_bytes=1 << 26,
         worker_extension_cls="tests.vllm.worker.Extension",

@@ -41,16 +41,17 @@ class Scheme(NamedTuple):
 
 
 @triton.jit
-def _to_e2m1(y: tl.tensor) -> tl.tensor:
+def _to_e2m1(y: tl.tensor, signed: tl.tensor) -> tl.tensor:
     """The codes, in the low byte. That of a magnitude is the least of three lines and 7.
 
-    Beside 2**23 one ulp is 1, so the additions round them.
+    Beside 2**23 one ulp is 1, so the additions round them. One instruction compares three integers.
     """
     size = tl.abs(y)
-    small, large = tl.fma(size, 2.0, 2.0**23), tl.fma(size, 0.5, 2.0**23 + 4)
-    least = tl.minimum(tl.minimum(small, size + (2.0**23 + 2)), tl.minimum(large, 2.0**23 + 7))
-    sign = (y + 0.0).to(tl.uint32, bitcast=True) >> 31  # adding 0 clears that of -0.0
-    return least.to(tl.uint32, bitcast=True) + sign * 8
+    small = tl.fma(size, 2.0, 2.0**23).to(tl.uint32, bitcast=True)
+    middle = (size + (2.0**23 + 2)).to(tl.uint32, bitcast=True)
+    large = tl.fma(size, 0.5, 2.0**23 + 4).to(tl.uint32, bitcast=True)
+    least = tl.minimum(tl.minimum(tl.minimum(small, middle), large), 0x4B000007)
+    return least + ((signed + 0.0).to(tl.uint32, bitcast=True) >> 31) * 8  # adding 0 clears -0.0
 
 
 @triton.jit
@@ -117,13 +118,18 @@ def encode_groups(
         stored = to_e4m3(round_to(tl.math.div_rn(largest, 6.0), DTYPE) * divisor)
         stored = tl.where(stored == 0, 0x20, stored).to(tl.uint8)
         y = tl.math.div_rn(widen(w), tl.math.div_rn(from_e4m3(stored), divisor)[:, None])
+        signed = y
     else:
         size = tl.maximum(largest, 2.0**-14) if tl.float16 == DTYPE else largest
         exponent = (size.to(tl.int32, bitcast=True) + 0x200000) >> 23
         stored = tl.maximum(exponent - (2 if BITS == 4 else 8), 0)
         if tl.float16 == DTYPE:
             stored = tl.where(largest < 0.75 * 2.0**-14, 127, stored)
-        y = round_to(widen(w) * _power(254 - stored)[:, None], DTYPE)
+        y = widen(w) * _power(254 - stored)[:, None]
+        # To e2m1, rounding y to DTYPE matters only where it makes a zero, which has no sign.
+        signed = y * (
+            2.0**-16 if tl.bfloat16 == DTYPE else 2.0**-125 if tl.float16 == DTYPE else 1.0
+        )
     stored = tl.where(largest < float("inf"), stored, 0x7F if GROUP == 16 else 0xFF)
     tl.store(scales_ptr + piece, stored.to(tl.uint8), inside)
 
@@ -132,10 +138,10 @@ def encode_groups(
     octet = tl.multiple_of(tl.max_contiguous(octet, 1), 1)
     row, inside = repeat(row, GROUP // 8), repeat(inside, GROUP // 8)
     if BITS == 4:
-        even, odd = tl.split(tl.reshape(_to_e2m1(y), OCTETS, 4, 2))
+        even, odd = tl.split(tl.reshape(_to_e2m1(y, signed), OCTETS, 4, 2))
         fields = (even + odd * 16).to(tl.uint8)
     else:
-        fields = tl.reshape(to_e4m3(y + 0.0), OCTETS, 8)
+        fields = tl.reshape(to_e4m3(round_to(y, DTYPE) + 0.0), OCTETS, 8)
     pointers, mask = tile(codes, row, octet * BITS, inside, BITS)
     tl.store(pointers, fields, mask)
 

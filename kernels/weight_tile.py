@@ -166,7 +166,7 @@ def _byte_scales(
     both = _of_octets(scales_ptr, place, P, LANES, 2 * DECODER.GROUP, 2)
     odd = (32 * tl.arange(0, 4) + 8 * P)[None, :, None] // DECODER.GROUP % 2
     if DECODER.BYTE == "e8m0" and tl.float16 == DECODER.SCALE:
-        # For `e2m1_half_pair`. The extra ulp rounds 2**-25 up, which halves the least weights' error.
+        # For `e2m1_half_pair`. The extra ulp rounds 2**-25 up, so no weight is off by two.
         scale = (permute(both, 0, 0x4440 + odd) << 23).to(tl.float32, bitcast=True) * (2 + 2.0**-22)
         half = narrow(scale, tl.float16)
         pair = pair_of(half, half)

@@ -62,3 +62,10 @@ def test_every_stored_scale(format, device):
     finite = dense.isfinite().all(1)
     assert torch.equal(y.isfinite().all(1), finite)
     torch.testing.assert_close(y[finite], dense[finite], rtol=2**-7 * (format.group == 16), atol=0)
+
+
+@pytest.mark.parametrize(("dtype", "least"), [(torch.bfloat16, -133), (torch.float16, -24)])
+def test_a_quotient_that_rounds_to_zero_loses_its_sign(dtype, least, device):
+    weight = (-torch.arange(64.0) * 2.0**least).repeat(2, 1)
+    weight[:, ::32] = torch.tensor([[64.0], [256]])
+    assert_kernels_match(Mxfp4(), weight.to(dtype), device)

@@ -3,11 +3,11 @@
 #
 #   bench/gpu_run.sh [--smoke] [PART...]
 #
-# PART is check, tests, tests-matmul, tune:FORMAT, time:FORMAT, tune-matmul:CASE, time-matmul:CASE or
-# tokens, where CASE is FORMAT[:ACTIVATIONS]. Without its colon a part means every format or case, and
-# the default is all of them. The part offline needs a model, and runs only when named.
-# Each part is stopped before eight minutes, and one that fails does not
-# stop the rest. --smoke runs one small case per format, needs no GPU and keeps no result.
+# PART is check, tests, tests-matmul, tune:FORMAT, time:FORMAT, tune-matmul:CASE, time-matmul:CASE,
+# experts:FORMAT, tokens or offline, where CASE is FORMAT[:ACTIVATIONS]. Without its colon a part means
+# every format or case. The default is all but offline, which needs a model. Each part is stopped before
+# eight minutes, and one that fails does not stop the rest. --smoke runs one small case per format,
+# needs no GPU and keeps no result.
 #
 #   RESULTS  folder for the JSON (default bench/results)    COMMIT  what to stamp it with, if no git
 #   WHEELS   folder of peers' wheels to unpack first        PYTHON  the interpreter (default python3)
@@ -33,7 +33,7 @@ if [ -n "${WHEELS-}" ]; then
   done
 fi
 
-[ $# -gt 0 ] || set -- check tests tests-matmul tune-matmul time-matmul tokens tune time
+[ $# -gt 0 ] || set -- check tests tests-matmul tune-matmul time-matmul experts tokens tune time
 parts=()
 for part in "$@"; do
   case $part in
@@ -43,6 +43,9 @@ for part in "$@"; do
     tune-matmul | time-matmul)
       cases=$("$python" -c 'from bench.matmul import CASES; print(*CASES)') || exit
       for case in $cases; do parts+=("$part:$case"); done ;;
+    experts)
+      formats=$("$python" -c 'from bench.experts import FORMATS; print(*FORMATS)') || exit
+      for format in $formats; do parts+=("$part:$format"); done ;;
     *) parts+=("$part") ;;
   esac
 done
@@ -60,6 +63,7 @@ for part in "${parts[@]}"; do
       fi ;;
     tune:* | time:*) command=(-m bench.codecs "${part%%:*}" "${part#*:}" $smoke) ;;
     tune-matmul:* | time-matmul:*) command=(-m bench.matmul "${part%%-*}" "${part#*:}" $smoke) ;;
+    experts:*) command=(-m bench.experts "${part#*:}" $smoke) ;;
     offline) command=(-m bench.offline) ;;
     tokens) command=(-m bench.tokens $smoke) ;;
     *) echo "unknown part $part" >&2; failed+=("$part"); continue ;;

@@ -72,6 +72,7 @@ def time(case: Case, xs: list[torch.Tensor]) -> Iterator[Row]:
                 **times.get(name, {"graph_us": None, "eager_us": None}),
                 "host_us": timing.host_us(calls[name][0]) if times else None,
                 "speed_up": best["cuBLAS"] / best[name] if times else None,
+                "limit": case.weight.nbytes / case.packed.nbytes,
                 "target": target_speed_up(case.format, case.activations, len(x)),
                 "relative_error": size,
             }

@@ -43,9 +43,12 @@ class Task(NamedTuple):
         sums = rows * tokens * (1 + self.two_sums) // (32 * config["num_warps"])
         return shared <= self.machine.shared and sums <= 128
 
+    def tiles(self, rows: int, tokens: int) -> int:
+        return cdiv(self.rows, rows) * cdiv(self.M, tokens) * self.busy
+
     def splits(self, rows: int, tokens: int, waves: int) -> int:
         """How far to split K, for `waves` programs to a processor."""
-        tiles = cdiv(self.rows, rows) * cdiv(self.M, tokens) * self.busy
+        tiles = self.tiles(rows, tokens)
         wanted = min(waves * self.machine.processors // tiles, self.steps // 2, 16)
         return max(1 << max(wanted.bit_length() - 1, 0), cdiv(self.steps, _INT32_STEPS))
 
@@ -67,7 +70,15 @@ def rule(task: Task) -> Config:
             config = {"ROWS": rows, "TOKENS": tokens, "num_warps": warps, "num_stages": stages}
             if task.fits(config):
                 waves = 1 if tokens > 64 else 4 if rows == 64 else 2
-                return config | {"SPLITS": task.splits(rows, tokens, waves)}
+                splits = task.splits(rows, tokens, waves)
+                if (
+                    tokens <= 32
+                    and task.tiles(rows, tokens) * splits < 0.96 * waves * task.machine.processors
+                ):
+                    splits = task.splits(
+                        rows, tokens, 2 * waves
+                    )  # or rounding down would leave some idle
+                return config | {"SPLITS": splits}
     tile = {"ROWS": 64, "TOKENS": 16, "num_warps": 4, "num_stages": 1}
     return tile | {"SPLITS": task.splits(64, 16, 2)}
 

@@ -60,6 +60,13 @@ def grouped(name, M):
     return [cases.build(case, None).job]
 
 
+def tuned(operation, name, activations):
+    case = cases.Case(operation, make_format(name, {}), Spec((4096, 4096), torch.bfloat16))
+    if operation == "matmul":
+        return [cases.build(case._replace(M=16, activations=activations), None).job]
+    return [cases.build(case._replace(weight=Spec((128, 4096), torch.bfloat16)), None).job]
+
+
 def repack(name):
     format = make_format(name, {})
     packed = wp.encode(format.example(Spec((16, 256), torch.bfloat16), torch.manual_seed(0)), name)

@@ -30,7 +30,7 @@ def main_loop(code):
     def merit(loop):
         return sum("MMA." in text for text in loop), -len(loop)
 
-    return max(loops, key=merit, default=[])
+    return max((loop for loop in loops if merit(loop)[0]), key=merit, default=[])
 
 
 def describe(kernel, target):

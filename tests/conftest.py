@@ -56,6 +56,14 @@ def device():
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+@pytest.fixture(scope="session")
+def compile_for():
+    from tests.compiler import compiler
+
+    with compiler() as ask:
+        yield ask
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["WEIGHTPRESS_CACHE"] = str(tmp_path_factory.mktemp("tuning"))

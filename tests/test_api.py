@@ -155,7 +155,7 @@ def test_kernels_is_no_package_of_its_own():
 
 PAGES = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("api", "compat", "inference", "paddle", "pruning")),
+    *(f"docs/{name}.md" for name in ("api", "compat", "engines", "inference", "paddle", "pruning")),
 ]
 
 

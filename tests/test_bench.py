@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import weightpress as wp
-from bench import codecs, matmul, quality, timing
+from bench import codecs, experts, matmul, page, quality, timing
 from tests.checkpoint.models import llama, save
 from tests.support import DEFAULTS, ROOT, example, label
 from weightpress.formats.registry import make_format
@@ -63,6 +63,28 @@ def test_every_matmul_has_working_contenders(name, device):
     if device.type == "cpu":
         assert all("No module" in row["error"] for row in rows.values() if "error" in row)
         assert list(matmul.tune(case, xs)) == [{"M": 16, "error": None}]
+
+
+def test_the_experts_benchmark_checks_its_product(device):
+    rows = list(experts.time(make_format("int4", {}), (4, 16, 128, 2), device))
+    assert [row["contender"] for row in rows] == ["_grouped_mm", "weightpress"] * 2
+    assert rows[1]["target"] == pytest.approx(0.85 * 3.2)
+
+
+def test_the_performance_page_is_up_to_date(tmp_path):
+    (copy := tmp_path / "page.md").write_text(page.PAGE.read_text())
+    assert page.render(copy, ROOT / "bench" / "results") == copy.read_text()
+
+
+def test_the_performance_page_shows_losses(tmp_path):
+    pytest.importorskip("matplotlib")
+    case = {"format": "int4", "shape": [8, 8], "M": 1, "limit": 3.9, "target": 3.2}
+    rows = [case | {"contender": n, "speed_up": s} for n, s in (("weightpress", 2), ("Peer", 3))]
+    (tmp_path / "toy.json").write_text(json.dumps({"time-matmul:int4": {"rows": rows}}))
+    (text := tmp_path / "page.md").write_text(f"{page.START}old{page.END}")
+    row = "| int4 8x8 M=1 | 2.00 | 3.00 | 3.90 | 3.20 | slower than a peer, below target |"
+    assert row in page.render(text, tmp_path)
+    assert (tmp_path / "toy-matmul.svg").exists()
 
 
 def test_the_quality_table_prunes_for_sparse_formats(tmp_path):

@@ -1,13 +1,8 @@
 """Every kernel compiles for every supported GPU, and spills nothing on sm_90."""
 
-import json
-import os
-import subprocess
-import sys
-
 import pytest
 
-from tests.support import DEFAULTS, ROOT, VARIANTS, sample
+from tests.support import DEFAULTS, VARIANTS, sample
 from weightpress.formats.registry import make_format
 
 TARGETS = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"]
@@ -22,31 +17,6 @@ WEIGHTS = [
     ((4, 11009), "bfloat16"),
     ((2, 70000), "float16"),
 ]
-
-
-@pytest.fixture(scope="module")
-def compile_for():
-    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    with subprocess.Popen(
-        [sys.executable, "-m", "tests.compile_only"],
-        cwd=ROOT,
-        env=environment,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    ) as process:
-
-        def ask(target, case, *arguments, whole_space=False):
-            question = {"target": target, "case": case, "arguments": arguments}
-            print(json.dumps(question | {"whole_space": whole_space}), file=process.stdin)
-            process.stdin.flush()
-            answer = json.loads(process.stdout.readline())
-            assert "error" not in answer, answer["error"]
-            assert answer["kernels"]
-            assert whole_space or [k for k in answer["kernels"] if k["spill_bytes"]] == []
-            return answer["kernels"]
-
-        yield ask
 
 
 @pytest.mark.parametrize(("format", "target"), sample(VARIANTS, TARGETS, 13))

@@ -163,11 +163,10 @@ def test_a_sweep_cut_short_by_its_budget_goes_on(bench, cli, monkeypatch):
     assert [B for _, _, B in bench.timed()[:-20]] == sorted({1, 2, 3, 4} - early) != []
 
 
-@pytest.mark.parametrize("junk", ["", '{"times": 3, "config": {"B": 1}}'])
-def test_a_corrupt_or_unwritable_cache_is_harmless(junk, bench, cli, monkeypatch):
+def test_a_corrupt_or_unwritable_cache_is_harmless(bench, cli, monkeypatch):
     expected = cli(*SHAPE, "--only", "decode").out
-    for path in store.cache_folder().rglob("*.json"):
-        path.write_text(junk)
+    for number, path in enumerate(store.cache_folder().rglob("*.json")):
+        path.write_text('{"times": 3, "config": {"B": 1}}' * (number % 2))
     assert cli(*SHAPE, "--only", "decode").out == expected
     monkeypatch.setenv("WEIGHTPRESS_CACHE", str(bench.folder / "setup" / "cache"))
     done = cli(*SHAPE, "--only", "decode")

@@ -61,6 +61,13 @@ def test_many_tokens_and_many_experts(device):
     check(INT4, (1, 0, 0, 1) * 4, (16, 128), device)
 
 
+@pytest.mark.parametrize(("name", "K"), [("mxfp4", 32), ("nvfp4", 16), ("mxfp8", 32)])
+def test_a_lone_group_of_byte_scales(name, K, device):
+    check(make_format(name, {}), (1, 2), (16, K), device)
+    stack, dense = experts_of(make_format(name, {}), 1, (16, K))
+    assert_same(wp.decode(stack[0].narrow(0, 3, 5).to_packed()), dense[0][3:8])
+
+
 def test_8_bit_activations(device):
     check(make_format("fp8", {}), (3, 2), (32, 256), device, activations="fp8")
 

@@ -147,7 +147,7 @@ def contents_of(layout: Layout, parts: Parts, groups: torch.Tensor | None = None
         slots = torch.arange(layout.K, device="cpu") if homes is None else homes.cpu()
         slots = slots // layout.group
         if groups is None:
-            groups = slots
+            groups, chosen = slots, slice(0, int(slots.max()) + 1)  # the rest are padding
         else:
             chosen = slots.new_zeros(int(groups.max()) + 1).scatter_(0, groups, slots)
     else:

@@ -1,0 +1,109 @@
+"""Writes the figures of docs/performance.md from bench/results: python -m bench.page.
+
+Each GPU gets a table and a chart for each operation. Without timings, the counts stand there.
+"""
+
+import json
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from bench import results
+from bench.results import Row
+
+PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+START, END = "<!-- written by bench/page.py -->", "<!-- end -->"
+_TITLES = {"encode": "Encode", "decode": "Decode", "matmul": "Matmul", "experts": "Experts"}
+_UNITS = {
+    "share_of_copy": "Shares of a copy's bandwidth, which is the limit.",
+    "speed_up": "Speed-ups over dense bf16. While memory binds, the limit is the ratio of bytes.",
+}
+
+
+def _table(columns: list[str], rows: list[list[Any]]) -> str:
+    return "\n".join(
+        f"| {' | '.join(map(str, row))} |" for row in [columns, ["---"] * len(columns), *rows]
+    )
+
+
+def _label(row: Row) -> str:
+    return str(row["format"]) + (
+        f", {kind} activations" if (kind := row.get("activations")) else ""
+    )
+
+
+def counts(content: dict[str, list[Row]]) -> list[str]:
+    parts, figures = [], ("instructions", "registers", "busiest", "memory")
+    for operation, title in _TITLES.items():
+        found = [r for rows in content.values() for r in rows if r["operation"] == operation]
+        rows = [
+            [_label(row), *(row[key] for key in figures)]
+            + [", ".join(row["faults"])] * bool(row["faults"])
+            for row in found
+            if row.get("M", 1) == 1
+        ]
+        parts += [f"### {title}: counts", _table(["Format", *figures], rows)] if rows else []
+    return parts
+
+
+def timings(gpu: str, content: dict[str, Any], folder: Path) -> list[str]:
+    cases: dict[str, dict[str, dict[str, Row]]] = defaultdict(lambda: defaultdict(dict))
+    for part, section in content.items():
+        kind = {"time-matmul": "matmul", "experts": "experts"}.get(part.partition(":")[0])
+        for row in section["rows"]:
+            if (operation := kind or row.get("operation")) and (
+                row.get("share_of_copy") or row.get("speed_up")
+            ):
+                name = f"{_label(row)} {'x'.join(map(str, row['shape']))}"
+                name += "".join(f" {key}={value}" for key, value in row.get("options", {}).items())
+                cases[operation][name + f" M={row.get('M')}" * bool(kind)][row["contender"]] = row
+    parts = []
+    for operation in (operation for operation in _TITLES if operation in cases):
+        measure = "share_of_copy" if operation in ("encode", "decode") else "speed_up"
+        ours = {name: found for name, found in cases[operation].items() if "weightpress" in found}
+        names = {name for found in ours.values() for name in found}
+        peers = sorted(names - {"weightpress", "copy", "cuBLAS", "_grouped_mm"})
+        rows, bars = [], []
+        for name, found in ours.items():
+            own = found["weightpress"]
+            best = max((found[peer][measure] for peer in peers if peer in found), default=0)
+            values = [found.get(peer, {}).get(measure) for peer in ("weightpress", *peers)]
+            values += [own.get("limit", 1), own.get("target")]
+            losses = {
+                "slower than a peer": own[measure] < best,
+                "below target": own[measure] < (values[-1] or 0),
+            }
+            cells = ["" if value is None else f"{value:.2f}" for value in values]
+            rows.append([name, *cells, ", ".join(loss for loss in losses if losses[loss])])
+            bars.append((name, own[measure], best, values[-2]))
+        _chart(bars, measure.replace("_", " "), folder / (picture := f"{gpu}-{operation}.svg"))
+        table = _table(["Case", "weightpress", *peers, "limit", "target", "losses"], rows)
+        parts += [f"### {_TITLES[operation]} on {gpu}", _UNITS[measure], f"![]({picture})", table]
+    return parts
+
+
+def _chart(bars: list[Any], unit: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((9, 1.5 + 0.25 * len(bars)), layout="constrained")
+    axes, (names, ours, peers, limits) = figure.subplots(), zip(*bars, strict=True)
+    axes.barh(names, ours, -0.4, align="edge", label="weightpress")
+    axes.barh(names, peers, 0.4, align="edge", label="fastest peer")
+    axes.scatter(limits, names, marker="|", color="black", label="limit")
+    axes.set(xlabel=unit, ylim=(len(bars) - 0.5, -0.5))
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    figure.savefig(path, metadata={"Date": None})
+
+
+def render(page: Path, folder: Path) -> str:
+    parts = []
+    for path in sorted(folder.glob("*.json")):
+        if not path.name.startswith(("table-", "counts")):
+            parts += timings(path.stem, json.loads(path.read_bytes()), page.parent)
+    parts = parts or counts(json.loads((folder / "counts.json").read_bytes()))
+    before, _, rest = page.read_text().partition(START)
+    return "\n\n".join([before + START, *parts, END + rest.partition(END)[2]])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(PAGE, results.folder()))

@@ -18,10 +18,11 @@ from weightpress.checkpoint.request import make_request
 from weightpress.cli import tuning
 from weightpress.formats.base import Spec
 from weightpress.formats.registry import make_format
+from weightpress.matmul.dispatch import matmul_job
 from weightpress.sweep import cases, desks, run
 
 GPU = "Test GPU"
-SPILLS, TOO_LARGE, WRONG, CRASHES, HANGS = range(10, 15)
+SPILLS, TOO_LARGE, WRONG, CRASHES, HANGS, CROWDED = range(10, 16)
 SHAPE = ("tune", "--shape", "64x128")
 
 
@@ -42,6 +43,8 @@ class Toy:
                 print(self.device, case.operation, config["B"], file=log)
             if config["B"] == CRASHES:
                 os.abort()
+            if config["B"] == CROWDED:
+                raise RuntimeError("CUDA error: out of memory")
             time.sleep(600 if config["B"] == HANGS else setup["delay"])
             return config["B"] + 1.0
 
@@ -61,10 +64,10 @@ class Toy:
 class ToyCompiler(Toy, desks.Compiler):
     def describe(self, case):
         job = self._built(case).job
-        return job.problem.kernel, store.cache_key(job), job.candidates()
+        return job.problem, store.cache_key(job), job.candidates()
 
     def compile(self, case, config):
-        spills, shared = 8 * (config["B"] == SPILLS), 10**6 * (config["B"] == TOO_LARGE)
+        spills, shared = 8 * (config["B"] in (5, SPILLS)), 10**6 * (config["B"] == TOO_LARGE)
         return {"registers": 32, "spill_bytes": spills, "shared_bytes": shared}
 
 
@@ -144,11 +147,11 @@ def test_only_what_changed_is_timed_again(bench, cli):
 
 def test_faulty_candidates_are_recorded_and_do_not_end_the_sweep(bench, cli, monkeypatch):
     monkeypatch.setitem(run.SECONDS, "time", 2)
-    bench.set(space=(SPILLS, TOO_LARGE, WRONG, CRASHES, HANGS, 1))
-    for launches in ({5, CRASHES, HANGS, 1}, set()):
+    bench.set(space=(SPILLS, TOO_LARGE, WRONG, CRASHES, HANGS, 1, CROWDED))
+    for launches in ({5, CRASHES, HANGS, 1, CROWDED}, {CROWDED}):
         done = cli(*SHAPE, "--only", "decode", "--json")
         rows = json.loads(done.out)["candidates"]
-        assert [row["time_us"] for row in rows] == [6, None, None, None, None, None, 2]
+        assert [row["time_us"] for row in rows] == [6, None, None, None, None, None, 2, None]
         words = ("spills", "shared memory", "differs", "crashed", "hung")
         assert all(word in row["error"] for word, row in zip(words, rows[1:], strict=False))
         assert (done.code, {B for _, _, B in bench.timed()}) == (0, launches)
@@ -157,10 +160,12 @@ def test_faulty_candidates_are_recorded_and_do_not_end_the_sweep(bench, cli, mon
 def test_a_sweep_cut_short_by_its_budget_goes_on(bench, cli, monkeypatch):
     clock = iter(range(10**6))
     monkeypatch.setattr(run, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
-    assert "budget ran out" in cli(*SHAPE, "--only", "decode", "--budget", 3).err
+    store.add_table(GPU, {"toy.decode bfloat16 M0 N64 K128": {"B": 2}})
+    assert "budget ran out" in cli(*SHAPE, "--only", "decode", "--budget", 2).err
+    assert launched(bench, monkeypatch) == 2
     early = {B for _, _, B in bench.timed()}
     assert "budget" not in cli(*SHAPE, "--only", "decode").err
-    assert [B for _, _, B in bench.timed()[:-20]] == sorted({1, 2, 3, 4} - early) != []
+    assert (early, [B for _, _, B in bench.timed()[:-20]]) == ({5}, [2, 1, 3, 4])
 
 
 def test_a_corrupt_or_unwritable_cache_is_harmless(bench, cli, monkeypatch):
@@ -219,6 +224,14 @@ def test_the_timer_checks_and_races_real_kernels(operation, device, monkeypatch)
     assert timer.time(case, job.rule) == 1
     assert timer.race(case, [job.rule])[0] == [1]
     assert store.cache_key(job) == store.cache_key(timer._built(case).job)
+
+
+def test_a_sweep_has_the_key_of_the_launch_when_the_dtypes_differ():
+    case = cases.Case("matmul", make_format("int4", {}), Spec((16, 256), torch.bfloat16), 1)
+    ready = wp.prepare(wp.encode(torch.ones(16, 256).bfloat16(), "int4"))
+    job = matmul_job(torch.ones(1, 256).half(), None, ready._tensors, ready._layout, None, 16)[0]
+    swept = cases.build(case._replace(tokens=torch.float16), None).job
+    assert store.cache_key(swept) == store.cache_key(job)
 
 
 def test_a_models_cases(tmp_path, src):

@@ -49,7 +49,7 @@ def assert_serves(folder, ranks, prompts=PROMPTS, dense=UNPACKED, **options):
                 ids.append(int(model(torch.tensor([ids])).logits[0, -1].argmax()))
         expected.append(ids[-TOKENS:])
     assert result["tokens"] == expected
-    assert len(result["ranks"]) == ranks
+    assert [rank["cache_follows_weights"] for rank in result["ranks"]] == [True] * ranks
     assert all(re.search(dense, name) for rank in result["ranks"] for name in rank["dense"])
     return result["ranks"]
 
@@ -102,6 +102,16 @@ def test_gptq_with_shuffled_columns(tmp_path):
         tensors[key] = tensors[key][torch.randperm(len(tensors[key]), generator=generator)]
     config["quantization_config"]["desc_act"] = True
     assert_serves(save(out, tensors, config), 2, **TAKE_OVER)
+
+
+def test_a_packed_head_is_untied(tmp_path):
+    tensors, config = llama(tied=False)
+    head = wp.encode(tensors["lm_head.weight"], "int4", group_size=64).tensors
+    wp.compress(save(tmp_path / "src", tensors, config), out := tmp_path / "out", "int4")
+    tensors, config = load(out)
+    del tensors["lm_head.weight"]
+    tensors |= {f"lm_head.{name}": tensor for name, tensor in head.items()}
+    assert_serves(save(out, tensors, config | {"tie_word_embeddings": True}), 1, **TAKE_OVER)
 
 
 def test_a_sparse_checkpoint_of_compressed_tensors():

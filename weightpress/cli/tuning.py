@@ -21,7 +21,7 @@ from weightpress.checkpoint.request import make_request, parse_options
 from weightpress.cli import render
 from weightpress.cli.flags import JsonFlag
 from weightpress.errors import BackendError, InputError, WeightpressError
-from weightpress.formats.base import Spec
+from weightpress.formats.base import Spec, dtype_name
 from weightpress.formats.registry import make_format
 from weightpress.sweep import cases, tables
 
@@ -41,7 +41,8 @@ def _sizes(text: str, pattern: str, wanted: str) -> list[int]:
 def tune(
     model: Annotated[str | None, typer.Argument(help="A model folder or a Hub id.")] = None,
     shape: Annotated[
-        list[str] | None, typer.Option(metavar="NxK", help="A weight's shape; repeatable.")
+        list[str] | None,
+        typer.Option(metavar="NxK", help="A weight's shape, or ExNxK for experts; repeatable."),
     ] = None,
     format: Annotated[str | None, typer.Option(help="By default the model's own, or int4.")] = None,
     group_size: Annotated[str | None, typer.Option(metavar="N", help="As for compress.")] = None,
@@ -50,7 +51,7 @@ def tune(
     ] = None,
     dtype: Annotated[
         Literal["bfloat16", "float16", "float32"] | None,
-        typer.Option(help="By default the model's, or bfloat16."),
+        typer.Option(help="Of the activations; with --shape, of the weight too."),
     ] = None,
     activations: Annotated[
         Literal["int8", "fp8", "fp8-block"] | None, typer.Option(help="8-bit activations.")
@@ -92,10 +93,12 @@ def tune(
         [*(option or ()), *([f"group_size={group_size}"] if group_size else [])]
     )
     if model is None:
-        shapes = [_sizes(text, "NxN", "--shape must be like 4096x14336") for text in shape or ()]
+        shapes = [
+            _sizes(text, "NxN(xN)?", "--shape must be like 4096x14336") for text in shape or ()
+        ]
         chosen, specs = (
             make_format(format or "int4", options),
-            (Spec(tuple(s), torch.bfloat16) for s in shapes),
+            (Spec(tuple(s), getattr(torch, dtype or "bfloat16")) for s in shapes),
         )
         wanted = [c for spec in specs for c in cases.shape_cases(chosen, spec, Ms, activations)]
     else:
@@ -103,13 +106,18 @@ def tune(
         request = None if own else make_request(format or "int4", options, None, (), None)
         wanted = cases.model_cases(model, request, Ms, activations, fused)
     if dtype:
-        wanted = [c._replace(weight=c.weight._replace(dtype=getattr(torch, dtype))) for c in wanted]
+        wanted = [c._replace(tokens=getattr(torch, dtype)) if c.M else c for c in wanted]
     wanted = list(dict.fromkeys(case for case in wanted if only in (None, case.operation)))
-    for case in wanted:
-        case.format.check(case.weight)
 
+    if not wanted:
+        raise InputError(f"{model} has no {only} to tune")
     timers = [] if target else run.timers_of(_gpu(device), alone=device is not None)
-    sweep = run.Sweep(TARGETS[target] if target else None, timers, budget or math.inf)
+    sweep = run.Sweep(
+        TARGETS[target] if target else None,
+        timers,
+        budget or math.inf,
+        max(c.weight.nbytes for c in wanted),
+    )
     with render.progress("Compiling" if target else "Tuning") as progress:
         outcomes = sweep.run(wanted, lambda done, total: progress(int(100 * done), 100 * total))
     render.say(
@@ -151,7 +159,10 @@ def _require_outputs(csv_file: Path | None, plot_file: Path | None) -> None:
 
 def _name(outcome: "Outcome") -> str:
     case = outcome.case
-    return f"{outcome.kernel} {case.weight}" + f" M={case.M}" * bool(case.M)
+    return (
+        f"{outcome.kernel} {case.weight._replace(dtype=case.tokens or case.weight.dtype)}"
+        + f" M={case.M}" * bool(case.M)
+    )
 
 
 def _config(row: "Candidate") -> str:
@@ -159,7 +170,9 @@ def _config(row: "Candidate") -> str:
 
 
 def _tried(outcome: "Outcome") -> list[str]:
-    dropped = sum(bool(row.error or row.spill_bytes) for row in outcome.candidates)
+    dropped = sum(
+        bool(row.error or (row.spill_bytes and not row.time_us)) for row in outcome.candidates
+    )
     return [
         str(outcome.case),
         f"{len(outcome.candidates)} of {outcome.planned or '?'}",
@@ -205,7 +218,10 @@ def _write_csv(outcomes: Sequence["Outcome"], path: Path) -> None:
         columns = ["kernel", "dtype", "N", "K", "M", *(field.name for field in fields(Candidate))]
         (writer := csv.writer(file)).writerow(columns)
         for outcome in outcomes:
-            (N, K), dtype = outcome.case.weight.shape, str(outcome.case.weight).split()[0]
+            (N, K), dtype = (
+                outcome.case.weight.shape,
+                dtype_name(outcome.case.tokens or outcome.case.weight.dtype),
+            )
             for row in outcome.candidates:
                 cells = (asdict(row) | {"config": _config(row)}).values()
                 writer.writerow([outcome.kernel, dtype, N, K, outcome.case.M or "", *cells])

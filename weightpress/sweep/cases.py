@@ -24,8 +24,6 @@ from weightpress.ops import decode_job, encode_as, encode_job
 from weightpress.prepared import prepare
 from weightpress.stacks import padded
 
-OPERATIONS = ("encode", "decode", "matmul")
-
 
 class Case(NamedTuple):
     operation: str
@@ -34,6 +32,7 @@ class Case(NamedTuple):
     M: int = 0  # rows of activations, over all experts
     activations: str | None = None
     experts: int = 0
+    tokens: torch.dtype | None = None  # the dtype of activations, if it is not the weight's
 
     @property
     def bucket(self) -> int:
@@ -48,9 +47,10 @@ class Case(NamedTuple):
 def shape_cases(
     format: Format, weight: Spec, batch: Sequence[int], activations: str | None
 ) -> list[Case]:
-    format.check(weight)
-    codecs = [Case(operation, format, weight) for operation in OPERATIONS[:2]]
-    return codecs + [Case("matmul", format, weight, M, activations) for M in batch]
+    *experts, N, K = weight.shape
+    format.check(weight := weight._replace(shape=(N, K)))
+    codecs = [Case(operation, format, weight) for operation in ("encode", "decode")]
+    return codecs + [Case("matmul", format, weight, M, activations, sum(experts)) for M in batch]
 
 
 def model_cases(
@@ -134,7 +134,9 @@ def build(case: Case, device: torch.device | None) -> Built:
     layout = ready._layout
     layout = layout._replace(N=rows, stored=max(layout.stored * rows // layout.N, 1))
     dispatch.check_activations(layout, case.activations)
-    x = torch.randn(case.M, K, generator=generator, device=weight.device).to(dtype)
+    x = torch.randn(case.M, K, generator=generator, device=weight.device).to(
+        dtype := case.tokens or dtype
+    )
     if case.experts:
         chosen = torch.arange(case.M, device=x.device) * case.experts // case.M
         ends = torch.bincount(chosen, minlength=case.experts).cumsum(0).int()
@@ -142,14 +144,14 @@ def build(case: Case, device: torch.device | None) -> Built:
             x, ends, None, ready._tensors, layout.key, N, case.activations, "triton"
         )
         job, check, _ = grouped.grouped_job(call, case.bucket, K % 8 == 0)
-        matrices = weight.view(case.experts, -1, K)[:, :N].mT if device else weight
+        matrices = weight.view(case.experts, -1, K)[:, :N].mT.to(dtype) if device else weight
         return Built(job, check, partial(torch._grouped_mm, x, matrices, ends))
 
     arguments = (ready._tensors, layout, case.activations, case.bucket, K % 8 == 0)
     job, check, _ = dispatch.matmul_job(x, None, *arguments)
     if device is None:
         job = replace(job, run=partial(_without_cublas, job.run, ready._tensors, layout.key, dtype))
-    return Built(job, check, partial(torch.nn.functional.linear, x, weight))
+    return Built(job, check, partial(torch.nn.functional.linear, x, weight.to(dtype)))
 
 
 def _without_cublas(

@@ -10,7 +10,7 @@ import torch
 
 from weightpress.autotune import gpu, store
 from weightpress.autotune.search import attempt
-from weightpress.autotune.space import Config
+from weightpress.autotune.space import Config, Problem
 from weightpress.autotune.targets import Target
 from weightpress.sweep.cases import Built, Case, build
 
@@ -41,13 +41,13 @@ class Compiler(Desk):
         os.environ.pop("TRITON_INTERPRET", None)
         torch.set_num_threads(1)
 
-    def describe(self, case: Case) -> tuple[str, str, list[Config]]:
-        """The kernel's name, its key in the cache, and its candidates."""
+    def describe(self, case: Case) -> tuple[Problem, str, list[Config]]:
+        """The problem, its key in the cache, and its candidates."""
         from weightpress.kernels import offline
 
         with offline.compiling(self.target):
             job = self._built(case).job
-            return job.problem.kernel, store.cache_key(job), job.candidates()
+            return job.problem, store.cache_key(job), job.candidates()
 
     def compile(self, case: Case, config: Config) -> dict[str, int]:
         """The most that any kernel of the job needs. Triton's cache passes the code on."""

@@ -55,9 +55,11 @@ def timers_of(device: torch.device, alone: bool) -> list[Timer]:
 
 
 class Sweep:
-    """With a `target` it only compiles, and keeps nothing."""
+    """With a `target` it only compiles, and keeps nothing. `largest` is a weight's bytes."""
 
-    def __init__(self, target: Target | None, timers: Sequence[Timer], budget: float) -> None:
+    def __init__(
+        self, target: Target | None, timers: Sequence[Timer], budget: float, largest: int
+    ) -> None:
         self._deadline, self._lock = time.monotonic() + budget, threading.Lock()
         self._timers, self._compilers = [Worker(timer) for timer in timers], list[Worker]()
         self.gpu = ""
@@ -68,7 +70,8 @@ class Sweep:
         self.target: Target = target
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
-        for _ in range(min(max(cores - len(timers), 2), 16)):
+        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (8 * largest + 10**9)
+        for _ in range(max(min(max(cores - len(timers), 2), 16, room), 1)):
             self._compilers.append(Worker(Compiler(target)))
             self._idle.put(self._compilers[-1])
         self._pool = ThreadPoolExecutor(len(self._compilers))
@@ -124,7 +127,11 @@ class Sweep:
         advance: Callable[[], None],
     ) -> None:
         case = outcome.case
-        outcome.kernel, key, configs = self._compiler("describe", case)
+        problem, key, configs = self._compiler("describe", case)
+        # What a table has chosen comes early, and no winner replaces it unless it has been tried.
+        tabled = store.tabled(self.gpu, problem) if timer else []
+        configs[1:] = sorted(configs[1:], key=lambda config: config not in tabled)
+        outcome.kernel, chosen = problem.kernel, [config for config in configs if config in tabled]
         outcome.planned, rows = len(configs), store.Rows(self.gpu, f"{key} M={case.M}")
         known = [_recalled(rows.get(config), config) if timer else None for config in configs]
         compiles = [
@@ -140,7 +147,7 @@ class Sweep:
                 tried, row, lasting = True, Candidate(config), True
                 try:
                     vars(row).update(compiled.result())
-                    row.error = self._unfit(row, timer)
+                    row.error = self._unfit(row, bool(timer) and config != configs[0])
                 except CallError as error:
                     row.error, lasting = str(error), error.lasting
                 if timer and not row.error:
@@ -156,13 +163,15 @@ class Sweep:
             advance()
         if timer:
             self._decide(outcome, timer, rows)
+            keep &= all(config in [row.config for row in outcome.candidates] for config in chosen)
             if keep and outcome.best and outcome.best.time_us:
                 store.record(self.gpu, key, outcome.best.config, outcome.best.time_us)
 
-    def _unfit(self, row: Candidate, timer: Worker | None) -> str | None:
+    def _unfit(self, row: Candidate, strict: bool) -> str | None:
+        """The rule is timed even if it spills, because it is what would run otherwise."""
         if (row.shared_bytes or 0) > self.target.shared:
             return f"it needs more than the {self.target.shared} bytes of shared memory"
-        return "it spills registers" if timer and row.spill_bytes else None
+        return "it spills registers" if strict and row.spill_bytes else None
 
     def _decide(self, outcome: Outcome, timer: Worker, rows: store.Rows) -> None:
         """The leaders, and the rule, are timed again in alternation."""

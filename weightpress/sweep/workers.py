@@ -2,15 +2,16 @@
 
 import multiprocessing
 import os
+import re
 import signal
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-import torch
-
 from weightpress.errors import InputError, WeightpressError
 from weightpress.sweep.desks import Desk
+
+_CROWDED = re.compile("out of memory|ALLOC_FAILED|allocate|busy or unavailable")
 
 
 class CallError(WeightpressError):
@@ -33,8 +34,8 @@ def _serve(desk: Desk, line: Connection) -> None:
             except InputError as error:
                 line.send((None, error))
             except Exception as error:
-                passing = isinstance(error, torch.OutOfMemoryError | MemoryError | OSError)
                 text = " ".join(str(error).split())
+                passing = isinstance(error, MemoryError | OSError) or _CROWDED.search(text)
                 line.send((None, (f"{type(error).__name__}: {text[-300:]}", not passing)))
 
 

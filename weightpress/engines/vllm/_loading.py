@@ -21,6 +21,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.models.utils import is_pp_missing_parameter
 
+from weightpress._version import __version__
 from weightpress.checkpoint import hub
 from weightpress.checkpoint.experts import find_blocks
 from weightpress.checkpoint.reader import open_checkpoint
@@ -52,6 +53,8 @@ class Loading:
         self._reader = Reader(
             checkpoint, options.get("backend", "auto"), options.get("activations", DECLARED)
         )
+        # vLLM keeps compiled graphs under a hash of this, and they depend on the weights' values.
+        engine.additional_config["weightpress_source"] = [__version__, checkpoint.source.stamps()]
         packed = [weight for weight in checkpoint.weights.values() if weight.format]
         if not packed:
             raise InputError(
@@ -100,10 +103,14 @@ class Loading:
     def _take_tables(self, model: torch.nn.Module) -> set[str]:
         """Embeddings and heads. Many models give those no quantization config to ask."""
         tables = [(n, m) for n, m in model.named_modules() if isinstance(m, VocabParallelEmbedding)]
+        stored = set(map(self._rename, self._reader.checkpoint.weights))
+        held = [name for name, _ in tables if f"{name}.weight" in stored]
         taken: set[str] = set()
         sharers: dict[int, list[tuple[str, Any]]] = {}
         for name, table in tables:
-            sharers.setdefault(id(table.weight), []).append((name, table))
+            # A head that is packed beside a stored embedding is untied, whatever the config says.
+            alone = isinstance(table, ParallelLMHead) and self._find(name) and len(held) > 1
+            sharers.setdefault(id(table if alone else table.weight), []).append((name, table))
         for group in sharers.values():
             weight = next(filter(None, (self._find(name) for name, _ in group)), None)
             heads = all(isinstance(table, ParallelLMHead) for _, table in group)

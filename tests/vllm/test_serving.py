@@ -120,7 +120,7 @@ def test_a_sparse_checkpoint_of_compressed_tensors():
 
 
 def test_a_model_that_rearranges_its_weights_is_refused(tmp_path):
-    small("gpt_neox", intermediate_size=128, hidden_size=128).save_pretrained(tmp_path / "src")
+    small("bloom", hidden_size=128).save_pretrained(tmp_path / "src")
     wp.compress(tmp_path / "src", tmp_path / "out", "int8")
     assert (
         "query_key_value.weight: vLLM rearranges it" in serve(tmp_path / "out", **TAKE_OVER).stderr

@@ -43,10 +43,10 @@ class Extension:
     def describe(self):
         model = self.get_model()
         dense = [n for n, p in model.named_parameters() if p.ndim > 1 and "bias" not in n]
-        marked = self.vllm_config.compute_hash()
+        marked = str(self.vllm_config.compile_factors())
         del self.vllm_config.additional_config["weightpress_source"]
         return {
             "dense": dense,
-            "cache_follows_weights": marked != self.vllm_config.compute_hash(),
+            "cache_follows_weights": marked != str(self.vllm_config.compile_factors()),
             "kernels": "weightpress.kernels.matmul" in sys.modules,
         }

@@ -9,7 +9,8 @@ import torch
 
 import weightpress as wp
 from tests.checkpoint.models import DOWN, Q, contents, llama, load, save
-from tests.checkpoint.test_models import EXPERTS, assert_close, logits, stock, transformers
+from tests.checkpoint.test_experts import EXPERTS
+from tests.checkpoint.test_models import assert_close, logits, stock, transformers
 from tests.support import assert_same
 from weightpress.checkpoint.source import open_source
 

@@ -11,7 +11,8 @@ os.environ["TRITON_INTERPRET"] = "1"
 
 import weightpress as wp
 from tests.checkpoint.models import llama, load, save
-from tests.checkpoint.test_models import SMOL, as_gpt_oss_ships, expert_model, small
+from tests.checkpoint.test_experts import as_gpt_oss_ships, expert_model
+from tests.checkpoint.test_models import SMOL, small
 from tests.support import run_python
 from tests.vectors import FOLDER
 

@@ -100,9 +100,17 @@ def raw_wide(words: tl.tuple, P: tl.constexpr) -> tl.tuple:
     return _floats(raw_pair(words, P, None, None), raw_pair(words[4:], P, None, None))
 
 
+# The levels' rounding errors do not cancel, so with activations of one sign they would add up along
+# K. Times these factors they nearly do, for bell-shaped weights: the bias is several times smaller,
+# and every level times every scale of that dtype still comes within an ulp of `decode`.
+NF4_FACTORS = {"bfloat16": 253460 / 2**18, "float16": 230885 / 2**18}
+
+
 def _planes(dtype: torch.dtype) -> list[list[int]]:
     """For each byte of the levels in this dtype, a table of four words."""
-    planes = torch.tensor(LEVELS, dtype=dtype, device="cpu").view(torch.uint8).view(16, -1).T
+    factor = NF4_FACTORS.get(str(dtype).removeprefix("torch."), 1)
+    levels = torch.tensor([level * factor for level in LEVELS], dtype=torch.float32, device="cpu")
+    planes = levels.to(dtype).view(torch.uint8).view(16, -1).T
     return planes.contiguous().view(torch.uint32).tolist()
 
 
@@ -138,7 +146,7 @@ def _nf4_bytes(
 
 @triton.jit
 def nf4_pair(words: tl.tuple, P: tl.constexpr, zero: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """The levels, rounded to DTYPE."""
+    """The levels times DTYPE's factor, rounded to it."""
     return _nf4_bytes(words[0], P, DTYPE, 0)
 
 

@@ -260,6 +260,8 @@ def expand(
     elif divisors_ptr is not None:
         w = float_tile(words, scales_ptr, zeros_ptr, place, DECODER, tl.float32)
         w = narrow(w * divisor_tile(divisors_ptr, place, ROWS, 128), DTYPE)
+    elif DECODER.wide is not None:
+        w = narrow(float_tile(words, scales_ptr, zeros_ptr, place, DECODER, tl.float32), DTYPE)
     else:
         w = float_tile(words, scales_ptr, zeros_ptr, place, DECODER, DTYPE)
 

@@ -91,6 +91,10 @@ def decoder(
     if (element, scale, dtype) == ("e2m1", "e4m3", "bfloat16"):
         # Its scales take 2**118 of the factor that the codes lack, and the result takes the rest.
         pair, unit = elements.e2m1_tiny_pair, 256.0
+    if element == "nf4" and (
+        dtype == "bfloat16" or not group or scale == dtype
+    ):  # see `float_tile`
+        unit = 1 / elements.NF4_FACTORS.get(dtype, 1)
     wide = {"e8m0": "bfloat16", "e4m3": "bfloat16" if dtype == "bfloat16" else "float16"}
     if (element, scale, dtype) == ("e2m1", "e4m3", "float16"):
         pair, unit = elements.e2m1_tiny_pair, 2.0**14  # the products are exact, if subnormal

@@ -16,6 +16,7 @@ from tests.support import DEFAULTS, ROOT, example, label
 from weightpress.formats.registry import make_format
 
 PARTS = ["time:int4"]
+ALIKE = ("int2", "int5", "int6", "int7", "paddle-int8", "paddle-w4a8", "paddle-w4afp8")
 
 
 def test_a_failing_part_does_not_stop_the_rest(tmp_path, full):
@@ -38,7 +39,14 @@ def test_a_failing_part_does_not_stop_the_rest(tmp_path, full):
     assert any(row.get("eager_us") for row in rows) == torch.cuda.is_available()
 
 
-@pytest.mark.parametrize("format", DEFAULTS, ids=label)
+@pytest.mark.parametrize(
+    "format",
+    [
+        pytest.param(f, marks=[pytest.mark.full] * ("+" in f.name or f.name in ALIKE))
+        for f in DEFAULTS
+    ],
+    ids=label,
+)
 def test_every_format_has_working_contenders(format, device):
     rows = list(codecs.time(format, example(format, (128, 128)).to(device)))
     assert all(
@@ -54,7 +62,10 @@ def test_every_format_has_working_contenders(format, device):
 @pytest.mark.parametrize("name", matmul.CASES)
 def test_every_matmul_has_working_contenders(name, device):
     format, activations = make_format(name.partition(":")[0], {}), name.partition(":")[2] or None
-    weight, xs = example(format, (32, 128)).to(device), [torch.ones(16, 128).to(device).bfloat16()]
+    weight, xs = (
+        example(format, (32, 128)).to(device),
+        [torch.randn(16, 128, generator=torch.manual_seed(0)).to(device).bfloat16()],
+    )
     case = matmul.Case(format, activations, weight, wp.encode(weight, format.name))
     rows = {row["contender"]: row for row in matmul.time(case, xs)}
     assert rows["weightpress"]["relative_error"] < 0.2

@@ -19,13 +19,13 @@ WEIGHTS = [
 ]
 
 
-@pytest.mark.parametrize(("format", "target"), sample(VARIANTS, TARGETS, 13))
+@pytest.mark.parametrize(("format", "target"), sample(VARIANTS, TARGETS, 17))
 def test_codecs_compile(format, target, compile_for, full):
     for dtype in ("bfloat16", "float16", "float32") if full else ("bfloat16",):
         compile_for(target, "codec", format.name, format.plain_options, (4, 4096), dtype)
 
 
-@pytest.mark.parametrize(("format", "weight"), sample(VARIANTS, WEIGHTS, 23))
+@pytest.mark.parametrize(("format", "weight"), sample(VARIANTS, WEIGHTS, 29))
 def test_codecs_never_spill(format, weight, compile_for):
     compile_for("sm_90", "codec", format.name, format.plain_options, *weight)
 
@@ -95,7 +95,7 @@ MATMULS = [
 ]
 
 
-@pytest.mark.parametrize(("format", "case"), sample(VARIANTS, MATMULS, 31))
+@pytest.mark.parametrize(("format", "case"), sample(VARIANTS, MATMULS, 37))
 def test_the_matmul_never_spills(format, case, compile_for):
     multiply(compile_for, "sm_90", format, *case, K=576)
 
@@ -116,7 +116,7 @@ ROUNDED = [
 ]
 
 
-@pytest.mark.parametrize(("case", "target"), sample(ROUNDED, TARGETS, 6))
+@pytest.mark.parametrize(("case", "target"), sample(ROUNDED, TARGETS, 11))
 def test_the_matmul_compiles(case, target, compile_for, full):
     for M in (1, 64, 128, 2048) if full else (2048,):
         multiply(compile_for, target, case[0], M, activations=case[1])

@@ -55,7 +55,7 @@ def unfinished(start, src, out):
 
 def test_memory_follows_the_largest_tensor(start, tmp_path, full):
     weight, peaks = torch.randn(2048, 2048, generator=torch.manual_seed(0)).bfloat16(), []
-    sizes, limit = ((25, 250), 256e6) if full else ((10, 34), 70e6)  # 8 MB each
+    sizes, limit = ((25, 250), 256e6) if full else ((8, 24), 60e6)  # 8 MB each
     for count in sizes:
         (src := tmp_path / str(count)).mkdir()
         specs = {f"layers.{i}.fc.weight": Spec.of(weight) for i in range(count)}

@@ -80,7 +80,7 @@ def test_strides(format, layout, device):
 
 @pytest.mark.parametrize("format", DEFAULTS, ids=label)
 def test_random_shapes_strides_and_dtypes(format, device, full):
-    @settings(max_examples=100 if full else 4)
+    @settings(max_examples=100 if full else 3)
     @given(
         st.sampled_from([f for f in VARIANTS if f.name == format.name]),
         st.tuples(

@@ -84,6 +84,12 @@ def test_every_e8m0_scale_meets_float16_activations(device):
     assert torch.equal(y[12:], dense[12:])
 
 
+@pytest.mark.parametrize("dtype", FLOATS[:2], ids=label)
+def test_nf4_levels_leave_no_bias_for_activations_of_one_sign(dtype, device):
+    weight, x = packed("nf4", (64, 2048), dtype), random(1, 2048).relu().to(dtype)
+    assert_near(linear(x, wp.prepare(weight).to(device), None, device), product(x, weight))
+
+
 SIZES = [(1, 1, 1), (1, 130, 1024), (17, 70, 131), (33, 200, 256), (70, 16, 640), (130, 140, 264)]
 
 

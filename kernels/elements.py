@@ -14,6 +14,8 @@ from weightpress.kernels.nf4_levels import LEVELS
 from weightpress.kernels.words import (
     and_xor,
     e4m3_pair,
+    held,
+    high_half,
     multiply_pairs,
     permute,
     subtract_pairs,
@@ -42,14 +44,6 @@ def e2m1_tiny_pair(
         quad = signs & 0x80808080 | sizes & 0x0E0E0E0E
         pair = permute(quad, 0, 0x3414 if P // 2 else 0x2404)
     return pair
-
-
-@triton.jit
-def e2m1_half_pair(
-    words: tl.tuple, P: tl.constexpr, zero: tl.tensor, DTYPE: tl.constexpr
-) -> tl.tensor:
-    """Half the code, in fp16. Twice an e8m0 scale then fits too, wherever their product does."""
-    return multiply_pairs(e2m1_tiny_pair(words, P, zero, DTYPE), 0x70007000, DTYPE)
 
 
 @triton.jit
@@ -127,20 +121,39 @@ def _nf4_word(dtype: tl.dtype, plane: int, number: int) -> int:
 
 
 @triton.jit
+def _selectors(codes: tl.tensor, HIGH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """For four nibbles: their places in a table of eight, and their choices between two tables."""
+    places = codes & 0x77777777
+    tops = codes + places * held(0xFFFFFFFF)  # a multiply-add spares the ALU
+    return high_half(places) if HIGH else places, (tops >> 1 + 16 * HIGH) + 0x3210
+
+
+@triton.jit
+def _look_up(
+    selectors: tl.tuple, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, D: tl.constexpr
+) -> tl.tensor:
+    """Four bytes from a table of sixteen, in the words A to D."""
+    below, above = permute(held(A), B, selectors[0]), permute(held(C), D, selectors[0])
+    return permute(below, above, selectors[1])
+
+
+@triton.jit
 def _nf4_bytes(
     codes: tl.tensor, P: tl.constexpr, DTYPE: tl.constexpr, FIRST: tl.constexpr
 ) -> tl.tensor:
-    """Bytes FIRST and FIRST + 1 of pair P. Weight (p, h) is nibble 2 p + h.
-
-    A lookup serves four nibbles, from a table of eight. The top bit then chooses between two.
-    """
-    index = (codes & 0x77777777) >> 16 * (P // 2)
-    side = and_xor(codes >> 1, 0x44444444, 0x32103210) >> 16 * (P // 2)
+    """Bytes FIRST and FIRST + 1 of pair P. Weight (p, h) is nibble 2 p + h."""
+    selectors = _selectors(codes, P // 2)
     planes: tl.tuple = ()
     for i in tl.static_range(FIRST, FIRST + 2):
-        below = permute(_nf4_word(DTYPE, i, 0), _nf4_word(DTYPE, i, 1), index)
-        above = permute(_nf4_word(DTYPE, i, 2), _nf4_word(DTYPE, i, 3), index)
-        planes += (permute(below, above, side),)
+        planes += (
+            _look_up(
+                selectors,
+                _nf4_word(DTYPE, i, 0),
+                _nf4_word(DTYPE, i, 1),
+                _nf4_word(DTYPE, i, 2),
+                _nf4_word(DTYPE, i, 3),
+            ),
+        )
     return permute(planes[0], planes[1], 0x7362 if P % 2 else 0x5140)
 
 
@@ -173,8 +186,5 @@ def int4_quad(words: tl.tuple, Q: tl.constexpr, zero: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def int4_e4m3_quad(words: tl.tuple, Q: tl.constexpr, zero: tl.tensor) -> tl.tensor:
-    """The low or the high four nibbles as e4m3, looked up in a table for each sign."""
-    index = (words[0] & 0x77777777) >> 16 * Q
-    sign = and_xor(words[0] >> 1, 0x44444444, 0x32103210) >> 16 * Q
-    positive = permute(0x44403800, 0x4E4C4A48, index)
-    return permute(positive, permute(0xCACCCED0, 0xB8C0C4C8, index), sign)
+    """The low or the high four nibbles as e4m3."""
+    return _look_up(_selectors(words[0], Q), 0x44403800, 0x4E4C4A48, 0xCACCCED0, 0xB8C0C4C8)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from weightpress.kernels.words import permute, prefetch, word
+from weightpress.kernels.words import add_byte, advance, high_half, permute, prefetch, word
 
 
 class Place(NamedTuple):
@@ -152,10 +152,11 @@ def lossless(
 @triton.jit
 def _chunk(codes_ptr: tl.tensor, chunk: tl.tensor, NEXT: tl.constexpr, PLANES: tl.constexpr) -> Any:
     """A word for each plane of a chunk, or of the one after it."""
+    codes_ptr = advance(codes_ptr, chunk, 4 * PLANES)
     if PLANES == 1:
-        planes: tl.tuple = (tl.load(codes_ptr + chunk.to(tl.int64) + NEXT),)
+        planes: tl.tuple = (tl.load(codes_ptr + NEXT),)
     else:
-        wide_ptr = codes_ptr.to(tl.pointer_type(tl.uint64)) + chunk.to(tl.int64) * (PLANES // 2)
+        wide_ptr = codes_ptr.to(tl.pointer_type(tl.uint64))
         planes = ()
         for i in tl.static_range(PLANES // 2):
             both = tl.load(wide_ptr + (NEXT * (PLANES // 2) + i))
@@ -177,14 +178,14 @@ def _run(codes_ptr: tl.tensor, mask: tl.tensor, start: tl.tensor, PLANES: tl.con
 
     quads: tl.tuple = ()
     for j in tl.static_range(4):
-        chunk = word(start) + permute(chunks, 0, 0x4440 + j)
+        chunk = add_byte(word(start), chunks, j)
         first, second = _chunk(codes_ptr, chunk, 0, PLANES), _chunk(codes_ptr, chunk, 1, PLANES)
-        selectors = sums[j] * 16 + permute(skips, 0, 0x1111 * j) * 17
+        selectors = sums[j] * 16 + add_byte(0, skips, j) * 0x11111111
         even, odd = mask << (7 - j), mask << (3 - j)
         kept = (permute(even, odd, 0xD9C8, 0xFFFFFFFF), permute(even, odd, 0xFBEA, 0xFFFFFFFF))
         for plane in tl.static_range(PLANES):
             quads += (permute(first[plane], second[plane], selectors) & kept[0],)
-            quads += (permute(first[plane], second[plane], selectors >> 16) & kept[1],)
+            quads += (permute(first[plane], second[plane], high_half(selectors)) & kept[1],)
     return quads
 
 

@@ -38,9 +38,10 @@ class Weight(NamedTuple):
     K: int
     stored: int
     steps: int
+    usual: bool
 
     def decoder(self, dtype: torch.dtype, activations: str | None = None) -> Decoder:
-        kind = (self.storage, self.element, self.group, self.scale, self.zeros)
+        kind = (self.storage, self.element, self.group, self.scale, self.zeros, self.usual)
         return decoder(*kind, str(dtype).removeprefix("torch."), activations)
 
 
@@ -103,6 +104,7 @@ class Product:
             self.x_bytes,
             self.bytes and (self.kind == "fp8" or weight.group > 0),
             self.kind is None,
+            weight.group == 128 and not self.bytes and self.decoder.wide is None,
             self.machine,
         )
         if self.experts is None:
@@ -119,10 +121,11 @@ class Plan:
     2**22 elements apart.
     """
 
-    def __init__(self, product: Product, config: Config, regular: bool) -> None:
+    def __init__(self, product: Product, config: Config, bucket: int, regular: bool) -> None:
         weight = self._weight = product.weight
         self._product, self._regular, self._x_bytes = product, regular, product.x_bytes
         self._tile = [config.get(name, 0) for name in ("ROWS", "TOKENS", "SPLITS")]
+        self._few = bucket <= min(self._tile[1], 64)
         self._decodes = config == schedules.DECODE_FIRST
         self._staged = product.kind is not None or weight.ordered or not regular
         octets = None if self._staged or weight.K % 128 == 0 else weight.K // 8
@@ -136,7 +139,7 @@ class Plan:
             STAGES=config.get("num_stages"),
             INDEX=index_type(256 * 128 * weight.steps, ()),
             X_BLOCKS=product.bytes and product.blocks,
-            **config,
+            **{"LATE": 0, **config},
         )
         self._width = min(power_of_two(128 * weight.steps), 4096)
         self._stage = self._stager()
@@ -161,12 +164,12 @@ class Plan:
             x, scales = self._stage_input(x, M, pitch, stride, parts[-1], stream)
             pitch = x.shape[1]
         rows, tokens, splits = self._tile
-        columns = None
+        columns = None if self._few else -(-M // tokens)
         if ends is not None:  # each expert, and the tokens of none, may leave a tile partly filled
             columns = (M + min(self._experts + 1, M) * (tokens - 1)) // tokens
-        tiles = -(-N // rows) * (columns or -(-M // tokens))
+        tiles = -(-N // rows) * (columns or 1)
         if splits > 1:
-            partials = y.new_empty(splits * M * N, dtype=torch.float32)
+            partials = y.new_empty(tiles * splits * rows * tokens, dtype=torch.float32)
             tallies = counters.borrow(index, stream, tiles)
         args = (x, scales, bias, y, partials, tallies, M, pitch * self._x_bytes >> 4, ends, columns)
         self._multiply(tiles * splits, stream, *args, *parts[:-1], *self._sizes)

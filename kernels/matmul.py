@@ -10,6 +10,7 @@ import triton.language as tl
 from weightpress.kernels.exceptions import add_exceptions, put_exceptions
 from weightpress.kernels.fetch import Place
 from weightpress.kernels.numerics import narrow, widen
+from weightpress.kernels.splits import add_up, hand_in
 from weightpress.kernels.tiles import locate
 from weightpress.kernels.weight_tile import byte_tiles, divisor_tile, float_tile, scale_tile
 from weightpress.kernels.words import dot, load_operand, pipelined
@@ -28,21 +29,7 @@ def _activations(
     columns = tl.arange(0, WIDTH)[:, None]
     if K is not None:
         wanted &= columns < K - k
-    return load_operand(x_ptr + k + (rows + columns), wanted)
-
-
-@triton.jit
-def _is_last(counter_ptr: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
-    """Whether every other split of this tile has stored its part. If so, the counter is 0 again.
-
-    One thread does the atomic. The first barrier puts every thread's stores before its release, and
-    the second every thread's loads after its acquire.
-    """
-    tl.debug_barrier()
-    last = tl.atomic_add(counter_ptr, 1, sem="acq_rel", scope="gpu") == SPLITS - 1
-    tl.debug_barrier()
-    tl.store(counter_ptr, 0, last)
-    return last
+    return load_operand(x_ptr + tl.cast(k, tl.uint32) + (rows + columns), wanted)
 
 
 @triton.jit
@@ -79,12 +66,12 @@ def multiply(
     x_scales_ptr: tl.tensor,  # [M], or [steps, M] if X_BLOCKS; None for float activations
     bias_ptr: tl.tensor,
     y_ptr: tl.tensor,
-    partials_ptr: tl.tensor,
+    parts_ptr: tl.tensor,  # see `splits`
     counters_ptr: tl.tensor,
     M: tl.tensor,
     pitch: tl.tensor,  # of x, in units of 16 bytes
     ends_ptr: tl.tensor,  # where each expert's tokens end, or None for one weight
-    columns: tl.tensor,  # with experts, no fewer than their tiles of tokens
+    columns: tl.tensor,  # no fewer than the tiles of tokens; None if one is always enough
     codes_ptr: tl.tensor,
     masks_ptr: tl.tensor,
     starts_ptr: tl.tensor,
@@ -106,10 +93,13 @@ def multiply(
     ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
     SPLITS: tl.constexpr,  # at most `steps`
+    LATE: tl.constexpr,  # whether each step's product is scaled, instead of its weights
 ) -> None:
     X: tl.constexpr = x_ptr.dtype.element_ty
     tile, split = locate(tl.program_id(0), SPLITS)
-    down, across = locate(tile, tl.cdiv(M, TOKENS) if ends_ptr is None else columns)
+    down, across = tile, tl.zeros_like(tile)
+    if columns is not None:
+        down, across = locate(tile, columns)
     token, UNIT = tl.arange(0, TOKENS)[None, :], 128 // X.primitive_bitwidth
     first, last, left, right = down * (ROWS // 16), (stored - 1) >> 4, across * TOKENS, M
     if ends_ptr is not None:
@@ -142,8 +132,8 @@ def multiply(
     for step in pipelined(begin, end, num_stages=STAGES):
         place = Place(first, last, step, steps)
         words = DECODER.fetch(codes_ptr, masks_ptr, starts_ptr, place, ROWS, DECODER.WORDS, STAGES)
-        if DECODER.quad is None and DECODER.LATE and TOKENS <= 32:
-            w = float_tile(words, None, None, place, DECODER, X)
+        if LATE:
+            w = float_tile(words, None, zeros_ptr, place, DECODER, X)
             x = _activations(x_ptr, rows, wanted, step * 128, K, 128)
             scales = scale_tile(scales_ptr, place, 0, DECODER, ROWS, TOKENS)
             total = tl.fma(dot(w, x, tl.zeros_like(total)), scales, total)
@@ -191,44 +181,20 @@ def multiply(
     if divisors_ptr is not None:
         y *= divisor_tile(divisors_ptr, Place(first, last, 0, 1), ROWS, TOKENS)
 
+    if SPLITS > 1:
+        parts_ptr += tile.to(tl.int64) * (SPLITS * ROWS * TOKENS)
+        if not hand_in(y, parts_ptr, counters_ptr + tile, split, right - left, SPLITS):
+            return
+        y = add_up(parts_ptr, right - left, ROWS, TOKENS, SPLITS)
+
     n = (down * ROWS + tl.arange(0, ROWS))[:, None]
-    inside = (n < N) & wanted
-    row = m.to(tl.int64) * N
-    if SPLITS == 1:
-        _finish(y, y_ptr + row, bias_ptr, places_ptr, n, N, stored, inside)
-    else:
-        # Whichever split comes last adds all of them up in their own order, so the bits are the
-        # same on every run, and no program waits for another.
-        partials_ptr += row + n
-        size = M.to(tl.int64) * N
-        tl.store(partials_ptr + split * size, y, inside)
-        if _is_last(counters_ptr + tile, SPLITS):
-            y = tl.load(partials_ptr, inside, cache_modifier=".cg")
-            # Small tiles leave the registers for all loads to be in flight at once.
-            for other in tl.range(
-                1, SPLITS, loop_unroll_factor=max(256 // TOKENS // (ROWS // 64 + 1), 1)
-            ):
-                y += tl.load(partials_ptr + other * size, inside, cache_modifier=".cg")
-            _finish(y, y_ptr + row, bias_ptr, places_ptr, n, N, stored, inside)
-
-
-@triton.jit
-def _finish(
-    y: tl.tensor,
-    rows_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
-    places_ptr: tl.tensor,
-    n: tl.tensor,
-    N: tl.tensor,
-    stored: tl.tensor,
-    inside: tl.tensor,
-) -> None:
     column = n
     if places_ptr is not None:
         y, column = tl.where(n < stored, y, 0.0), tl.load(places_ptr + n, n < N, 0)
     if bias_ptr is not None:
         y += widen(tl.load(bias_ptr + column, n < N))
-    tl.store(rows_ptr + column, narrow(y, rows_ptr.dtype.element_ty), inside)
+    y = narrow(y, y_ptr.dtype.element_ty)
+    tl.store(y_ptr + m.to(tl.int64) * N + column, y, (n < N) & wanted)
 
 
 @triton.jit(do_not_specialize=["N", "stored", "steps"])

@@ -4,6 +4,7 @@ One kernel serves every M. For a few tokens it is bound by memory, so K is split
 processor has several programs' loads in flight. For many, wide tiles share each decoded weight.
 """
 
+from itertools import product
 from typing import NamedTuple
 
 from weightpress.autotune.space import Config, combinations
@@ -28,6 +29,7 @@ class Task(NamedTuple):
     x_bytes: int  # of an activation that the kernel reads
     two_sums: bool  # whether each step is summed apart from the total
     may_decode: bool
+    may_scale_late: bool  # whether a step's product can take its scale, instead of each weight
     machine: Machine
     busy: int = 1  # the experts that have tokens. Then M and the rows are those of one
 
@@ -42,6 +44,10 @@ class Task(NamedTuple):
         shared = max(shared, rows * tokens * 4) + 1024
         sums = rows * tokens * (1 + self.two_sums) // (32 * config["num_warps"])
         return shared <= self.machine.shared and sums <= 128
+
+    def scalings(self, tokens: int) -> list[Config]:
+        """Scaling late takes fewer instructions, but waits for the tensor cores in each step."""
+        return [{"LATE": 1}, {}] if self.may_scale_late and tokens <= 32 else [{}]
 
     def tiles(self, rows: int, tokens: int) -> int:
         return cdiv(self.rows, rows) * cdiv(self.M, tokens) * self.busy
@@ -71,14 +77,10 @@ def rule(task: Task) -> Config:
             if task.fits(config):
                 waves = 1 if tokens > 64 else 4 if rows == 64 else 2
                 splits = task.splits(rows, tokens, waves)
-                if (
-                    tokens <= 32
-                    and task.tiles(rows, tokens) * splits < 0.96 * waves * task.machine.processors
-                ):
-                    splits = task.splits(
-                        rows, tokens, 2 * waves
-                    )  # or rounding down would leave some idle
-                return config | {"SPLITS": splits}
+                share = task.tiles(rows, tokens) * splits / (waves * task.machine.processors)
+                if tokens <= 32 and share < 0.96:  # rounding down has left processors idle
+                    splits = task.splits(rows, tokens, 2 * waves)
+                return {**config, **task.scalings(tokens)[0], "SPLITS": splits}
     tile = {"ROWS": 64, "TOKENS": 16, "num_warps": 4, "num_stages": 1}
     return tile | {"SPLITS": task.splits(64, 16, 2)}
 
@@ -97,5 +99,6 @@ def space(task: Task) -> list[Config]:
         rows, tokens = config["ROWS"], config["TOKENS"]
         if task.fits(config) and rows // (16 * config["num_warps"]) in (1, 2):
             splits = {task.splits(rows, tokens, n) for n in ((1, 2, 4, 8) if small else (1, 2))}
-            configs += [{**config, "SPLITS": count} for count in sorted(splits)]
+            for count, scaling in product(sorted(splits), task.scalings(tokens)):
+                configs.append({**config, **scaling, "SPLITS": count})
     return configs

@@ -16,9 +16,9 @@ from weightpress.kernels.words import (
     e4m3_pair,
     halves,
     multiply_pairs,
-    pair_of,
     permute,
     scale_pairs,
+    twice,
     word,
 )
 
@@ -72,7 +72,7 @@ class Decoder(Constants):
     SCALE: Any  # the scales' dtype, or None
     UNIT: float  # what 1 in a tile is worth
     BYTE: str  # "e8m0" or "e4m3" for scales that are stored as bytes and widened to SCALE; or ""
-    LATE: bool  # whether, for a few tokens, each step's product is scaled instead of its weights
+    FOLDED: bool  # whether those scales carry the power of two that `e2m1_tiny_pair` lacks
 
 
 @functools.cache
@@ -82,31 +82,27 @@ def decoder(
     group: int,
     scale: str,
     zeros: bool,
+    usual: bool,
     dtype: str,  # of the tiles, unless `activations` makes them bytes
     activations: str | None,
 ) -> Decoder:
     words, pair = _ELEMENTS[element]
     quad = BYTES[element, activations].quad if activations else None
     unit = 1 / 16 if quad is elements.int4_quad and not zeros else 1.0
-    if (element, scale, dtype) == ("e2m1", "e4m3", "bfloat16"):
-        # Its scales take 2**118 of the factor that the codes lack, and the result takes the rest.
-        pair, unit = elements.e2m1_tiny_pair, 256.0
-    if element == "nf4" and (
-        dtype == "bfloat16" or not group or scale == dtype
-    ):  # see `float_tile`
+    # nf4 takes its 16-bit levels wherever `float_tile` stays in pairs.
+    if element == "nf4" and (dtype == "bfloat16" or not group or scale == dtype):
         unit = 1 / elements.NF4_FACTORS.get(dtype, 1)
-    wide = {"e8m0": "bfloat16", "e4m3": "bfloat16" if dtype == "bfloat16" else "float16"}
-    if (element, scale, dtype) == ("e2m1", "e4m3", "float16"):
-        pair, unit = elements.e2m1_tiny_pair, 2.0**14  # the products are exact, if subnormal
-    if (element, scale, dtype) == ("e2m1", "e8m0", "float16"):
-        pair, wide["e8m0"] = elements.e2m1_half_pair, "float16"
-    scales, byte = FLOATS.get(wide.get(scale, scale)), scale if scale in wide else ""
+    byte = scale if scale in ("e8m0", "e4m3") else ""
+    folded = element == "e2m1" and usual and dtype != "float32"
+    if folded:
+        pair, scale = elements.e2m1_tiny_pair, dtype
+        if byte == "e4m3":  # the result takes the rest. The products are exact, if subnormal
+            unit = 2.0**8 if dtype == "bfloat16" else 2.0**14
+    elif byte:
+        scale = "float16" if byte == "e4m3" and dtype != "bfloat16" else "bfloat16"
     load = fetch.two_nibbles_of_four if (storage, words) == ("2:4", 1) else _FETCHES[storage]
-    raw = FLOATS.get(element)
-    late = load is fetch.two_nibbles_of_four and group == 128
-    return Decoder(
-        load, pair, _WIDE.get(element), quad, words, raw, group, scales, unit, byte, late
-    )
+    wide, raw, scales = _WIDE.get(element), FLOATS.get(element), FLOATS.get(scale)
+    return Decoder(load, pair, wide, quad, words, raw, group, scales, unit, byte, folded)
 
 
 @triton.jit
@@ -118,7 +114,7 @@ def _entries(
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """[lanes, slots, half]: words whose low SIZE bytes are a scale or a zero point; for 2, a pair.
+    """[lanes, slots, half]: words whose low SIZE bytes are a scale or a zero point.
 
     Rows share words, because only loads of whole words can be pipelined.
     """
@@ -134,7 +130,7 @@ def _entries(
     if SIZE == 4:
         lower = word(tl.load(table_ptr + 8 * SLOTS))
     elif SIZE == 2:
-        upper, lower = permute(upper, 0, 0x1010), permute(upper, 0, 0x3232)
+        lower = upper >> 16
     else:
         upper, lower = permute(upper, 0, 0x4440 + row // 4), permute(upper, 0, 0x4442 + row // 4)
     return tl.join(upper, lower)
@@ -168,20 +164,20 @@ def _byte_scales(
 ) -> tl.tensor:
     """As `_of_octets`, from a table whose 16-bit entries each hold the bytes of two slots."""
     both = _of_octets(scales_ptr, place, P, LANES, 2 * DECODER.GROUP, 2)
-    odd = (32 * tl.arange(0, 4) + 8 * P)[None, :, None] // DECODER.GROUP % 2
-    if DECODER.BYTE == "e8m0" and tl.float16 == DECODER.SCALE:
-        # For `e2m1_half_pair`. The extra ulp rounds 2**-25 up, so no weight is off by two.
-        scale = (permute(both, 0, 0x4440 + odd) << 23).to(tl.float32, bitcast=True) * (2 + 2.0**-22)
-        half = narrow(scale, tl.float16)
-        pair = pair_of(half, half)
-    elif DECODER.BYTE == "e8m0":
-        pair = tl.maximum(permute(both, 0, 0x4040 + odd * 0x0101) << 7, word(0x00400040))
-    else:
+    if DECODER.BYTE == "e4m3" and DECODER.FOLDED and tl.bfloat16 == DECODER.SCALE:
+        both = (e4m3_pair(both, 0, tl.float16) >> 3) + 0x73007300  # times 2**118
+    elif DECODER.BYTE == "e4m3":
         both = e4m3_pair(both, 0, DECODER.SCALE)
-        if tl.bfloat16 == DECODER.SCALE:
-            both = multiply_pairs(both, 0x7A807A80, tl.bfloat16)
-        pair = permute(both, 0, 0x1010 + odd * 0x2222)
-    return pair
+    elif not DECODER.FOLDED:
+        both = permute(both, 0, 0x4140)
+        both = both * 128 + (((both + 0x7FFF7FFF) ^ 0x80008000) >> 9 & 0x00400040)  # 0 is 2**-127
+    elif tl.bfloat16 == DECODER.SCALE:
+        both = permute(both, 0, 0x4140) * 128 + 0x3F003F00  # times 2**126
+    else:  # times 2**14, or 0 where every weight rounds to that
+        both = permute(both, 0, 0x4140) + (0x8000 - 98) * 0x10001
+        both = (both & permute(both, 0, 0xBB99, 0xFFFFFFFF) & 0x001F001F) << 10
+    odd = (32 * tl.arange(0, 4) + 8 * P)[None, :, None] // DECODER.GROUP % 2
+    return tl.where(odd == 1, both >> 16, both)
 
 
 @triton.jit
@@ -237,7 +233,7 @@ def float_tile(
 ) -> tl.tensor:
     """[rows, 128]: the weights as `decode` rounds them to DTYPE, but for scales of whole rows.
 
-    Without `scales_ptr` they are the codes, which must then have no zero points.
+    Without `scales_ptr` they are the codes less their zero points.
     """
     LANES: tl.constexpr = words[0].shape[0]
     GROUP: tl.constexpr = 0 if scales_ptr is None else DECODER.GROUP
@@ -254,7 +250,9 @@ def float_tile(
     pairs: tl.tuple = ()
     for p in tl.static_range(4):
         if p == 0 or (GROUP > 0 and 8 * p % max(GROUP, 1) == 0):
-            zero = None if zeros_ptr is None else _of_octets(zeros_ptr, place, p, LANES, GROUP, 1)
+            zero = None
+            if zeros_ptr is not None:
+                zero = _of_octets(zeros_ptr, place, p, LANES, DECODER.GROUP, 1)
             if DECODER.BYTE != "":
                 scale = _byte_scales(scales_ptr, place, p, LANES, DECODER)
             elif GROUP > 0:
@@ -268,7 +266,7 @@ def float_tile(
             if SPLIT:
                 pair = scale_pairs(pair, _value(scale, DECODER.SCALE))
             elif PAIRED and GROUP > 0:
-                pair = multiply_pairs(pair, scale, DTYPE)
+                pair = multiply_pairs(pair, twice(scale, 0), DTYPE)
             low, high = halves(pair, PAIR)
         both = tl.join(low, high)
         if not PAIRED:

@@ -71,6 +71,84 @@ def and_xor(x: tl.tensor, MASK: tl.constexpr, FLIP: tl.constexpr) -> tl.tensor:
     return x
 
 
+@triton.jit
+def add_byte(total: tl.tensor, quad: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
+    """`total` plus one byte of a word. As a dot product it spares the ALU, the busiest pipe."""
+    if has_ptx(6, 1):
+        operands = [quad, held(1 << 8 * BYTE), word(total)]
+        total = tl.inline_asm_elementwise(
+            "dp4a.u32.u32 $0, $1, $2, $3;", "=r,r,r,r", operands, tl.uint32, True, 1
+        )
+    else:
+        total += quad >> 8 * BYTE & 0xFF
+    return total
+
+
+@triton.jit
+def high_half(x: tl.tensor) -> tl.tensor:
+    """`x >> 16`, likewise."""
+    if has_ptx(6, 1):
+        x = tl.inline_asm_elementwise(
+            "dp2a.lo.u32.u32 $0, $1, $2, 0;", "=r,r,r", [x, held(0x100)], tl.uint32, True, 1
+        )
+    else:
+        x >>= 16
+    return x
+
+
+@triton.jit
+def advance(pointer: tl.tensor, count: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
+    """A pointer `count` times BYTES further on; likewise, as a multiply-add, not two shifts."""
+    moved = pointer.to(tl.pointer_type(tl.uint8)) + word(count).to(tl.uint64) * held(BYTES)
+    return moved.to(tl.pointer_type(pointer.dtype.element_ty))
+
+
+@triton.jit
+def smaller_halves(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """The minimum of each unsigned half."""
+    b = word(b)
+    if has_ptx(9, 0):
+        c = tl.inline_asm_elementwise("min.u16x2 $0, $1, $2;", "=r,r,r", [a, b], tl.uint32, True, 1)
+    else:
+        c = tl.minimum(a & 0xFFFF, b & 0xFFFF) | tl.minimum(a, b) & 0xFFFF0000
+    return c
+
+
+@triton.jit
+def held(VALUE: tl.constexpr) -> tl.tensor:
+    """A constant that stays in a register. If ptxas knew it, it would set it anew for each use."""
+    value = word(VALUE)
+    if has_ptx(2, 0):
+        value = tl.inline_asm_elementwise(
+            """{
+            .reg .b32 own, lower;
+            mov.u32 own, %lanemask_eq;
+            mov.u32 lower, %lanemask_lt;
+            and.b32 own, own, lower;
+            or.b32 $0, own, $1;
+            }""",
+            "=r,r",
+            [value],
+            tl.uint32,
+            is_pure=True,
+            pack=1,
+        )
+    return value
+
+
+@triton.jit
+def twice(pair: tl.tensor, HIGH: tl.constexpr) -> tl.tensor:
+    """One half of a word in both halves. As an operand of arithmetic on pairs it costs nothing."""
+    half = (pair >> 16 * HIGH).to(tl.uint16)
+    if has_ptx(2, 0):
+        pair = tl.inline_asm_elementwise(
+            "mov.b32 $0, {$1, $1};", "=r,h", [half], tl.uint32, True, 1
+        )
+    else:
+        pair = word(half) * 0x10001
+    return pair
+
+
 @_inline
 def halves(pair: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     low, high = pair.to(tl.uint16), (pair >> 16).to(tl.uint16)
@@ -117,8 +195,8 @@ def scale_pairs(a: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """bf16 pairs times an fp32 scale, which counts to 16 bits: as the sum of two bf16."""
     bits = scale.to(tl.uint32, bitcast=True)
     rest = scale - (bits & 0xFFFF0000).to(tl.float32, bitcast=True)
-    small = multiply_pairs(a, permute(rest.to(tl.uint32, bitcast=True), 0, 0x3232), tl.bfloat16)
-    return _fma(a, permute(bits, 0, 0x3232), small, tl.bfloat16)
+    small = multiply_pairs(a, twice(rest.to(tl.uint32, bitcast=True), 1), tl.bfloat16)
+    return _fma(a, twice(bits, 1), small, tl.bfloat16)
 
 
 @triton.jit

@@ -70,18 +70,30 @@ def test_one_hot_rows_give_the_decoded_weight(format, dtype, device):
         assert torch.equal(actual[rows].sign(), dense[rows].sign())
 
 
-def test_every_e8m0_scale_meets_float16_activations(device):
-    """To one unit in the last place, wherever the weight is finite in float16."""
-    codes = torch.tensor([0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE] * 2, dtype=torch.uint8)
-    scales = torch.arange(90, 142, dtype=torch.uint8)[:, None]
-    tensors = {"weight_packed": codes.repeat(52, 1), "weight_scale": scales}
-    tensors["weight_packed"][-1] &= 0xDD
-    weight = wp.from_tensors("mxfp4", tensors, shape=(52, 32), dtype=torch.bfloat16)
-    dense = wp.decode(weight, dtype=torch.float16)
-    y = linear(torch.eye(32, dtype=torch.float16), wp.prepare(weight).to(device), None, device).T
-    ulps = (as_integers(y.abs()).long() - as_integers(dense.abs())).abs()
-    assert ulps.max() <= 1
-    assert torch.equal(y[12:], dense[12:])
+@pytest.mark.parametrize("dtype", FLOATS[:2], ids=label)
+@pytest.mark.parametrize(
+    ("name", "scales", "usual"),
+    [
+        ("mxfp4", range(129), True),
+        ("mxfp4", [0, 1, 120, 129, 140], False),
+        ("nvfp4", range(1, 127), True),
+        ("nvfp4", [0, 0x38], False),
+        ("nvfp4", [0x01, 0x7F, 0xB8], False),  # NaN and -1
+    ],
+)
+def test_every_fp4_code_meets_every_scale(name, scales, usual, dtype, device):
+    codes = torch.arange(0x10, 0x100, 0x22, dtype=torch.uint8).repeat(len(scales), 4)
+    scales = torch.tensor(scales, dtype=torch.uint8)
+    tensors = {"weight_packed": codes, "weight_scale": torch.stack([scales, scales.flip(0)], 1)}
+    if name == "nvfp4":
+        tensors["weight_scale"] = tensors["weight_scale"].repeat(1, 2).view(torch.float8_e4m3fn)
+        tensors["weight_global_scale"] = torch.ones(1)
+    weight = wp.from_tensors(name, tensors, shape=(len(scales), 64), dtype=torch.bfloat16)
+    ready, dense = wp.prepare(weight), wp.decode(weight, dtype=dtype)
+    assert ready._layout.usual == usual
+    y, nan = linear(torch.eye(64, dtype=dtype), ready, None, device).T, dense.isnan().any(1)
+    assert y[nan].isnan().all()
+    assert torch.equal(y[~nan], dense[~nan])
 
 
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=label)

@@ -36,6 +36,7 @@ def arrange(contents: Contents, kernels: bool) -> tuple[Layout, Parts]:
         contents.K,
         contents.stored,
         columns.steps,
+        _usual(contents),
     )
     parts = {}
     for name, entries in tables.items():
@@ -64,6 +65,13 @@ def arrange(contents: Contents, kernels: bool) -> tuple[Layout, Parts]:
         for name, sheet, weave in zip(("codes", "masks"), sheets, weaves, strict=False):
             parts[name] = _weave(contents, layout, sheet, weave, order, kernels)
     return layout, {name: parts[name] for name in layout.names}
+
+
+def _usual(contents: Contents) -> bool:
+    scales, usual = contents.scales, BYTE_SCALES.get(contents.byte_scales)
+    if scales is None or usual is None:
+        return False
+    return not scales.numel() or all(int(bound) in usual for bound in scales.aminmax())
 
 
 def _unit(layout: Layout) -> int:

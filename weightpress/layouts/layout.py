@@ -20,7 +20,9 @@ ELEMENTS = {
     "float32": torch.float32,
 }
 
-BYTE_SCALES = ("e8m0", "e4m3")  # two slots of these make one 16-bit entry of a table
+# Two slots of these make one 16-bit entry of a table. The matmul has a shorter path for the bytes
+# that nearly every weight keeps to: e8m0 up to 2, and e4m3 that is a number above 0.
+BYTE_SCALES = {"e8m0": range(0x81), "e4m3": range(0x01, 0x7F)}
 
 # A layout's tensors. All are integers, so that casting a module cannot touch them.
 #   codes, masks, starts  see `weave`, `compact` and `window`
@@ -47,6 +49,7 @@ class Layout(NamedTuple):
     K: int
     stored: int  # the rows that are not left out as zeros
     steps: int  # of 128 stored columns
+    usual: bool  # whether the scales are bytes, and all lie in their range in BYTE_SCALES
 
     @property
     def key(self) -> str:

@@ -179,7 +179,7 @@ def matmul_job(
 
     def runner(config: Config) -> Runner:
         if (name := tuple(config.items())) not in runners:
-            plan = linear.Plan(product, config, regular)
+            plan = linear.Plan(product, config, bucket, regular)
             runners[name] = lambda x, bias, tensors: plan(x, bias, spread(tensors))
         return runners[name]
 

@@ -102,7 +102,7 @@ def grouped_job(
 
     def runner(config: Config) -> Runner:
         if (name := tuple(config.items())) not in runners:
-            plan = linear.Plan(product, config, regular)
+            plan = linear.Plan(product, config, bucket, regular)
             runners[name] = lambda c: plan(c.x, c.bias, spread(c.tensors), c.ends)
         return runners[name]
 

@@ -16,7 +16,6 @@ import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, Problem
 from weightpress.kernels.launch import Tensors, cdiv, index_type, integers, launch, power_of_two
-from weightpress.kernels.numerics import popcount
 from weightpress.kernels.scan import starts_of
 from weightpress.kernels.tiles import (
     Matrix,
@@ -28,6 +27,16 @@ from weightpress.kernels.tiles import (
     octet_space,
     run_of,
     tile,
+    unstack,
+)
+from weightpress.kernels.words import (
+    add_byte,
+    advance,
+    held,
+    pair_of,
+    permute,
+    smaller_halves,
+    word,
 )
 
 _SLOT = 2  # staged words to an octet. With a third of them nonzero, 16-bit weights no longer shrink
@@ -41,6 +50,26 @@ def _load_bits(pointers: tl.tensor, mask: tl.tensor, PARTS: tl.constexpr) -> tl.
     if PARTS == 2:
         bits |= tl.load(pointers + 1, mask, 0)
     return bits
+
+
+@triton.jit
+def _pair(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    """The low 16 bits of each."""
+    return pair_of(first.to(tl.int16), second.to(tl.int16))
+
+
+@triton.jit
+def _marks(four: tl.tuple, MAGNITUDE: tl.constexpr) -> tl.tensor:
+    """A word with a byte for each of four elements: 1 unless it is zero."""
+    if four[0].dtype.primitive_bitwidth == 16:
+        SIZES: tl.constexpr = (MAGNITUDE & 0xFFFF) * 0x10001
+        left = smaller_halves(_pair(four[0], four[1]) & SIZES, 0x10001)
+        marks = permute(left, smaller_halves(_pair(four[2], four[3]) & SIZES, 0x10001), 0x6420)
+    else:
+        marks = word(four[0] & MAGNITUDE != 0)
+        for i in tl.static_range(1, 4):
+            marks |= word(four[i] & MAGNITUDE != 0) << 8 * i
+    return marks
 
 
 @triton.jit(do_not_specialize=["total"])
@@ -62,24 +91,24 @@ def stage_nonzeros(
     start = (piece if dense.stride_n is None else octet) * 8
     pointers, inside = tile(dense, row, start, piece < total, 8)
     bits = _load_bits(pointers, inside, PARTS)
-    place = tl.arange(0, 8)[None, :]
-    marks = tl.sum(tl.where((bits & MAGNITUDE) != 0, 1 << place, 0), 1)
-    count = popcount(marks)
+    elements = unstack(bits)
+    low, high = _marks(elements[:4], MAGNITUDE), _marks(elements[4:], MAGNITUDE)
+    earlier = low * 0x01010100, (low * 0x01010101 >> 24) * 0x01010101 + high * 0x01010100
+    count = ((low + high) * 0x01010101 >> 24).to(tl.int32)
     before = tl.cumsum(count, 0) - count
     found = tl.sum(count, 0)
     tl.store(counts_ptr + tl.program_id(0), found)
     tl.store(offsets_ptr + row, before, (octet == 0) & (piece < total))
 
     if found <= SLOT:
-        slot_ptr = staged_ptr + tl.program_id(0).to(INDEX) * SLOT
-        cursor = before.to(tl.uint32)
+        first_ptr = staged_ptr + tl.program_id(0).to(INDEX) * SLOT + before
         for j in tl.static_range(8):
-            word = (tl.arange(0, OCTETS) * 8 + j) << 16
-            if bits.dtype.primitive_bitwidth <= 16:
-                word |= tl.sum(tl.where(place == j, bits.to(tl.int32) & 0xFFFF, 0), 1)
-            kept = marks & (1 << j) != 0
-            tl.store(slot_ptr + cursor, word, kept)
-            cursor = tl.where(kept, cursor + 1, cursor)
+            # Two elements share a word, and so do their positions.
+            staged = word(tl.arange(0, OCTETS) * 8 + j // 2 * 2) * 0x10001 + 0x10000
+            pair = _pair(elements[j // 2 * 2], elements[j // 2 * 2 + 1])
+            staged = permute(pair, staged, 0x7632 if j % 2 else 0x5410)
+            kept = (high if j >= 4 else low) & held(1 << j % 4 * 8) != 0
+            tl.store(advance(first_ptr, add_byte(0, earlier[j // 4], j % 4), 4), staged, kept)
 
 
 @triton.jit
@@ -128,11 +157,11 @@ def place_nonzeros(
     if found <= SLOT:
         while done < found:
             i = _run_from(done, OCTETS)
-            word = tl.load(staged_ptr + program.to(INDEX) * SLOT + i, i < found, 0)
-            pointers, k = _source(dense, first, word >> 16, per_row)
+            staged = tl.load(staged_ptr + program.to(INDEX) * SLOT + i, i < found, 0)
+            pointers, k = _source(dense, first, staged >> 16, per_row)
             tl.store(columns_ptr + i, k.to(tl.int32), i < found)
             if ELEMENT.primitive_bitwidth <= 16:
-                tl.store(values_ptr + i, word.to(ELEMENT), i < found)
+                tl.store(values_ptr + i, staged.to(ELEMENT), i < found)
             else:
                 for part in tl.static_range(PARTS):
                     value = tl.load(pointers + part, i < found)

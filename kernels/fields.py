@@ -70,10 +70,10 @@ def store_codes(
 def load_codes(
     codes: Matrix, row: tl.tensor, octet: tl.tensor, inside: tl.tensor, BITS: tl.constexpr
 ) -> tl.tensor:
-    """[octets, 8]: unsigned fields, as uint8 for bytes and else as int32."""
+    """[octets, 8]: unsigned fields, as uint8 for bytes and else as int32 with junk on top."""
     if BITS == 4:
         word = tl.load(entry(codes, row, octet), inside)
-        values = (word[:, None] >> 4 * tl.arange(0, 8)[None, :]) & 0xF
+        values = word[:, None] >> 4 * tl.arange(0, 8)[None, :]
     elif BITS == 8:
         pointers, mask = tile(codes, row, octet * 8, inside, 8)
         values = tl.load(pointers, mask)
@@ -85,7 +85,5 @@ def load_codes(
             stream |= (tl.load(pointer, mask).to(tl.uint64) & ((1 << CELL) - 1)) << i * CELL
         low, high = stream.to(tl.int32), (stream >> 4 * BITS).to(tl.int32)
         j = tl.arange(0, 8)[None, :]
-        values = (tl.where(j < 4, low[:, None], high[:, None]) >> BITS * (j % 4)) & (
-            (1 << BITS) - 1
-        )
+        values = tl.where(j < 4, low[:, None], high[:, None]) >> BITS * (j % 4)
     return values

@@ -4,13 +4,15 @@ import triton
 import triton.language as tl
 
 from weightpress.kernels.codec import Codec, offset_code
-from weightpress.kernels.numerics import difference
 from weightpress.kernels.tiles import Matrix, entry
+from weightpress.kernels.words import and_xor, word
 
 
 @triton.jit
 def _to_value(field: tl.tensor, zero: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    return difference(field.to(tl.int32), zero + (1 << (BITS - 1)))
+    """As `numerics.difference`. One instruction cuts the field out and makes it a float."""
+    code = and_xor(word(field), (1 << BITS) - 1, 0x4B400000).to(tl.float32, bitcast=True)
+    return code - (zero + (0x4B400000 + (1 << (BITS - 1)))).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -30,24 +32,24 @@ def _store_zero(
     BITS: tl.constexpr,
 ) -> None:
     # The rows of one word may belong to different programs, so each ORs its field into zeros.
-    word, shift = _place(row, BITS)
+    cell, shift = _place(row, BITS)
     field = zero + (1 << (BITS - 1))
-    tl.atomic_or(entry(zeros, word, group), field << shift, mask, sem="relaxed")
+    tl.atomic_or(entry(zeros, cell, group), field << shift, mask, sem="relaxed")
     if 32 % BITS != 0:
         rest = field >> 1 >> (31 - shift)
-        tl.atomic_or(entry(zeros, word + 1, group), rest, mask & (shift > 32 - BITS), sem="relaxed")
+        tl.atomic_or(entry(zeros, cell + 1, group), rest, mask & (shift > 32 - BITS), sem="relaxed")
 
 
 @triton.jit
 def _load_zero(
     zeros: Matrix, row: tl.tensor, group: tl.tensor, mask: tl.tensor, BITS: tl.constexpr
 ) -> tl.tensor:
-    word, shift = _place(row, BITS)
-    bits = (tl.load(entry(zeros, word, group), mask).to(tl.uint32) >> shift.to(tl.uint32)).to(
+    cell, shift = _place(row, BITS)
+    bits = (tl.load(entry(zeros, cell, group), mask).to(tl.uint32) >> shift.to(tl.uint32)).to(
         tl.int32
     )
     if 32 % BITS != 0:
-        rest = tl.load(entry(zeros, word + 1, group), mask & (shift > 32 - BITS), 0)
+        rest = tl.load(entry(zeros, cell + 1, group), mask & (shift > 32 - BITS), 0)
         bits |= rest << 1 << (31 - shift)
     return (bits & ((1 << BITS) - 1)) - (1 << (BITS - 1))
 

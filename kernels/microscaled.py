@@ -10,7 +10,7 @@ import triton.language as tl
 from weightpress.autotune.space import Config, Job, Problem
 from weightpress.kernels.codec import extremes, from_bits
 from weightpress.kernels.launch import Tensors, cdiv, index_type, launch
-from weightpress.kernels.numerics import from_e4m3, narrow, round_to, to_e4m3, widen
+from weightpress.kernels.numerics import divide_exactly, from_e4m3, narrow, round_to, to_e4m3, widen
 from weightpress.kernels.tiles import (
     Matrix,
     as_matrix,
@@ -21,8 +21,11 @@ from weightpress.kernels.tiles import (
     octet_space,
     repeat,
     run_of,
+    stack,
     tile,
+    unstack,
 )
+from weightpress.kernels.words import bytes_of, held
 
 
 class Scheme(NamedTuple):
@@ -42,7 +45,7 @@ class Scheme(NamedTuple):
 
 @triton.jit
 def _to_e2m1(y: tl.tensor, signed: tl.tensor) -> tl.tensor:
-    """The codes, in the low byte. That of a magnitude is the least of three lines and 7.
+    """A word of codes for each octet. That of a magnitude is the least of three lines and 7.
 
     Beside 2**23 one ulp is 1, so the additions round them. One instruction compares three integers.
     """
@@ -50,8 +53,20 @@ def _to_e2m1(y: tl.tensor, signed: tl.tensor) -> tl.tensor:
     small = tl.fma(size, 2.0, 2.0**23).to(tl.uint32, bitcast=True)
     middle = (size + (2.0**23 + 2)).to(tl.uint32, bitcast=True)
     large = tl.fma(size, 0.5, 2.0**23 + 4).to(tl.uint32, bitcast=True)
-    least = tl.minimum(tl.minimum(tl.minimum(small, middle), large), 0x4B000007)
-    return least + ((signed + 0.0).to(tl.uint32, bitcast=True) >> 31) * 8  # adding 0 clears -0.0
+    least = tl.minimum(tl.minimum(tl.minimum(small, 0x4B000007), middle), large)
+    signed = (signed + 0.0).to(tl.uint32, bitcast=True)  # adding 0 clears -0.0
+    OCTETS: tl.constexpr = y.numel // 8
+    sizes, tops = unstack(tl.reshape(least, OCTETS, 8)), unstack(tl.reshape(signed, OCTETS, 8))
+    codes, signs = sizes[7], tops[7] >> 28
+    for i in tl.static_range(6, -1, -1):
+        codes, signs = codes * held(16) + sizes[i], signs << 4 | tops[i] >> 28
+    return codes - 0xFB000000 | signs & 0x88888888  # less what remains of eight times 2**23
+
+
+@triton.constexpr_function
+def _underflow(dtype: tl.dtype) -> float:
+    """The factor that takes the least number of `dtype` to that of fp32."""
+    return {"bf16": 2.0**-16, "fp16": 2.0**-125, "fp32": 1.0}[str(dtype)]
 
 
 @triton.jit
@@ -74,7 +89,7 @@ def find_largest(
     pointers, mask = tile(
         weight, row, (piece if weight.stride_n is None else octet) * 8, piece < total, 8
     )
-    largest = tl.max(extremes((tl.load(pointers, mask, 0.0),), True)[1], 0)
+    largest = tl.max(extremes((tl.load(pointers, mask, 0.0),), True, 8)[1], 0)
     tl.atomic_max(largest_ptr, largest, sem="relaxed")
 
 
@@ -107,7 +122,7 @@ def encode_groups(
     start = (piece if weight.stride_n is None else group) * GROUP
     pointers, mask = tile(weight, row, start, inside, GROUP)
     w = tl.load(pointers, mask, 0.0)
-    largest = from_bits(extremes((w,), True)[1], DTYPE)
+    largest = from_bits(extremes((w,), True, 8)[1], DTYPE)
 
     if GROUP == 16:
         if largest_ptr is None:
@@ -117,8 +132,13 @@ def encode_groups(
             tl.store(global_ptr, divisor, tl.program_id(0) == 0)
         stored = to_e4m3(round_to(tl.math.div_rn(largest, 6.0), DTYPE) * divisor)
         stored = tl.where(stored == 0, 0x20, stored).to(tl.uint8)
-        y = tl.math.div_rn(widen(w), tl.math.div_rn(from_e4m3(stored), divisor)[:, None])
-        signed = y
+        scale = tl.math.div_rn(from_e4m3(stored), divisor)[:, None]
+        # Then no quotient underflows and loses its sign. One that overflows into NaN saturates.
+        if DTYPE.primitive_bitwidth == 16 and ((divisor >= 2.0**-7) & (divisor <= 2.0**50)):
+            words = _to_e2m1(divide_exactly(widen(w), scale, True), widen(w))
+        else:
+            y = tl.math.div_rn(widen(w), scale)
+            words = _to_e2m1(y, y)
     else:
         size = tl.maximum(largest, 2.0**-14) if tl.float16 == DTYPE else largest
         exponent = (size.to(tl.int32, bitcast=True) + 0x200000) >> 23
@@ -126,10 +146,8 @@ def encode_groups(
         if tl.float16 == DTYPE:
             stored = tl.where(largest < 0.75 * 2.0**-14, 127, stored)
         y = widen(w) * _power(254 - stored)[:, None]
-        # To e2m1, rounding y to DTYPE matters only where it makes a zero, which has no sign.
-        signed = y * (
-            2.0**-16 if tl.bfloat16 == DTYPE else 2.0**-125 if tl.float16 == DTYPE else 1.0
-        )
+        if BITS == 4:  # rounding y to DTYPE matters only where it makes a zero, which has no sign
+            words = _to_e2m1(y, y * _underflow(DTYPE))
     stored = tl.where(largest < float("inf"), stored, 0x7F if GROUP == 16 else 0xFF)
     tl.store(scales_ptr + piece, stored.to(tl.uint8), inside)
 
@@ -138,8 +156,7 @@ def encode_groups(
     octet = tl.multiple_of(tl.max_contiguous(octet, 1), 1)
     row, inside = repeat(row, GROUP // 8), repeat(inside, GROUP // 8)
     if BITS == 4:
-        even, odd = tl.split(tl.reshape(_to_e2m1(y, signed), OCTETS, 4, 2))
-        fields = (even + odd * 16).to(tl.uint8)
+        fields = stack(bytes_of(words, tl.uint8))
     else:
         fields = tl.reshape(to_e4m3(round_to(y, DTYPE) + 0.0), OCTETS, 8)
     pointers, mask = tile(codes, row, octet * BITS, inside, BITS)

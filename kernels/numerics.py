@@ -83,6 +83,12 @@ def divide(w: tl.tensor, s: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     may lose its sign, and a subnormal bf16 quotient its last bit, though it is zero only if the
     true one is.
     """
+    return round_to(quotient(w, s, DTYPE), DTYPE)
+
+
+@triton.jit
+def quotient(w: tl.tensor, s: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """What `divide` rounds."""
     if has_ptx(8, 0) and tl.bfloat16 == DTYPE:
         # A quotient of 8-bit significands lies 2**-17 or more from every bf16 tie, and this
         # product is off by under 2**-22. The boost keeps the reciprocal of a subnormal finite.
@@ -96,19 +102,21 @@ def divide(w: tl.tensor, s: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
         q = tl.fma(tl.fma(q, s * -1.0, w), r, q)
     else:
         q = tl.math.div_rn(w, s)
-    return round_to(q, DTYPE)
+    return q
 
 
 @triton.jit
-def divide_exactly(w: tl.tensor, s: tl.tensor) -> tl.tensor:
+def divide_exactly(w: tl.tensor, s: tl.tensor, MODERATE: tl.constexpr = False) -> tl.tensor:
     """`w / s` in fp32 for s > 0, correctly rounded if it lies between 2**-20 and 2**20 in size.
 
     One `s` may broadcast over many `w`. Given its correctly rounded reciprocal, one step of
-    correction is enough (Brisebarre, Muller and Raina, 2004). The boost keeps that step normal.
+    correction is enough (Brisebarre, Muller and Raina, 2004). The boost keeps that step normal; it
+    is not needed if `s` is MODERATE: between 2**-64 and 2**64.
     """
     if has_ptx(8, 0):
-        boost = tl.where(s < 2.0**-64, 2.0**64, tl.where(s > 2.0**64, 2.0**-64, 1.0))
-        w, s = w * boost, s * boost
+        if not MODERATE:
+            boost = tl.where(s < 2.0**-64, 2.0**64, tl.where(s > 2.0**64, 2.0**-64, 1.0))
+            w, s = w * boost, s * boost
         r = tl.math.div_rn(1.0, s)
         q = w * r
         q = tl.fma(tl.fma(q, s * -1.0, w), r, q)

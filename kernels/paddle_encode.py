@@ -95,7 +95,7 @@ def _quantize(
             ratio = tl.where(factors[0] == 0, MOST, tl.math.div_rn(w, factors[0]))
         else:
             ratio = tl.fma(w, factors[0], factors[1]) * factors[2]
-        ratio = tl.maximum(tl.minimum(ratio, MOST), -MOST)
+        ratio = tl.clamp(ratio, -MOST, MOST)
         if METHOD == "divide" or METHOD == "reciprocal":
             # Setting the last bit moves a tie away from zero, and no other number past a tie.
             ratio = (ratio.to(tl.int32, bitcast=True) | 1).to(tl.float32, bitcast=True)

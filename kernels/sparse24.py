@@ -8,11 +8,11 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, Problem
+from weightpress.kernels.fours import keep_largest
 from weightpress.kernels.launch import Tensors, cdiv, index_type, integers, launch
 from weightpress.kernels.tiles import (
     Matrix,
     as_matrix,
-    columns,
     locate,
     octet_rule,
     octet_space,
@@ -20,22 +20,6 @@ from weightpress.kernels.tiles import (
     store_shape,
     tile,
 )
-
-
-@triton.jit
-def _key(x: tl.tensor, NAN: tl.constexpr, ZERO: tl.constexpr) -> tl.tensor:
-    """An unsigned integer that ranks as the magnitude does; see `formats.sparse24.Ranking`."""
-    WIDTH: tl.constexpr = x.dtype.primitive_bitwidth
-    wide = x.to(tl.int64 if WIDTH == 64 else tl.int32)
-    key = tl.minimum(wide & ((1 << (WIDTH - 1)) - 1), NAN) if NAN else tl.abs(wide)
-    if ZERO:
-        key = tl.where(wide == -128, 0, key + 1)
-    return key.to(tl.uint64 if WIDTH == 64 else tl.uint32)
-
-
-@triton.jit
-def _bit(condition: tl.tensor, VALUE: tl.constexpr) -> tl.tensor:
-    return tl.where(condition, VALUE, 0)
 
 
 @triton.jit(do_not_specialize=["N", "K"])
@@ -58,33 +42,15 @@ def keep_pairs(
     row, octet = locate(piece, per_row)
     place = piece if dense.stride_n is None else octet
     pointers, exists = tile(dense, row, place * 8, inside, 8)
-    even, odd = tl.split(tl.reshape(tl.load(pointers, exists, 0), OCTETS, 2, 2, 2))
-    w0, w2 = tl.split(even)
-    w1, w3 = tl.split(odd)
-
-    a, b, c, d = _key(w0, NAN, ZERO), _key(w1, NAN, ZERO), _key(w2, NAN, ZERO), _key(w3, NAN, ZERO)
-    weaker_winner = tl.minimum(tl.maximum(a, b), tl.maximum(c, d))
-    stronger_loser = tl.maximum(tl.minimum(a, b), tl.minimum(c, d))
-    second = tl.maximum(weaker_winner, stronger_loser)
-    third = tl.minimum(weaker_winner, stronger_loser)
-    clear = (
-        _bit(a >= second, 1) | _bit(b >= second, 2) | _bit(c >= second, 4) | _bit(d >= second, 8)
-    )
-    # Where second and third tie, this is the choice that torch.topk makes on a CPU.
-    tied = tl.where(d < second, 0b0110, tl.where((c < second) | (b > second), 0b1010, 0b1100))
-    tied = tl.where(a > second, tl.where((c < second) | (d < second), 0b0011, 0b0101), tied)
-    kept = tl.where(second == third, tied, clear)
-
-    first = tl.where(kept & 1 != 0, w0, tl.where(kept & 2 != 0, w1, w2))
-    last = tl.where(kept & 8 != 0, w3, tl.where(kept & 4 != 0, w2, w1))
+    kept, marks, lossy = keep_largest(tl.load(pointers, exists, 0), NAN, ZERO)
     pointers, exists = tile(values, row, place * 4, inside, 4)
-    tl.store(pointers, tl.reshape(tl.join(first, last), OCTETS, 4), exists)
+    tl.store(pointers, tl.reshape(kept, OCTETS, 4), exists)
+    first, second = tl.split(marks)
     if dense.K is not None:
-        kept = tl.where(columns(octet * 2, 2) * 4 < K, kept, 0)
-    byte = tl.sum(kept << 4 * tl.arange(0, 2)[None, :], 1)
-    tl.store(mask_ptr + piece, byte.to(tl.uint8), inside)
+        second = tl.where(octet * 8 + 4 < K, second, 0)
+    tl.store(mask_ptr + piece, (first + second * 16).to(tl.uint8), inside)
     if lossy_ptr is not None:
-        tl.store(lossy_ptr + tl.zeros_like(piece), 1, tl.max(third, 1) > ZERO)
+        tl.store(lossy_ptr + tl.zeros_like(piece), 1, lossy)
     store_shape(shape_ptr, (N, K))
 
 

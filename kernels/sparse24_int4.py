@@ -8,6 +8,7 @@ import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, Problem, combinations
 from weightpress.kernels.codec import calibrate, extremes, quantize
+from weightpress.kernels.fours import keep_nonzeros
 from weightpress.kernels.int_packed import CODECS
 from weightpress.kernels.launch import Tensors, cdiv, index_type, launch
 from weightpress.kernels.numerics import difference, narrow, widen
@@ -22,53 +23,6 @@ from weightpress.kernels.tiles import (
     run_of,
     tile,
 )
-
-
-@triton.jit
-def _as_words(bits: tl.tensor) -> tl.tensor:
-    """[octets, 2]. Halves share a word, so that each instruction serves both fours of an octet."""
-    if bits.dtype == tl.uint16:
-        low, high = tl.split(bits.to(tl.uint32))
-        bits = low | high << 16
-    return bits
-
-
-@triton.jit
-def _from_words(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    if BITS == tl.uint16:
-        words = tl.join(words, words >> 16).to(tl.uint16)
-    return words
-
-
-@triton.jit
-def _keep(w: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A tile's kept weights; each four's mask; and numbers with bit 2 or 18 set where it loses one.
-
-    Flags are integers, because predicates would keep the ALU too busy.
-    """
-    WIDTH: tl.constexpr = w.dtype.primitive_bitwidth
-    BITS: tl.constexpr = tl.uint16 if WIDTH == 16 else tl.uint32
-    ONE: tl.constexpr = 0x10001 if WIDTH == 16 else 1
-    ALL: tl.constexpr = (1 << WIDTH) - 1
-    SIZE: tl.constexpr = (ALL >> 1) * ONE
-    even, odd = tl.split(tl.reshape(w.to(BITS, bitcast=True), w.numel // 8, 2, 2, 2))
-    w0, w2 = tl.split(even)
-    w1, w3 = tl.split(odd)
-    w0, w1, w2, w3 = _as_words(w0), _as_words(w1), _as_words(w2), _as_words(w3)
-    a, b = (w0 & SIZE) + SIZE >> WIDTH - 1 & ONE, (w1 & SIZE) + SIZE >> WIDTH - 1 & ONE
-    c, d = (w2 & SIZE) + SIZE >> WIDTH - 1 & ONE, (w3 & SIZE) + SIZE >> WIDTH - 1 & ONE
-    lossy = a + b + c + d + ONE
-    b |= ~(a + c + d >> 1) & ONE
-    marks = 8 * ONE + 4 * d - 3 * a - 2 * b  # column 2 makes them two
-    a, b, d = a * ALL, b * ALL, d * ALL
-    first = w0 & a | (w1 & b | w2 & ~b) & ~a
-    last = w3 & d | (w1 & a & b | w2 & ~(a & b)) & ~d
-    kept = tl.join(_from_words(first, BITS), _from_words(last, BITS))
-    kept = tl.reshape(kept, w.shape[0], w.shape[1] // 2).to(w.dtype, bitcast=True)
-    if WIDTH == 32:
-        one, other = tl.split(lossy)
-        lossy = one | other
-    return kept, _from_words(marks, BITS), lossy
 
 
 @triton.jit(do_not_specialize=["total"])
@@ -101,7 +55,7 @@ def encode_groups(
     chunks: tl.tuple = ()
     seen = tl.zeros((OCTETS,), tl.uint32)
     for i in tl.static_range(128 // WIDTH):
-        kept, marks, lossy = _keep(loaded[i])
+        kept, marks, lossy = keep_nonzeros(loaded[i])
         chunks += (kept,)
         first, second = tl.split(marks)
         place, exists = octet + i * (WIDTH // 8), inside
@@ -114,7 +68,7 @@ def encode_groups(
         seen |= lossy
     tl.store(lossy_ptr + tl.zeros_like(octet), 1, seen & 0x40004 != 0)
 
-    largest = extremes(chunks, True)[1]
+    largest = extremes(chunks, True, 4)[1]
     scale = calibrate(largest, largest, CODEC, True, DTYPE)[0]
     tl.store(scales_ptr + piece, narrow(scale, DTYPE), piece < total)
     for i in tl.static_range(128 // WIDTH):

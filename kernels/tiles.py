@@ -86,6 +86,44 @@ def repeat(x: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
     return tl.reshape(tl.broadcast_to(x[:, None], x.shape[0], TIMES), x.shape[0] * TIMES)
 
 
+@triton.constexpr_function
+def _ending(shape: Any, dropped: int, *sizes: int) -> tuple[int, ...]:
+    return (*shape[: len(shape) - dropped], *sizes)
+
+
+@triton.jit
+def stack(items: tl.tuple) -> tl.tensor:
+    """1, 2, 4 or 8 tensors along a new last axis."""
+    SHAPE: tl.constexpr = _ending(items[0].shape, 0, len(items))
+    for _ in tl.static_range(3):
+        if len(items) > 1:
+            joined: tl.tuple = ()
+            for i in tl.static_range(len(items) // 2):
+                joined += (tl.join(items[i], items[i + len(items) // 2]),)
+            items = joined
+    return tl.reshape(items[0], SHAPE)
+
+
+@triton.jit
+def unstack(x: tl.tensor) -> tl.tuple:
+    """The inverse of `stack`."""
+    COUNT: tl.constexpr = x.shape[len(x.shape) - 1]
+    items: tl.tuple = (x,)
+    for level in tl.static_range(3):
+        if COUNT >> level > 1:
+            evens: tl.tuple = ()
+            odds: tl.tuple = ()
+            for i in tl.static_range(len(items)):
+                pairs = tl.reshape(items[i], _ending(x.shape, 1, COUNT >> level + 1, 2))
+                evens += (tl.split(pairs)[0],)
+                odds += (tl.split(pairs)[1],)
+            items = evens + odds
+    parts: tl.tuple = ()
+    for i in tl.static_range(len(items)):
+        parts += (tl.reshape(items[i], _ending(x.shape, 1)),)
+    return parts
+
+
 @triton.jit
 def entry(matrix: Matrix, row: tl.tensor, k: tl.tensor) -> tl.tensor:
     """Pointers to `matrix[row, k]`."""

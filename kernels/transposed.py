@@ -53,39 +53,6 @@ def position(
 
 
 @triton.jit
-def stack(items: tl.tuple) -> tl.tensor:
-    """1, 2, 4 or 8 matrices along a new last axis."""
-    SHAPE: tl.constexpr = items[0].shape
-    COUNT: tl.constexpr = len(items)
-    for _ in tl.static_range(3):
-        if len(items) > 1:
-            joined: tl.tuple = ()
-            for i in tl.static_range(len(items) // 2):
-                joined += (tl.join(items[i], items[i + len(items) // 2]),)
-            items = joined
-    return tl.reshape(items[0], SHAPE[0], SHAPE[1], COUNT)
-
-
-@triton.jit
-def unstack(x: tl.tensor) -> tl.tuple:
-    """The inverse of `stack`."""
-    items: tl.tuple = (x,)
-    for level in tl.static_range(3):
-        if x.shape[2] >> level > 1:
-            evens: tl.tuple = ()
-            odds: tl.tuple = ()
-            for i in tl.static_range(len(items)):
-                pairs = tl.reshape(items[i], x.shape[0], x.shape[1], x.shape[2] >> level + 1, 2)
-                evens += (tl.split(pairs)[0],)
-                odds += (tl.split(pairs)[1],)
-            items = evens + odds
-    matrices: tl.tuple = ()
-    for i in tl.static_range(len(items)):
-        matrices += (tl.reshape(items[i], x.shape[0], x.shape[1]),)
-    return matrices
-
-
-@triton.jit
 def regroup(items: tl.tuple, OLD: tl.constexpr, NEW: tl.constexpr) -> tl.tuple:
     """A stream of bits in pieces of OLD, cut into pieces of NEW, which may hold junk on top."""
     pieces: tl.tuple = ()

@@ -7,8 +7,8 @@ import triton.language as tl
 from weightpress.autotune.space import Config, Job, combinations
 from weightpress.kernels.launch import Tensors, cdiv, index_type, launch
 from weightpress.kernels.numerics import difference, narrow, widen
-from weightpress.kernels.tiles import Matrix, as_matrix, entry, locate
-from weightpress.kernels.transposed import Scheme, flip_nibbles, nibble_of, regroup, stack
+from weightpress.kernels.tiles import Matrix, as_matrix, entry, locate, stack
+from weightpress.kernels.transposed import Scheme, flip_nibbles, nibble_of, regroup
 
 
 @triton.jit

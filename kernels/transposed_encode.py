@@ -17,13 +17,16 @@ from weightpress.kernels.numerics import (
     difference,
     divide,
     divide_exactly,
+    maximum,
     narrow,
     nearest_integer,
+    quotient,
     round_to,
     widen,
 )
-from weightpress.kernels.tiles import Matrix, as_matrix, entry, locate
-from weightpress.kernels.transposed import Scheme, flip_nibbles, nibble_of, regroup, stack, unstack
+from weightpress.kernels.tiles import Matrix, as_matrix, entry, locate, stack, unstack
+from weightpress.kernels.transposed import Scheme, flip_nibbles, nibble_of, regroup
+from weightpress.kernels.words import held, pair_of, smaller_halves, word
 
 
 @triton.jit
@@ -94,20 +97,41 @@ def _fit_awq(
 
 
 @triton.jit
-def _quantize(
-    w: tl.tensor, scale: tl.tensor, zero: tl.tensor, BITS: tl.constexpr, RULE: tl.constexpr
+def _are_usual(scale: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Whether all are moderate and normal in DTYPE, and no code times one overflows it."""
+    LEAST: tl.constexpr = 2.0**-14 if tl.float16 == DTYPE else 2.0**-64
+    MOST: tl.constexpr = 2.0**8 if tl.float16 == DTYPE else 2.0**64
+    return tl.min(((scale >= LEAST) & (scale <= MOST)).to(tl.int32), 0) == 1
+
+
+@triton.jit
+def _gptq_codes(
+    w: tl.tensor, scale: tl.tensor, zero: tl.tensor, BITS: tl.constexpr, USUAL: tl.constexpr
 ) -> tl.tensor:
     MOST: tl.constexpr = (1 << BITS) - 1
-    if RULE == "awq":
-        half = widen(w) if w.dtype == tl.float16 else widen(narrow(widen(w), tl.float16))
-        code = clamp_unsigned(nearest_integer(divide(half, scale, tl.float16)) + zero, MOST)
-    else:
-        code = clamp_unsigned(nearest_integer(divide_exactly(widen(w), scale)) + zero, MOST)
-    if RULE == "twice":
+    code = clamp_unsigned(nearest_integer(divide_exactly(widen(w), scale, USUAL)) + zero, MOST)
+    # GPTQ's second rounding moves a code of up to four bits only if the stored scale is subnormal.
+    if BITS == 8 or not USUAL:
         total = round_to(scale * difference(code, zero), w.dtype) + zero.to(tl.float32) * scale
-        again = nearest_integer(divide_exactly(total, round_to(scale, w.dtype)))
-        code = tl.where(tl.abs(total) < float("inf"), clamp_unsigned(again, MOST), code)
+        again = nearest_integer(divide_exactly(total, round_to(scale, w.dtype), USUAL))
+        again = clamp_unsigned(again, MOST)
+        code = again if USUAL else tl.where(tl.abs(total) < float("inf"), again, code)
     return code
+
+
+@triton.jit
+def _awq_units(w: tl.tensor, scale: tl.tensor, zero: tl.tensor) -> tl.tensor:
+    """Units with their nibbles in the order of `nibble_of`, made two weights at a time."""
+    half = widen(w) if w.dtype == tl.float16 else widen(narrow(widen(w), tl.float16))
+    # Beside 1536 one ulp is 1, so the addition rounds, and the bits count in steps of one.
+    bits = (narrow(quotient(half, scale, tl.float16), tl.float16) + 1536).to(tl.int16, bitcast=True)
+    least = 0x6600 - zero
+    bits = maximum(bits, tl.broadcast_to(least.to(tl.int16), bits.shape))
+    codes, least = unstack(tl.reshape(bits, w.shape[0], w.shape[1] // 8, 8)), word(least) * 0x10001
+    units = (0 - least) * 0x1111
+    for i in tl.static_range(4):
+        units += smaller_halves(pair_of(codes[2 * i], codes[2 * i + 1]), least + 0xF000F) << 4 * i
+    return units
 
 
 @triton.jit
@@ -118,21 +142,29 @@ def _units(
     rows: tl.tensor,  # which of them exist
     width: tl.tensor,  # how many of the columns do, or None if that does not matter
     BITS: tl.constexpr,
-    RULE: tl.constexpr,
+    RULE: tl.constexpr,  # "awq", or for `gptq` "usual" or "any"
 ) -> tl.tensor:
     """[units, rows]."""
     ROWS: tl.constexpr = rows.shape[0]
     SHARE: tl.constexpr = scale.shape[0] // ROWS
     WIDTH: tl.constexpr = chunks[0].numel // ROWS
     UNIT: tl.constexpr = 4 if BITS == 8 else 8
+    shifts = BITS * tl.arange(0, UNIT)[None, None, :]
+    places = tl.where(shifts == 0, 1, held(1).to(tl.int32) << shifts)  # one multiply-add to a field
     parts: tl.tuple = ()
     for i in tl.static_range(len(chunks)):
-        fields = _quantize(chunks[i], scale[:, None], zero[:, None], BITS, RULE)
-        fields = tl.reshape(fields, ROWS, WIDTH)
-        if width is not None:
-            fields = tl.where(rows[:, None] & (_columns(i, WIDTH, SHARE) < width), fields, 0)
-        shifts = BITS * tl.arange(0, UNIT)[None, None, :]
-        parts += (tl.sum(tl.reshape(fields, ROWS, WIDTH // UNIT, UNIT) << shifts, 2),)
+        if RULE == "awq":
+            part = _awq_units(chunks[i], scale[:, None], zero[:, None])
+            part = tl.reshape(part, ROWS, WIDTH // UNIT)
+            if width is not None:
+                part = tl.where(rows[:, None], part, 0)
+        else:
+            fields = _gptq_codes(chunks[i], scale[:, None], zero[:, None], BITS, RULE == "usual")
+            fields = tl.reshape(fields, ROWS, WIDTH)
+            if width is not None:
+                fields = tl.where(rows[:, None] & (_columns(i, WIDTH, SHARE) < width), fields, 0)
+            part = tl.sum(tl.reshape(fields, ROWS, WIDTH // UNIT, UNIT) * places, 2)
+        parts += (part,)
     units = tl.reshape(stack(parts), ROWS, SHARE, WIDTH // UNIT // SHARE, len(chunks))
     return tl.reshape(tl.permute(units, 1, 3, 2, 0), units.numel // ROWS, ROWS).to(tl.uint32)
 
@@ -155,13 +187,12 @@ def _store(
     UNIT: tl.constexpr = 4 if BITS == 8 else 8
     RUNS: tl.constexpr = chunks[0].numel // ROWS * len(chunks) // 32
     n, width = top + tl.arange(0, ROWS), end - start if PADDED else None
-    if AWQ or BITS == 8:
-        units = _units(chunks, scale, zero, n < N, width, BITS, "awq" if AWQ else "twice")
-    # GPTQ's second rounding moves a code of up to four bits only if the stored scale is subnormal.
-    elif tl.min(scale, 0) < (2.0**-14 if chunks[0].dtype == tl.float16 else 2.0**-126):
-        units = _units(chunks, scale, zero, n < N, width, BITS, "twice")
+    if AWQ:
+        units = _units(chunks, scale, zero, n < N, width, BITS, "awq")
+    elif _are_usual(scale, chunks[0].dtype):
+        units = _units(chunks, scale, zero, n < N, width, BITS, "usual")
     else:
-        units = _units(chunks, scale, zero, n < N, width, BITS, "once")
+        units = _units(chunks, scale, zero, n < N, width, BITS, "any")
 
     if AWQ:
         rows = unstack(tl.reshape(units, 4 * RUNS, ROWS // 8, 8))
@@ -174,7 +205,8 @@ def _store(
         )
         place = tl.multiple_of(tl.max_contiguous(place, ROWS // 8), 1)[None, :]
         for j in tl.static_range(8):
-            tl.store(entry(codes, k + j, place), words[j], (k + j < end) & (place < codes.K))
+            stored = words[j // 2 + j % 2 * 4]
+            tl.store(entry(codes, k + j, place), stored, (k + j < end) & (place < codes.K))
     else:
         units = tl.permute(tl.reshape(units, RUNS, 32 // UNIT, ROWS), 0, 2, 1)
         words = regroup(unstack(units), BITS * UNIT, 32)
@@ -205,11 +237,11 @@ def _store_zeros(
     for i in tl.static_range(WORDS):
         bit = (nibble_of(j) if AWQ else j) * BITS - 32 * i
         shifted = tl.where(bit < 0, zero >> (-bit & 31), zero << (bit & 31))
-        word = tl.sum(tl.where((bit > -BITS) & (bit < 32), shifted, 0), 1)
+        packed = tl.sum(tl.where((bit > -BITS) & (bit < 32), shifted, 0), 1)
         if BITS != 3:
-            word -= LOWERED * (0xFFFFFFFF // ((1 << BITS) - 1))
+            packed -= LOWERED * (0xFFFFFFFF // ((1 << BITS) - 1))
         place = ((top // COUNT + tl.arange(0, zero.shape[0])) * WORDS + i)[:, None]
-        tl.store(entry(zeros, group, place), word, known & (place < zeros.K))
+        tl.store(entry(zeros, group, place), packed, known & (place < zeros.K))
 
 
 @triton.jit
@@ -254,11 +286,8 @@ def encode_tiles(
             least = tl.maximum(least, extremes(flipped, True)[1])
             k += HELD
     if AWQ:
-        least = (
-            tl.where(stop < end, (1 << (DTYPE.primitive_bitwidth - 1)) - 1, least)
-            if LONG
-            else least
-        )
+        if LONG:  # zeros fill a short last group
+            least = tl.where(stop < end, (1 << (DTYPE.primitive_bitwidth - 1)) - 1, least)
         scale, zero = _fit_awq(below, above, least, DTYPE)
     else:
         scale, zero = _fit_gptq(below, above, BITS, SYMMETRIC, DTYPE)
@@ -289,9 +318,8 @@ def encode_tiles(
 def _rule(scheme: Scheme) -> Config:
     if not 0 < scheme.group <= 128:
         return {"ROWS": 32, "WIDTH": 64, "CHUNKS": 4, "num_warps": 8}
-    if (
-        scheme.group <= 32
-    ):  # the fewer threads share a group, the fewer repeat the work on its scale
+    # The fewer threads share a group, the fewer repeat the work on its scale.
+    if scheme.group <= 32:
         return {"ROWS": 128, "WIDTH": 16, "CHUNKS": 2, "num_warps": 4}
     return {"ROWS": 64, "WIDTH": 32, "CHUNKS": power_of_two(scheme.group // 32), "num_warps": 4}
 

@@ -26,6 +26,7 @@ from weightpress.matmul import linear
 from weightpress.matmul.dispatch import ACTIVATIONS
 from weightpress.nn.embedding import Embedding, EmbeddingBag
 from weightpress.ops import decode, encode_as
+from weightpress.packed import Packed
 from weightpress.prepared import prepare
 from weightpress.prune._masks import block_norm_mask
 
@@ -143,35 +144,33 @@ def _matmuls(format: Format, device: torch.device) -> list[Outcome]:
         return relative_error(y, expected) < 8e-3
 
     element = prepare(packed)._layout.element
-    kinds = [kind for kind in ("int8", "fp8") if element in ACTIVATIONS[kind]]
-    return [_judge(format, "prepare", weight, prepares, device, same_tensors)] + [
-        _judge(
-            format,
-            f"linear, M = {M}, {kind or 'bf16'}",
-            weight,
-            partial(multiplies, M, kind),
-            device,
-            near,
-        )
-        for M, kind in [(1, None), (130, None), *((3, kind) for kind in kinds)]
-    ]
+    calls: list[tuple[int, str | None]] = [(1, None), (130, None)]
+    calls += [(3, kind) for kind in ("int8", "fp8") if element in ACTIVATIONS[kind]]
+    outcomes = [_judge(format, "prepare", weight, prepares, device, same_tensors)]
+    for M, kind in calls:
+        name, run = f"linear, M = {M}, {kind or 'bf16'}", partial(multiplies, M, kind)
+        outcomes.append(_judge(format, name, weight, run, device, near))
+    return outcomes
 
 
 def _others(device: torch.device) -> list[Outcome]:
     data = torch.randn(32, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
-    table, ids = encode_as(Rowwise(mask=data[:, 0] > 0), data, "torch"), torch.arange(32).view(4, 8)
-    exact = encode_as(Lossless(), data, "torch")
-    runs: dict[tuple[str, str], Callable[[Any, torch.device], torch.Tensor]] = {
-        ("block-norm pruning", "mask"): lambda b, d: block_norm_mask(
-            data.to(d), 0.5, (2, 4), 3, "L2", b
-        ),
-        ("embeddings", "look-up"): lambda b, d: Embedding(table.to(d), backend=b)(ids.to(d)),
-        ("embeddings", "lossless look-up"): lambda b, d: Embedding(exact.to(d), backend=b)(
-            ids.to(d)
-        ),
-        ("embeddings", "bags"): lambda b, d: EmbeddingBag(table.to(d), backend=b)(ids.to(d)),
-        ("compat.paddle", "w4a8"): lambda b, d: weight_quantize(
-            data.view(torch.int8).to(d), "w4a8", backend=b
-        )[0],
-    }
-    return [_judge(*name, data, run, device) for name, run in runs.items()]
+    pruned = encode_as(Rowwise(mask=data[:, 0] > 0), data, "torch")
+    exact, ids = encode_as(Lossless(), data, "torch"), torch.arange(32).view(4, 8)
+
+    def masks(backend: Backend, device: torch.device) -> torch.Tensor:
+        return block_norm_mask(data.to(device), 0.5, (2, 4), 3, "L2", backend)
+
+    def embeds(layer: Any, table: Packed, backend: Backend, device: torch.device) -> Any:
+        return layer(table.to(device), backend=backend)(ids.to(device))
+
+    def arranges(backend: Backend, device: torch.device) -> torch.Tensor:
+        return weight_quantize(data.view(torch.int8).to(device), "w4a8", backend=backend)[0]
+
+    return [
+        _judge("block-norm pruning", "mask", data, masks, device),
+        _judge("embeddings", "look-up", data, partial(embeds, Embedding, pruned), device),
+        _judge("embeddings", "lossless look-up", data, partial(embeds, Embedding, exact), device),
+        _judge("embeddings", "bags", data, partial(embeds, EmbeddingBag, pruned), device),
+        _judge("compat.paddle", "w4a8", data, arranges, device),
+    ]

@@ -54,16 +54,13 @@ class Block(NamedTuple):
     def require_shapes(self, count: int, hidden: int, inner: int, gated: bool) -> None:
         sides = ((self.first, inner * (1 + gated), hidden), (self.down, hidden, inner))
         for experts, N, K in sides:
-            stacked = experts[0][0].stacked
-            if (held := experts[0][0].spec.shape[0] if stacked else len(experts)) != count:
+            if (held := count_experts(experts)) != count:
                 raise InputError(f"the model needs {count} experts, got {held}")
+            sharing = count if experts[0][0].stacked else 1
             for parts in experts:
-                rows = sum(part.matrix.shape[0] for part in parts) // (count if stacked else 1)
-                if (
-                    rows != N
-                    or len({part.matrix.shape for part in parts}) > 1
-                    or parts[0].matrix.shape[1] != K
-                ):
+                shapes = [part.matrix.shape for part in parts]
+                rows = sum(shape[0] for shape in shapes) // sharing
+                if (rows, shapes[0][1]) != (N, K) or len(set(shapes)) > 1:
                     found = ", ".join(f"{part.name} {part.spec}" for part in parts)
                     raise InputError(f"the model needs {[N, K]} of each expert, got {found}")
 
@@ -86,18 +83,16 @@ class Block(NamedTuple):
         share: Share | None = None,
     ) -> tuple[Stack, Stack]:
         def load(experts: list[list[Weight]], is_first: bool) -> Stack:
-            weight = experts[0][0]
-            count = weight.spec.shape[0] if weight.stacked else len(experts)
+            stacked, count = experts[0][0].stacked, count_experts(experts)
             numbers = share.experts if share else range(count)
-            held = [experts[0]] if weight.stacked else [experts[number] for number in numbers]
+            held = [experts[0]] if stacked else [experts[number] for number in numbers]
             ready = [
                 [prepare(checkpoint.packed(w).to(device), backend=backend) for w in parts]
                 for parts in held
             ]
-            like = require_alike(
-                [part for parts in ready for part in parts], 0, "a block of experts"
-            )[0]
-            if weight.stacked:
+            every = [part for parts in ready for part in parts]
+            like = require_alike(every, 0, "a block of experts")[0]
+            if stacked:
                 N, whole = like.shape[0] // count, like._contents()
                 if share is None and N % 16 == 0:
                     return Stack(like, count, N)
@@ -107,6 +102,12 @@ class Block(NamedTuple):
             return stack_contents(like, [_cut(contents, share, is_first) for contents in each])
 
         return load(self.first, True), load(self.down, False)
+
+
+def count_experts(projection: list[list[Weight]]) -> int:
+    """Of a block's `first` or `down`."""
+    weight = projection[0][0]
+    return weight.spec.shape[0] if weight.stacked else len(projection)
 
 
 def _cut(expert: Contents, share: Share | None, is_first: bool) -> list[Contents]:
@@ -127,7 +128,8 @@ def find_blocks(weights: Iterable[Weight]) -> dict[str, Block]:
     for name, experts in found.items():
         listed = [sorted(experts[n], key=lambda pair: pair[0]) for n in sorted(experts)]
         first = [[weight for order, weight in pairs if order < 2] for pairs in listed]
-        block = Block(name, first, [[w for order, w in pairs if order == 2] for pairs in listed])
+        down = [[weight for order, weight in pairs if order == 2] for pairs in listed]
+        block = Block(name, first, down)
         if all(w.format and w.format.name != "rowwise" for w in block.weights):
             if not all((*block.first, *block.down)) or max(experts) >= len(experts):
                 raise InputError(f"experts {name}: one of them, or a projection of one, is missing")

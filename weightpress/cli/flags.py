@@ -1,10 +1,13 @@
 """The arguments and flags that several commands take."""
 
-from typing import Annotated
+import os
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 from weightpress.backends import Backend
+from weightpress.checkpoint.request import parse_options
 
 Src = Annotated[str, typer.Argument(help="A model folder, a file of weights or a Hub id.")]
 Out = Annotated[str, typer.Argument(help="A new or empty folder, or an unfinished output.")]
@@ -14,3 +17,13 @@ DeviceFlag = Annotated[
     str | None, typer.Option(help="Such as cpu or cuda:1. By default a GPU, if there is one.")
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+
+
+def format_options(option: list[str] | None, group_size: str | None) -> dict[str, Any]:
+    """What `--option` and `--group-size` say together."""
+    sized = [] if group_size is None else [f"group_size={group_size}"]
+    return parse_options([*(option or ()), *sized])
+
+
+def is_writable(file: Path) -> bool:
+    return not file.is_dir() and os.access(file if file.exists() else file.parent, os.W_OK)

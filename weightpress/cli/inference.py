@@ -114,7 +114,7 @@ def evaluate(
     if others not in ([], [ids]):
         raise InputError(f"{model} and {original} tokenize the text differently")
 
-    rows = []
+    rows: list[dict[str, Any]] = []
     for path, rounding in zip(paths, (activations, "auto"), strict=False):
         loaded = _load(path, backend, device, dtype, rounding)
         context = context or _text.default_context(loaded)
@@ -125,8 +125,9 @@ def evaluate(
         rows.append({"model": path, "perplexity": score, "weight_bytes": weight_bytes(loaded)})
         del loaded
     if as_json:
-        print(
-            json.dumps({"tokens": len(ids), "context": context, "models": rows} | where, indent=2)
-        )
-    else:
-        render.perplexities(rows, f"{len(ids)} tokens, in windows of {context}.")
+        result = {"tokens": len(ids), "context": context, "models": rows}
+        print(json.dumps(result | where, indent=2))
+        return
+    cells = [[r["model"], render.size(r["weight_bytes"]), f"{r['perplexity']:.2f}"] for r in rows]
+    render.table(["model", "weights", "perplexity"], cells, numbers_from=1)
+    print(f"{len(ids)} tokens, in windows of {context}.")

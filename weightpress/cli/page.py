@@ -1,7 +1,6 @@
 """`compress --report`: one web page with no script and no other file."""
 
 import math
-import os
 from collections import defaultdict
 from importlib.resources import files
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 from weightpress._version import __version__
 from weightpress.checkpoint.report import Report, TensorReport
 from weightpress.cli import render
+from weightpress.cli.flags import is_writable
 from weightpress.errors import InputError
 
 _BARS, _WORST = 400, 10  # above so many tensors, a bar stands for the worst of a few
@@ -22,8 +22,9 @@ def require_writable(path: Path, src: str, out: str, dry_run: bool) -> None:
         raise InputError(f"--report needs the name of an .html file, got {path}")
     if path.exists() and path.is_relative_to(Path(src).expanduser().resolve()):
         raise InputError(f"--report would overwrite {path}, which is part of the source")
+    # The job itself makes OUT and the folders above it.
     made = not dry_run and inside.is_relative_to(path.parent) and not path.parent.exists()
-    if not made and not os.access(path if path.exists() else path.parent, os.W_OK):
+    if not made and not is_writable(path):
         raise InputError(f"--report cannot write to {path}; does its folder exist?")
 
 
@@ -43,7 +44,8 @@ def write(path: Path, report: Report, src: str, out: str) -> None:
     import jinja2
 
     tensors = sorted(report.tensors, key=lambda tensor: render.natural(tensor.name))
-    packed, dense = [tensor for tensor in tensors if tensor.format], defaultdict(list)
+    packed = [tensor for tensor in tensors if tensor.format]
+    dense = defaultdict(list)
     for tensor in tensors:
         if tensor.format is None:
             dense[tensor.reason].append(tensor)

@@ -11,17 +11,15 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import rich.progress
 from rich import box
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
 from weightpress.checkpoint.report import Progress, Report, TensorReport
 from weightpress.checkpoint.team import leads
-from weightpress.selftest import Outcome
 
 
 def say(message: str) -> None:
@@ -71,14 +69,10 @@ def report(report: Report, as_json: bool, *, each_tensor: bool = False) -> None:
     for tensor in sorted(report.tensors, key=lambda tensor: natural(tensor.name)):
         name = tensor.name if each_tensor else re.sub(r"(?<![^.])\d+(?![^.])", "*", tensor.name)
         groups[name, storage(tensor)].append(tensor)
-    rows = [
-        [
-            tensors[0].name if len(tensors) == 1 else f"{name} ({len(tensors)})",
-            stored,
-            *figures(tensors),
-        ]
-        for (name, stored), tensors in groups.items()
-    ]
+    rows = []
+    for (name, stored), tensors in groups.items():
+        label = tensors[0].name if len(tensors) == 1 else f"{name} ({len(tensors)})"
+        rows.append([label, stored, *figures(tensors)])
     columns = ["tensor", "format", "dense", "size", "bits/weight", "error"]
     if all(tensor.error is None for tensor in report.tensors):
         columns.pop()
@@ -87,37 +81,13 @@ def report(report: Report, as_json: bool, *, each_tensor: bool = False) -> None:
         print(printable(note))
 
 
-def perplexities(rows: list[dict[str, Any]], note: str) -> None:
-    cells = [[row["model"], size(row["weight_bytes"]), f"{row['perplexity']:.2f}"] for row in rows]
-    table(["model", "weights", "perplexity"], cells, numbers_from=1)
-    print(note)
-
-
-def self_test(versions: dict[str, str], outcomes: Sequence[Outcome], as_json: bool) -> None:
-    if as_json:
-        checks = [outcome._asdict() for outcome in outcomes]
-        ok = not any(outcome.problem for outcome in outcomes)
-        print(json.dumps({"ok": ok, "versions": versions, "checks": checks}, indent=2))
-        return
-    for name, version in versions.items():
-        print(f"{name}: {version}")
-    results: dict[str, list[str]] = defaultdict(list)
-    for outcome in outcomes:
-        failure = f"{outcome.operation} {outcome.weight}: {outcome.problem}"
-        results[outcome.format] += [failure] if outcome.problem else []
-    rows = [[format, failures[0] if failures else "ok"] for format, failures in results.items()]
-    table(["format", "kernels against the reference"], rows)
-
-
 def storage(tensor: TensorReport) -> str:
+    """How it is stored, such as `int4 g64 asymmetric`."""
     if tensor.problem:
         return f"{tensor.format or tensor.dtype} FAILED"
     if tensor.format is None:
-        return (
-            f"{tensor.dtype}, {tensor.reason}"
-            if tensor.reason and len(tensor.shape) > 1
-            else tensor.dtype
-        )
+        explained = tensor.reason and len(tensor.shape) > 1
+        return f"{tensor.dtype}, {tensor.reason}" if explained else tensor.dtype
     words = [tensor.format]
     for key, value in tensor.options.items():
         if key == "group_size":
@@ -143,9 +113,9 @@ def figures(tensors: Sequence[TensorReport]) -> list[str]:
 
 
 def size(nbytes: int) -> str:
-    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if nbytes >= size:
-            return f"{nbytes / size:.1f} {unit}"
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= scale:
+            return f"{nbytes / scale:.1f} {unit}"
     return f"{nbytes} B"
 
 
@@ -158,9 +128,8 @@ def table(
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for i, column in enumerate(columns):
         number = numbers_from is not None and i >= numbers_from
-        grid.add_column(
-            column, justify="right" if number else "left", no_wrap=number, overflow="fold"
-        )
+        justify: JustifyMethod = "right" if number else "left"
+        grid.add_column(column, justify=justify, no_wrap=number, overflow="fold")
     for row in [*rows, *([total] if total else [])]:
         cells = [Text(printable(cell)) for cell in row[: len(columns)]]
         grid.add_row(*cells, style="bold" if row is total else None)
@@ -169,6 +138,7 @@ def table(
 
 
 def natural(name: str) -> list[tuple[int, str]]:
+    """A sort key that puts layers.2 before layers.10."""
     return [(len(part) if part.isdigit() else 0, part) for part in name.split(".")]
 
 

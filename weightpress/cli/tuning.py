@@ -1,15 +1,10 @@
-"""The commands `tune` and `table`."""
+"""The command `tune`."""
 
-import csv
 import importlib.util
-import json
 import math
-import os
 import re
-from collections.abc import Sequence
-from dataclasses import asdict, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 import typer
@@ -17,25 +12,14 @@ import typer
 from weightpress.autotune.targets import TARGETS
 from weightpress.backends import resolve_device
 from weightpress.checkpoint.reader import open_checkpoint
-from weightpress.checkpoint.request import make_request, parse_options
-from weightpress.cli import render
-from weightpress.cli.flags import JsonFlag
-from weightpress.errors import BackendError, InputError, WeightpressError
-from weightpress.formats.base import Spec, dtype_name
+from weightpress.checkpoint.request import Request, make_request
+from weightpress.cli import render, tuning_report
+from weightpress.cli.flags import JsonFlag, format_options, is_writable
+from weightpress.errors import BackendError, InputError
+from weightpress.formats.base import Spec
 from weightpress.formats.registry import make_format
-from weightpress.sweep import cases, tables
-
-if TYPE_CHECKING:
-    from weightpress.sweep.run import Candidate, Outcome
-
-FileFlag = Annotated[Path, typer.Argument(metavar="FILE")]
-FilesFlag = Annotated[list[Path], typer.Argument(metavar="TABLE...")]
-
-
-def _sizes(text: str, pattern: str, wanted: str) -> list[int]:
-    if not re.fullmatch(pattern.replace("N", r" *[1-9]\d{0,8} *"), text.lower()):
-        raise InputError(f"{wanted}, in positive integers; got {text!r}")
-    return [int(size) for size in re.findall(r"\d+", text)]
+from weightpress.sweep import cases, plot, run
+from weightpress.sweep.outcomes import Outcome
 
 
 def tune(
@@ -79,62 +63,76 @@ def tune(
     ] = None,
 ) -> None:
     """Find the fastest configuration of each kernel on this GPU, and keep it."""
-    from weightpress.sweep import plot, run
-
     if (model is None) == (not shape):
         raise InputError("tune needs either a MODEL or --shape NxK")
     if budget is not None and not budget > 0:
         raise InputError(f"--budget must be a positive number of seconds, got {budget}")
     if target is not None and target not in TARGETS:
         raise InputError(f"unknown target {target!r}; there are {', '.join(TARGETS)}")
+    if importlib.util.find_spec("triton") is None:
+        raise BackendError("tune needs the triton package, which is not installed")
     _require_outputs(csv_file, plot_file)
+
     Ms = sorted(set(_sizes(batch, "N(,N)*", "--batch must be like 1,16,128")))
-    options = parse_options(
-        [*(option or ()), *([f"group_size={group_size}"] if group_size else [])]
-    )
+    options = format_options(option, group_size)
     if model is None:
-        shapes = [
-            _sizes(text, "NxN(xN)?", "--shape must be like 4096x14336") for text in shape or ()
-        ]
-        chosen, specs = (
-            make_format(format or "int4", options),
-            (Spec(tuple(s), getattr(torch, dtype or "bfloat16")) for s in shapes),
-        )
-        wanted = [c for spec in specs for c in cases.shape_cases(chosen, spec, Ms, activations)]
+        weights = [_weight(text, dtype or "bfloat16") for text in shape or ()]
+        chosen = make_format(format or "int4", options)
+        wanted = [c for w in weights for c in cases.shape_cases(chosen, w, Ms, activations)]
     else:
-        own = not (format or options) and open_checkpoint(model, headers_only=True).config
-        request = None if own else make_request(format or "int4", options, None, (), None)
-        wanted = cases.model_cases(model, request, Ms, activations, fused)
+        wanted = cases.model_cases(model, _request(model, format, options), Ms, activations, fused)
     if dtype:
         wanted = [c._replace(tokens=getattr(torch, dtype)) if c.M else c for c in wanted]
     wanted = list(dict.fromkeys(case for case in wanted if only in (None, case.operation)))
-
     if not wanted:
         raise InputError(f"{model} has no {only} to tune")
-    timers = [] if target else run.timers_of(_gpu(device), alone=device is not None)
-    sweep = run.Sweep(
-        TARGETS[target] if target else None,
-        timers,
-        budget or math.inf,
-        max(c.weight.nbytes for c in wanted),
-    )
-    with render.progress("Compiling" if target else "Tuning") as progress:
-        outcomes = sweep.run(wanted, lambda done, total: progress(int(100 * done), 100 * total))
-    render.say(
-        f"Compiled for {target}; nothing was timed."
-        if target
-        else f"Timed on {len(timers)} x {sweep.gpu}."
-    )
+
+    outcomes = _sweep(wanted, target, device, budget or math.inf)
     if as_json:
-        rows = [{"kernel": _name(o), **asdict(row)} for o in outcomes for row in o.candidates]
-        print(json.dumps({"candidates": rows}, indent=2))
+        tuning_report.print_json(outcomes)
+    elif target:
+        tuning_report.print_resources(outcomes)
     else:
-        _print_resources(outcomes) if target else _print_times(outcomes, plot.curves(outcomes))
+        tuning_report.print_times(outcomes)
     if csv_file:
-        _write_csv(outcomes, csv_file.expanduser())
+        tuning_report.write_csv(outcomes, csv_file.expanduser())
     if plot_file:
         plot.draw(outcomes, plot_file.expanduser())
-    _conclude(outcomes)
+    tuning_report.conclude(outcomes)
+
+
+def _sizes(text: str, pattern: str, wanted: str) -> list[int]:
+    """The numbers in `text`. In the pattern, N stands for one."""
+    if not re.fullmatch(pattern.replace("N", r" *[1-9]\d{0,8} *"), text.lower()):
+        raise InputError(f"{wanted}, in positive integers; got {text!r}")
+    return [int(size) for size in re.findall(r"\d+", text)]
+
+
+def _weight(shape: str, dtype: str) -> Spec:
+    sizes = _sizes(shape, "NxN(xN)?", "--shape must be like 4096x14336")
+    return Spec(tuple(sizes), getattr(torch, dtype))
+
+
+def _request(model: str, format: str | None, options: dict[str, Any]) -> Request | None:
+    """None if the model is compressed, and no flag asks for other formats than its own."""
+    if not (format or options) and open_checkpoint(model, headers_only=True).config:
+        return None
+    return make_request(format or "int4", options, None, (), None)
+
+
+def _sweep(
+    wanted: list[cases.Case], target: str | None, device: str | None, budget: float
+) -> list[Outcome]:
+    timers = [] if target else run.timers_of(_gpu(device), alone=device is not None)
+    largest = max(case.weight.nbytes for case in wanted)
+    sweep = run.Sweep(TARGETS[target] if target else None, timers, budget, largest)
+    with render.progress("Compiling" if target else "Tuning") as progress:
+        outcomes = sweep.run(wanted, lambda done, total: progress(int(100 * done), 100 * total))
+    if target:
+        render.say(f"Compiled for {target}; nothing was timed.")
+    else:
+        render.say(f"Timed on {len(timers)} x {sweep.gpu}.")
+    return outcomes
 
 
 def _gpu(device: str | None) -> torch.device:
@@ -146,118 +144,10 @@ def _gpu(device: str | None) -> torch.device:
 
 
 def _require_outputs(csv_file: Path | None, plot_file: Path | None) -> None:
-    if importlib.util.find_spec("triton") is None:
-        raise BackendError("tune needs the triton package, which is not installed")
     for path in (path.expanduser() for path in (csv_file, plot_file) if path):
-        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        if not is_writable(path):
             raise InputError(f"cannot write to {path}; does its folder exist?")
     if plot_file and plot_file.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"--plot needs a .png, .svg or .pdf file, got {plot_file}")
     if plot_file and importlib.util.find_spec("matplotlib") is None:
         raise BackendError('--plot needs matplotlib: pip install "weightpress[plot]"')
-
-
-def _name(outcome: "Outcome") -> str:
-    case = outcome.case
-    return (
-        f"{outcome.kernel} {case.weight._replace(dtype=case.tokens or case.weight.dtype)}"
-        + f" M={case.M}" * bool(case.M)
-    )
-
-
-def _config(row: "Candidate") -> str:
-    return " ".join(f"{key}={value}" for key, value in row.config.items())
-
-
-def _tried(outcome: "Outcome") -> list[str]:
-    dropped = sum(
-        bool(row.error or (row.spill_bytes and not row.time_us)) for row in outcome.candidates
-    )
-    return [
-        str(outcome.case),
-        f"{len(outcome.candidates)} of {outcome.planned or '?'}",
-        str(dropped),
-    ]
-
-
-def _print_resources(outcomes: Sequence["Outcome"]) -> None:
-    rows = []
-    for outcome in (outcome for outcome in outcomes if outcome.candidates):
-        rule, used = (
-            outcome.candidates[0],
-            [row.registers for row in outcome.candidates if row.registers],
-        )
-        figures = map(str, (rule.registers, rule.spill_bytes, rule.shared_bytes))
-        rows.append([*_tried(outcome), f"{min(used)} to {max(used)}" if used else "", *figures])
-    columns = ["case", "compiled", "unfit", "registers", "rule: registers", "spills", "shared"]
-    render.table(columns, rows, numbers_from=1)
-
-
-def _print_times(outcomes: Sequence["Outcome"], layers: dict[str, list[tuple[int, float]]]) -> None:
-    rows = []
-    for outcome in outcomes:
-        if (best := outcome.best) and best.time_us:
-            times = (outcome.candidates[0].time_us, best.time_us, outcome.dense_us)
-            rule, fastest, dense = (f"{time:.1f}" if time else "" for time in times)
-            gain = f"{times[0] / best.time_us:.2f}" if times[0] else ""
-            case, *counts = _tried(outcome)
-            rows.append([case, _config(best), *counts, rule, fastest, gain, dense])
-    columns = ["case", "best", "tried", "dropped", "rule us", "best us", "gain", "dense us"]
-    render.table(columns, rows, numbers_from=2)
-    for layer, points in layers.items():
-        if slower := [M for M, speed_up in points if speed_up < 1]:
-            print(f"{layer}: dense becomes faster at M = {slower[0]}.")
-        else:
-            print(f"{layer}: faster than dense up to M = {points[-1][0]}, the largest tried.")
-
-
-def _write_csv(outcomes: Sequence["Outcome"], path: Path) -> None:
-    from weightpress.sweep.run import Candidate
-
-    with path.open("w", newline="", encoding="utf-8") as file:
-        columns = ["kernel", "dtype", "N", "K", "M", *(field.name for field in fields(Candidate))]
-        (writer := csv.writer(file)).writerow(columns)
-        for outcome in outcomes:
-            (N, K), dtype = (
-                outcome.case.weight.shape,
-                dtype_name(outcome.case.tokens or outcome.case.weight.dtype),
-            )
-            for row in outcome.candidates:
-                cells = (asdict(row) | {"config": _config(row)}).values()
-                writer.writerow([outcome.kernel, dtype, N, K, outcome.case.M or "", *cells])
-
-
-def _conclude(outcomes: Sequence["Outcome"]) -> None:
-    whole = [o for o in outcomes if o.error or 0 < o.planned == len(o.candidates)]
-    if len(whole) < len(outcomes):
-        render.say(f"The budget ran out, with {len(whole)} of {len(outcomes)} cases complete.")
-    failed = [o for o in whole if o.error or all(row.error for row in o.candidates)]
-    for outcome in failed:
-        render.say(f"{outcome.case}: {outcome.error or outcome.candidates[0].error}")
-    if failed:
-        raise WeightpressError(f"{len(failed)} of {len(outcomes)} cases have no result")
-
-
-table = typer.Typer(help="Carry tuned configurations to other machines.", no_args_is_help=True)
-
-
-@table.command("export")
-def export_table(
-    file: FileFlag,
-    gpu: Annotated[str | None, typer.Option(help="Which, if the cache holds several.")] = None,
-) -> None:
-    """Write the cache's winners as a table."""
-    tables.save(tables.export(gpu), file)
-
-
-@table.command("merge")
-def merge_tables(file: FileFlag, sources: FilesFlag) -> None:
-    """Write one table with the rows of several. Later ones win."""
-    tables.save(tables.merge(sources), file)
-
-
-@table.command("import")
-def import_tables(sources: FilesFlag) -> None:
-    """Add tables to the cache, for every later launch on their GPU."""
-    added = tables.install(sources)
-    render.say(f"Added {len(added) - 1} rows for {added['gpu']}.")

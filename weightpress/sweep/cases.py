@@ -1,7 +1,7 @@
 """What a sweep covers, and the jobs that run it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import torch
 from weightpress.autotune.search import Checker
 from weightpress.autotune.space import Config, Job
 from weightpress.checkpoint import layers
-from weightpress.checkpoint.experts import find_blocks
+from weightpress.checkpoint.experts import count_experts, find_blocks
 from weightpress.checkpoint.reader import open_checkpoint
 from weightpress.checkpoint.request import Request
 from weightpress.checkpoint.selection import choose_weights
@@ -39,16 +39,24 @@ class Case(NamedTuple):
         """The cases of one bucket share a configuration."""
         return self.M and (grouped.bucket_of if self.experts else dispatch.bucket_of)(self.M)
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """The one that the kernel is tuned for."""
+        return self.tokens or self.weight.dtype
+
     def __str__(self) -> str:
-        sizes = "x".join(map(str, (self.experts, *self.weight.shape)[not self.experts :]))
-        return f"{self.format.name} {self.operation} {sizes}" + f" M={self.M}" * bool(self.M)
+        shape = (self.experts, *self.weight.shape) if self.experts else self.weight.shape
+        text = f"{self.format.name} {self.operation} {'x'.join(map(str, shape))}"
+        return f"{text} M={self.M}" if self.M else text
 
 
 def shape_cases(
     format: Format, weight: Spec, batch: Sequence[int], activations: str | None
 ) -> list[Case]:
+    """Encode, decode, and a matmul for each M. The weight is [N, K] or [experts, N, K]."""
     *experts, N, K = weight.shape
-    format.check(weight := weight._replace(shape=(N, K)))
+    weight = weight._replace(shape=(N, K))
+    format.check(weight)
     codecs = [Case(operation, format, weight) for operation in ("encode", "decode")]
     return codecs + [Case("matmul", format, weight, M, activations, sum(experts)) for M in batch]
 
@@ -67,10 +75,14 @@ def model_cases(
         dense = replace(checkpoint.source, specs={weight.name: weight.spec for weight in weights})
         weights = choose_weights(dense, request, None).weights
 
-    def kind(weight: Weight) -> str | None:
-        return activations or (
-            weight.activations if weight.activations in dispatch.ACTIVATIONS else None
-        )
+    def matmuls(parts: list[Weight], experts: int = 0, routes: int = 1) -> list[Case]:
+        """Of the matrix that `parts` join into. Each token goes to `routes` experts."""
+        first, N = parts[0], sum(part.matrix.shape[0] for part in parts)
+        assert first.format is not None
+        shape = (N // experts if first.stacked else N, first.matrix.shape[1])
+        declared = first.activations if first.activations in dispatch.ACTIVATIONS else None
+        spec, kind = Spec(shape, first.spec.dtype), activations or declared
+        return [Case("matmul", first.format, spec, M * routes, kind, experts) for M in batch]
 
     cases, blocks = [], find_blocks(weights).values()
     routed = {weight.name for block in blocks for weight in block.weights}
@@ -79,36 +91,23 @@ def model_cases(
         if weight.format and len(weight.matrix.shape) == 2 and weight.spec.dtype in FLOATS:
             cases += shape_cases(weight.format, weight.matrix, (), None)
             if weight.name not in routed:
-                families[layers.sibling_key(weight.name) if fused else (weight.name,)].append(
-                    weight
-                )
-    each = config.get("num_experts_per_tok")
-    groups = [(parts, 0, 1) for parts in families.values()] + [
-        (
-            side[0],
-            side[0][0].spec.shape[0] if side[0][0].stacked else len(side),
-            each if type(each) is int else 2,
-        )
-        for block in blocks
-        for side in (block.first, block.down)
-    ]
-    for parts, experts, times in groups:
-        first, N = parts[0], sum(part.matrix.shape[0] for part in parts)
-        assert first.format is not None
-        spec = first.spec._replace(
-            shape=(N // (experts if first.stacked else 1), first.matrix.shape[1])
-        )
-        cases += [
-            Case("matmul", first.format, spec, M * times, kind(first), experts) for M in batch
-        ]
+                key = layers.sibling_key(weight.name) if fused else (weight.name,)
+                families[key].append(weight)
+    for parts in families.values():
+        cases += matmuls(parts)
+    routes = config.get("num_experts_per_tok")
+    for block in blocks:
+        for side in (block.first, block.down):
+            cases += matmuls(side[0], count_experts(side), routes if type(routes) is int else 2)
     if not cases:
         raise InputError(f"{checkpoint.source.name} has no layer to tune; name a --format")
     return list(dict.fromkeys(cases))
 
 
-def leading(cases: Iterable[Case]) -> Iterator[Case]:
-    """Of each bucket, the one whose winner is kept."""
-    yield from {c._replace(M=c.bucket): c for c in sorted(cases, key=lambda c: c.M)}.values()
+def leading(cases: Iterable[Case]) -> set[Case]:
+    """Of each bucket the case with the largest M, whose winner is kept."""
+    ascending = sorted(cases, key=lambda case: case.M)
+    return set({case._replace(M=case.bucket): case for case in ascending}.values())
 
 
 class Built(NamedTuple):
@@ -119,24 +118,36 @@ class Built(NamedTuple):
 
 def build(case: Case, device: torch.device | None) -> Built:
     """With no device the job is only fit to be compiled, and is much cheaper to make."""
-    format, (N, K), dtype = case.format, case.weight.shape, case.weight.dtype
     generator = torch.Generator(device or "cpu").manual_seed(0)
-    if case.operation != "matmul":
-        weight = format.example(Spec((N if device else min(N, 128), K), dtype), generator)
-        weight = weight if len(weight) >= N else weight.repeat(-(-N // len(weight)), 1)[:N]
-        if case.operation == "encode":
-            return Built(*encode_job(format, weight), None)
-        return Built(*decode_job(format, format.encode(weight), torch.empty_like(weight)), None)
+    if case.operation == "matmul":
+        return _build_matmul(case, generator, real=device is not None)
+    return _build_codec(case, generator, real=device is not None)
 
-    rows = case.experts * padded(N) or N
-    weight = format.example(Spec((rows if device else min(rows, 128), K), dtype), generator)
-    ready = prepare(encode_as(format, weight, "auto" if device else "torch"))
-    layout = ready._layout
+
+def _example(case: Case, rows: int, generator: torch.Generator, real: bool) -> torch.Tensor:
+    shape = (rows if real else min(rows, 128), case.weight.shape[1])
+    return case.format.example(Spec(shape, case.weight.dtype), generator)
+
+
+def _build_codec(case: Case, generator: torch.Generator, real: bool) -> Built:
+    format, N = case.format, case.weight.shape[0]
+    weight = _example(case, N, generator, real)
+    if len(weight) < N:
+        weight = weight.repeat(-(-N // len(weight)), 1)[:N]
+    if case.operation == "encode":
+        return Built(*encode_job(format, weight), None)
+    return Built(*decode_job(format, format.encode(weight), torch.empty_like(weight)), None)
+
+
+def _build_matmul(case: Case, generator: torch.Generator, real: bool) -> Built:
+    (N, K), dtype = case.weight.shape, case.dtype
+    rows = case.experts * padded(N) if case.experts else N
+    weight = _example(case, rows, generator, real)
+    ready = prepare(encode_as(case.format, weight, "auto" if real else "torch"))
+    layout = ready._layout  # which must claim all rows, though the example may have fewer
     layout = layout._replace(N=rows, stored=max(layout.stored * rows // layout.N, 1))
     dispatch.check_activations(layout, case.activations)
-    x = torch.randn(case.M, K, generator=generator, device=weight.device).to(
-        dtype := case.tokens or dtype
-    )
+    x = torch.randn(case.M, K, generator=generator, device=weight.device).to(dtype)
     if case.experts:
         chosen = torch.arange(case.M, device=x.device) * case.experts // case.M
         ends = torch.bincount(chosen, minlength=case.experts).cumsum(0).int()
@@ -144,12 +155,12 @@ def build(case: Case, device: torch.device | None) -> Built:
             x, ends, None, ready._tensors, layout.key, N, case.activations, "triton"
         )
         job, check, _ = grouped.grouped_job(call, case.bucket, K % 8 == 0)
-        matrices = weight.view(case.experts, -1, K)[:, :N].mT.to(dtype) if device else weight
+        matrices = weight.view(case.experts, -1, K)[:, :N].mT.to(dtype) if real else weight
         return Built(job, check, partial(torch._grouped_mm, x, matrices, ends))
 
     arguments = (ready._tensors, layout, case.activations, case.bucket, K % 8 == 0)
     job, check, _ = dispatch.matmul_job(x, None, *arguments)
-    if device is None:
+    if not real:
         job = replace(job, run=partial(_without_cublas, job.run, ready._tensors, layout.key, dtype))
     return Built(job, check, partial(torch.nn.functional.linear, x, weight.to(dtype)))
 

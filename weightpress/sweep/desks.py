@@ -2,9 +2,9 @@
 
 import os
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -18,7 +18,7 @@ _ROUNDS = 5
 
 
 class Desk:
-    """It keeps the last case, whose candidates come one after another."""
+    """The calls that a worker serves. It keeps the last case, whose candidates come in a row."""
 
     device: torch.device | None = None
     _last: tuple[Case, Built] | None = None
@@ -28,7 +28,7 @@ class Desk:
 
     def _built(self, case: Case) -> Built:
         if self._last is None or self._last[0] != case:
-            self._last = None
+            self._last = None  # so that two are never in memory
             self._last = case, build(case, self.device)
         return self._last[1]
 
@@ -80,16 +80,17 @@ class Timer(Desk):
 
     def time(self, case: Case, config: Config) -> float | None:
         """None if its output is wrong."""
-        return attempt(*self._built(case)[:2], config)
+        job, check, _ = self._built(case)
+        return attempt(job, check, config)
 
     def race(self, case: Case, configs: Sequence[Config]) -> tuple[list[float], float | None]:
         """Their medians over rounds in alternation, and that of the dense matmul."""
         job, _, dense = self._built(case)
-        calls: list[Any] = [partial(job.run, config) for config in configs]
-        try:
-            calls += [dense] if dense and dense() is not None else []
-        except RuntimeError:  # torch has no grouped matmul for some GPUs and dtypes
-            dense = None
+        calls: list[Callable[[], object]] = [partial(job.run, config) for config in configs]
+        if dense:
+            with suppress(RuntimeError):  # torch has no grouped matmul for some GPUs and dtypes
+                dense()
+                calls.append(dense)
         rounds = [[gpu.time_us(call) for call in calls] for _ in range(_ROUNDS)]
         medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
-        return medians[: len(configs)], medians[-1] if dense else None
+        return medians[: len(configs)], medians[-1] if len(calls) > len(configs) else None

@@ -3,61 +3,55 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from weightpress.sweep.run import Outcome
+from weightpress.sweep.outcomes import Outcome, speed_ups
 
-
-def curves(outcomes: Sequence[Outcome]) -> dict[str, list[tuple[int, float]]]:
-    """For each layer, its speed-up over the dense matmul at each M."""
-    found = defaultdict(list)
-    for outcome in sorted(outcomes, key=lambda outcome: outcome.case.M):
-        if outcome.dense_us and outcome.best and outcome.best.time_us:
-            layer = str(outcome.case._replace(M=0))
-            found[layer].append((outcome.case.M, outcome.dense_us / outcome.best.time_us))
-    return found
+_STYLES = {
+    "candidate": {"marker": "o", "color": "#3b78c4", "alpha": 0.4},
+    "spills": {"marker": "x", "color": "#c43b3b", "alpha": 1},
+    "rule": {"marker": "D", "color": "#e0852f", "alpha": 1},
+}
 
 
 def draw(outcomes: Sequence[Outcome], path: Path) -> None:
     from matplotlib.figure import Figure
 
     outcomes = [outcome for outcome in outcomes if outcome.candidates]
-    timed, layers = any(outcome.best for outcome in outcomes), curves(outcomes)
-    figure = Figure((7 + 5 * bool(layers), max(4, 1.5 + 0.3 * len(outcomes))), layout="constrained")
-    landscape, *others = figure.subplots(1, 1 + bool(layers), squeeze=False)[0]
+    layers = speed_ups(outcomes)
+    size = (12 if layers else 7, max(4, 1.5 + 0.3 * len(outcomes)))
+    figure = Figure(size, layout="constrained")
+    panels = figure.subplots(1, 2 if layers else 1, squeeze=False)[0]
+    _draw_landscape(panels[0], outcomes)
+    if layers:
+        _draw_speed_ups(panels[1], layers)
+    figure.savefig(path)
+
+
+def _draw_landscape(axes: Any, outcomes: Sequence[Outcome]) -> None:
+    timed = any(outcome.best for outcome in outcomes)
     marks: dict[str, list[tuple[float, int]]] = defaultdict(list)
     for y, outcome in enumerate(outcomes):
         fastest = outcome.best and outcome.best.time_us
         for number, row in enumerate(outcome.candidates):
-            x = row.time_us and fastest and row.time_us / fastest if timed else row.registers
-            if x:
-                marks[
-                    "rule" if number == 0 else "spills" if row.spill_bytes else "candidate"
-                ].append((x, y))
-    styles = {
-        "candidate": ("o", "#3b78c4", 0.4),
-        "spills": ("x", "#c43b3b", 1),
-        "rule": ("D", "#e0852f", 1),
-    }
-    for label, (marker, colour, alpha) in styles.items():
-        if marks[label]:
-            landscape.scatter(
-                *zip(*marks[label], strict=True),
-                marker=marker,
-                color=colour,
-                alpha=alpha,
-                label=label,
-            )
-    landscape.set_yticks(range(len(outcomes)), [str(outcome.case) for outcome in outcomes])
-    landscape.set_ylim(len(outcomes) - 0.5, -0.5)
-    landscape.set_xlabel(
-        "time, over the best one's" if timed else "registers (compiled, not timed)"
-    )
-    landscape.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False)
-    for axes in others:
-        for layer, points in layers.items():
-            axes.plot(*zip(*points, strict=True), marker="o", label=layer)
-        axes.axhline(1, color="grey", linewidth=1)
-        axes.set_xscale("log", base=2)
-        axes.set(xlabel="M", ylabel="speed-up over dense", ylim=(0, None))
-        axes.legend(frameon=False)
-    figure.savefig(path)
+            kind = "rule" if number == 0 else "spills" if row.spill_bytes else "candidate"
+            if row.time_us and fastest:
+                marks[kind].append((row.time_us / fastest, y))
+            elif row.registers and not timed:
+                marks[kind].append((row.registers, y))
+    for kind, style in _STYLES.items():
+        if marks[kind]:
+            axes.scatter(*zip(*marks[kind], strict=True), label=kind, **style)
+    axes.set_yticks(range(len(outcomes)), [str(outcome.case) for outcome in outcomes])
+    axes.set_ylim(len(outcomes) - 0.5, -0.5)
+    axes.set_xlabel("time, over the best one's" if timed else "registers (compiled, not timed)")
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False)
+
+
+def _draw_speed_ups(axes: Any, layers: dict[str, list[tuple[int, float]]]) -> None:
+    for layer, points in layers.items():
+        axes.plot(*zip(*points, strict=True), marker="o", label=layer)
+    axes.axhline(1, color="grey", linewidth=1)
+    axes.set_xscale("log", base=2)
+    axes.set(xlabel="M", ylabel="speed-up over dense", ylim=(0, None))
+    axes.legend(frameon=False)

@@ -5,8 +5,8 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -18,33 +18,11 @@ from weightpress.autotune.targets import Target
 from weightpress.errors import BackendError
 from weightpress.sweep.cases import Case, leading
 from weightpress.sweep.desks import Compiler, Timer
+from weightpress.sweep.outcomes import Candidate, Outcome
 from weightpress.sweep.workers import CallError, Worker
 
 SECONDS = {"compile": 300.0, "load": 600.0, "time": 60.0}  # after which a call has hung
 _LEADERS = 3
-
-
-@dataclass
-class Candidate:
-    config: Config
-    registers: int | None = None
-    spill_bytes: int | None = None
-    shared_bytes: int | None = None
-    time_us: float | None = None
-    error: str | None = None
-
-
-@dataclass
-class Outcome:
-    """The rule is the first candidate. Some are missing if the budget ran out."""
-
-    case: Case
-    kernel: str = ""
-    planned: int = 0
-    candidates: list[Candidate] = field(default_factory=list)
-    best: Candidate | None = None
-    dense_us: float | None = None
-    error: str | None = None
 
 
 def timers_of(device: torch.device, alone: bool) -> list[Timer]:
@@ -54,6 +32,14 @@ def timers_of(device: torch.device, alone: bool) -> list[Timer]:
     return [Timer(d) for d in dict.fromkeys([device, *others]) if name(d) == name(device)]
 
 
+def _compiler_count(timers: int, largest: int) -> int:
+    """One for each spare core, as far as memory lets each hold a case."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    wanted = min(max(cores - timers, 2), 16)
+    return max(min(wanted, memory // (8 * largest + 10**9)), 1)
+
+
 class Sweep:
     """With a `target` it only compiles, and keeps nothing. `largest` is a weight's bytes."""
 
@@ -61,23 +47,22 @@ class Sweep:
         self, target: Target | None, timers: Sequence[Timer], budget: float, largest: int
     ) -> None:
         self._deadline, self._lock = time.monotonic() + budget, threading.Lock()
-        self._timers, self._compilers = [Worker(timer) for timer in timers], list[Worker]()
+        self._timers = [Worker(timer) for timer in timers]
         self.gpu = ""
         if target is None:
             self.gpu, target = self._timers[0].call(SECONDS["load"], "identify")
             if not self.gpu:
                 raise BackendError("only a real GPU can time kernels; unset TRITON_INTERPRET")
         self.target: Target = target
+        count = _compiler_count(len(timers), largest)
+        self._compilers = [Worker(Compiler(target)) for _ in range(count)]
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
-        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (8 * largest + 10**9)
-        for _ in range(max(min(max(cores - len(timers), 2), 16, room), 1)):
-            self._compilers.append(Worker(Compiler(target)))
-            self._idle.put(self._compilers[-1])
+        for compiler in self._compilers:
+            self._idle.put(compiler)
         self._pool = ThreadPoolExecutor(len(self._compilers))
 
     def run(self, cases: Sequence[Case], progress: Callable[[float, int], object]) -> list[Outcome]:
-        outcomes, kept = [Outcome(case) for case in cases], set(leading(cases))
+        outcomes, kept = [Outcome(case) for case in cases], leading(cases)
         waiting = outcomes[::-1]
         lanes: Sequence[Worker | None] = self._timers or [None]
 
@@ -91,11 +76,11 @@ class Sweep:
                     left = self._deadline - time.monotonic()
                     if not waiting or left <= 0:
                         return
-                    share, outcome = left * min(len(lanes) / len(waiting), 1), waiting.pop()
+                    share = left * min(len(lanes) / len(waiting), 1)
+                    outcome = waiting.pop()
+                until = time.monotonic() + share
                 try:
-                    self._sweep(
-                        outcome, timer, time.monotonic() + share, outcome.case in kept, advance
-                    )
+                    self._sweep(outcome, timer, until, outcome.case in kept, advance)
                 except CallError as error:
                     outcome.error = str(error)
 
@@ -131,8 +116,8 @@ class Sweep:
         # What a table has chosen comes early, and no winner replaces it unless it has been tried.
         tabled = store.tabled(self.gpu, problem) if timer else []
         configs[1:] = sorted(configs[1:], key=lambda config: config not in tabled)
-        outcome.kernel, chosen = problem.kernel, [config for config in configs if config in tabled]
-        outcome.planned, rows = len(configs), store.Rows(self.gpu, f"{key} M={case.M}")
+        outcome.kernel, outcome.planned = problem.kernel, len(configs)
+        rows = store.Rows(self.gpu, f"{key} M={case.M}")
         known = [_recalled(rows.get(config), config) if timer else None for config in configs]
         compiles = [
             None if row else self._pool.submit(self._compiler, "compile", case, config)
@@ -144,28 +129,44 @@ class Sweep:
                 for later in filter(None, compiles):
                     later.cancel()
             elif compiled:
-                tried, row, lasting = True, Candidate(config), True
-                try:
-                    vars(row).update(compiled.result())
-                    row.error = self._unfit(row, bool(timer) and config != configs[0])
-                except CallError as error:
-                    row.error, lasting = str(error), error.lasting
-                if timer and not row.error:
-                    timer.call(SECONDS["load"], "load", case)
-                    try:
-                        row.time_us = timer.call(SECONDS["time"], "time", case, config)
-                        row.error = WRONG if row.time_us is None else None
-                    except CallError as error:
-                        row.error, lasting = str(error), error.lasting
+                tried = True
+                row, lasting = self._try(case, config, compiled, timer, config == configs[0])
                 if timer and lasting:
                     rows.put(config, asdict(row))
-            outcome.candidates += [row] if row else []
+            if row:
+                outcome.candidates.append(row)
             advance()
         if timer:
             self._decide(outcome, timer, rows)
-            keep &= all(config in [row.config for row in outcome.candidates] for config in chosen)
+            seen = [row.config for row in outcome.candidates]
+            keep &= all(config in seen for config in configs if config in tabled)
             if keep and outcome.best and outcome.best.time_us:
                 store.record(self.gpu, key, outcome.best.config, outcome.best.time_us)
+
+    def _try(
+        self,
+        case: Case,
+        config: Config,
+        compiled: Future[dict[str, int]],
+        timer: Worker | None,
+        is_rule: bool,
+    ) -> tuple[Candidate, bool]:
+        """The candidate, and whether another try would end alike."""
+        try:
+            resources: dict[str, Any] = compiled.result()
+        except CallError as error:
+            return Candidate(config, error=str(error)), error.lasting
+        row = Candidate(config, **resources)
+        row.error = self._unfit(row, strict=bool(timer) and not is_rule)
+        if timer and not row.error:
+            timer.call(SECONDS["load"], "load", case)  # a failure here is the whole case's
+            try:
+                row.time_us = timer.call(SECONDS["time"], "time", case, config)
+                row.error = WRONG if row.time_us is None else None
+            except CallError as error:
+                row.error = str(error)
+                return row, error.lasting
+        return row, True
 
     def _unfit(self, row: Candidate, strict: bool) -> str | None:
         """The rule is timed even if it spills, because it is what would run otherwise."""
@@ -178,33 +179,39 @@ class Sweep:
         timed = [row for row in outcome.candidates if row.time_us]
         if not timed:
             return
-        field = sorted(timed, key=lambda row: row.time_us or 0)[:_LEADERS]
-        field += [row for row in outcome.candidates[:1] if row in timed and row not in field]
-        configs = [row.config for row in field]
-        match rows.get(configs):
-            case {"times": [*times], "dense": float() | None as dense} if len(times) == len(
-                field
-            ) and all(map(_is_time, times)):
-                pass
-            case _:
-                times, dense = timer.call(SECONDS["load"], "race", outcome.case, configs)
-                rows.put(configs, {"times": times, "dense": dense})
-        for row, median in zip(field, times, strict=True):
+        leaders = sorted(timed, key=lambda row: row.time_us or 0)[:_LEADERS]
+        rule = outcome.candidates[0]
+        if rule in timed and rule not in leaders:
+            leaders.append(rule)
+        configs = [row.config for row in leaders]
+        race = rows.get(configs)
+        if not _is_race(race, len(leaders)):
+            times, dense = timer.call(SECONDS["load"], "race", outcome.case, configs)
+            race = {"times": times, "dense": dense}
+            rows.put(configs, race)
+        for row, median in zip(leaders, race["times"], strict=True):
             row.time_us = median
-        outcome.best, outcome.dense_us = field[times.index(min(times))], dense
+        outcome.best = min(leaders, key=lambda row: row.time_us or 0)
+        outcome.dense_us = race["dense"]
 
 
 def _is_time(value: Any) -> bool:
     return isinstance(value, float) and 0 < value < float("inf")
 
 
+def _is_race(row: dict[str, Any], count: int) -> bool:
+    match row:
+        case {"times": [*times], "dense": float() | None}:
+            return len(times) == count and all(map(_is_time, times))
+    return False
+
+
 def _recalled(row: dict[str, Any], config: Config) -> Candidate | None:
     """What is malformed was never recorded."""
     if row.keys() != asdict(Candidate(config)).keys() or row["config"] != config:
         return None
-    counts = all(
-        isinstance(row[k], int | None) for k in ("registers", "spill_bytes", "shared_bytes")
-    )
+    counts = (row["registers"], row["spill_bytes"], row["shared_bytes"])
+    counted = all(isinstance(count, int | None) for count in counts)
     timed = _is_time(row["time_us"]) and row["error"] is None
     failed = isinstance(row["error"], str) and row["time_us"] is None
-    return Candidate(**row) if counts and (timed or failed) else None
+    return Candidate(**row) if counted and (timed or failed) else None

@@ -23,6 +23,7 @@ class CallError(WeightpressError):
 
 
 def _serve(desk: Desk, line: Connection) -> None:
+    """Answers with a result and an error: None, an InputError, or the arguments of a CallError."""
     os.setpgid(0, 0)  # so that a compiler that it has started ends with it
     os.dup2(2, 1)  # what Triton prints must not get into the results
     desk.enter()
@@ -50,9 +51,10 @@ class Worker:
         process, line = self._running = self._running or self._start()
         try:
             line.send((method, arguments))
-            result, error = (
-                line.recv() if line.poll(seconds) else (None, (f"it hung for {seconds:g} s", True))
-            )
+            if line.poll(seconds):
+                result, error = line.recv()
+            else:
+                result, error = None, (f"it hung for {seconds:g} s", True)
         except (EOFError, OSError):
             process.join(5)
             killed = self._closed or process.exitcode in (-signal.SIGKILL, -signal.SIGTERM)

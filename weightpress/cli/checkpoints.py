@@ -1,0 +1,198 @@
+"""The commands on checkpoints: `compress`, `decompress`, `convert`, `inspect` and `verify`."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import weightpress as wp
+from weightpress.checkpoint.shards import DEFAULT_SIZE
+from weightpress.checkpoint.team import launched_as_ranks, leads
+from weightpress.cli import page, render
+from weightpress.cli.flags import (
+    BackendFlag,
+    DeviceFlag,
+    JsonFlag,
+    Out,
+    ShardFlag,
+    Src,
+    format_options,
+)
+from weightpress.errors import InputError
+from weightpress.formats.registry import make_format
+
+
+def compress(
+    src: Src,
+    out: Out,
+    format: Annotated[str, typer.Option(help=f"One of {', '.join(wp.list_formats())}.")] = "int4",
+    group_size: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N",
+            help="Weights to a scale, or none for one scale per row. By default the largest of "
+            "128, 64 and 32 that fits the model.",
+        ),
+    ] = None,
+    option: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="A format's option, such as symmetric=false."),
+    ] = None,
+    activations: Annotated[
+        str | None,
+        typer.Option(metavar="int8|fp8", help="Declare dynamic 8-bit activations (W8A8)."),
+    ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(metavar="REGEX", help="Leave layers dense whose names contain a match."),
+    ] = None,
+    layer: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="REGEX=FORMAT",
+            help="Another format for some layers, as in down_proj=int8 or mlp=int4:group_size=32.",
+        ),
+    ] = None,
+    prune: Annotated[
+        str | None,
+        typer.Option(
+            metavar="0.5|2:4", help="Zero this share of each layer, or two weights in four."
+        ),
+    ] = None,
+    max_shard_size: ShardFlag = DEFAULT_SIZE,
+    html: Annotated[
+        Path | None, typer.Option("--report", metavar="FILE.html", help="Also write a web page.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the plan and write nothing.")
+    ] = False,
+    backend: BackendFlag = "auto",
+    device: DeviceFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Compress the linear layers of a model."""
+    options = format_options(option, group_size)
+    make_format(format, options)  # so that an unknown option cannot pass for a keyword below
+    if prune is not None and "prune" in options:
+        raise InputError("give --prune or --option prune=, not both")
+    prune = options.pop("prune", prune)
+    if html:
+        page.require_writable(html, src, out, dry_run)
+    with render.progress("Compressing") as progress:
+        report = wp.compress(
+            src,
+            out,
+            format,
+            activations=activations,
+            ignore=ignore or (),
+            layers=_parse_layers(layer or []),
+            prune=prune,
+            max_shard_size=max_shard_size,
+            distributed=_distributed(),
+            dry_run=dry_run,
+            backend=backend,
+            device=device,
+            progress=progress,
+            **options,
+        )
+    render.report(report, as_json)
+    if html and leads():
+        page.write(html, report, src, out)
+    if dry_run and leads():
+        render.say("This was a dry run: no checkpoint was written.")
+
+
+def decompress(
+    src: Src,
+    out: Out,
+    max_shard_size: ShardFlag = DEFAULT_SIZE,
+    backend: BackendFlag = "auto",
+    device: DeviceFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Decode a compressed checkpoint into an ordinary dense one."""
+    with render.progress("Decompressing") as progress:
+        report = wp.decompress(
+            src,
+            out,
+            max_shard_size=max_shard_size,
+            distributed=_distributed(),
+            backend=backend,
+            device=device,
+            progress=progress,
+        )
+    render.report(report, as_json)
+
+
+def convert(
+    src: Src,
+    out: Out,
+    format: Annotated[
+        str | None, typer.Option(help="Such as int4. By default each layer keeps its width.")
+    ] = None,
+    group_size: Annotated[
+        int | None, typer.Option(metavar="N", help="Split the groups into ones of this size.")
+    ] = None,
+    max_shard_size: ShardFlag = DEFAULT_SIZE,
+    backend: BackendFlag = "auto",
+    device: DeviceFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Rewrite GPTQ, AWQ or older compressed-tensors as today's, changing no decoded weight."""
+    with render.progress("Converting") as progress:
+        report = wp.convert(
+            src,
+            out,
+            format,
+            group_size=group_size,
+            max_shard_size=max_shard_size,
+            distributed=_distributed(),
+            backend=backend,
+            device=device,
+            progress=progress,
+        )
+    render.report(report, as_json)
+
+
+def inspect(src: Src, as_json: JsonFlag = False) -> None:
+    """List a checkpoint's formats and sizes, from its headers alone."""
+    render.report(wp.inspect(src), as_json)
+
+
+def verify(
+    src: Src,
+    out: Annotated[str, typer.Argument(help="The compressed checkpoint.")],
+    backend: BackendFlag = "auto",
+    device: DeviceFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Report each tensor's error, and fail if a stored code is not the reference's."""
+    with render.progress("Verifying") as progress:
+        report = wp.verify(src, out, backend=backend, device=device, progress=progress)
+    render.report(report, as_json, each_tensor=True)
+    failed = [tensor for tensor in report.tensors if tensor.problem]
+    for tensor in failed[:20]:
+        render.say(f"{tensor.name}: {tensor.problem}")
+    if failed:
+        raise wp.WeightpressError(f"{len(failed)} of {len(report.tensors)} tensors do not verify")
+    if not report.notes:
+        render.say(f"Verified: all {len(report.tensors)} tensors are what the reference writes.")
+
+
+def _distributed() -> bool:
+    if launched_as_ranks():
+        rank, size, host = (os.environ[name] for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
+        render.say(f"Rank {rank} of {size}: waiting for the others at {host}.")
+    return launched_as_ranks()
+
+
+def _parse_layers(rules: list[str]) -> dict[str, str]:
+    """A pattern may hold `=` itself, as a lookahead does."""
+    layers: dict[str, str] = {}
+    for rule in rules:
+        if not (match := re.fullmatch(r"(.+?)=([\w+-]+(?::[\w=,.+-]*)?)", rule)):
+            raise InputError(f"--layer needs REGEX=FORMAT, got {rule!r}")
+        layers.setdefault(match[1], match[2])
+    return layers

@@ -112,9 +112,9 @@ def _plan(checkpoint: Checkpoint, name: str | None, group_size: int | None) -> l
             format = type(format)(**format.options | {"symmetric": False})
         parts = format.specs(Spec(weight.spec.shape, scales))
         new = place(weight.name, weight.spec, format, parts)
-        new.stored.update(
-            {k: s for k, s in weight.stored.items() if k not in weight.keys.values() and s.numel}
-        )
+        for key, spec in weight.stored.items():  # such as the scales of static activations
+            if key not in weight.keys.values() and spec.numel:
+                new.stored[key] = spec
         planned.append(replace(new, activations=weight.activations))
     return planned
 
@@ -132,7 +132,7 @@ def _configure(checkpoint: Checkpoint, planned: list[Weight]) -> tuple[Json, lis
             with naming(f"cannot convert {weight.name}"):
                 declared = ct.dynamic_activations(weight.activations)
         groups[module] = ct.describe_group(weight.format, declared)
-    remarks = loader_warnings(planned, model, True)
+    remarks = loader_warnings(planned, model, stock=True)
 
     dense = ((weight.name, weight.spec) for weight in planned if not weight.format)
     config = ct.write_groups(groups, layers.ignore_list(dense, model), model)

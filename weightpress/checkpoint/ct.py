@@ -43,11 +43,14 @@ def dynamic_activations(kind: str | None) -> Json:
     """What a config group says of activations that `linear` would name so."""
     if kind not in (None, "int8", "fp8", "fp8-block"):
         raise InputError(f"it declares {kind}, which weightpress cannot write")
+    if kind is None:
+        return dict.fromkeys(_SIDES)
     inputs = {"num_bits": 8, "type": "int" if kind == "int8" else "float", "symmetric": True}
-    inputs |= (
-        {"strategy": "group", "group_size": 128} if kind == "fp8-block" else {"strategy": "token"}
-    )
-    return dict(zip(_SIDES, (kind and inputs | {"dynamic": True}, None), strict=True))
+    if kind == "fp8-block":
+        inputs |= {"strategy": "group", "group_size": 128}
+    else:
+        inputs |= {"strategy": "token"}
+    return {"input_activations": inputs | {"dynamic": True}, "output_activations": None}
 
 
 def declared_activations(config: Json) -> Callable[[str], Json]:
@@ -65,14 +68,14 @@ def write_groups(modules: Mapping[str, Json], ignore: Sequence[str], model: Json
     """The config for modules that are each described by `describe_group`."""
     groups: list[Json] = []
     for group in modules.values():
-        groups += [] if group in groups else [group]
+        if group not in groups:
+            groups.append(group)
     of_experts = {groups.index(g) for name, g in modules.items() if layers.is_expert(f"{name}.")}
     named = {}
     for number, group in enumerate(groups):
         members = [module for module in modules if modules[module] == group]
-        targets = list(
-            dict.fromkeys(n for module in members for n in layers.aliases(module, model))
-        )
+        aliases = (alias for module in members for alias in layers.aliases(module, model))
+        targets = list(dict.fromkeys(aliases))
         if of_experts == {number}:  # transformers finds the experts' group only by such a pattern
             targets = [t for t in targets if not re.search(r"experts\\?\.\d", t)] + [_EXPERTS]
         named[f"group_{number}"] = {"targets": targets if len(groups) > 1 else ["Linear"], **group}
@@ -101,6 +104,7 @@ def read(source: Source, config: Json) -> list[Weight]:
     for name in specs:
         module, _, last = name.rpartition(".")
         parts = {p: spec for p in _PARTS if (spec := specs.get(key_of(module, p)))}
+        # A module is read once, at the first of its parts.
         if last != next(iter(parts), None) or _is_dense(parts, bool(groups)):
             continue
         with naming(f"module {module}"):
@@ -111,10 +115,8 @@ def read(source: Source, config: Json) -> list[Weight]:
             weight = place(key_of(module, "weight"), spec, format, parts)
             if name in sparse:
                 weight = ct_sparse.stack(sparse.pop(name), weight)
-        extras = [
-            key for part in _ACTIVATION_PARTS if (key := key_of(module, part)) in source.specs
-        ]
-        weight.stored.update({key: source.specs[key] for key in extras})
+        extras = [key_of(module, part) for part in _ACTIVATION_PARTS]
+        weight.stored.update({key: source.specs[key] for key in extras if key in source.specs})
         weights.append(dataclasses.replace(weight, activations=_activations(group)))
     return [*weights, *sparse.values()]
 
@@ -158,13 +160,10 @@ def _describe(format: StockFormat) -> Json:
 
 def _format_of(stored: Any, weights: Any) -> StockFormat:
     """The registered format whose description is this `weights` object."""
-    given = {
-        key: value for key, value in json_object(weights, "weights").items() if value is not None
-    }
+    given = {k: v for k, v in json_object(weights, "weights").items() if v is not None}
     size = given.get("group_size")
-    strategy = given.get(
-        "strategy", "tensor" if size is None else "channel" if size == -1 else "group"
-    )
+    implied = "tensor" if size is None else "channel" if size == -1 else "group"
+    strategy = given.get("strategy", implied)
     wanted = {
         "num_bits": given.get("num_bits", 8),
         "type": given.get("type", "int"),
@@ -198,7 +197,9 @@ def _finder(groups: list[Json]) -> Callable[[str], Json]:
     """Finds the config group of a quantized module: by its name, else a pattern, else by class."""
     named: dict[str, Json] = {}
     for group in groups:
-        for target in _list(group.get("targets")):
+        if not isinstance(targets := group.get("targets"), list):
+            raise InputError(f"targets must be a list, got {targets!r}")
+        for target in targets:
             if not isinstance(target, str):
                 raise InputError(f"targets must be strings, got {target!r}")
             named.setdefault(target, group)
@@ -248,9 +249,3 @@ def exact_spec(weight: Weight, source: Source) -> Weight:
         # Nothing may be sized by this. Validation reports a smaller disagreement.
         raise InputError(f"{key} says {list(shape)}, but the other tensors hold {list(bound)}")
     return dataclasses.replace(weight, spec=Spec(shape, weight.spec.dtype))
-
-
-def _list(targets: Any) -> list[Any]:
-    if not isinstance(targets, list):
-        raise InputError(f"targets must be a list, got {targets!r}")
-    return targets

@@ -70,11 +70,9 @@ def stack(codes: Weight, quantized: Weight) -> Weight:
     """The quantized weight whose tensor of codes is itself stored sparse."""
     assert codes.format is not None
     assert quantized.format is not None
+    wanted = (codes.format, type(quantized.format))
     for cls in FORMATS.values():
-        if issubclass(cls, Stacked) and (cls.storage, cls.quantizer_class) == (
-            codes.format,
-            type(quantized.format),
-        ):
+        if issubclass(cls, Stacked) and (cls.storage, cls.quantizer_class) == wanted:
             keys = {part: key for part, key in quantized.keys.items() if part != "weight"}
             stored = {key: quantized.stored[key] for key in keys.values()}
             format = cls(**quantized.format.options)

@@ -10,7 +10,8 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = ".safetensors.index.json"
 PICKLED = "pytorch_model.bin"
-STANDARD = (WEIGHTS, "model" + INDEX, PICKLED, PICKLED + ".index.json")
+WEIGHTS_INDEX, PICKLED_INDEX = "model" + INDEX, PICKLED + ".index.json"
+STANDARD = (WEIGHTS, WEIGHTS_INDEX, PICKLED, PICKLED_INDEX)
 PARTIAL, JOB = ".weightpress-partial", "job.json"  # an unfinished output
 
 _ANY_WEIGHTS = re.compile(
@@ -29,7 +30,7 @@ def pick_weights(source: str, files: Sequence[str]) -> str:
     for pattern in (f"*{INDEX}", "*.safetensors", "*pytorch_model*.bin"):
         found = [file for file in top if fnmatchcase(file, pattern)]
         if found and _SHARD.search(found[0]):
-            index = STANDARD[3 if found[0].endswith(".bin") else 1]
+            index = PICKLED_INDEX if found[0].endswith(".bin") else WEIGHTS_INDEX
             raise InputError(f"{source} holds shards such as {found[0]} but no {index}")
         if len(found) > 1:
             raise InputError(f"{source} holds {', '.join(found)}; name the one file to use")

@@ -5,7 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from weightpress.checkpoint.filenames import CONFIG, STANDARD, pick_weights, side_files
+from weightpress.checkpoint.filenames import (
+    CONFIG,
+    STANDARD,
+    WEIGHTS,
+    WEIGHTS_INDEX,
+    pick_weights,
+    side_files,
+)
 from weightpress.checkpoint.tensorfile import parse_spec
 from weightpress.errors import InputError, WeightpressError
 from weightpress.formats.base import Spec
@@ -35,7 +42,7 @@ def read_headers(repo: str) -> tuple[Path | None, dict[str, Spec]] | None:
 
     with _naming(repo):
         files = _list(repo)
-        if isinstance(files, Path) or pick_weights(repo, files) not in STANDARD[:2]:
+        if isinstance(files, Path) or pick_weights(repo, files) not in (WEIGHTS, WEIGHTS_INDEX):
             return None
         shards = get_safetensors_metadata(repo).files_metadata
         specs = {

@@ -132,8 +132,6 @@ def aliases(module: str, config: Json) -> list[str]:
 
 def names_a_tower(pattern: re.Pattern[str], name: str) -> bool:
     """Whether the pattern asks for a tower's layer, and does not just happen to match it."""
-    tower, found = (
-        re.search(_ROLES[TOWER], f".{name}"),
-        pattern.search(name.removesuffix(".weight")),
-    )
+    tower = re.search(_ROLES[TOWER], f".{name}")  # its span has a dot at each end
+    found = pattern.search(name.removesuffix(".weight"))
     return bool(tower and found and found.start() < tower.end() - 2 and found.end() > tower.start())

@@ -28,7 +28,7 @@ def loader_warnings(weights: Sequence[Weight], config: Json, stock: bool) -> lis
             "marked for weightpress and they will refuse it. `wp.load_model` runs it, and "
             "`weightpress decompress` restores an ordinary checkpoint."
         ]
-    texts = [f"transformers {text}" for text in _transformers_on_the_whole(weights, config)]
+    texts = [f"transformers {text}" for text in _transformers_on_the_whole(weights)]
     for format in formats:
         alike = [weight for weight in packed if weight.format == format]
         if isinstance(format, StockFormat):
@@ -41,7 +41,7 @@ def loader_warnings(weights: Sequence[Weight], config: Json, stock: bool) -> lis
     return list(dict.fromkeys(texts))
 
 
-def _transformers_on_the_whole(weights: Sequence[Weight], config: Json) -> Iterator[str]:
+def _transformers_on_the_whole(weights: Sequence[Weight]) -> Iterator[str]:
     experts = {w.format for w in weights if layers.is_expert(w.name) and len(w.spec.shape) == 2}
     nf4 = any(weight.format and weight.format.name == "nf4" for weight in weights)
     if len(experts - {None}) > 1:

@@ -78,9 +78,10 @@ def read(source: Source, config: Json) -> list[Weight]:
     weights = []
     for module, layer in layers.items():
         with naming(f"layer {module}"):
-            weights.append(weight := _read_layer(module, layer, parts.get(module, {})))
+            weight = _read_layer(module, layer, parts.get(module, {}))
             if weight.name not in source.specs or source.specs[weight.name].shape != (0,):
                 raise InputError(f"needs an empty tensor {weight.name}")
+        weights.append(weight)
     return weights
 
 
@@ -97,11 +98,12 @@ def _read_layer(owner: str, layer: Any, parts: dict[str, Spec]) -> Weight:
     format.check(matrix)
     if missing := format.specs(matrix).keys() - parts.keys():
         raise InputError(f"missing tensor packed.{min(missing)}")
-    (N, K), experts, turn = shape, layer.get("experts"), -1 if layer["transposed"] else 1
-    name, spec = key_of(owner, "weight"), Spec((N, K)[::turn], dtype)
+    (N, K), experts, transposed = shape, layer.get("experts"), layer["transposed"]
+    name, spec = key_of(owner, "weight"), Spec((K, N) if transposed else (N, K), dtype)
     if experts is not None:
         if type(experts) is not int or experts < 1 or N % experts:
             raise InputError(f"experts must be a number that divides N = {N}, got {experts!r}")
-        name, spec = owner, Spec((experts, *(N // experts, K)[::turn]), dtype)
-    weight = place(Weight(name, spec, format, layer["transposed"], stacked=bool(experts)), parts)
+        N //= experts
+        name, spec = owner, Spec((experts, K, N) if transposed else (experts, N, K), dtype)
+    weight = place(Weight(name, spec, format, transposed, stacked=bool(experts)), parts)
     return replace(weight, activations=str(kind) if (kind := layer.get("activations")) else None)

@@ -17,7 +17,7 @@ import torch
 from weightpress._version import __version__
 from weightpress.backends import Backend, resolve_backend
 from weightpress.checkpoint import gptq, pipeline, shards, tensorfile
-from weightpress.checkpoint.filenames import CONFIG, INDEX
+from weightpress.checkpoint.filenames import CONFIG, WEIGHTS_INDEX
 from weightpress.checkpoint.journal import Journal, sync
 from weightpress.checkpoint.pipeline import Lane
 from weightpress.checkpoint.report import Progress, Report, describe
@@ -72,8 +72,9 @@ class Output:
 
     def warn(self, remarks: Sequence[str]) -> None:
         self._warnings += remarks
-        for remark in remarks if self.team.rank == 0 else ():
-            warnings.warn(remark, stacklevel=3)
+        if self.team.rank == 0:
+            for remark in remarks:
+                warnings.warn(remark, stacklevel=3)
 
     def report(
         self, weights: Sequence[Weight], errors: Mapping[str, float], notes: Sequence[str] = ()
@@ -170,11 +171,12 @@ class Output:
             if name not in gptq.SIDE_FILES:  # those describe the source's weights
                 files.append((shutil.copyfile(path, folder / f"{number}.copy"), name))
         files += [(draft, shard.name) for draft, shard in drafts.items()]
-        texts = {"model" + INDEX: len(cut) > 1 and shards.index(cut), CONFIG: config}
+        texts = {WEIGHTS_INDEX: len(cut) > 1 and shards.index(cut), CONFIG: config}
         for number, (name, content) in enumerate(texts.items()):
             if content:
-                files.append((folder / f"{number}.text", name))
-                files[-1][0].write_bytes(json.dumps(content, indent=2).encode() + b"\n")
+                path = folder / f"{number}.text"
+                path.write_bytes(json.dumps(content, indent=2).encode() + b"\n")
+                files.append((path, name))
         for path, _ in files:
             if path not in drafts:
                 sync(path)

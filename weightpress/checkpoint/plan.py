@@ -52,9 +52,8 @@ def _stock_config(weights: list[Weight], model: Json) -> Json:
     }
     if groups:
         return ct.write_groups(groups, layers.ignore_list(dense, model), model)
-    spared = [
-        module for name, spec in dense if len(spec.shape) == 2 and (module := module_of(name))
-    ]
+    matrices = (name for name, spec in dense if len(spec.shape) == 2)
+    spared = [module for name in matrices if (module := module_of(name))]
     first = next(iter(packed.values()))
     if isinstance(first.format, Transposed):
         return gptq.write_config(first.format, list(packed), spared)

@@ -84,19 +84,8 @@ def dense_config(source: Source) -> Json:
 def open_checkpoint(src: Location, *, headers_only: bool = False) -> Checkpoint:
     source = open_source(src, headers_only=headers_only)
     config = _quantization_config(source)
-    method, packed = config.get("quant_method"), []
     with naming(source.name):
-        if config and (not isinstance(method, str) or method not in _READERS):
-            raise InputError(f"weightpress cannot read the quant_method {method!r}")
-        if config:
-            refuse_features(config)
-            packed = _READERS[str(method)](source, config)
-        if method == ct.METHOD and not headers_only:
-            packed = [ct.exact_spec(weight, source) for weight in packed]
-        if config and method not in (native.METHOD, ct.METHOD):
-            packed = _oriented(packed, source)
-        if config and method != native.METHOD:
-            _refuse_strays(source, packed, str(method))
+        packed = _read_packed(source, config, headers_only) if config else []
 
     owners = {key: weight for weight in packed for key in weight.stored}
     weights = {}
@@ -105,7 +94,24 @@ def open_checkpoint(src: Location, *, headers_only: bool = False) -> Checkpoint:
         weights[weight.name] = weight
     producer = config.get("producer") if config else source.config.get(COPIED_BY)
     signed = isinstance(producer, dict) and producer.get("name") == PRODUCER
-    return Checkpoint(source, weights, signed or method == native.METHOD, config)
+    ours = signed or config.get("quant_method") == native.METHOD
+    return Checkpoint(source, weights, ours, config)
+
+
+def _read_packed(source: Source, config: Json, headers_only: bool) -> list[Weight]:
+    method = config.get("quant_method")
+    if not isinstance(method, str) or method not in _READERS:
+        raise InputError(f"weightpress cannot read the quant_method {method!r}")
+    refuse_features(config)
+    packed = _READERS[method](source, config)
+    if method == native.METHOD:
+        return packed
+    if method != ct.METHOD:
+        packed = _oriented(packed, source)
+    elif not headers_only:
+        packed = [ct.exact_spec(weight, source) for weight in packed]
+    _refuse_strays(source, packed, method)
+    return packed
 
 
 def _oriented(packed: list[Weight], source: Source) -> list[Weight]:
@@ -149,9 +155,8 @@ def _quantization_config(source: Source) -> Json:
     config = next(filter(None, map(source.config.get, CONFIG_KEYS[:2])), None) or {}
     if not isinstance(config, dict):
         raise InputError(f"{source.name}: quantization_config must be an object, got {config!r}")
-    if (side := gptq.side_config(source)) and side["quant_method"] == config.get(
-        "quant_method", side["quant_method"]
-    ):
+    side = gptq.side_config(source)
+    if side and config.get("quant_method", side["quant_method"]) == side["quant_method"]:
         config = side | config
     if "load_in_4bit" in config:  # the earliest of these name no method
         config = {"quant_method": bnb.METHOD, **config}
@@ -162,10 +167,12 @@ def _quantization_config(source: Source) -> Json:
         says_dense = isinstance(sparsity, dict) and sparsity.get("format", "dense") == "dense"
         if says_dense and config["quant_method"] == ct.METHOD and not config.get("config_groups"):
             config = {}
-    for key in () if config else source.specs:
+    if config:
+        return config
+    for key in source.specs:
         if _TELLTALE.search(key) or native.is_packed(source, key):
             raise InputError(
                 f"{source.name}: tensor {key} belongs to a compressed weight, but no config.json "
                 "has a quantization_config to say how it is stored"
             )
-    return config
+    return {}

@@ -1,4 +1,4 @@
-"""What `compress`, `decompress`, `inspect` and `verify` return."""
+"""What `compress`, `decompress`, `convert`, `inspect` and `verify` return."""
 
 import dataclasses
 import math

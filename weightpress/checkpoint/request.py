@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from weightpress.checkpoint.pruning import TWO_OF_FOUR, Pruning
+from weightpress.checkpoint.weights import module_of
 from weightpress.errors import InputError
 from weightpress.formats.base import Format
 from weightpress.formats.registry import make_format
@@ -35,13 +36,12 @@ class Request:
         return "fp8-block" if format.options["strategy"] == "block" else self.activations
 
     def describe(self) -> dict[str, Any]:
+        """What a resumed job must ask for again."""
+
         def name(choice: Choice) -> str:
+            text = str(choice.format)
             fitted = "group_size" in choice.format.options and not choice.sized
-            return (
-                str(choice.format).replace("size=128", "size=auto")
-                if fitted
-                else str(choice.format)
-            )
+            return text.replace("size=128", "size=auto") if fitted else text
 
         return {
             "format": name(self.choice),
@@ -63,9 +63,15 @@ def parse_options(settings: Iterable[str]) -> dict[str, Any]:
             value = None if text.lower() == "none" else json.loads(text.lower())
         except ValueError:
             value = text
-        if options.setdefault(key := key.replace("-", "_"), value) != value:
+        key = key.replace("-", "_")
+        if options.setdefault(key, value) != value:
             raise InputError(f"option {key} is given twice, as {options[key]!r} and {value!r}")
     return options
+
+
+def matches(pattern: re.Pattern[str], name: str) -> bool:
+    """Whether it is found in the name of the tensor or of its module."""
+    return bool(pattern.search(name) or pattern.search(module_of(name) or name))
 
 
 def _pattern(text: str, role: str) -> re.Pattern[str]:
@@ -118,7 +124,8 @@ def make_request(
 
     if isinstance(prune, bool) and "prune" in format.options:  # sparse24's own option
         prune = TWO_OF_FOUR if prune else None
-    if pruning := None if prune is None else Pruning.parse(prune):
+    pruning = None if prune is None else Pruning.parse(prune)
+    if pruning:
         for chosen in (choice, *(chosen for _, chosen in rules)):
             pruning.check_format(chosen.format)
     patterns = [_pattern(p, "ignore") for p in ([ignore] if isinstance(ignore, str) else ignore)]

@@ -8,6 +8,14 @@ from weightpress.checkpoint.source import Json
 from weightpress.errors import InputError
 from weightpress.formats.base import FLOATS, dtype_name
 
+_FEATURES = {
+    "transform_config": "rotations",
+    "rotation": "rotations",
+    "kv_cache_scheme": "a quantized KV cache",
+    "kv_cache_quant_algo": "a quantized KV cache",
+    "adapter": "an adapter",
+}
+
 
 def json_object(value: Any, name: str) -> Json:
     if not isinstance(value, dict):
@@ -26,9 +34,7 @@ def require_setting(config: Json, key: str, *allowed: Any) -> Any:
 
 def refuse_features(config: Json) -> None:
     """Raise for what would change a layer's result beyond its weights."""
-    features = dict.fromkeys(("transform_config", "rotation"), "rotations")
-    features |= dict.fromkeys(("kv_cache_scheme", "kv_cache_quant_algo"), "a quantized KV cache")
-    for key, meaning in (features | {"adapter": "an adapter"}).items():
+    for key, meaning in _FEATURES.items():
         if config.get(key):
             raise InputError(f"{key} asks for {meaning}, which weightpress does not implement")
 

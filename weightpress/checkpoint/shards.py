@@ -70,5 +70,6 @@ def deal(
         for weight in batch:
             taker = min(ranks, key=loads.__getitem__)
             loads[taker] += weight.spec.nbytes
-            ours += [weight] if taker == rank else []
+            if taker == rank:
+                ours.append(weight)
     return ours

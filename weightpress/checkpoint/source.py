@@ -83,9 +83,8 @@ def read_json(path: Path) -> Json:
 
 
 def _could_be_hub_id(name: str) -> bool:
-    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)) and not name.endswith(
-        (".safetensors", *_PICKLES)
-    )
+    is_file = name.endswith((".safetensors", *_PICKLES))
+    return not is_file and bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name))
 
 
 def _require_file(path: Path) -> None:
@@ -107,17 +106,23 @@ def _snapshot(folder: Path) -> Path:
     return found[0]
 
 
+def _list_files(folder: Path) -> list[str]:
+    """Links to folders are followed at the top only, and not if they lead back up."""
+    links = [path for path in folder.iterdir() if path.is_symlink()]
+    outward = [link for link in links if not folder.resolve().is_relative_to(link.resolve())]
+    return sorted(
+        Path(root, file).relative_to(folder).as_posix()
+        for top in (folder, *outward)
+        for root, _, names in os.walk(top)
+        for file in names
+    )
+
+
 def _open_folder(name: str, folder: Path, chosen: str | None = None) -> Source:
     if (folder / PARTIAL / JOB).exists():
         raise InputError(f"{name} is an unfinished output; run its command again to finish it")
     folder = _snapshot(folder)
-    files = sorted(
-        (Path(root, file).relative_to(folder).as_posix())
-        for top in (folder, *(path for path in folder.iterdir() if path.is_symlink()))
-        if not (top is not folder and folder.resolve().is_relative_to(top.resolve()))
-        for root, _, names in os.walk(top)
-        for file in names
-    )
+    files = _list_files(folder)
     slots = _read_weights(folder / (chosen or pick_weights(name, files)))
     config = read_json(folder / CONFIG) if CONFIG in files else {}
     others = {file: folder / file for file in side_files(files)}

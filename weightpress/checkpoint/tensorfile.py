@@ -149,13 +149,10 @@ def read_header(path: Path) -> dict[str, Slot]:
         header.pop("__metadata__", None)
         if not all(isinstance(entry, dict) for entry in header.values()):
             raise InputError("its header must describe each tensor with a JSON object")
-        entries = sorted(header.items(), key=lambda item: item[1]["data_offsets"])
-        slots = {
-            name: Slot(
-                parse_spec(name, e["dtype"], e["shape"]), path, 8 + length + e["data_offsets"][0]
-            )
-            for name, e in entries
-        }
+        slots = {}
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            spec = parse_spec(name, entry["dtype"], entry["shape"])
+            slots[name] = Slot(spec, path, 8 + length + entry["data_offsets"][0])
     require_count(path, len(slots))
     return slots
 

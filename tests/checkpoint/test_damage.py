@@ -15,25 +15,8 @@ from tests.support import DEFAULTS, assert_same, example, label
 from weightpress.checkpoint import tensorfile
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-JUNK = [
-    None,
-    True,
-    -1,
-    0,
-    3,
-    2**40,
-    2**70,
-    1.5,
-    "",
-    "x",
-    "re:(",
-    "\0",
-    [],
-    [[]],
-    [1, 2],
-    {},
-    {"a": 1},
-]
+JUNK = [None, True, -1, 0, 3, 2**40, 2**70, 1.5]
+JUNK += ["", "x", "re:(", "\0", [], [[]], [1, 2], {}, {"a": 1}]
 
 
 def tiny(like=None):

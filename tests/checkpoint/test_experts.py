@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import save_file
 
 import weightpress as wp
+from tests.checkpoint.live import assert_close, logits, small, stock
 from tests.checkpoint.models import load, save
-from tests.checkpoint.test_models import assert_close, logits, small, stock
 
 pytestmark = pytest.mark.filterwarnings("ignore:(Stock|vLLM|transformers)")
 MOE = {"num_experts_per_tok": 2, "num_key_value_heads": 2, "intermediate_size": 64}

@@ -158,10 +158,8 @@ def test_a_changed_source_is_noticed(unfinished, src, cli):
     stat, (tensors, config) = (src / "model.safetensors").stat(), load(src)
     save(src, tensors | {Q: -tensors[Q]}, config)
     os.utime(src / "model.safetensors", ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    assert (
-        "source has changed since (model.safetensors)"
-        in cli("compress", src, unfinished, *SMALL).err
-    )
+    run = cli("compress", src, unfinished, *SMALL)
+    assert "source has changed since (model.safetensors)" in run.err
 
 
 def test_a_source_that_changes_during_the_job(src, tmp_path, out):

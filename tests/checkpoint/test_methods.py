@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 import weightpress as wp
 from tests import vectors
+from tests.checkpoint.live import assert_close, logits, packed_layers, stock
 from tests.checkpoint.models import DOWN, Q, llama, load, save
-from tests.checkpoint.test_models import assert_close, logits, packed_layers, stock
 from tests.support import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:(Stock|vLLM|transformers may|The scales)")
@@ -111,9 +111,8 @@ def test_autogptqs_own_files(tmp_path, out):
     wp.compress(save(tmp_path / "src", *llama(dtype=torch.float16)), out, "gptq", group_size=32)
     tensors, config = load(out)
     for key in [key for key in tensors if key.endswith("g_idx")]:
-        tensors[key] = tensors[key][
-            torch.randperm(len(tensors[key]), generator=torch.manual_seed(0))
-        ]
+        order = torch.randperm(len(tensors[key]), generator=torch.manual_seed(0))
+        tensors[key] = tensors[key][order]
         tensors[key.replace("g_idx", "bias")] = tensors[key.replace("g_idx", "scales")][0] * 0
     del config["quantization_config"]
     settings = {"bits": 4, "group_size": 32, "desc_act": True, "sym": True}

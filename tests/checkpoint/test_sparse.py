@@ -107,9 +107,8 @@ def test_prune_keeps_the_largest(format, prune, runs, src, out, tmp_path, cli):
     kept = pruned != 0
     assert_same(pruned[kept], dense[kept])
     assert (kept.double().mean(1) == (0.125 if format == "csr" else 0.5)).all()
-    assert (
-        dense.abs().masked_fill(kept, 0).amax(1) <= pruned.abs().masked_fill(~kept, 9).amin(1)
-    ).all()
+    largest_dropped = dense.abs().masked_fill(kept, 0).amax(1)
+    assert (largest_dropped <= pruned.abs().masked_fill(~kept, 9).amin(1)).all()
 
 
 @pytest.mark.parametrize(("format", "prune"), [("rowwise", 0.25), ("sparse24+fp8", "2:4")])

@@ -4,15 +4,13 @@ import pytest
 import torch
 
 import weightpress as wp
+from tests.checkpoint.live import SMOL, transformers
 from tests.checkpoint.models import llama, save
 from tests.support import VARIANTS, assert_same, label, run_python
 from weightpress.formats.stock import StockFormat
 
-transformers = pytest.importorskip("transformers")
 pytest.importorskip("compressed_tensors")
 pytestmark = pytest.mark.filterwarnings("ignore:(Stock|vLLM|transformers may)")
-
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def logits(folder, auto="AutoModelForCausalLM"):
@@ -95,6 +93,5 @@ def test_a_real_model_still_answers(format, out):
     tokenizer = transformers.AutoTokenizer.from_pretrained(out)
     prompt = tokenizer("The capital of France is", return_tensors="pt")
     model = transformers.AutoModelForCausalLM.from_pretrained(out)
-    assert "Paris" in tokenizer.decode(
-        model.generate(**prompt, max_new_tokens=6, do_sample=False)[0]
-    )
+    answer = model.generate(**prompt, max_new_tokens=6, do_sample=False)[0]
+    assert "Paris" in tokenizer.decode(answer)

@@ -1,96 +1,32 @@
-"""Sweeps in their real processes. A stand-in for the GPU runs a toy kernel, with its faults."""
+"""The commands `tune` and `table`, in their real processes, on a stand-in for the GPU."""
 
 import csv
 import json
 import os
-import time
 from pathlib import Path
 
 import pytest
 import torch
 
-import weightpress as wp
-from tests.checkpoint.models import llama, save
+from tests.sweep.toy import (
+    CRASHES,
+    CROWDED,
+    GPU,
+    HANGS,
+    SPILLS,
+    TOO_LARGE,
+    WRONG,
+    Bench,
+    Toy,
+    ToyCompiler,
+    ToyTimer,
+)
 from weightpress.autotune import gpu, lookup, store
-from weightpress.autotune.space import Job, Problem, combinations
-from weightpress.autotune.targets import TARGETS
-from weightpress.checkpoint.request import make_request
 from weightpress.cli import tuning
 from weightpress.formats.base import Spec
-from weightpress.formats.registry import make_format
-from weightpress.matmul.dispatch import matmul_job
-from weightpress.sweep import cases, desks, run
+from weightpress.sweep import cases, run
 
-GPU = "Test GPU"
-SPILLS, TOO_LARGE, WRONG, CRASHES, HANGS, CROWDED = range(10, 16)
 SHAPE = ("tune", "--shape", "64x128")
-
-
-class Toy:
-    """Its candidate B takes B + 1 us, and the dense matmul 100 / M. Every timing is logged."""
-
-    def __init__(self, _, folder):
-        self.folder, self.target, self.device = folder, TARGETS["sm_90"], _
-
-    def enter(self):
-        gpu.time_us = lambda call: call()
-
-    def _built(self, case):
-        setup = json.loads((self.folder / "setup").read_text())
-
-        def launch(config):
-            with (self.folder / "log").open("a") as log:
-                print(self.device, case.operation, config["B"], file=log)
-            if config["B"] == CRASHES:
-                os.abort()
-            if config["B"] == CROWDED:
-                raise RuntimeError("CUDA error: out of memory")
-            time.sleep(600 if config["B"] == HANGS else setup["delay"])
-            return config["B"] + 1.0
-
-        problem = Problem(f"toy.{case.operation}", case.weight.dtype, 64, 128, case.bucket)
-        sources = [setup["edited"] == case.operation]
-        job = Job(
-            problem,
-            torch.device("cpu"),
-            {"B": 5},
-            lambda: combinations(B=setup["space"]),
-            launch,
-            sources,
-        )
-        return cases.Built(job, lambda c: c["B"] != WRONG, case.M and (lambda: 100 / case.M))
-
-
-class ToyCompiler(Toy, desks.Compiler):
-    def describe(self, case):
-        job = self._built(case).job
-        return job.problem, store.cache_key(job), job.candidates()
-
-    def compile(self, case, config):
-        spills, shared = 8 * (config["B"] in (5, SPILLS)), 10**6 * (config["B"] == TOO_LARGE)
-        return {"registers": 32, "spill_bytes": spills, "shared_bytes": shared}
-
-
-class ToyTimer(Toy, desks.Timer):
-    def identify(self):
-        return GPU, self.target
-
-
-class Bench:
-    def __init__(self, folder):
-        self.folder, self.gpus = folder, 1
-        self.set()
-
-    def set(self, space=(1, 2, 3, 4), edited=None, delay=0):
-        setup = {"space": space, "edited": edited, "delay": delay}
-        (self.folder / "setup").write_text(json.dumps(setup))
-
-    def timed(self):
-        """Since the last call."""
-        (log := self.folder / "log").touch()
-        lines = [line.split() for line in log.read_text().splitlines()]
-        log.unlink()
-        return [(int(device), operation, int(B)) for device, operation, B in lines]
 
 
 @pytest.fixture
@@ -98,7 +34,7 @@ def bench(tmp_path, monkeypatch):
     bench = Bench(tmp_path)
     monkeypatch.setenv("WEIGHTPRESS_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(tuning, "_gpu", lambda device: None)
-    monkeypatch.setattr(run, "Compiler", lambda target: ToyCompiler(target, tmp_path))
+    monkeypatch.setattr(run, "Compiler", lambda target: ToyCompiler(None, tmp_path))
     monkeypatch.setattr(
         run, "timers_of", lambda *_, **__: [ToyTimer(i, tmp_path) for i in range(bench.gpus)]
     )
@@ -131,12 +67,8 @@ def test_a_sweep_ends_with_a_table_and_later_processes_start_tuned(
 
 def test_only_what_changed_is_timed_again(bench, cli):
     cli(*SHAPE, "--batch", 1)
-    assert [B for _, operation, B in bench.timed() if operation == "encode"] == [5, 1, 2, 3, 4] + [
-        1,
-        2,
-        3,
-        5,
-    ] * 5
+    timed = [B for _, operation, B in bench.timed() if operation == "encode"]
+    assert timed == [5, 1, 2, 3, 4] + [1, 2, 3, 5] * 5  # each once, then the leaders' rounds
     bench.set(space=(1, 2, 3, 4, 9))
     cli(*SHAPE, "--batch", 1)
     assert [B for _, _, B in bench.timed()] == [9] * 3
@@ -199,57 +131,11 @@ def test_with_no_gpu_it_compiles_for_a_target(cli, tmp_path):
     done = cli(*SHAPE, *flags, "--target", "sm_90", "--json")
     rows = json.loads(done.out)["candidates"]
     assert (done.code, len(rows) > 1) == (0, True)
+    keys = ["kernel", "config", "registers", "spill_bytes", "shared_bytes", "time_us", "error"]
     for row in rows:
-        assert list(row) == [
-            "kernel",
-            "config",
-            "registers",
-            "spill_bytes",
-            "shared_bytes",
-            "time_us",
-            "error",
-        ]
+        assert list(row) == keys
         assert (row["registers"] > 8, row["time_us"], row["error"]) == (True, None, None)
     assert not list(Path(os.environ["WEIGHTPRESS_CACHE"]).rglob("*.json"))
-
-
-@pytest.mark.parametrize("operation", ["encode", "decode", "matmul", "experts"])
-def test_the_timer_checks_and_races_real_kernels(operation, device, monkeypatch):
-    monkeypatch.setattr(gpu, "time_us", lambda call: float(call() is not None))
-    monkeypatch.setattr(desks, "_ROUNDS", 1)
-    case = cases.Case(operation, make_format("int4", {}), Spec((24, 128), torch.bfloat16))
-    if operation in ("matmul", "experts"):
-        case = case._replace(operation="matmul", M=3, experts=2 * (operation == "experts"))
-    timer, job = desks.Timer(device), cases.build(case, None).job
-    assert timer.time(case, job.rule) == 1
-    assert timer.race(case, [job.rule])[0] == [1]
-    assert store.cache_key(job) == store.cache_key(timer._built(case).job)
-
-
-def test_a_sweep_has_the_key_of_the_launch_when_the_dtypes_differ():
-    case = cases.Case("matmul", make_format("int4", {}), Spec((16, 256), torch.bfloat16), 1)
-    ready = wp.prepare(wp.encode(torch.ones(16, 256).bfloat16(), "int4"))
-    job = matmul_job(torch.ones(1, 256).half(), None, ready._tensors, ready._layout, None, 16)[0]
-    swept = cases.build(case._replace(tokens=torch.float16), None).job
-    assert store.cache_key(swept) == store.cache_key(job)
-
-
-def test_a_models_cases(tmp_path, src):
-    def matmuls(folder, request, fused=False):
-        found = cases.model_cases(folder, request, [4], None, fused)
-        return sorted(str(case) for case in found if case.M)
-
-    request = make_request("int4", {}, None, (), None)
-    assert matmuls(src, request) == [
-        f"int4 matmul {s} M=4" for s in ("128x128", "128x192", "192x128")
-    ]
-    assert "int4 matmul 384x128 M=4" in matmuls(src, request, fused=True)
-    tensors, config = llama()
-    for name, shape in (("gate_up_proj", (3, 256, 128)), ("down_proj", (3, 128, 128))):
-        tensors[f"model.layers.0.mlp.experts.{name}"] = torch.ones(shape).bfloat16()
-    with pytest.warns(UserWarning, match="fused in 3-D"):
-        wp.compress(save(tmp_path / "moe", tensors, config), tmp_path / "out", "fp8")
-    assert "fp8 matmul 3x256x128 M=8" in matmuls(tmp_path / "out", None)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,3 @@
+from tests.checkpoint.conftest import cli, src
+
+__all__ = ["cli", "src"]

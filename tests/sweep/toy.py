@@ -1,0 +1,76 @@
+"""A stand-in for the GPU, which runs a toy kernel with a fault for some candidates."""
+
+import json
+import os
+import time
+
+import torch
+
+from weightpress.autotune import gpu, store
+from weightpress.autotune.space import Job, Problem, combinations
+from weightpress.autotune.targets import TARGETS
+from weightpress.sweep import cases, desks
+
+GPU = "Test GPU"
+SPILLS, TOO_LARGE, WRONG, CRASHES, HANGS, CROWDED = range(10, 16)
+
+
+class Toy:
+    """Its candidate B takes B + 1 us, and the dense matmul 100 / M. Every timing is logged."""
+
+    def __init__(self, device, folder):
+        self.device, self.folder, self.target = device, folder, TARGETS["sm_90"]
+
+    def enter(self):
+        gpu.time_us = lambda call: call()
+
+    def _built(self, case):
+        setup = json.loads((self.folder / "setup").read_text())
+
+        def launch(config):
+            with (self.folder / "log").open("a") as log:
+                print(self.device, case.operation, config["B"], file=log)
+            if config["B"] == CRASHES:
+                os.abort()
+            if config["B"] == CROWDED:
+                raise RuntimeError("CUDA error: out of memory")
+            time.sleep(600 if config["B"] == HANGS else setup["delay"])
+            return config["B"] + 1.0
+
+        problem = Problem(f"toy.{case.operation}", case.weight.dtype, 64, 128, case.bucket)
+        sources = [setup["edited"] == case.operation]
+        space = combinations(B=setup["space"])
+        job = Job(problem, torch.device("cpu"), {"B": 5}, lambda: space, launch, sources)
+        return cases.Built(job, lambda c: c["B"] != WRONG, case.M and (lambda: 100 / case.M))
+
+
+class ToyCompiler(Toy, desks.Compiler):
+    def describe(self, case):
+        job = self._built(case).job
+        return job.problem, store.cache_key(job), job.candidates()
+
+    def compile(self, case, config):
+        spills, shared = 8 * (config["B"] in (5, SPILLS)), 10**6 * (config["B"] == TOO_LARGE)
+        return {"registers": 32, "spill_bytes": spills, "shared_bytes": shared}
+
+
+class ToyTimer(Toy, desks.Timer):
+    def identify(self):
+        return GPU, self.target
+
+
+class Bench:
+    def __init__(self, folder):
+        self.folder, self.gpus = folder, 1
+        self.set()
+
+    def set(self, space=(1, 2, 3, 4), edited=None, delay=0):
+        setup = {"space": space, "edited": edited, "delay": delay}
+        (self.folder / "setup").write_text(json.dumps(setup))
+
+    def timed(self):
+        """Since the last call."""
+        (log := self.folder / "log").touch()
+        lines = [line.split() for line in log.read_text().splitlines()]
+        log.unlink()
+        return [(int(device), operation, int(B)) for device, operation, B in lines]

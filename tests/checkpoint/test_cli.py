@@ -98,6 +98,11 @@ def test_a_name_that_is_neither_here_nor_on_the_hub(out):
     assert "source no/model does not exist here" in run.stderr
 
 
+def test_a_command_that_has_loaded_triton_ends_quietly():
+    run = run_python("-c", "import triton, weightpress.cli as cli; cli.main()", "--version")
+    assert (run.stdout, run.stderr) == (f"weightpress {wp.__version__}\n", "")
+
+
 @pytest.mark.parametrize(
     ("name", "damage", "word"),
     [

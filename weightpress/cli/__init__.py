@@ -14,13 +14,19 @@ from weightpress.cli.render import say
 from weightpress.errors import WeightpressError
 
 
+def _hasten_exit() -> None:
+    """Spare the exit a walk through all of torch's objects."""
+    if "triton" not in sys.modules:  # whose bindings would list what is left as leaks
+        gc.freeze()
+
+
 def main() -> None:
     """Run a command. Whatever the user can mend ends in one message, not a traceback."""
 
     def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
         say(f"warning: {message}")
 
-    atexit.register(gc.freeze)  # or the exit would walk through all of torch's objects
+    atexit.register(_hasten_exit)
     # Unwinding, unlike the default action, lets a job put its output in order.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

@@ -54,6 +54,15 @@ def test_fused_layers_share_one_decision(src, out):
     assert ignored == [*(name[6:] for name in fused), "lm_head", "model.embed_tokens", *fused]
 
 
+def test_experts_that_no_group_fits_leave_the_rest_in_the_stock_layout(tmp_path, out):
+    tensors, config = llama()
+    for name, shape in (("gate_up_proj", (2, 200, 128)), ("down_proj", (2, 128, 100))):
+        tensors[f"model.layers.0.mlp.experts.{name}"] = torch.ones(shape).bfloat16()
+    report = wp.compress(save(tmp_path / "src", tensors, config), out, "int4")
+    assert not any(row.format for row in report.tensors if "experts" in row.name)
+    assert load(out)[1]["quantization_config"]["quant_method"] == "compressed-tensors"
+
+
 def test_a_pattern_that_matches_nothing_warns(src):
     with pytest.warns(UserWarning, match="'qproj' matches no tensor"):
         plan(src, ignore="qproj")

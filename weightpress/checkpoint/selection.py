@@ -82,6 +82,7 @@ def _draft(source: Source, request: Request) -> tuple[list[Weight], Reasons, lis
         activations = request.activations_of(fit.format)
         for name in names:
             drafts[name] = replace(drafts[name], format=fit.format, activations=activations)
+    _share_decisions(dense, specs)
     wanted = [draft for name, draft in drafts.items() if name not in dense]
     if not wanted:
         found = "; ".join(sorted(set(dense.values()))) or "it holds no tensors"

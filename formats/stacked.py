@@ -76,8 +76,8 @@ class Stacked(Format):
         codes = self._codes(weight)
         self.storage.validate({n: t for n, t in tensors.items() if n not in dense}, codes)
         stand_in = torch.empty(codes.shape, dtype=codes.dtype, device="meta")
-        self.quantizer.validate({**dense, "weight": stand_in}, weight)
-        return tensors
+        checked = self.quantizer.validate({**dense, "weight": stand_in}, weight)
+        return tensors | {name: checked[name] for name in dense}
 
     def _stack(
         self, weight: torch.Tensor, quantized: Tensors, store: Callable[[torch.Tensor], Tensors]

@@ -83,3 +83,11 @@ def test_plain_zero_points_must_fit_their_fields():
     zeros = torch.full((9, 3), 8, dtype=torch.int8)
     with pytest.raises(wp.WeightpressError, match=r"weight_zero_point must lie in -8\.\.7"):
         rewrap(packed, {**packed.tensors, "weight_zero_point": zeros})
+
+
+@pytest.mark.parametrize("name", ["fp8", "bitmask+fp8", "sparse24+fp8"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e8m0fnu], ids=label)
+def test_a_foreign_fp8_scale_is_brought_into_todays_layout(name, dtype):
+    packed = packed_as(name, strategy="tensor")
+    foreign = rewrap(packed, {**packed.tensors, "weight_scale": torch.tensor(0.25).to(dtype)})
+    assert_same(foreign.tensors, {**packed.tensors, "weight_scale": torch.tensor([0.25])})

@@ -121,9 +121,11 @@ class Format(ABC):
 
     def kin(self) -> Sequence[Self]:
         """The format under each strategy for sharing scales, its own first."""
-        strategies = dict.fromkeys(v["strategy"] for v in self.variants if "strategy" in v)
-        others = ["channel", *strategies] if "strategy" in self.options else []
-        return [self, *(type(self)(**self.options | {"strategy": s}) for s in others)]
+        if "strategy" not in self.options:
+            return [self]
+        strategies = ["channel", *(v["strategy"] for v in self.variants if "strategy" in v)]
+        others = [self.options | {"strategy": strategy} for strategy in dict.fromkeys(strategies)]
+        return [self, *(type(self)(**options) for options in others)]
 
     def check_output(self, dtype: torch.dtype) -> None:  # noqa: B027
         """Raise unless the format can decode to this dtype."""
@@ -143,6 +145,14 @@ class Format(ABC):
         shape, dtype = self.fit(weight)
         values = torch.randn(shape, generator=generator, device=generator.device)
         return values.mul_(0.02).to(dtype)
+
+    def _allocate(self, weight: Spec, device: torch.device) -> Tensors:
+        specs = self.specs(weight)
+        return {n: torch.empty(s.shape, dtype=s.dtype, device=device) for n, s in specs.items()}
+
+    def _unstorable(self) -> InputError:
+        """What `restore` raises when no kindred format can serve."""
+        return InputError(f"{self.name} cannot store the scales of a weight cut or joined this way")
 
     def _require_choice(self, option: str, choices: Collection[Any]) -> None:
         value = getattr(self, option)
@@ -170,6 +180,13 @@ class Format(ABC):
                     f"{self}: a weight of shape {list(weight.shape)} needs {name} to be {spec}, "
                     f"got {Spec.of(tensors[name])}"
                 )
+
+    def _require_range(self, name: str, tensor: torch.Tensor, start: int, stop: int) -> None:
+        if tensor.numel() and not start <= int(tensor.min()) <= int(tensor.max()) < stop:
+            raise InputError(
+                f"{self}: {name} must lie in {start}..{stop - 1}, "
+                f"got {int(tensor.min())}..{int(tensor.max())}"
+            )
 
     def _require_stored_shape(self, tensors: Tensors, name: str, weight: Spec) -> None:
         if (stored := tensors[name].flatten().tolist()) != list(weight.shape):

@@ -106,7 +106,7 @@ class Csr(Format):
             )
 
     def _validate_columns(self, columns: torch.Tensor, offsets: torch.Tensor, K: int) -> None:
-        self._require_below(columns, "column_indices", K)
+        self._require_range("column_indices", columns, 0, K)
         for stretch in _stretches(columns):
             entries = slice(max(stretch.start - 1, 0), stretch.stop)
             row, column = rows_of(offsets, entries), columns[entries]
@@ -118,7 +118,7 @@ class Csr(Format):
                 )
 
     def _validate_schedule(self, order: torch.Tensor) -> None:
-        self._require_below(order, "row_indices", len(order))
+        self._require_range("row_indices", order, 0, len(order))
         listed = torch.zeros_like(order, dtype=torch.uint8)
         for stretch in _stretches(order):
             listed[order[stretch]] = 1
@@ -127,14 +127,6 @@ class Csr(Format):
                 f"{self.name}: row_indices must be a permutation of the rows, "
                 f"but row {int(listed.argmin())} is missing"
             )
-
-    def _require_below(self, indices: torch.Tensor, name: str, size: int) -> None:
-        if indices.numel():
-            low, high = map(int, indices.aminmax())
-            if low < 0 or high >= size:
-                raise InputError(
-                    f"{self.name}: {name} must lie in 0..{size - 1}, got {low} to {high}"
-                )
 
     def encode(self, weight: torch.Tensor) -> Tensors:
         counts = weight.new_zeros(len(weight) + 1, dtype=torch.int64)
@@ -185,9 +177,8 @@ class Csr(Format):
 
     def restore(self, contents: Contents) -> tuple[Format, Tensors]:
         slabs = encoded_slabs(self, contents)
-        values, columns = (
-            torch.cat([s[name] for s in slabs]) for name in ("values", "column_indices")
-        )
+        values = torch.cat([slab["values"] for slab in slabs])
+        columns = torch.cat([slab["column_indices"] for slab in slabs])
         self._check_count(len(values))
         counts = torch.cat([columns.new_zeros(1), *(slab["row_offsets"].diff() for slab in slabs)])
         return self, _arrays(values, counts.cumsum(0).int(), columns)

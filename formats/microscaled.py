@@ -19,6 +19,7 @@ from weightpress.autotune.space import Job
 from weightpress.bits import cdiv, pack, round_once, same_bits, tiles, unpack
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec, Tensors
+from weightpress.formats.quantized import require_finite
 from weightpress.formats.stock import Sharing, StockFormat
 from weightpress.layouts.contents import Contents, regular_groups, stored_sheet
 from weightpress.layouts.values import e2m1_values, scale_values
@@ -58,7 +59,8 @@ class Microscaled(StockFormat):
         """The bytes for groups of these largest magnitudes."""
 
     @abstractmethod
-    def _scaled(self, tile: torch.Tensor, scales: torch.Tensor) -> torch.Tensor: ...
+    def _scaled(self, tile: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+        """The weights over their scales, in fp32."""
 
     def specs(self, weight: Spec) -> dict[str, Spec]:
         N, K = weight.shape
@@ -72,9 +74,10 @@ class Microscaled(StockFormat):
     def check_finite(self, weight: torch.Tensor, tensors: Tensors) -> None:
         scales = tensors["weight_scale"].view(torch.uint8)
         if scales.numel() and int(scales.max()) >= self._not_finite:
-            self._require_finite(weight)
+            require_finite(self.name, weight)
 
     def _start(self, weight: torch.Tensor) -> Tensors:
+        """The tensors that `encode` fills, with what it must know beforehand."""
         return self._allocate(Spec.of(weight), weight.device)
 
     def _spread(self, tensors: Tensors, rows: slice, cols: slice) -> torch.Tensor:
@@ -95,9 +98,8 @@ class Microscaled(StockFormat):
             tile = weight[rows, cols]
             sizes = torch.nn.functional.pad(tile.abs(), (0, -tile.shape[1] % self.group))
             largest = sizes.reshape(len(tile), -1, self.group).amax(2)
-            stored = self._scales(largest, tensors).masked_fill(
-                ~largest.isfinite(), self._not_finite
-            )
+            stored = self._scales(largest, tensors)
+            stored = stored.masked_fill(~largest.isfinite(), self._not_finite)
             scales[rows, self._groups(cols)] = stored
             scaled = self._scaled(tile, self._spread(tensors, rows, cols))
             if self.bits == 4:
@@ -153,9 +155,7 @@ class Microscaled(StockFormat):
         assert contents.scales is not None
         scales, divisors = contents.regular(contents.scales, self.group), contents.divisors
         if scales is None or (divisors is not None and not same_bits(divisors[1:], divisors[:-1])):
-            raise InputError(
-                f"{self.name} cannot store the scales of a weight cut or joined this way"
-            )
+            raise self._unstorable()
         specs = self.specs(Spec((contents.N, contents.K), torch.float32))
         tensors = {name: scales.new_ones(s.shape, dtype=s.dtype) for name, s in specs.items()}
         tensors["weight_scale"].view(torch.uint8).copy_(scales)
@@ -244,9 +244,8 @@ class Nvfp4(Microscaled):
             return
         if isinstance(given, torch.Tensor) and given.numel() == 1:
             given = given.item()
-        value = torch.tensor(
-            given if type(given) in (int, float) else math.nan, dtype=torch.float32
-        )
+        number = given if type(given) in (int, float) else math.nan
+        value = torch.tensor(number, dtype=torch.float32)
         if not 2.0**-119 < value < math.inf:  # below that, 448 / value is not finite
             raise InputError(
                 f"{self.name}: option global_scale must be a positive number or None, got {given!r}"
@@ -266,7 +265,7 @@ class Nvfp4(Microscaled):
         return {**specs, "weight_global_scale": Spec((1,), torch.float32)}
 
     def _start(self, weight: torch.Tensor) -> Tensors:
-        tensors = self._allocate(Spec.of(weight), weight.device)
+        tensors = super()._start(weight)
         tensors["weight_global_scale"][:] = self.global_scale or _global_scale([weight])
         return tensors
 

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from weightpress.autotune.space import Job
-from weightpress.bits import TILE, cdiv, round_once, same_bits, tiles
+from weightpress.bits import cdiv, round_once, same_bits, tile_size, tiles
 from weightpress.errors import InputError
 from weightpress.formats.base import FLOATS, Format, Spec, Tensors, dtype_name
 from weightpress.formats.quantized import Quantized, fold
@@ -130,8 +130,8 @@ class Nf4(Quantized):
 
     def _runs(self, weight: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
         """Stretches of whole blocks in fp32, each with its place in the flattened weight."""
-        K, length = weight.shape[1], TILE["cpu" if weight.is_cpu else "other"]
-        length = cdiv(length, self.block_size) * self.block_size
+        K = weight.shape[1]
+        length = cdiv(tile_size(weight.device), self.block_size) * self.block_size
         for start in range(0, weight.numel(), length):
             rows = weight[start // K : cdiv(start + length, K)]
             yield start, rows.reshape(-1)[start % K :][:length].float()
@@ -194,9 +194,7 @@ class Nf4(Quantized):
         scales, share = contents.regular(contents.scales, group), self.block_size // group
         flat = None if scales is None else scales.flatten()[: N * K].float()
         if flat is None or not same_bits(_spread(flat[::share], share, 0, len(flat)), flat):
-            raise InputError(
-                f"{self.name} cannot store the scales of a weight cut or joined this way"
-            )
+            raise self._unstorable()
         tensors = self._start(Spec((N, K), contents.dtype), contents.device)
         tensors[self.scale_name].copy_(flat[::share])
         for rows in contents.slabs():

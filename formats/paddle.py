@@ -12,9 +12,10 @@ import torch
 from weightpress.autotune.space import Job
 from weightpress.bits import cdiv, round_once
 from weightpress.errors import InputError
-from weightpress.formats.base import Format, Shape, Spec, Tensors, dtype_name
-from weightpress.formats.int_packed import Int4, Int8
+from weightpress.formats.base import Format, Shape, Spec, Tensors
+from weightpress.formats.int_packed import WIDTHS
 from weightpress.formats.paddle_layouts import ROWS, Layout, tiles
+from weightpress.formats.quantized import Quantized
 from weightpress.layouts.contents import Contents, Sheet, regular_groups
 
 if TYPE_CHECKING:
@@ -25,13 +26,14 @@ HALVES = (torch.bfloat16, torch.float16)
 
 
 @dataclass(frozen=True, kw_only=True)
-class PaddleFormat(Format):
+class PaddleFormat(Quantized):
     """Symmetric codes, each stored as `(code + bias) mod 2**bits` where `layout` puts it."""
 
     arch: int = 80
     group_size: int | None = None
     rounding: str = "cpu"
 
+    scale_name = "scale"
     bits: ClassVar[int]
     bias: ClassVar[int]
     _arches: ClassVar[tuple[int, ...]] = (70, 75, 80, 86, 89, 90, 100)
@@ -57,9 +59,8 @@ class PaddleFormat(Format):
         down, across = range(N)[rows], range(K)[cols]
         if not (len(down) and len(across)):
             return weight.new_empty(len(down), len(across))
-        return self.storage.read(
-            weight, K, slice(down.start, down.stop), slice(across.start, across.stop)
-        )
+        rows, cols = slice(down.start, down.stop), slice(across.start, across.stop)
+        return self.storage.read(weight, K, rows, cols)
 
     def _label(self, N: int, K: int) -> Shape:
         """The shape that Paddle gives the buffer of codes."""
@@ -100,27 +101,10 @@ class PaddleFormat(Format):
         self._require_specs(tensors, self.specs(weight), weight)
         return tensors
 
-    def check_output(self, dtype: torch.dtype) -> None:
-        if dtype not in (*HALVES, torch.float32):
-            raise InputError(
-                f"{self.name} decodes to bfloat16, float16 or float32, not {dtype_name(dtype)}"
-            )
-
-    def check_finite(self, weight: torch.Tensor, tensors: Tensors) -> None:
-        if found := first_nonfinite(weight, tensors["scale"]):
-            what, n, k = found
-            raise InputError(f"{self.name} needs finite weights, got {what} at {[n, k]}")
-
     def encode(self, weight: torch.Tensor) -> Tensors:
         N, K = weight.shape
         specs = self.specs(Spec.of(weight))
-        largest = weight.new_zeros(cdiv(K, self.group_size) if self.group_size else 1, N)
-        for rows, cols in tiles(N, K, weight.device):
-            sizes, span = weight[rows, cols].abs(), self.group_size or cols.stop - cols.start
-            sizes = torch.nn.functional.pad(sizes, (0, -sizes.shape[1] % span))
-            known = largest[self._groups(cols), rows]
-            known.copy_(torch.maximum(known, sizes.reshape(len(sizes), -1, span).amax(2).T))
-
+        largest = self._largest(weight)
         most = weight.new_full((1,), (1 << (self.bits - 1)) - 1, dtype=torch.float32)
         scale = (largest.float() / most).to(specs["scale"].dtype)
         if K and self.rounding == "cpu" and not self.group_size:
@@ -132,6 +116,17 @@ class PaddleFormat(Format):
             a, s = self._spread(largest, rows, cols), self._spread(scale, rows, cols)
             self.storage.write(codes, K, rows, cols, self._quantize(weight[rows, cols], a, s))
         return {"weight": codes, "scale": scale.view(specs["scale"].shape)}
+
+    def _largest(self, weight: torch.Tensor) -> torch.Tensor:
+        """[groups, N]: the largest magnitude under each scale."""
+        N, K = weight.shape
+        largest = weight.new_zeros(cdiv(K, self.group_size) if self.group_size else 1, N)
+        for rows, cols in tiles(N, K, weight.device):
+            sizes, span = weight[rows, cols].abs(), self.group_size or cols.stop - cols.start
+            sizes = torch.nn.functional.pad(sizes, (0, -sizes.shape[1] % span))
+            known = largest[self._groups(cols), rows]
+            known.copy_(torch.maximum(known, sizes.reshape(len(sizes), -1, span).amax(2).T))
+        return largest
 
     def _quantize(self, w: torch.Tensor, a: torch.Tensor, s: torch.Tensor) -> torch.Tensor:
         """The codes of weights `w` under largest magnitudes `a` and scales `s`."""
@@ -175,22 +170,20 @@ class PaddleFormat(Format):
             from weightpress.kernels.paddle import position
             from weightpress.kernels.repack import Source
 
-            return Source(
-                tensors["weight"].view(torch.uint8), self.bits, -self.bias, K, position, self.layout
-            )
+            data = tensors["weight"].view(torch.uint8)
+            return Source(data, self.bits, -self.bias, K, position, self.layout)
 
         scales = scale.view(-1, N).T if scale.numel() else scale.new_ones(N, 1)
-        sheets, groups = (Sheet(read, source),), regular_groups(K, self.group_size)
-        return Contents(
-            "plain", f"int{self.bits}", N, K, scale.device, sheets, scales, None, groups
-        )
+        element, sheets = f"int{self.bits}", (Sheet(read, source),)
+        groups = regular_groups(K, self.group_size)
+        return Contents("plain", element, N, K, scale.device, sheets, scales, groups=groups)
 
     def restore(self, contents: Contents) -> tuple[Format, Tensors]:
         assert contents.scales is not None
         weight = Spec((contents.N, contents.K), contents.scales.dtype)
         scales = contents.regular(contents.scales, self.group_size)
         if scales is None or self.fit(weight) != weight:
-            return (Int4 if self.bits == 4 else Int8)(group_size=self.group_size).restore(contents)
+            return WIDTHS[self.bits](group_size=self.group_size).restore(contents)
         specs = self.specs(weight)
         codes = scales.new_empty(specs["weight"].shape, dtype=torch.int8)
         for rows in contents.slabs():
@@ -206,10 +199,8 @@ class PaddleFormat(Format):
     def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
         from weightpress.kernels.paddle_encode import encoder
 
-        specs = self.specs(Spec.of(weight))
-
         def allocate() -> Tensors:
-            return {name: weight.new_empty(s.shape, dtype=s.dtype) for name, s in specs.items()}
+            return self._allocate(Spec.of(weight), weight.device)
 
         return encoder(self.scheme(), self.rounding, weight, allocate)
 
@@ -217,18 +208,6 @@ class PaddleFormat(Format):
         from weightpress.kernels.paddle_decode import decoder
 
         return decoder(self.scheme(), tensors, out)
-
-
-def first_nonfinite(weight: torch.Tensor, scale: torch.Tensor) -> tuple[str, int, int] | None:
-    """What and where a NaN or an infinity is. Each reaches its scale, so that is read first."""
-    if not scale.numel() or scale.max().item() < float("inf"):
-        return None
-    for rows, cols in tiles(weight.shape[0], weight.shape[1], weight.device):
-        for n, k in (~weight[rows, cols].isfinite()).nonzero()[:1].tolist():
-            value = weight[rows, cols][n, k].item()
-            what = "NaN" if value != value else f"infinity ({value})"
-            return what, rows.start + n, cols.start + k
-    return None
 
 
 @dataclass(frozen=True, kw_only=True)

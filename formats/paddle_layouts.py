@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from weightpress.bits import TILE, cdiv, pack, unpack
+from weightpress.bits import cdiv, pack, tile_size, unpack
 
 ROWS = 16  # N is a multiple of this
 BLOCK = 64  # and in most layouts K is a multiple of this
@@ -17,9 +17,7 @@ BLOCK = 64  # and in most layouts K is a multiple of this
 
 def tiles(N: int, K: int, device: torch.device) -> Iterator[tuple[slice, slice]]:
     """Tiles of bounded size that cut through no block of any layout, and through no group."""
-    limit = TILE["cpu" if device.type == "cpu" else "other"]
-    if torch.compiler.is_compiling():
-        limit = 1 << 62
+    limit = 1 << 62 if torch.compiler.is_compiling() else tile_size(device)
     width = max(limit // (ROWS * 128), 1) * 128
     height = max(limit // (ROWS * max(K, 1)), 1) * ROWS
     for n in range(0, N, height):

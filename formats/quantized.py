@@ -1,5 +1,6 @@
 """What every format that rounds a float matrix has in common."""
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -25,23 +26,20 @@ class Quantized(Format):
     def check_output(self, dtype: torch.dtype) -> None:
         self._require_float_output(dtype)
 
-    def check_finite(self, weight: torch.Tensor, tensors: Tensors) -> None:
-        # A NaN or an infinity always reaches its scale, so the weight need not be read again.
+    def has_finite_scales(self, tensors: Tensors) -> bool:
+        """A NaN or an infinity always reaches its scale, so the weight need not be read again."""
         scale = tensors[self.scale_name]
-        if not scale.numel() or scale.max().item() < float("inf"):
+        return not scale.numel() or scale.max().item() < float("inf")
+
+    def check_finite(self, weight: torch.Tensor, tensors: Tensors) -> None:
+        if self.has_finite_scales(tensors):
             return
-        self._require_finite(weight)
+        require_finite(self.name, weight)
+        dtype = dtype_name(tensors[self.scale_name].dtype)
         raise InputError(
-            f"{self}: the weights of one group span more than {dtype_name(scale.dtype)} can hold, "
+            f"{self}: the weights of one group span more than {dtype} can hold, "
             f"so its scale would not be finite. {self._remedy}"
         )
-
-    def _require_finite(self, weight: torch.Tensor) -> None:
-        for rows, cols in tiles(weight):
-            for n, k in (~weight[rows, cols].isfinite()).nonzero()[:1].tolist():
-                value, at = weight[rows, cols][n, k].item(), [rows.start + n, cols.start + k]
-                found = "NaN" if value != value else f"infinity ({value})"
-                raise InputError(f"{self.name} needs finite weights, got {found} at {at}")
 
     def _stored_specs(self, tensors: Tensors, weight: Spec) -> dict[str, Spec]:
         """`specs`, allowing for scales in any float dtype."""
@@ -50,16 +48,14 @@ class Quantized(Format):
             specs[self.scale_name] = specs[self.scale_name]._replace(dtype=scale.dtype)
         return specs
 
-    def _require_range(self, name: str, tensor: torch.Tensor, start: int, stop: int) -> None:
-        if tensor.numel() and not start <= int(tensor.min()) <= int(tensor.max()) < stop:
-            raise InputError(
-                f"{self}: {name} must lie in {start}..{stop - 1}, "
-                f"got {int(tensor.min())}..{int(tensor.max())}"
-            )
 
-    def _allocate(self, weight: Spec, device: torch.device) -> Tensors:
-        specs = self.specs(weight)
-        return {n: torch.empty(s.shape, dtype=s.dtype, device=device) for n, s in specs.items()}
+def require_finite(caller: str, weight: torch.Tensor) -> None:
+    """Raise if the matrix holds a NaN or an infinity, and say where."""
+    for rows, cols in tiles(weight):
+        for n, k in (~weight[rows, cols].isfinite()).nonzero()[:1].tolist():
+            value, at = weight[rows, cols][n, k].item(), [rows.start + n, cols.start + k]
+            found = "NaN" if math.isnan(value) else f"infinity ({value})"
+            raise InputError(f"{caller} needs finite weights, got {found} at {at}")
 
 
 def fold(values: torch.Tensor, size: int | None, reduce: str) -> torch.Tensor:

@@ -14,7 +14,6 @@ import torch
 
 from weightpress.autotune.space import Job
 from weightpress.bits import TILE, as_integers, cdiv, magnitude_bits, round_once, same_bits, tiles
-from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec, Tensors
 from weightpress.formats.quantized import fold
 from weightpress.formats.stock import StockFormat
@@ -202,7 +201,7 @@ class ScaledFormat(StockFormat):
         return self._restore_otherwise(contents)
 
     def _restore_otherwise(self, contents: Contents) -> tuple[Format, Tensors]:
-        raise InputError(f"{self.name} cannot store the scales of a weight cut or joined this way")
+        raise self._unstorable()
 
     def _scheme(self) -> "Scheme":
         from weightpress.kernels.codec import Scheme

@@ -129,7 +129,9 @@ class Sparse24(Format):
         return super().measure(weight)
 
     def require_sparse(self, weight: torch.Tensor) -> None:
-        for rows, cols in () if self.prune else tiles(weight):
+        if self.prune:
+            return
+        for rows, cols in tiles(weight):
             counts = torch.stack([key < 0 for key in _smallness(weight[rows, cols])]).sum(0)
             for n, group in (counts > 2).nonzero()[:1].tolist():
                 k = cols.start + 4 * group
@@ -147,11 +149,8 @@ class Sparse24(Format):
 
     def encode(self, weight: torch.Tensor) -> Tensors:
         self.require_sparse(weight)
-        specs = self.specs(Spec.of(weight))
-        values, mask = (
-            weight.new_empty(specs[name].shape, dtype=specs[name].dtype)
-            for name in ("compressed", "bitmask")
-        )
+        tensors = self._allocate(Spec.of(weight), weight.device)
+        values, mask = tensors["compressed"], tensors["bitmask"]
         for rows, cols in tiles(weight):
             tile = weight[rows, cols]
             kept = _choose(tile)
@@ -159,8 +158,7 @@ class Sparse24(Format):
             as_integers(values)[rows, cols.start // 2 : cols.stop // 2] = pairs.flatten(1)
             nibbles = (1 << kept).sum(2).to(torch.uint8)
             mask[rows, cols.start // 8 : cdiv(cols.stop, 8)] = pack(nibbles, 4)
-        shape = torch.tensor(weight.shape, device=weight.device)[:, None]
-        return {"shape": shape, "compressed": values, "bitmask": mask}
+        return tensors | {"shape": torch.tensor(weight.shape, device=weight.device)[:, None]}
 
     def decode(self, tensors: Tensors, out: torch.Tensor) -> None:
         values = as_integers(tensors["compressed"].to(out.dtype))

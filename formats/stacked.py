@@ -131,7 +131,7 @@ class Stacked(Format):
         for quantizer in self.quantizer.kin():
             if tables := quantizer.tables(contents):
                 return type(self)(**quantizer.options), self.storage.restore(contents)[1] | tables
-        raise InputError(f"{self.name} cannot store the scales of a weight cut or joined this way")
+        raise self._unstorable()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,6 +18,11 @@ def cdiv(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def tile_size(device: torch.device) -> int:
+    """The elements in one of a reference's temporaries on this device."""
+    return TILE["cpu" if device.type == "cpu" else "other"]
+
+
 def tiles(matrix: torch.Tensor, unit: int = 32) -> Iterator[tuple[slice, slice]]:
     """Row and column slices that cover a matrix in row-major order, each tile of bounded size.
 
@@ -25,7 +30,7 @@ def tiles(matrix: torch.Tensor, unit: int = 32) -> Iterator[tuple[slice, slice]]
     """
     N, K = matrix.shape
     # A compiler fuses the temporaries away, and would only unroll the loop.
-    limit = 1 << 62 if torch.compiler.is_compiling() else TILE["cpu" if matrix.is_cpu else "other"]
+    limit = 1 << 62 if torch.compiler.is_compiling() else tile_size(matrix.device)
     limit = cdiv(limit, unit) * unit
     height = max(limit // max(K, 1), 1)
     for n in range(0, N, height):

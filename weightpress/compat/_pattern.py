@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from weightpress.bits import TILE
+from weightpress.bits import tile_size
 from weightpress.formats.base import Spec, Tensors
 from weightpress.formats.csr import Csr, longest_first, rows_of
 from weightpress.ops import decode
@@ -127,7 +127,7 @@ class _SampledDots(torch.autograd.Function):
         B, _, D = a.shape
         values = a.new_empty((B, len(pattern.rows)))
         left, right = _wide(a).contiguous(), _wide(b).contiguous()
-        step = max(TILE["cpu" if a.is_cpu else "other"] // max(B * D, 1), 1)
+        step = max(tile_size(a.device) // max(B * D, 1), 1)
         for start in range(0, values.shape[1], step):
             part = slice(start, start + step)
             products = left[:, pattern.rows[part]].mul_(right[:, pattern.column_indices[part]])

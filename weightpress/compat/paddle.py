@@ -16,9 +16,9 @@ from weightpress.formats.paddle import (
     PaddleInt8,
     PaddleW4A8,
     PaddleW4AFp8,
-    first_nonfinite,
 )
 from weightpress.formats.paddle_layouts import tiles
+from weightpress.formats.quantized import require_finite
 from weightpress.matmul import linear
 from weightpress.ops import decode, encode_as, run_exact
 from weightpress.packed import Packed, require_tensor, wrap
@@ -57,9 +57,8 @@ def weight_quantize(
     if x.ndim != 2 or x.dtype not in HALVES:
         raise InputError(f"{algo} needs x to be [K, N] in bfloat16 or float16, got {Spec.of(x)}")
     tensors = encode_as(format, x.T, backend, check_finite=False).tensors
-    if found := first_nonfinite(x.T, tensors["scale"]):
-        what, n, k = found
-        raise InputError(f"{algo} needs finite weights, got {what} at {[k, n]}")
+    if not format.has_finite_scales(tensors):
+        require_finite(algo, x)  # which names the place in Paddle's order of axes
     return tensors["weight"], tensors["scale"]
 
 

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from weightpress.bits import INTEGERS, TILE, as_integers, cdiv, tiles
+from weightpress.bits import INTEGERS, as_integers, cdiv, tile_size, tiles
 
 Block = tuple[int, int]
 
@@ -85,7 +85,7 @@ def _thin(
 ) -> torch.Tensor:
     h, w = block
     mask = data.new_empty(data.shape, dtype=torch.int8)
-    most = max(TILE["cpu" if data.is_cpu else "other"] // (h * w), 1)
+    most = max(tile_size(data.device) // (h * w), 1)
     height = max(most // spared.shape[1], 1)
     for n in range(0, spared.shape[0], height):
         for k in range(0, spared.shape[1], most):

@@ -92,7 +92,8 @@ class PackedInt(ScaledFormat):
 
     def _closed_up(self, tensors: Tensors, specs: dict[str, Spec], weight: Spec) -> Tensors:
         """The tensors without the gaps that old files leave at the top of each word."""
-        (N, K), per_word, codes = weight.shape, 32 // self.bits, tensors.get("weight_packed")
+        N, K = weight.shape
+        per_word, codes = 32 // self.bits, tensors.get("weight_packed")
         gapped = Spec((N, cdiv(K, per_word)), torch.int32)
         if codes is None or Spec.of(codes) != gapped or gapped == specs["weight_packed"]:
             return tensors
@@ -156,7 +157,8 @@ class PackedInt(ScaledFormat):
         return stored_sheet(tensors["weight_packed"], self.bits, K, -self._offset)
 
     def restore(self, contents: Contents) -> tuple[Format, Tensors]:
-        (format, tensors), N, K = self._restore_tables(contents), contents.N, contents.K
+        format, tensors = self._restore_tables(contents)
+        N, K = contents.N, contents.K
         words = tensors["weight_scale"].new_zeros((N, cdiv(K * self.bits, 32)), dtype=torch.int32)
         for rows in contents.slabs():
             self._pack(contents.codes(rows), words[rows])
@@ -168,7 +170,8 @@ class PackedInt(ScaledFormat):
         if tables := self.tables(contents):
             return self, tables
         groups, K = contents.column_groups, contents.K
-        size, count = math.gcd(*(groups.diff().nonzero()[:, 0] + 1).tolist()), int(groups.max()) + 1
+        borders = groups.diff().nonzero()[:, 0] + 1
+        size, count = math.gcd(*borders.tolist()), int(groups.max()) + 1
         extra = {}
         if size < 8:
             size = min(self.group_size or K, (K - 1) // (count - 1))
@@ -190,10 +193,9 @@ class PackedInt(ScaledFormat):
 
 
 class _Odd(PackedInt):
-    variants = (
-        {},
-        {"group_size": None, "symmetric": False},
-    )
+    """The widths other than 4 and 8, for which fewer variants reach every kernel."""
+
+    variants = ({}, {"group_size": None, "symmetric": False})
 
 
 class Int2(_Odd):

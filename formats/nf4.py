@@ -77,10 +77,13 @@ class Nf4(Quantized):
         self._require_choice("block_size", _SIZES)
 
     def _state(self, weight: Spec) -> bytes:
-        kind = {"quant_type": "nf4", "blocksize": self.block_size}
-        return json.dumps(
-            kind | {"dtype": dtype_name(weight.dtype), "shape": weight.shape}
-        ).encode()
+        state = {
+            "quant_type": "nf4",
+            "blocksize": self.block_size,
+            "dtype": dtype_name(weight.dtype),
+            "shape": weight.shape,
+        }
+        return json.dumps(state).encode()
 
     def specs(self, weight: Spec) -> dict[str, Spec]:
         return {
@@ -184,9 +187,9 @@ class Nf4(Quantized):
             scales = scales.to(weight.dtype)
         group = math.gcd(K, self.block_size)  # no block begins inside one, in any row
         scales = _spread(scales, self.block_size // group, 0, N * K // group).view(N, K // group)
-        scales, sheets = scales if K else scales.new_ones(N, 1), (Sheet(read, source),)
-        groups = regular_groups(K, group)
-        return Contents("plain", "nf4", N, K, codes.device, sheets, scales, None, groups)
+        scales = scales if K else scales.new_ones(N, 1)
+        sheets, groups = (Sheet(read, source),), regular_groups(K, group)
+        return Contents("plain", "nf4", N, K, codes.device, sheets, scales, groups=groups)
 
     def restore(self, contents: Contents) -> tuple[Format, Tensors]:
         assert contents.scales is not None

@@ -57,10 +57,9 @@ class ScaledFormat(StockFormat):
         return tensors
 
     def encode(self, weight: torch.Tensor) -> Tensors:
-        tensors = {
-            name: weight.new_zeros(spec.shape, dtype=spec.dtype)
-            for name, spec in self.specs(Spec.of(weight)).items()
-        }
+        tensors = self._allocate(Spec.of(weight), weight.device)
+        for tensor in tensors.values():
+            tensor.zero_()
         scale, zero = self._calibrate(*self._extremes(weight))
         tensors["weight_scale"].copy_(scale.view_as(tensors["weight_scale"]))
         if zero is not None:
@@ -170,7 +169,7 @@ class ScaledFormat(StockFormat):
     def tables(self, contents: Contents) -> Tensors | None:
         """The stored scales and zero points, or None if this format cannot share them so."""
         assert contents.scales is not None
-        height, width = self.sharing
+        height, width = self.sharing.rows or contents.N, self.sharing.columns
         specs = self.specs(Spec((contents.N, contents.K), contents.scales.dtype))
         tensors = {
             name: contents.scales.new_zeros(spec.shape, dtype=spec.dtype)
@@ -183,10 +182,8 @@ class ScaledFormat(StockFormat):
                 return None
             if not table.numel():
                 continue
-            shared = table[:: height or contents.N]
-            if not same_bits(
-                shared.repeat_interleave(height or contents.N, 0)[: contents.N], table
-            ):
+            shared = table[::height]
+            if not same_bits(shared.repeat_interleave(height, 0)[: contents.N], table):
                 return None
             if name == "weight_scale":
                 tensors[name].copy_(shared.reshape(tensors[name].shape))
@@ -211,22 +208,14 @@ class ScaledFormat(StockFormat):
     def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
         from weightpress.kernels import scaled
 
-        specs = self.specs(Spec.of(weight))
-
         def allocate() -> Tensors:
-            # Packed zero points are ORed into place, and odd widths leave a row's padding alone.
-            padded = self.bits not in (4, 8)
-            cleared = ["weight_zero_point"] + ["weight_packed"] * (
-                padded and weight.shape[1] % 32 != 0
-            )
-            return {
-                name: (
-                    weight.new_zeros(shape, dtype=dtype)
-                    if name in cleared and dtype == torch.int32
-                    else weight.new_empty(shape, dtype=dtype)
-                )
-                for name, (shape, dtype) in specs.items()
-            }
+            tensors = self._allocate(Spec.of(weight), weight.device)
+            zero = tensors.get("weight_zero_point")
+            if zero is not None and zero.dtype == torch.int32:  # packed ones are ORed into place
+                zero.zero_()
+            if self.bits not in (4, 8) and weight.shape[1] % 32:  # the kernel skips the padding
+                tensors["weight_packed"].zero_()
+            return tensors
 
         return scaled.encoder(self._scheme(), weight, allocate)
 

@@ -50,6 +50,7 @@ _TIES = {
 
 
 def _positions(pattern: str) -> tuple[int, ...]:
+    """The two to keep of a group with this pattern."""
     if pattern.count("<") == 2:
         return tuple(i for i, sign in enumerate(pattern) if sign != "<")
     return next((kept for kept, listed in _TIES.items() if pattern in listed.split()), (0, 1))

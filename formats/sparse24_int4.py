@@ -103,10 +103,13 @@ class Sparse24Int4(Quantized):
 
     def contents(self, tensors: Tensors, weight: Spec, kernels: bool) -> Contents:
         (N, K), scales = weight.shape, tensors["weight_scale"]
-        codes = stored_sheet(tensors["compressed"], 4, K // 2)
-        sheets, groups = (codes, stored_sheet(tensors["bitmask"], 1, K)), regular_groups(K, _GROUP)
+        sheets = (
+            stored_sheet(tensors["compressed"], 4, K // 2),
+            stored_sheet(tensors["bitmask"], 1, K),
+        )
         scales = scales if K else scales.new_ones(N, 1)
-        return Contents("2:4", "int4", N, K, scales.device, sheets, scales, None, groups)
+        groups = regular_groups(K, _GROUP)
+        return Contents("2:4", "int4", N, K, scales.device, sheets, scales, groups=groups)
 
     def restore(self, contents: Contents) -> tuple[Format, Tensors]:
         assert contents.scales is not None

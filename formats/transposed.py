@@ -149,7 +149,8 @@ class Transposed(Quantized):
         return decoder(self._scheme(), tensors, out)
 
     def contents(self, tensors: Tensors, weight: Spec, kernels: bool) -> Contents:
-        (N, K), half, scales = weight.shape, 1 << (self.bits - 1), tensors["scales"].T
+        N, K = weight.shape
+        half, scales = 1 << (self.bits - 1), tensors["scales"].T
 
         def read(rows: slice) -> torch.Tensor:
             fields = self._load_codes(tensors, rows, slice(0, K)) - half
@@ -159,10 +160,8 @@ class Transposed(Quantized):
             from weightpress.kernels.repack import Source
             from weightpress.kernels.transposed import position
 
-            codes = tensors["qweight"]
-            return Source(
-                codes.view(torch.uint8), self.bits, -half, codes.shape[1], position, self.name
-            )
+            data, width = tensors["qweight"].view(torch.uint8), tensors["qweight"].shape[1]
+            return Source(data, self.bits, -half, width, position, self.name)
 
         if N * K:
             zeros = (self._zeros(tensors) - half).view(torch.int8)
@@ -185,17 +184,15 @@ class Transposed(Quantized):
         tensors = self._start(Spec((contents.N, contents.K), scales.dtype), contents.device)
         if not contents.N * contents.K:
             return self, tensors
-        zeros = (
-            torch.zeros_like(scales, dtype=torch.int8) if contents.zeros is None else contents.zeros
-        )
+        symmetric, zeros = contents.zeros is None, contents.zeros
+        if zeros is None:
+            zeros = torch.zeros_like(scales, dtype=torch.int8)
         tables = [contents.regular(table, self.group_size) for table in (scales, zeros)]
         if "g_idx" in tensors and scales.shape[1] == len(tensors["scales"]):
             tables = [scales, zeros]
             tensors["g_idx"].copy_(contents.column_groups)
         if tables[0] is None or tables[1] is None:
-            kindred = WIDTHS[self.bits](
-                group_size=self.group_size, symmetric=contents.zeros is None
-            )
+            kindred = WIDTHS[self.bits](group_size=self.group_size, symmetric=symmetric)
             return kindred.restore(contents)
         tensors["scales"] = tables[0].T.clone(memory_format=torch.contiguous_format)
         tensors["qzeros"].copy_(self._pack_zeros(tables[1].T.view(torch.uint8) + half))

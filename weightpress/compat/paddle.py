@@ -9,14 +9,13 @@ from weightpress.backends import Backend, resolve_backend
 from weightpress.errors import InputError
 from weightpress.formats.base import Spec
 from weightpress.formats.paddle import (
-    HALVES,
     LlmInt8,
-    PaddleFormat,
     PaddleInt4,
     PaddleInt8,
     PaddleW4A8,
     PaddleW4AFp8,
 )
+from weightpress.formats.paddle_base import HALVES, PaddleFormat
 from weightpress.formats.paddle_layouts import tiles
 from weightpress.formats.quantized import require_finite
 from weightpress.matmul import linear

@@ -1,7 +1,7 @@
 """What loading a model and packing a live one share."""
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,7 +17,7 @@ from weightpress.nn.embedding import Embedding
 from weightpress.nn.linear import Linear
 from weightpress.packed import Packed
 
-DECLARED = "auto"
+DECLARED = "auto"  # as `activations`: whatever the checkpoint declares
 
 
 def activations_of(weight: Weight, asked: str | None) -> str | None:
@@ -52,9 +52,8 @@ class ModelEmbedding(Embedding):
     def __init__(self, packed: Packed, like: Any, backend: Backend) -> None:
         super().__init__(packed, backend=backend)
         self.padding_idx = like.padding_idx
-        self.register_buffer(
-            "weight", torch.empty(0, dtype=like.weight.dtype, device=packed.device)
-        )
+        empty = torch.empty(0, dtype=like.weight.dtype, device=packed.device)
+        self.register_buffer("weight", empty)
 
     @property
     def _prepared(self) -> Any:
@@ -81,8 +80,15 @@ class TiedHead(torch.nn.Module):
         return linear(input, table.prepared, bias, backend=table.backend)
 
 
-def token_table(model: Any) -> tuple[str, list[str]] | None:
-    """The module of the input embedding and the heads tied to it, if ours can take their places."""
+class TokenTable(NamedTuple):
+    """The names of a model's input embedding, and of the heads that are tied to it."""
+
+    name: str
+    heads: list[str]
+
+
+def token_table(model: Any) -> TokenTable | None:
+    """None unless our modules can take the places of the embedding and of all its heads."""
     try:
         table = model.get_input_embeddings()
     except (AttributeError, NotImplementedError):
@@ -93,15 +99,12 @@ def token_table(model: Any) -> tuple[str, list[str]] | None:
     key = key_of(name, "weight")
     tied = {k for k, p in model.named_parameters(remove_duplicate=False) if p is table.weight}
     if table.weight.is_meta:  # transformers has yet to tie them
-        tied |= {
-            k
-            for pair in getattr(model, "all_tied_weights_keys", {}).items()
-            if key in pair
-            for k in pair
-        }
+        for pair in getattr(model, "all_tied_weights_keys", {}).items():
+            if key in pair:
+                tied.update(pair)
     heads = sorted(k.rpartition(".")[0] for k in tied - {key})
     fits = all(is_linear(h) and not is_conv1d(h) for h in map(model.get_submodule, heads))
-    return (name, heads) if fits and not others else None
+    return TokenTable(name, heads) if fits and not others else None
 
 
 def is_conv1d(module: torch.nn.Module) -> bool:
@@ -111,12 +114,10 @@ def is_conv1d(module: torch.nn.Module) -> bool:
 
 def is_linear(module: torch.nn.Module) -> bool:
     """Whether the module computes `x @ W.T + bias` and no more, so that ours can take its place."""
-    plain = (
-        type(module).forward is torch.nn.Linear.forward or type(module).__name__ == "FalconLinear"
-    )
-    return (plain or is_conv1d(module)) and isinstance(
-        module._parameters.get("weight"), torch.Tensor
-    )
+    kind = type(module)
+    plain = kind.forward is torch.nn.Linear.forward or kind.__name__ == "FalconLinear"
+    has_weight = isinstance(module._parameters.get("weight"), torch.Tensor)
+    return (plain or is_conv1d(module)) and has_weight
 
 
 def read_by_parents(model: torch.nn.Module) -> set[torch.nn.Module]:
@@ -135,11 +136,10 @@ def describe_layers(layers: dict[str, ModelLinear | ModelEmbedding]) -> Json:
     weights = []
     for name, layer in layers.items():
         prepared = layer._prepared
-        spec = Spec(tuple(prepared.shape)[:: -1 if layer.transposed else 1], prepared.dtype)
-        format, activations = prepared._format, layer.activations
-        weights.append(
-            Weight(key_of(name, "weight"), spec, format, layer.transposed, activations=activations)
-        )
+        N, K = prepared.shape
+        spec = Spec((K, N) if layer.transposed else (N, K), prepared.dtype)
+        key, format = key_of(name, "weight"), prepared._format
+        weights.append(Weight(key, spec, format, layer.transposed, activations=layer.activations))
     return native.write_config(weights)
 
 

@@ -60,9 +60,9 @@ class Loading:
         self._decoded: dict[str, Weight] = {}  # packed, but not the weights of linear layers
         shapes, self._read = _shapes(model), read_by_parents(model)
         rename = _renamer(model, shapes)
-        packed = {}
         self._experts = self._reserve_experts(activations)
         taken = {w.name for block, _ in self._experts.values() for w in block.weights}
+        packed = {}
         for weight in checkpoint.weights.values():
             if weight.format is None or weight.name in taken:
                 continue
@@ -142,51 +142,62 @@ class Loading:
             model.config.get_text_config().tie_word_embeddings = False
 
     def finish(self, info: Any) -> None:
-        """Check transformers' `info`, strike from it what is ours to load, and load that."""
-        model, checkpoint = self._model, self._checkpoint
-        tensors = model.state_dict(keep_vars=True)
+        """Check transformers' `info`, and load what is ours to load."""
+        tensors = self._model.state_dict(keep_vars=True)
+        self._check(info, tensors)
+        for name, weight in self._decoded.items():
+            tensor = tensors[name].detach()
+            tensor.copy_(self._checkpoint.dense(weight, self._backend, tensor.device))
+        for name, (block, activations) in self._experts.items():
+            self._load_experts(name, block, activations)
+        if self._table:
+            self._load_table(*self._table)
+        for name, (weight, activations) in self._layers.items():
+            self._load_layer(name, weight, activations)
+
+    def _check(self, info: Any, tensors: dict[str, torch.Tensor]) -> None:
+        """Strike our tensors from `info`, and refuse whatever else it lists."""
         filled = {id(tensors[name]) for name in self._decoded}
         info.missing_keys = {key for key in info.missing_keys if id(tensors[key]) not in filled}
         info.unexpected_keys = set(info.unexpected_keys) - self._our_keys() - self._idle_biases()
         info.unexpected_keys -= self._expert_keys(info.unexpected_keys)
-        loaded = _shapes(model) | {key: list(shape) for key, shape, _ in info.mismatched_keys}
+        loaded = _shapes(self._model) | {key: list(shape) for key, shape, _ in info.mismatched_keys}
         info.mismatched_keys = set()  # or its own error, which names nothing, would replace ours
-        with naming(checkpoint.source.name):
+        with naming(self._checkpoint.source.name):
             _refuse("missing", info.missing_keys)
             _refuse("unexpected", info.unexpected_keys)
             for key, shape in self._shapes.items():
                 if loaded[key] != shape:
                     raise InputError(f"tensor {key} is {loaded[key]}, but the model needs {shape}")
 
-        for name, weight in self._decoded.items():
-            tensor = tensors[name].detach()
-            tensor.copy_(checkpoint.dense(weight, self._backend, tensor.device))
-        for name, (block, activations) in self._experts.items():
-            experts = model.get_submodule(name)
-            with naming(f"experts {block.name}"):
-                stacks = block.load(checkpoint, experts.room.device, self._backend)
-                experts.fill(*stacks, activations, self._backend)
-        if self._table:
-            name, heads, weight = self._table
-            reserved = model.get_submodule(name)
-            packed = checkpoint.packed(weight).to(reserved.room.device)
-            model.set_submodule(name, table := ModelEmbedding(packed, reserved, self._backend))
-            for head in heads:
-                model.set_submodule(head, TiedHead(table, model.get_submodule(head).bias))
-        for name, (weight, activations) in self._layers.items():
-            reserved = model.get_submodule(name)
-            packed = checkpoint.packed(weight).to(reserved.room.device)
-            del reserved.room
-            with naming(f"tensor {weight.name}"):
-                layer = ModelLinear(
-                    packed,
-                    reserved.bias,
-                    activations=activations,
-                    backend=self._backend,
-                    dtype=reserved.dtype,
-                    transposed=reserved.transposed,
-                )
-            model.set_submodule(name, layer)
+    def _load_experts(self, name: str, block: Block, activations: str | None) -> None:
+        experts = self._model.get_submodule(name)
+        with naming(f"experts {block.name}"):
+            first, down = block.load(self._checkpoint, experts.room.device, self._backend)
+            experts.fill(first, down, activations, self._backend)
+
+    def _load_table(self, name: str, heads: list[str], weight: Weight) -> None:
+        model, reserved = self._model, self._model.get_submodule(name)
+        packed = self._checkpoint.packed(weight).to(reserved.room.device)
+        table = ModelEmbedding(packed, reserved, self._backend)
+        model.set_submodule(name, table)
+        for head in heads:
+            model.set_submodule(head, TiedHead(table, model.get_submodule(head).bias))
+
+    def _load_layer(self, name: str, weight: Weight, activations: str | None) -> None:
+        reserved = self._model.get_submodule(name)
+        packed = self._checkpoint.packed(weight).to(reserved.room.device)
+        del reserved.room
+        with naming(f"tensor {weight.name}"):
+            layer = ModelLinear(
+                packed,
+                reserved.bias,
+                activations=activations,
+                backend=self._backend,
+                dtype=reserved.dtype,
+                transposed=reserved.transposed,
+            )
+        self._model.set_submodule(name, layer)
 
     def _expert_keys(self, keys: set[str]) -> set[str]:
         """Those in packed experts, which transformers has renamed. The file's own are checked."""

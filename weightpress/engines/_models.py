@@ -16,8 +16,9 @@ from weightpress.checkpoint.request import make_request
 from weightpress.checkpoint.selection import choose_weights, measure
 from weightpress.checkpoint.siblings import sharing
 from weightpress.checkpoint.source import Location, Source
-from weightpress.checkpoint.weights import key_of, module_of, naming
+from weightpress.checkpoint.weights import key_of, naming
 from weightpress.engines._layers import (
+    DECLARED,
     ModelEmbedding,
     ModelLinear,
     TiedHead,
@@ -57,18 +58,15 @@ def load_model(
     """
     if dtype is not None and dtype not in FLOATS:
         raise InputError(f"dtype must be torch.bfloat16, float16 or float32, got {dtype!r}")
-    if activations not in ("auto", None, *ACTIVATIONS):
-        known = ", ".join(map(repr, ("auto", None, *ACTIVATIONS)))
+    if activations not in (choices := (DECLARED, None, *ACTIVATIONS)):
+        known = ", ".join(map(repr, choices))
         raise InputError(f"activations must be one of {known}, got {activations!r}")
     device = resolve_device(device)
     resolve_backend(backend, device)
     transformers, source = import_transformers(), open_checkpoint(path).source
     kind = source.config.get("model_type")
-    if (
-        source.folder is None
-        or not isinstance(kind, str)
-        or kind not in transformers.CONFIG_MAPPING
-    ):
+    supported = isinstance(kind, str) and kind in transformers.CONFIG_MAPPING
+    if source.folder is None or not supported:
         raise InputError(
             f"{source.name} needs a config.json with a model_type that transformers knows, "
             f"got {kind!r}"
@@ -78,12 +76,18 @@ def load_model(
     config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
     loading = {"backend": backend, "activations": activations}
     config.quantization_config = {"quant_method": native.METHOD, "loading": loading}
-    named: Any = getattr(transformers, str((config.architectures or [None])[0]), None)
-    if not (isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)):
-        named = transformers.AutoModelForCausalLM
-    return named.from_pretrained(
+    return _model_class(transformers, config).from_pretrained(
         source.folder, config=config, dtype=dtype or "auto", device_map={"": device}
     )
+
+
+def _model_class(transformers: Any, config: Any) -> Any:
+    """The one that the config names, if transformers has it."""
+    for name in (config.architectures or [])[:1]:
+        named = getattr(transformers, str(name), None)
+        if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+            return named
+    return transformers.AutoModelForCausalLM
 
 
 def pack_model(
@@ -99,12 +103,10 @@ def pack_model(
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"pack_model needs a torch.nn.Module, got {type(model).__name__}")
     request = make_request(format, options, None, ignore, None)
-    modules, tokens = (
-        _replaceable(model),
-        token_table(model) if request.choice.format.embeddings else None,
-    )
+    modules = _replaceable(model)
+    tokens = token_table(model) if request.choice.format.embeddings else None
     if tokens:
-        modules[key_of(tokens[0], "weight")] = model.get_submodule(tokens[0])
+        modules[key_of(tokens.name, "weight")] = model.get_submodule(tokens.name)
 
     def matrix(name: str) -> torch.Tensor:
         dense = modules[name].get_parameter("weight").detach()
@@ -114,34 +116,32 @@ def pack_model(
     plan = choose_weights(
         source, request, lambda weights: {w.name: measure(w, matrix(w.name)) for w in weights}
     )
-    layers: dict[str | None, torch.nn.Module] = {}
+    layers: dict[str, torch.nn.Module] = {}
     format_of = sharing(plan.weights, lambda weight: matrix(weight.name))
     for weight in plan.weights:
-        if weight.format:
-            with naming(f"tensor {weight.name}"):
-                packed = encode_as(format_of(weight), matrix(weight.name), backend)
-                if tokens and tokens[0] == module_of(weight.name):
-                    layers[tokens[0]] = table = ModelEmbedding(
-                        packed, modules[weight.name], backend
-                    )
-                    for head in tokens[1]:
-                        layers[head] = TiedHead(
-                            table, model.get_submodule(head)._parameters["bias"]
-                        )
-                    continue
-                layers[module_of(weight.name)] = ModelLinear(
+        if not weight.format:
+            continue
+        name, old = weight.name.removesuffix(".weight"), modules[weight.name]
+        with naming(f"tensor {weight.name}"):
+            packed = encode_as(format_of(weight), matrix(weight.name), backend)
+            if tokens and name == tokens.name:
+                layers[name] = table = ModelEmbedding(packed, old, backend)
+                for head in tokens.heads:
+                    layers[head] = TiedHead(table, model.get_submodule(head)._parameters["bias"])
+            else:
+                layers[name] = ModelLinear(
                     packed,
-                    modules[weight.name]._parameters.get("bias"),
+                    old._parameters.get("bias"),
                     activations=activations,
                     backend=backend,
                     dtype=weight.spec.dtype,
-                    transposed=is_conv1d(modules[weight.name]),
+                    transposed=is_conv1d(old),
                 )
     for warning in plan.warnings:
         warnings.warn(warning, stacklevel=2)
     for name, layer in layers.items():
-        _hand_over(model.get_submodule(str(name)), layer)
-        model.set_submodule(str(name), layer.train(model.training))
+        _hand_over(model.get_submodule(name), layer)
+        model.set_submodule(name, layer.train(model.training))
     if layers and "transformers.modeling_utils" in sys.modules:
         plugin = importlib.import_module("weightpress.engines.transformers")
         if isinstance(model, plugin.PreTrainedModel):

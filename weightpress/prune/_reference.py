@@ -48,8 +48,10 @@ def _scores(data: torch.Tensor, block: Block, square: bool) -> torch.Tensor:
 
 
 def _limit(scores: torch.Tensor, count: int, square: bool) -> tuple[int, int]:
-    """The `count`-th lowest key, and how many of the `count` equal it. A sort would need 8 bytes
-    of indices for each score, so this counts 16 bits at a time."""
+    """The `count`-th lowest key, and how many of the `count` equal it.
+
+    A sort would need 8 bytes of indices for each score, so this counts 16 bits at a time.
+    """
     top, limit = 8 * scores.element_size() - 16, 0
     for shift in range(top, -1, -16):
         counts = scores.new_zeros(1 << 16, dtype=torch.int64)
@@ -83,24 +85,30 @@ def _spare(scores: torch.Tensor, count: int, square: bool) -> torch.Tensor:
 def _thin(
     data: torch.Tensor, spared: torch.Tensor, block: Block, zeros: int, square: bool
 ) -> torch.Tensor:
+    """The mask that drops the `zeros` smallest elements of each block that is not spared."""
     h, w = block
     mask = data.new_empty(data.shape, dtype=torch.int8)
     most = max(tile_size(data.device) // (h * w), 1)
     height = max(most // spared.shape[1], 1)
     for n in range(0, spared.shape[0], height):
         for k in range(0, spared.shape[1], most):
-            whole = spared[n : n + height, k : k + most]
             area = slice(n * h, (n + height) * h), slice(k * w, (k + most) * w)
-            (down, across), (N, K) = whole.shape, mask[area].shape
-            keep = whole[:, :, None].repeat(1, 1, h * w)
-            if zeros < h * w:
-                keys = mask.new_full(
-                    (down * h, across * w), _nan_key(data.dtype), dtype=as_integers(data).dtype
-                )
-                keys[:N, :K] = _keys(data[area], square)
-                chosen = keys.view(down, h, across, w).transpose(1, 2)[~whole].flatten(1)
-                largest = chosen.argsort(dim=1, stable=True)[:, zeros:]
-                keep[~whole] = torch.zeros_like(chosen, dtype=torch.bool).scatter_(1, largest, True)
-            keep = keep.view(down, across, h, w).transpose(1, 2)
-            mask[area] = keep.reshape(down * h, across * w)[:N, :K]
+            whole = spared[n : n + height, k : k + most]
+            mask[area] = _thin_tile(data[area], whole, block, zeros, square)
     return mask
+
+
+def _thin_tile(
+    tile: torch.Tensor, spared: torch.Tensor, block: Block, zeros: int, square: bool
+) -> torch.Tensor:
+    (N, K), (down, across), (h, w) = tile.shape, spared.shape, block
+    keep = spared[:, :, None].repeat(1, 1, h * w)
+    if zeros < h * w:
+        padding = _nan_key(tile.dtype)
+        keys = as_integers(tile).new_full((down * h, across * w), padding)
+        keys[:N, :K] = _keys(tile, square)
+        chosen = keys.view(down, h, across, w).transpose(1, 2)[~spared].flatten(1)
+        largest = chosen.argsort(dim=1, stable=True)[:, zeros:]
+        keep[~spared] = torch.zeros_like(chosen, dtype=torch.bool).scatter_(1, largest, True)
+    keep = keep.view(down, across, h, w).transpose(1, 2)
+    return keep.reshape(down * h, across * w)[:N, :K]

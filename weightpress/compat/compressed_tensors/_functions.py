@@ -53,10 +53,10 @@ def sparse24_bitmask_decompress(
     if require_tensor(values, "values").numel() != N * K // 2:
         raise InputError(f"shape {[N, K]} needs {N * K // 2} values, got {Spec.of(values)}")
     if K % 4:
-        bitmasks, N, K = _recut(bitmasks, shape, (1, N * K)), 1, N * K
-    return decode_parts("sparse24", [N, K], values.reshape(N, K // 2), {"bitmask": bitmasks}).view(
-        shape
-    )
+        N, K = 1, N * K
+        bitmasks = _recut(bitmasks, shape, (N, K))
+    dense = decode_parts("sparse24", [N, K], values.reshape(N, K // 2), {"bitmask": bitmasks})
+    return dense.view(shape)
 
 
 def get_24_bytemasks(tensor: torch.Tensor) -> torch.Tensor:

@@ -56,14 +56,10 @@ class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
         rows = [(top + start, top + start + inner) for top in (0, whole)]
         if _GATES[layer.activation.value] is _gpt_oss:
             rows = [(2 * start, 2 * (start + inner))]
-        places = (
-            range(layer.global_num_experts)
-            if layer.expert_map is None
-            else layer.expert_map.tolist()
-        )
-        experts = [
-            n for place, n in sorted(zip(places, range(len(places)), strict=True)) if place >= 0
-        ]
+        experts = list(range(layer.global_num_experts))
+        if layer.expert_map is not None:  # each expert's place on this rank, or -1
+            places = layer.expert_map.tolist()
+            experts = sorted((n for n, at in enumerate(places) if at >= 0), key=places.__getitem__)
         return Share(experts, rows, (start, start + inner))
 
     def _bias(self, name: str, like: torch.Tensor, share: Share) -> torch.Tensor | None:

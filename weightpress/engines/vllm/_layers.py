@@ -78,9 +78,8 @@ class LinearMethod(LinearMethodBase):  # type: ignore[misc]
         if (found := [list(weight.matrix.shape) for weight in self.weights]) != needed:
             raise InputError(f"the model needs {needed}, got {found}")
         spans = []
-        for number, (top, size, height) in enumerate(
-            zip(accumulate([0, *sizes]), sizes, self._heights, strict=False)
-        ):
+        parts = zip(accumulate([0, *sizes]), sizes, self._heights, strict=False)
+        for number, (top, size, height) in enumerate(parts):
             start = layer.tp_rank // (layer.tp_size * height // size) * height
             spans.append((0, top + start, height) if fused else (number, start, height))
         return spans

@@ -86,11 +86,8 @@ class Loading:
         elif isinstance(layer, linear.LinearBase):
             parent, dot, last = prefix.rpartition(".")
             names = self._config.packed_modules_mapping.get(last) or [last]
-            parts = (
-                [self._find(prefix)]
-                if self._find(prefix)
-                else [self._find(parent + dot + n) for n in names]
-            )
+            whole = self._find(prefix)
+            parts = [whole] if whole else [self._find(parent + dot + n) for n in names]
             # Latent attention multiplies by pieces of kv_b_proj's dense weight.
             if type(layer) not in _PLAIN or not all(parts) or last == "kv_b_proj":
                 return linear.UnquantizedLinearMethod()
@@ -151,9 +148,8 @@ def _get_fed_weights(loader: Any, model_config: Any, model: torch.nn.Module) -> 
     """vLLM has no hook that every model's loading passes, so this method is wrapped."""
     stored: Named = _get_all_weights(loader, model_config, model)
     for module in model.modules():
-        if isinstance(
-            loading := getattr(getattr(module, "quant_config", None), "loading", None), Loading
-        ):
+        loading = getattr(getattr(module, "quant_config", None), "loading", None)
+        if isinstance(loading, Loading):
             return loading.feed(model, stored)
     return stored
 

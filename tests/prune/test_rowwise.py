@@ -43,3 +43,9 @@ def test_errors_are_of_torchs_types(weight, mask, dtype, kind, message):
     with pytest.raises(kind, match=message) as caught:
         rowwise_prune(weight, mask, dtype)
     assert isinstance(caught.value, wp.WeightpressError)
+
+
+@pytest.mark.parametrize("module", [wp.Embedding, wp.EmbeddingBag])
+def test_a_table_refuses_an_unknown_backend_when_it_is_made(module):
+    with pytest.raises(wp.WeightpressError, match="backend must be"):
+        module(wp.encode(torch.ones(3, 4), "rowwise"), backend="cuda")

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 
-from weightpress.backends import Backend, resolve_backend
+from weightpress.backends import Backend, require_backend, resolve_backend
 from weightpress.bits import round_once, tiles
 from weightpress.errors import InputError
 from weightpress.formats import rowwise
@@ -59,7 +59,8 @@ class _Lookup(torch.nn.Module):
     _formats: tuple[str, ...] = ("rowwise",)
 
     def __init__(self, packed: Packed, backend: Backend) -> None:
-        torch.nn.Module.__init__(self)
+        super().__init__()
+        require_backend(backend)
         if not isinstance(packed, Packed) or packed.format not in self._formats:
             names = " or ".join(self._formats)
             raise InputError(f"an embedding needs a Packed in the format {names}, got {packed!r}")
@@ -106,21 +107,20 @@ class Embedding(_Lookup):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         indices = self._indices(input)
-        kernels = resolve_backend(self.backend, indices.device) == "triton"
         if isinstance(self.packed, Holder):
             rows = look_up(self.packed, indices)
         else:
-            rows = _kept_rows(self.packed, indices, kernels)
+            rows = _kept_rows(self.packed, indices, self.backend)
         return rows.view(*input.shape, self.embedding_dim)
 
 
-def _kept_rows(table: _Table, indices: torch.Tensor, kernels: bool) -> torch.Tensor:
+def _kept_rows(table: _Table, indices: torch.Tensor, backend: Backend) -> torch.Tensor:
     out = table.weight.new_empty((len(indices), table.weight.shape[1]))
 
     def reference(out: torch.Tensor) -> None:
         rowwise.look_up(table.tensors, out, indices)
 
-    if kernels and out.numel():
+    if resolve_backend(backend, out.device) == "triton" and out.numel():
         from weightpress.kernels.rowwise import decoder
 
         run_into(decoder(table.tensors, out, indices), out, reference)

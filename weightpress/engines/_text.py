@@ -145,7 +145,8 @@ def perplexity(model: Any, ids: list[int], context: int, progress: Progress) -> 
         window = _known(model, ids[start : start + context])
         with torch.no_grad():
             logits = model(window[None], use_cache=False).logits[0, :-1]
-        for part, targets in zip(logits.split(256), window[1:].split(256), strict=True):
+        parts = zip(torch.split(logits, 256), torch.split(window[1:], 256), strict=True)
+        for part, targets in parts:
             loss = torch.nn.functional.cross_entropy(part.float(), targets, reduction="sum")
             total += float(loss)
         count += len(window) - 1

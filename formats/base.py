@@ -185,7 +185,7 @@ class Format(ABC):
         if tensor.numel() and not start <= int(tensor.min()) <= int(tensor.max()) < stop:
             raise InputError(
                 f"{self}: {name} must lie in {start}..{stop - 1}, "
-                f"got {int(tensor.min())}..{int(tensor.max())}"
+                f"got {int(tensor.min())} to {int(tensor.max())}"
             )
 
     def _require_stored_shape(self, tensors: Tensors, name: str, weight: Spec) -> None:

@@ -60,8 +60,24 @@ class Packed:
         tensors = {name: tensor.to(device) for name, tensor in self._tensors.items()}
         return Packed(self._format, tensors, self._weight)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        stored = {}
+        for name, tensor in self._tensors.items():
+            # Outside `torch.save`, torch cannot unpickle float8.
+            float8 = tensor.is_floating_point() and tensor.element_size() == 1
+            stored[name] = (tensor.view(torch.uint8) if float8 else tensor, tensor.dtype)
+        return _unpickle, (self.format, stored, tuple(self.shape), self.dtype, self.options)
+
     def __repr__(self) -> str:
         return f"Packed({self._format}, {self._weight}, {self.nbytes} bytes on {self.device})"
+
+
+def _unpickle(
+    format: str, stored: dict[str, Any], shape: tuple[int, ...], dtype: torch.dtype, options: Any
+) -> Packed:
+    """Stored pickles call this by name, so it must stay here and keep these arguments."""
+    tensors = {name: tensor.view(kind) for name, (tensor, kind) in stored.items()}
+    return Packed(make_format(format, options), tensors, Spec(shape, dtype))
 
 
 def from_tensors(

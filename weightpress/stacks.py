@@ -1,7 +1,9 @@
 """The experts of a layer in one compute layout: the rows of each in turn, padded to sixteens."""
 
+import copy
 import operator
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 
@@ -45,6 +47,12 @@ class Stack:
         """A copy of one expert."""
         N = self.shape[1]
         return self._rows.narrow(0, range(len(self))[operator.index(expert)] * padded(N), N)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Stack":
+        return Stack(copy.deepcopy(self._rows, memo), *self.shape[:2])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return stack, ([self[expert] for expert in range(len(self))],)
 
     def __repr__(self) -> str:
         weights = Spec(tuple(self.shape), self.dtype)

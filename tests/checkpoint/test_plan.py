@@ -120,3 +120,9 @@ def test_stock_loaders_that_would_fail_are_named(format, options, warning, tmp_p
     with pytest.warns(UserWarning, match="vLLM|transformers") as caught:
         plan(save(tmp_path / "src", tensors, config), format, **options)
     assert any(warning in str(item.message) for item in caught)
+
+
+@pytest.mark.parametrize("wrong", [{"ignore": None}, {"ignore": [3]}, {"layers": {3: "int8"}}])
+def test_a_pattern_that_is_no_string(wrong, src, out):
+    with pytest.raises(wp.WeightpressError, match="needs regular expressions as strings"):
+        wp.compress(src, out, "int4", **wrong)

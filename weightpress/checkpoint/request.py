@@ -75,6 +75,8 @@ def matches(pattern: re.Pattern[str], name: str) -> bool:
 
 
 def _pattern(text: str, role: str) -> re.Pattern[str]:
+    if not isinstance(text, str):
+        raise InputError(f"{role} needs regular expressions as strings, got {text!r}")
     try:
         return re.compile(text.removeprefix("re:"))
     except re.error as error:
@@ -128,5 +130,6 @@ def make_request(
     if pruning:
         for chosen in (choice, *(chosen for _, chosen in rules)):
             pruning.check_format(chosen.format)
-    patterns = [_pattern(p, "ignore") for p in ([ignore] if isinstance(ignore, str) else ignore)]
+    texts = ignore if isinstance(ignore, Iterable) and not isinstance(ignore, str) else [ignore]
+    patterns = [_pattern(text, "ignore") for text in texts]
     return Request(choice, rules, activations, patterns, pruning, notes)

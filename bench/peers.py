@@ -14,7 +14,7 @@ import weightpress as wp
 from bench import dfloat
 from weightpress.checkpoint import ct
 from weightpress.formats.base import Format
-from weightpress.formats.microscaled import Microscaled
+from weightpress.formats.microscaled_base import Microscaled
 from weightpress.formats.scaled import ScaledFormat
 
 

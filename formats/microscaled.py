@@ -19,8 +19,6 @@ from weightpress.errors import InputError
 from weightpress.formats.base import Spec, Tensors
 from weightpress.formats.microscaled_base import Microscaled, to_e4m3
 
-__all__ = ["Microscaled", "Mxfp4", "Mxfp8", "Nvfp4"]
-
 
 @dataclass(frozen=True, kw_only=True)
 class Mx(Microscaled):

@@ -59,11 +59,6 @@ def launch(kernel: Any, programs: int, args: tuple[Any, ...], **options: Any) ->
         return kernel[(programs,)](*args, **options)
 
 
-def _profiled() -> bool:
-    enter, leave = _KNOBS.launch_enter_hook, _KNOBS.launch_exit_hook
-    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
-
-
 class Launcher:
     """A kernel with fixed options, which from its second launch on skips Triton's dispatch.
 
@@ -78,9 +73,11 @@ class Launcher:
         self._header: tuple[Any, ...] = ()
         self._constants: list[Any] = []
 
-    def __call__(self, programs: int, stream: int, *args: Any) -> None:
-        """`stream` is the current one, from `counters.stream_of`."""
-        if self._run is not None and not _profiled():
+    def __call__(self, programs: int, stream: int, args: tuple[Any, ...]) -> None:
+        """`stream` is the current one, from `workspace.stream_of`."""
+        enter, leave = _KNOBS.launch_enter_hook, _KNOBS.launch_exit_hook
+        profiled = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
+        if self._run is not None and not profiled:
             self._run(programs, 1, 1, stream, *self._header, *args, *self._constants)
             return
         compiled = launch(self._kernel, programs, args, **self._options)

@@ -1,13 +1,13 @@
 """The host side of the fused matmul. All that can be is settled once, in a `Plan`."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 
 from weightpress.autotune.space import Config
-from weightpress.kernels import counters, schedules
+from weightpress.kernels import schedules, workspace
 from weightpress.kernels.launch import (
     Launcher,
     cdiv,
@@ -20,7 +20,8 @@ from weightpress.kernels.matmul import expand, multiply
 from weightpress.kernels.stage import stage
 from weightpress.kernels.weight_tile import BYTES, Decoder, decoder
 
-Parts = Sequence[Any]  # `layouts.layout.PARTS`, with None for those that a layout lacks
+Parts = tuple[Any, ...]  # `layouts.layout.PARTS`, with None for those that a layout lacks
+Run = Callable[[torch.Tensor, torch.Tensor | None, list[torch.Tensor], Any], torch.Tensor]
 
 _BYTE_DTYPES = {"int8": torch.int8, "fp8": torch.uint8}
 
@@ -50,7 +51,8 @@ def decode(weight: Weight, parts: Parts, dtype: torch.dtype) -> torch.Tensor:
     out: torch.Tensor = parts[0].new_empty((weight.N, weight.K), dtype=dtype)
     args = (out, *parts, weight.N, weight.K, weight.stored, weight.steps)
     programs = cdiv(weight.N, 64) * weight.steps
-    launch(expand, programs, args, DECODER=weight.decoder(torch.float32), ROWS=64, num_warps=4)
+    with torch.cuda.device(out.device) if out.is_cuda else nullcontext():
+        launch(expand, programs, args, DECODER=weight.decoder(torch.float32), ROWS=64, num_warps=4)
     return out
 
 
@@ -115,89 +117,101 @@ class Product:
 
 
 class Plan:
-    """Runs a product under one schedule, for any M of a bucket. Nothing in it may be empty.
+    """A product under one schedule, for any M of a bucket. Nothing in it may be empty.
 
     `regular` says that x is aligned to 16 bytes and has contiguous rows of whole octets, under
     2**22 elements apart.
     """
 
     def __init__(self, product: Product, config: Config, bucket: int, regular: bool) -> None:
-        weight = self._weight = product.weight
-        self._product, self._regular, self._x_bytes = product, regular, product.x_bytes
-        self._tile = [config.get(name, 0) for name in ("ROWS", "TOKENS", "SPLITS")]
-        self._few = bucket <= min(self._tile[1], 64)
-        self._decodes = config == schedules.DECODE_FIRST
-        self._staged = product.kind is not None or weight.ordered or not regular
-        octets = None if self._staged or weight.K % 128 == 0 else weight.K // 8
-        self._experts, N = product.experts or (0, weight.N)
-        self._sizes = (N, octets, weight.stored, weight.steps)
+        self._product, self._config, self._regular = product, config, regular
+        self._few = bucket <= min(config.get("TOKENS", 0), 64)
+        self._experts, self._N = product.experts or (0, product.weight.N)
         self._multiply = Launcher(
             multiply,
             DECODER=product.decoder,
             EXPERTS=self._experts,
             LISTED=power_of_two(self._experts + 1),
             STAGES=config.get("num_stages"),
-            INDEX=index_type(256 * 128 * weight.steps, ()),
+            INDEX=index_type(256 * 128 * product.weight.steps, ()),
             X_BLOCKS=product.bytes and product.blocks,
             **{"LATE": 0, **config},
         )
-        self._width = min(power_of_two(128 * weight.steps), 4096)
+        self._width = min(power_of_two(128 * product.weight.steps), 4096)
         self._stage = self._stager()
 
-    def __call__(
-        self,
-        x: torch.Tensor,
-        bias: torch.Tensor | None,
-        parts: Parts,
-        ends: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        """`x` is [M, K], or else contiguous. `bias` and `ends` are contiguous."""
-        if self._decodes:
-            dense = decode(self._weight, parts, x.dtype)
-            return torch.nn.functional.linear(x, dense, None if bias is None else bias.to(x.dtype))
-        (*leading, K), N, index = x.shape, self._sizes[0], x.get_device()
-        M, stream = math.prod(leading), counters.stream_of(index)
-        pitch, stride = x.stride() if len(leading) == 1 else (K, 1)
-        y = x.new_empty((*leading, N))
-        scales = partials = tallies = None
-        if self._staged:
-            x, scales = self._stage_input(x, M, pitch, stride, parts[-1], stream)
-            pitch = x.shape[1]
-        rows, tokens, splits = self._tile
-        columns = None if self._few else -(-M // tokens)
-        if ends is not None:  # each expert, and the tokens of none, may leave a tile partly filled
+    def bind(self, like: torch.Tensor, spread: Callable[[Any], Parts]) -> Run:
+        """The function of x, the bias, the weight and the experts' ends, for an x like this one.
+
+        That is [M, K], or else contiguous. The bias and the ends are contiguous. `spread` makes
+        `Parts` of the weight's tensors and a None after them.
+        """
+        if self._config == schedules.DECODE_FIRST:
+            return lambda x, bias, tensors, _: self._decode_first(x, bias, spread((*tensors, None)))
+        product, weight, multiply = self._product, self._product.weight, self._multiply
+        index, shape, M = like.get_device(), (*like.shape[:-1], self._N), like.shape[:-1].numel()
+        pitch, stride = like.stride() if like.ndim == 2 else (weight.K, 1)
+        octets, copy = weight.K // 8 if weight.K % 128 else None, None
+        if product.kind is not None or weight.ordered or not self._regular:
+            copy = self._bind_stage(M, pitch, stride, like.dtype)
+            pitch, octets = 128 * weight.steps, None
+        pitch = pitch * product.x_bytes >> 4
+
+        rows, tokens, splits = (self._config[name] for name in ("ROWS", "TOKENS", "SPLITS"))
+        columns = None if self._few else cdiv(M, tokens)
+        if self._experts:  # each, and the tokens of none, may leave a tile partly filled
             columns = (M + min(self._experts + 1, M) * (tokens - 1)) // tokens
-        tiles = -(-N // rows) * (columns or 1)
-        if splits > 1:
-            partials = y.new_empty(tiles * splits * rows * tokens, dtype=torch.float32)
-            tallies = counters.borrow(index, stream, tiles)
-        args = (x, scales, bias, y, partials, tallies, M, pitch * self._x_bytes >> 4, ends, columns)
-        self._multiply(tiles * splits, stream, *args, *parts[:-1], *self._sizes)
-        return y
+        tiles = cdiv(self._N, rows) * (columns or 1)
+        programs, sizes = tiles * splits, (self._N, octets, weight.stored, weight.steps)
+
+        def run(x: torch.Tensor, bias: Any, tensors: list[torch.Tensor], ends: Any) -> torch.Tensor:
+            if index >= 0 and index != torch._C._cuda_getDevice():
+                with torch.cuda.device(index):
+                    return run(x, bias, tensors, ends)
+            y, stream = x.new_empty(shape), workspace.stream_of(index)
+            parts, scales, counters, sums = spread((*tensors, None)), None, None, None
+            if copy is not None:
+                x, scales = copy(x, parts[-1], stream)
+            if splits > 1:
+                counters, sums = workspace.borrow(index, stream, tiles, programs * rows * tokens)
+            args = (x, scales, bias, y, sums, counters, M, pitch, ends, columns)
+            multiply(programs, stream, args + parts[:-1] + sizes)
+            return y
+
+        return run
+
+    def _decode_first(self, x: torch.Tensor, bias: Any, parts: Parts) -> torch.Tensor:
+        dense = decode(self._product.weight, parts, x.dtype)
+        return torch.nn.functional.linear(x, dense, None if bias is None else bias.to(x.dtype))
 
     def _stager(self) -> Launcher:
         product = self._product
+        kind = (product.weight.element, str(product.kind))
         return Launcher(
             stage,
             UNIT=8 if self._regular else 1,
             KIND=product.kind,
             BLOCKS=product.blocks,
-            SHUFFLE=BYTES[self._weight.element, str(product.kind)].order if product.bytes else None,
+            SHUFFLE=BYTES[kind].order if product.bytes else None,
             WIDTH=self._width,
             num_warps=max(self._width // 512, 1),
         )
 
-    def _stage_input(
-        self, x: torch.Tensor, M: int, pitch: int, stride: int, order: Any, stream: int
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        product, K, steps = self._product, self._weight.K, self._weight.steps
-        dtype, scales = x.dtype, None
-        if product.bytes:
-            dtype = _BYTE_DTYPES[str(product.kind)]
-            scales = x.new_empty((steps, M) if product.blocks else M, dtype=torch.float32)
-        staged = x.new_empty((M, 128 * steps), dtype=dtype)
+    def _bind_stage(
+        self, M: int, pitch: int, stride: int, dtype: torch.dtype
+    ) -> Callable[[torch.Tensor, Any, int], tuple[torch.Tensor, torch.Tensor | None]]:
+        product, K, steps = self._product, self._product.weight.K, self._product.weight.steps
+        dtype = _BYTE_DTYPES[str(product.kind)] if product.bytes else dtype
+        count = steps * M if product.blocks else M
         shares = min(cdiv(128 * steps, self._width), cdiv(product.machine.processors, M))
-        # Triton specializes on the strides and alignment of an irregular x, which may change.
-        run, pitch = (self._stage, pitch >> 3) if self._regular else (self._stager(), pitch)
-        run(M * shares, stream, x, staged, scales, M, pitch, stride, order, K, steps, shares)
-        return staged, scales
+        # Triton specializes on the strides and alignment of an irregular x.
+        launcher, pitch = (self._stage, pitch >> 3) if self._regular else (self._stager(), pitch)
+
+        def copy(x: torch.Tensor, order: Any, stream: int) -> tuple[torch.Tensor, Any]:
+            staged = x.new_empty(M * 128 * steps, dtype=dtype)
+            scales = x.new_empty(count, dtype=torch.float32) if product.bytes else None
+            args = (x, staged, scales, M, pitch, stride, order, K, steps, shares)
+            launcher(M * shares, stream, args)
+            return staged, scales
+
+        return copy

@@ -11,7 +11,7 @@ import torch
 from weightpress.backends import Backend, launching_on, resolve_backend
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec, dtype_name
-from weightpress.kernels import counters
+from weightpress.kernels import workspace
 from weightpress.layouts import cuts
 from weightpress.layouts.arrange import Parts, arrange, contents_of
 from weightpress.layouts.contents import Contents
@@ -36,7 +36,7 @@ class Prepared:
     def _hold(self, parts: Parts) -> None:
         self._parts, self._tensors = parts, list(parts.values())
         if self.device.type == "cuda":
-            counters.reserve(self.device)
+            workspace.reserve(self.device)
 
     def _holding(self, parts: Parts) -> "Prepared":
         """The same weight in these copies of its tensors."""

@@ -24,13 +24,21 @@ def test_each_tie_and_its_neighbours(format, device):
     assert_kernels_match(format, torch.stack(rows).clamp(max=6), device)
 
 
-@pytest.mark.parametrize("given", [3.0, torch.tensor([1e5]), 2])
+@pytest.mark.parametrize("given", [3.0, torch.tensor([1e5]), 2, 2.0**-8, 2.0**51])
 def test_a_given_global_scale(given, device):
     format = Nvfp4(global_scale=given)
     weight = example(format, (5, 70))
     assert_kernels_match(format, weight, device)
     packed = wp.encode(weight, "nvfp4", global_scale=given)
     assert packed.tensors["weight_global_scale"].item() == float(given)
+
+
+@pytest.mark.parametrize("given", [2.0**-7, 2.0**-20, 2.0**50])
+def test_quotients_that_underflow_or_overflow(given, device):
+    sizes = 2.0 ** torch.arange(-133, 127, 2.03125)[:, None]
+    weight = sizes * torch.tensor([1, -1, 0.3, -0.0]).repeat(4)
+    weight[::2, 0] = 2.0**40
+    assert_kernels_match(Nvfp4(global_scale=given), weight.bfloat16(), device)
 
 
 @pytest.mark.parametrize("given", [0, -1.0, float("nan"), 1e39, "1", True, torch.ones(2)])

@@ -19,7 +19,7 @@ from tests.support import (
 from weightpress.autotune.search import JunkAllocations
 from weightpress.bits import as_integers
 from weightpress.formats.registry import make_format
-from weightpress.kernels import counters, launch
+from weightpress.kernels import launch, workspace
 from weightpress.kernels import linear as kernels
 from weightpress.matmul import dispatch
 from weightpress.matmul.reference import round_activations
@@ -236,8 +236,8 @@ def test_every_configuration_is_right_and_repeats_its_bits(format, M, device, fu
 def test_the_checker_rejects_a_wrong_product(device, monkeypatch):
     ready, x = wp.prepare(packed("int4", (16, 128))).to(device), random(2, 128).to(device)
     job, right, _ = dispatch.matmul_job(x, None, ready._tensors, ready._layout, None, 16)
-    multiply = kernels.Plan.__call__
-    monkeypatch.setattr(kernels.Plan, "__call__", lambda *args: multiply(*args) * 1.02)
+    bind = kernels.Plan.bind
+    monkeypatch.setattr(kernels.Plan, "bind", lambda *to: lambda *args: bind(*to)(*args) * 1.02)
     assert not right(job.rule)
 
 
@@ -267,10 +267,29 @@ def test_later_calls_skip_tritons_dispatch(device, monkeypatch):
             assert_same(linear(x[:M], ready, None, device, activations=kind), expected[:M])
 
 
+def test_calls_that_differ_in_one_respect_share_no_launch(device, monkeypatch):
+    monkeypatch.setattr(dispatch, "_MOST_RUNNERS", 3)
+    weight, wide = packed("int4", (24, 256)), random(4, 528).to(device)
+    ready, bias = wp.prepare(weight).to(device), random(48).to(device)
+    calls = [(wide[:2, :256], None), (wide[:3, :256], None), (wide[::2, :256], None)]
+    calls += [(wide[:2, 1:257], None), (wide[:2, :256], bias[:24]), (wide[:2, :256], bias[::2])]
+    for x, added in calls:
+        assert_near(wp.linear(x, ready, added, backend="triton"), product(x, weight, added))
+    assert len(dispatch.runners) <= 3
+
+
+def test_two_streams_share_no_workspace(device):
+    index = torch.empty(0, device=device).get_device()
+    borrowed = [workspace.borrow(index, stream, 2, 64) for stream in (-1, -2, -1)]
+    assert borrowed[0][0] is borrowed[2][0]
+    assert len({tensor.data_ptr() for tensor in (*borrowed[0], *borrowed[1])}) == 4
+    assert len(workspace.borrow(index, -1, 2, 3 << 20)[1]) >= 3 << 20
+
+
 def test_counters_are_left_at_zero(device):
     check(packed("int4", (200, 1024)), 1, device, backends=["triton"])
     index = torch.empty(0, device=device).get_device()
-    assert not counters.borrow(index, counters.stream_of(index), 2).any()
+    assert not workspace.borrow(index, workspace.stream_of(index), 2, 1)[0].any()
 
 
 @on_a_gpu

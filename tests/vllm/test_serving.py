@@ -10,9 +10,9 @@ import torch
 os.environ["TRITON_INTERPRET"] = "1"
 
 import weightpress as wp
+from tests.checkpoint.live import SMOL, small
 from tests.checkpoint.models import llama, load, save
 from tests.checkpoint.test_experts import as_gpt_oss_ships, expert_model
-from tests.checkpoint.test_models import SMOL, small
 from tests.support import run_python
 from tests.vectors import FOLDER
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from weightpress.bits import INTEGERS, TILE, cdiv, unpack
+from weightpress.bits import INTEGERS, cdiv, tile_size, unpack
 from weightpress.layouts.layout import ELEMENTS, bits_of
 from weightpress.layouts.values import e2m1_values, nf4_values, scale_values
 from weightpress.layouts.weave import weaves
@@ -78,7 +78,7 @@ class Contents:
 
     def slabs(self) -> Iterator[slice]:
         """Stored rows in whole fragments. Unless the weight is tiny, no slab is all of it."""
-        most = TILE["cpu" if self.device.type == "cpu" else "other"]
+        most = tile_size(self.device)
         height = 16 * max(min(most // (16 * max(self.K, 1)), cdiv(self.stored, 64)), 1)
         for top in range(0, self.stored if self.K else 0, height):
             yield slice(top, min(top + height, self.stored))

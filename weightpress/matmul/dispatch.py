@@ -1,9 +1,11 @@
 """Runs a matmul on real tensors: checks them, and picks the reference or a tuned plan.
 
-A plan is filed under all that the checks depend on, so a call that finds one skips them.
+A call is filed under all that the checks and the launch depend on, so the next one like it skips
+them. Its plan, which holds the compiled kernels, is shared by all M of a bucket.
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -21,21 +23,25 @@ from weightpress.layouts.layout import PARTS, Layout, parse
 from weightpress.matmul import reference
 
 if TYPE_CHECKING:
-    from weightpress.kernels.linear import Weight
+    from weightpress.kernels.linear import Plan, Product
 
 Tensors = list[torch.Tensor]  # a layout's, in the order of its `names`
-Runner = Callable[[torch.Tensor, torch.Tensor | None, Tensors], torch.Tensor]
+# Takes x, the bias, the weight's tensors, and the experts' ends if there are any.
+Runner = Callable[[torch.Tensor, torch.Tensor | None, Tensors, Any], torch.Tensor]
+Planner = Callable[[Config], "Plan"]
+Signature = tuple[Any, ...]
 
 # The elements that each kind of activations can meet.
 ACTIVATIONS = {"int8": ("int4", "int8"), "fp8": ("int4", "fp8"), "fp8-block": ("int4", "fp8")}
 # How far a right schedule may be from the reference, in the norm of a row.
 _TOLERANCES = {torch.bfloat16: 8e-3, torch.float16: 1.5e-3, torch.float32: 1e-4}
 _LARGEST_BUCKET = 8192
+_MOST_RUNNERS = 16384
 
-_runners: dict[tuple[Any, ...], Runner] = {}
+runners: dict[Signature, Runner] = {}
+_plans: dict[Signature, "Plan"] = {}
 
 
-@functools.lru_cache(maxsize=4096)
 def bucket_of(M: int) -> int:
     return M and min(1 << (M - 1 | 15).bit_length(), _LARGEST_BUCKET)
 
@@ -75,6 +81,18 @@ def check(
     check_activations(layout, activations)
 
 
+def signature_of(x: torch.Tensor, bias: torch.Tensor | None, tensors: Tensors) -> Signature:
+    of_bias = None if bias is None else (bias.shape, bias.stride(), bias.dtype, bias.device)
+    return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, of_bias, tensors[0].device
+
+
+def remember(signature: Signature, run: Runner) -> Runner:
+    if len(runners) >= _MOST_RUNNERS:
+        runners.clear()
+    runners[signature] = run
+    return run
+
+
 def multiply(
     x: torch.Tensor,
     bias: torch.Tensor | None,
@@ -83,38 +101,71 @@ def multiply(
     activations: str | None,
     backend: str,
 ) -> torch.Tensor:
-    shape, device = x.shape, x.device
-    if x.is_cuda and device.index != torch._C._cuda_getDevice():
-        with launching_on(device):
-            return multiply(x, bias, tensors, key, activations, backend)
-    if len(shape) == 2:
-        (M, K), (pitch, stride) = shape, x.stride()
-    elif shape and (K := shape[-1]) and x.is_contiguous():
-        M, pitch, stride = shape.numel() // K, K, 1
-    else:
-        check(x, bias, tensors[0].device, parse(key), activations)
-        matrix = x.reshape(shape[:-1].numel(), shape[-1])
-        y = multiply(matrix, bias, tensors, key, activations, backend)
-        return y.view(*shape[:-1], y.shape[1])
-
-    bucket = bucket_of(M)
-    regular = stride == 1 and not ((K | pitch) & 7 or x.data_ptr() & 15 or pitch >> 22)
-    case: tuple[Any, ...] = (key, activations, backend, tensors[0].device, device)
-    case += (x.dtype, K, bucket, regular)
-    if bias is not None:
-        bias = bias.contiguous()
-        case += (bias.dtype, bias.shape, bias.device)
-    run = _runners.get(case)
+    signature = (signature_of(x, bias, tensors), key, activations, backend)
+    run = runners.get(signature)
     if run is None:
-        layout = parse(key)
-        check(x, bias, tensors[0].device, layout, activations)
-        if resolve_backend(backend, device) == "triton" and M and K and layout.stored:
-            job, right, runner = matmul_job(x, bias, tensors, layout, activations, bucket, regular)
-            run = runner(choose(job, right))
-        else:
-            run = _reference(layout, activations)
-        _runners[case] = run
-    return run(x, bias, tensors)
+        run = remember(signature, _settle(x, bias, tensors, key, activations, backend))
+    return run(x, bias, tensors, None)
+
+
+def _settle(
+    x: torch.Tensor,
+    bias: torch.Tensor | None,
+    tensors: Tensors,
+    key: str,
+    activations: str | None,
+    backend: str,
+) -> Runner:
+    layout, M = parse(key), x.shape[:-1].numel()
+    check(x, bias, tensors[0].device, layout, activations)
+    if resolve_backend(backend, x.device) == "torch" or not (M and layout.K and layout.stored):
+        return _reference(layout, activations)
+    if (x.ndim != 2 and not x.is_contiguous()) or (bias is not None and not bias.is_contiguous()):
+
+        def as_matrix(x: torch.Tensor, bias: Any, tensors: Tensors, _: None) -> torch.Tensor:
+            bias = None if bias is None else bias.contiguous()
+            y = multiply(x.reshape(M, layout.K), bias, tensors, key, activations, backend)
+            return y.view(*x.shape[:-1], layout.N)
+
+        return as_matrix
+    bucket = bucket_of(M)
+    job = functools.partial(matmul_job, x, bias, tensors, layout, activations, bucket)
+    return bound(tuned_plan((key, activations, bucket), x, bias, job), x, layout)
+
+
+def tuned_plan(
+    case: Signature,
+    x: torch.Tensor,
+    bias: torch.Tensor | None,
+    make_job: Callable[[bool], tuple[Job[torch.Tensor], Checker, Planner]],
+) -> "Plan":
+    """`make_job` is told whether x is regular, as `Plan` defines it."""
+    K = x.shape[-1]
+    pitch, stride = x.stride() if x.ndim == 2 else (K, 1)
+    regular = stride == 1 and not ((K | pitch) & 7 or x.data_ptr() & 15 or pitch >> 22)
+    case += (x.device, x.dtype, regular, None if bias is None else bias.dtype)
+    if case not in _plans:
+        with launching_on(x.device):
+            job, right, planner = make_job(regular)
+            _plans[case] = planner(choose(job, right))
+    return _plans[case]
+
+
+def planner_of(product: "Product", bucket: int, regular: bool) -> Planner:
+    from weightpress.kernels.linear import Plan
+
+    plan = functools.cache(lambda *items: Plan(product, dict(items), bucket, regular))
+    return lambda config: plan(*config.items())
+
+
+def bound(plan: "Plan", like: torch.Tensor, layout: Layout) -> Runner:
+    return plan.bind(like, _spreader(layout))
+
+
+def _spreader(layout: Layout) -> Callable[[Any], tuple[Any, ...]]:
+    """From a layout's tensors and then a None, to all of PARTS."""
+    names = layout.names
+    return operator.itemgetter(*(names.index(name) if name in names else -1 for name in PARTS))
 
 
 def _contents(layout: Layout, tensors: Tensors) -> Contents:
@@ -122,15 +173,10 @@ def _contents(layout: Layout, tensors: Tensors) -> Contents:
 
 
 def _reference(layout: Layout, activations: str | None) -> Runner:
-    return lambda x, bias, parts: reference.multiply(x, _contents(layout, parts), bias, activations)
+    def run(x: torch.Tensor, bias: Any, tensors: Tensors, _: None) -> torch.Tensor:
+        return reference.multiply(x, _contents(layout, tensors), bias, activations)
 
-
-def for_kernels(layout: Layout) -> tuple["Weight", Callable[[Tensors], list[Any]]]:
-    """The layout, and the function that puts None in the place of each part that it lacks."""
-    from weightpress.kernels.linear import Weight
-
-    places = [layout.names.index(name) if name in layout.names else None for name in PARTS]
-    return Weight(*layout), lambda tensors: [None if i is None else tensors[i] for i in places]
+    return run
 
 
 def problem_name(operation: str, layout: Layout, activations: str | None) -> str:
@@ -150,10 +196,8 @@ def checker(
 
     def right(config: Config) -> bool:
         y, wanted = run(config), expected()
-        limit, finite = (
-            max(_TOLERANCES[y.dtype], 8e-3 * bool(activations)),
-            wanted.isfinite().all(1),
-        )
+        limit = max(_TOLERANCES[y.dtype], 8e-3 * bool(activations))
+        finite = wanted.isfinite().all(1)
         errors = (y.double().view_as(wanted) - wanted)[finite].norm(dim=1)
         return bool((errors <= limit * wanted[finite].norm(dim=1)).all())
 
@@ -168,36 +212,23 @@ def matmul_job(
     activations: str | None,
     bucket: int,
     regular: bool = True,
-) -> tuple[Job[torch.Tensor], Checker, Callable[[Config], Runner]]:
-    """The kernels' job, its checker, and the function that makes a configuration reusable."""
+) -> tuple[Job[torch.Tensor], Checker, Planner]:
+    """The kernels' job, its checker, and the function that gives a configuration's plan."""
     from weightpress.kernels import linear, schedules
 
-    weight, spread = for_kernels(layout)
-    product = linear.Product(weight, x.dtype, activations)
-    task = product.task(bucket)
-    runners: dict[tuple[Any, ...], Runner] = {}
-
-    def runner(config: Config) -> Runner:
-        if (name := tuple(config.items())) not in runners:
-            plan = linear.Plan(product, config, bucket, regular)
-            runners[name] = lambda x, bias, tensors: plan(x, bias, spread(tensors))
-        return runners[name]
-
-    right = checker(
-        lambda config: runner(config)(x, bias, tensors),
-        lambda: _reference(layout, activations)(x, bias, tensors),
-        activations,
-    )
+    product = linear.Product(linear.Weight(*layout), x.dtype, activations)
+    task, planner = product.task(bucket), planner_of(product, bucket, regular)
     name = problem_name("linear", layout, activations)
     job = Job(
         Problem(name, x.dtype, layout.stored, layout.K, bucket),
         x.device,
         schedules.rule(task),
         lambda: schedules.space(task),
-        lambda config: runner(config)(x, bias, tensors),
+        lambda config: bound(planner(config), x, layout)(x, bias, tensors, None),
         product.sources,
     )
-    return job, right, runner
+    expected = functools.partial(_reference(layout, activations), x, bias, tensors, None)
+    return job, checker(job.run, expected, activations), planner
 
 
 def decode(tensors: Tensors, key: str, dtype: torch.dtype, backend: str) -> torch.Tensor:
@@ -207,6 +238,4 @@ def decode(tensors: Tensors, key: str, dtype: torch.dtype, backend: str) -> torc
         return reference.decode(_contents(layout, tensors), dtype)
     from weightpress.kernels import linear
 
-    weight, spread = for_kernels(layout)
-    with launching_on(device):
-        return linear.decode(weight, spread(tensors), dtype)
+    return linear.decode(linear.Weight(*layout), _spreader(layout)((*tensors, None)), dtype)

@@ -1,16 +1,15 @@
 """`grouped_linear` and its operator: every expert of a layer in one launch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 
-from weightpress.autotune.lookup import choose
 from weightpress.autotune.search import Checker
-from weightpress.autotune.space import Config, Job, Problem
-from weightpress.backends import Backend, launching_on, require_backend, resolve_backend
+from weightpress.autotune.space import Job, Problem
+from weightpress.backends import Backend, require_backend, resolve_backend
 from weightpress.errors import InputError
 from weightpress.formats.base import FLOATS, Spec
 from weightpress.layouts.arrange import contents_of
@@ -18,7 +17,7 @@ from weightpress.layouts.contents import Contents
 from weightpress.layouts.cuts import cut_rows
 from weightpress.layouts.layout import parse
 from weightpress.matmul import dispatch, reference
-from weightpress.matmul.operator import is_plain
+from weightpress.matmul.operator import autocast, is_direct
 from weightpress.packed import require_tensor
 from weightpress.stacks import Stack, padded
 
@@ -34,10 +33,6 @@ class Call(NamedTuple):
     N: int
     activations: str | None
     backend: str
-
-
-Runner = Callable[[Call], torch.Tensor]
-_runners: dict[tuple[Any, ...], Runner] = {}
 
 
 def bucket_of(M: int) -> int:
@@ -63,10 +58,10 @@ def _check(call: Call) -> None:
             raise InputError(f"{role} must be on {device} like the weight, got {tensor.device}")
 
 
-def _spans(call: Call) -> list[tuple[int, int]]:
-    spans = list(pairwise([0, *call.ends.tolist()]))
-    if any(not start <= end <= len(call.x) for start, end in spans):
-        raise InputError(f"offsets must rise from 0 to at most {len(call.x)}, got {call.ends}")
+def _spans(ends: torch.Tensor, M: int) -> list[tuple[int, int]]:
+    spans = list(pairwise([0, *ends.tolist()]))
+    if any(not start <= end <= M for start, end in spans):
+        raise InputError(f"offsets must rise from 0 to at most {M}, got {ends}")
     return spans
 
 
@@ -74,7 +69,7 @@ def _experts(call: Call) -> Iterator[tuple[int, slice, Contents]]:
     """Each that has tokens: its number, those, and its weight."""
     layout = parse(call.key)
     whole = contents_of(layout, dict(zip(layout.names, call.tensors, strict=True)))
-    for number, (start, end) in enumerate(_spans(call)):
+    for number, (start, end) in enumerate(_spans(call.ends, len(call.x))):
         if start < end:
             top = number * padded(call.N)
             yield number, slice(start, end), cut_rows(whole, top, top + call.N)
@@ -90,32 +85,24 @@ def _reference(call: Call) -> torch.Tensor:
 
 def grouped_job(
     call: Call, bucket: int, regular: bool = True
-) -> tuple[Job[torch.Tensor], Checker, Callable[[Config], Runner]]:
+) -> tuple[Job[torch.Tensor], Checker, dispatch.Planner]:
     """As `dispatch.matmul_job`."""
     from weightpress.kernels import linear, schedules
 
-    layout = parse(call.key)
-    weight, spread = dispatch.for_kernels(layout)
-    experts = linear.Experts(len(call.ends), call.N)
-    product = linear.Product(weight, call.x.dtype, call.activations, experts)
-    task, runners = product.task(bucket), {}
-
-    def runner(config: Config) -> Runner:
-        if (name := tuple(config.items())) not in runners:
-            plan = linear.Plan(product, config, bucket, regular)
-            runners[name] = lambda c: plan(c.x, c.bias, spread(c.tensors), c.ends)
-        return runners[name]
-
+    (x, ends, bias, tensors), layout = call[:4], parse(call.key)
+    experts = linear.Experts(len(ends), call.N)
+    product = linear.Product(linear.Weight(*layout), x.dtype, call.activations, experts)
+    task, planner = product.task(bucket), dispatch.planner_of(product, bucket, regular)
     name = dispatch.problem_name(f"grouped{experts.number}", layout, call.activations)
     job = Job(
-        Problem(name, call.x.dtype, call.N, layout.K, bucket),
-        call.x.device,
+        Problem(name, x.dtype, call.N, layout.K, bucket),
+        x.device,
         schedules.rule(task),
         lambda: schedules.space(task),
-        lambda config: runner(config)(call),
+        lambda config: dispatch.bound(planner(config), x, layout)(x, bias, tensors, ends),
         product.sources,
     )
-    return job, dispatch.checker(job.run, partial(_reference, call), call.activations), runner
+    return job, dispatch.checker(job.run, partial(_reference, call), call.activations), planner
 
 
 def _multiply(
@@ -128,23 +115,27 @@ def _multiply(
     activations: str | None,
     backend: str,
 ) -> torch.Tensor:
-    bias = None if bias is None else bias.contiguous()
-    call = Call(x, ends.contiguous(), bias, tensors, key, N, activations, backend)
+    ends, bias = ends.contiguous(), None if bias is None else bias.contiguous()
+    of_ends = (ends.shape, ends.dtype, ends.device)
+    signature = (dispatch.signature_of(x, bias, tensors), of_ends, key, N, activations, backend)
+    run = dispatch.runners.get(signature)
+    if run is None:
+        call = Call(x, ends, bias, tensors, key, N, activations, backend)
+        run = dispatch.remember(signature, _settle(call))
+    if x.is_cpu:  # where looking costs nothing
+        _spans(ends, len(x))
+    return run(x, bias, tensors, ends)
+
+
+def _settle(call: Call) -> dispatch.Runner:
     _check(call)
-    (M, K), (pitch, stride) = x.shape, x.stride()
-    regular = stride == 1 and not ((K | pitch) & 7 or x.data_ptr() & 15 or pitch >> 22)
-    bucket = bucket_of(M)
-    case = (*call[4:], x.device, x.dtype, ends.dtype, bias is None or bias.dtype, bucket, regular)
-    with launching_on(x.device):
-        if (run := _runners.get(case)) is None:
-            run = _reference
-            if resolve_backend(backend, x.device) == "triton" and M and K:
-                job, right, runner = grouped_job(call, bucket, regular)
-                run = runner(choose(job, right))
-            _runners[case] = run
-        if x.is_cpu:  # where looking costs nothing
-            _spans(call)
-        return run(call)
+    x, options = call.x, call[4:]
+    if resolve_backend(call.backend, x.device) == "torch" or not x.numel():
+        return lambda x, bias, tensors, ends: _reference(Call(x, ends, bias, tensors, *options))
+    bucket = bucket_of(len(x))
+    case = (*options, call.ends.dtype, bucket)
+    plan = dispatch.tuned_plan(case, x, call.bias, partial(grouped_job, call, bucket))
+    return dispatch.bound(plan, x, parse(call.key))
 
 
 _operator = torch.library.custom_op("weightpress::grouped_linear", _multiply, mutates_args=())
@@ -162,9 +153,8 @@ def _gradient(
 ) -> torch.Tensor:
     """Decodes one expert at a time."""
     of_x = grad.new_zeros(len(grad), parse(key).K)
-    for _, tokens, weight in _experts(
-        Call(grad, ends, None, tensors, key, grad.shape[1], None, "")
-    ):
+    call = Call(grad, ends, None, tensors, key, grad.shape[1], None, "")
+    for _, tokens, weight in _experts(call):
         of_x[tokens] = grad[tokens] @ reference.decode(weight, grad.dtype)
     return of_x
 
@@ -210,23 +200,21 @@ def grouped_linear(
     """
     if not isinstance(experts, Stack):
         raise InputError(f"grouped_linear needs what stack returns, got {type(experts).__name__}")
-    for role, tensor in (("x", x), ("offsets", offsets), ("bias", x if bias is None else bias)):
-        if not isinstance(tensor, torch.Tensor):
-            require_tensor(tensor, role)
-    rows = experts._rows
+    if not (isinstance(x, torch.Tensor) and isinstance(offsets, torch.Tensor)):
+        require_tensor(x, "x")
+        require_tensor(offsets, "offsets")
+    if not (bias is None or isinstance(bias, torch.Tensor)):
+        require_tensor(bias, "bias")
+    rows, (count, N, _) = experts._rows, experts.shape
     dispatch.check_activations(rows._layout, activations)
-    ends = offsets[1:] if offsets.shape == (experts.shape[0] + 1,) else offsets
-    arguments = (rows._tensors, rows._key, experts.shape[1], activations, require_backend(backend))
-    return run(Call(x, ends, bias, *arguments))
+    ends = offsets[1:] if offsets.shape == (count + 1,) else offsets
+    return run(x, ends, bias, rows._tensors, rows._key, N, activations, require_backend(backend))
 
 
-def run(call: Call) -> torch.Tensor:
-    x, bias = call.x, call.bias
-    if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
-        call = call._replace(x=x.to(torch.get_autocast_dtype(x.device.type)))
-    if not torch.compiler.is_compiling():
-        watched = torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state()
-        if not watched and is_plain(call.x) and (bias is None or is_plain(bias)):
-            return _multiply(*call)
-    y: torch.Tensor = _operator(*call)
+def run(
+    x: torch.Tensor, ends: torch.Tensor, bias: torch.Tensor | None, *weight: Any
+) -> torch.Tensor:
+    """The arguments are those of a `Call`."""
+    x = autocast(x)
+    y: torch.Tensor = (_multiply if is_direct(x, bias) else _operator)(x, ends, bias, *weight)
     return y

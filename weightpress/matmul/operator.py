@@ -105,27 +105,35 @@ def call(
         raise InputError(
             f"x and bias must be tensors, got {type(x).__name__}, {type(bias).__name__}"
         )
-    if torch._C._is_any_autocast_enabled() and x.is_floating_point():
-        kind = x.device.type
-        if kind != "meta" and torch.is_autocast_enabled(kind):
-            x = x.to(torch.get_autocast_dtype(kind))
-    if not torch.compiler.is_compiling():
-        if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
-            raise InputError("linear supports neither forward-mode gradients nor torch.func")
-        if not (activations is None or isinstance(activations, str)) or not isinstance(
-            backend, str
-        ):
-            dispatch.check_activations(parse(key), activations)
-            require_backend(backend)
-        # The dispatcher costs more than a small matmul, so it serves only those who need it.
-        watched = torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state()
-        if not watched and is_plain(x) and (bias is None or is_plain(bias)):
-            return dispatch.multiply(x, bias, tensors, key, activations, backend)
-    y: torch.Tensor = _multiply(x, bias, tensors, key, activations, backend)
+    if not (isinstance(backend, str) and (activations is None or isinstance(activations, str))):
+        dispatch.check_activations(parse(key), activations)
+        require_backend(backend)
+    x = autocast(x)
+    multiply = dispatch.multiply if is_direct(x, bias) else _multiply
+    y: torch.Tensor = multiply(x, bias, tensors, key, activations, backend)
     return y
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
+def autocast(x: torch.Tensor) -> torch.Tensor:
+    if torch._C._is_any_autocast_enabled() and x.is_floating_point():
+        kind = x.device.type
+        if kind != "meta" and torch.is_autocast_enabled(kind):
+            return x.to(torch.get_autocast_dtype(kind))
+    return x
+
+
+def is_direct(x: torch.Tensor, bias: torch.Tensor | None) -> bool:
+    """Whether a call can go around the dispatcher, which costs more than a small matmul."""
+    if torch.compiler.is_compiling():
+        return False
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        raise InputError("linear supports neither forward-mode gradients nor torch.func")
+    if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
+        return False
+    return _is_plain(x) and (bias is None or _is_plain(bias))
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
     """Whether its memory holds its values, and nothing tracks it."""
     if tensor.layout is not torch.strided or tensor.is_nested:
         require_tensor(tensor, "the input of linear")

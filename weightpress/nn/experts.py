@@ -23,9 +23,9 @@ class GroupedLinear(Holder):
     def forward(
         self, x: torch.Tensor, ends: torch.Tensor, bias: torch.Tensor | None
     ) -> torch.Tensor:
-        tensors = [getattr(self, name) for name in self._names]
+        tensors = [self._buffers[name] for name in self._names]
         arguments = (self._key, self.out_features, self.activations, self.backend)
-        return grouped.run(grouped.Call(x, ends, bias, tensors, *arguments))
+        return grouped.run(x, ends, bias, tensors, *arguments)
 
     def extra_repr(self) -> str:
         shape = [self.experts, self.out_features, self.in_features]

@@ -46,6 +46,7 @@ def _load(
     SHARE: tl.constexpr,
     WIDTH: tl.constexpr,
     CHUNKS: tl.constexpr,
+    WHOLE: tl.constexpr,
 ) -> tuple[tl.tuple, tl.tuple]:
     """Tiles with a row for each group; and the same with their magnitudes in reverse order."""
     BITS: tl.constexpr = tl.int32 if weight.ptr.dtype.element_ty == tl.float32 else tl.int16
@@ -54,7 +55,11 @@ def _load(
     for i in tl.static_range(CHUNKS):
         k = start + _columns(i, WIDTH, SHARE)
         ours = tl.full((1, 1), 1, tl.int1) if end is None else k < end
-        w = tl.load(entry(weight, n[:, None], k), (n < N)[:, None] & (k < weight.K) & ours, 0.0)
+        pointers = entry(weight, n[:, None], k)
+        if WHOLE:
+            w = tl.load(pointers)
+        else:
+            w = tl.load(pointers, (n < N)[:, None] & (k < weight.K) & ours, 0.0)
         chunks += (tl.reshape(w, n.shape[0] * SHARE, WIDTH // SHARE),)
         reverse = tl.where(ours, ~w.to(BITS, bitcast=True), 0).to(BITS)
         flipped += (tl.reshape(reverse, chunks[0].shape),)
@@ -182,6 +187,7 @@ def _store(
     BITS: tl.constexpr,
     AWQ: tl.constexpr,
     PADDED: tl.constexpr,
+    WHOLE: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     UNIT: tl.constexpr = 4 if BITS == 8 else 8
@@ -205,14 +211,14 @@ def _store(
         )
         place = tl.multiple_of(tl.max_contiguous(place, ROWS // 8), 1)[None, :]
         for j in tl.static_range(8):
-            stored = words[j // 2 + j % 2 * 4]
-            tl.store(entry(codes, k + j, place), stored, (k + j < end) & (place < codes.K))
+            inside = None if WHOLE else (k + j < end) & (place < codes.K)
+            tl.store(entry(codes, k + j, place), words[j // 2 + j % 2 * 4], inside)
     else:
         units = tl.permute(tl.reshape(units, RUNS, 32 // UNIT, ROWS), 0, 2, 1)
         words = regroup(unstack(units), BITS * UNIT, 32)
         k = (start + 32 * tl.arange(0, RUNS))[:, None]
         for j in tl.static_range(BITS):
-            inside = (k + 32 * j // BITS < end) & (n < N)[None, :]
+            inside = None if WHOLE else (k + 32 * j // BITS < end) & (n < N)[None, :]
             tl.store(entry(codes, (k >> 5) * BITS + j, n[None, :]), words[j], inside)
 
 
@@ -260,6 +266,7 @@ def encode_tiles(
     SYMMETRIC: tl.constexpr,
     PADDED: tl.constexpr,
     EVEN: tl.constexpr,  # whether groups end where tiles do
+    WHOLE: tl.constexpr,  # whether the weight does too
     INDEX: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -274,13 +281,13 @@ def encode_tiles(
     n, end = top + tl.arange(0, ROWS), start + (GROUP * SHARE if GROUP > 0 else weight.K)
     stop, cut = tl.minimum(end, weight.K), None if EVEN else end
 
-    chunks, flipped = _load(weight, n, N, start, cut, SHARE, WIDTH, CHUNKS)
+    chunks, flipped = _load(weight, n, N, start, cut, SHARE, WIDTH, CHUNKS, WHOLE)
     below, above = extremes(chunks, SYMMETRIC)
     least = extremes(flipped, True)[1]
     if LONG:
         k = start + HELD
         while k < stop:
-            more, flipped = _load(weight, n, N, k, cut, SHARE, WIDTH, CHUNKS)
+            more, flipped = _load(weight, n, N, k, cut, SHARE, WIDTH, CHUNKS, WHOLE)
             lower, higher = extremes(more, SYMMETRIC)
             below, above = tl.maximum(below, lower), tl.maximum(above, higher)
             least = tl.maximum(least, extremes(flipped, True)[1])
@@ -292,12 +299,12 @@ def encode_tiles(
     else:
         scale, zero = _fit_gptq(below, above, BITS, SYMMETRIC, DTYPE)
 
-    _store(codes, chunks, scale, zero, top, N, start, stop, BITS, AWQ, PADDED, ROWS)
+    _store(codes, chunks, scale, zero, top, N, start, stop, BITS, AWQ, PADDED, WHOLE, ROWS)
     if LONG:
         k = start + (stop - start - 1) // HELD * HELD  # backwards, from what is still in L2
         while k > start:
-            more = _load(weight, n, N, k, cut, SHARE, WIDTH, CHUNKS)[0]
-            _store(codes, more, scale, zero, top, N, k, stop, BITS, AWQ, PADDED, ROWS)
+            more = _load(weight, n, N, k, cut, SHARE, WIDTH, CHUNKS, WHOLE)[0]
+            _store(codes, more, scale, zero, top, N, k, stop, BITS, AWQ, PADDED, WHOLE, ROWS)
             k -= HELD
 
     group, exists = (column * SHARE + tl.arange(0, SHARE))[None, :], (n < N)[:, None]
@@ -340,13 +347,15 @@ def encoder(scheme: Scheme, weight: torch.Tensor, allocate: Callable[[], Tensors
     def run(config: Config) -> Tensors:
         tensors = allocate()
         stored = [as_matrix(tensors[name]) for name in ("qweight", "qzeros", "scales")]
+        held = config["WIDTH"] * config["CHUNKS"]
         launch(
             encode_tiles,
             cdiv(N, config["ROWS"]) * across,
             (as_matrix(weight), *stored, tensors.get("g_idx"), N, across),
             SYMMETRIC=scheme.symmetric,
             PADDED=bool(N % 8 or K % 32),
-            EVEN=span % (config["WIDTH"] * config["CHUNKS"]) == 0,
+            EVEN=span % held == 0,
+            WHOLE=not (span % held or K % span or N % config["ROWS"]),
             INDEX=index_type(N * K + scheme.group, [weight]),
             **scheme.constants,
             **config,

@@ -14,6 +14,27 @@ def test_other_group_sizes(name, size, device):
     assert_kernels_match(format, awkward(format, (11, 600), torch.float16), device)
 
 
+@pytest.mark.parametrize(
+    ("name", "size", "shape"),
+    [("gptq", 16, (128, 64)), ("gptq", 128, (64, 256)), ("awq", None, (32, 512))],
+)
+def test_a_weight_of_whole_tiles(name, size, shape, device):
+    format = make_format(name, {"group_size": size})
+    assert_kernels_match(format, awkward(format, shape, torch.bfloat16), device)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    ("dtype", "power"),
+    [(torch.bfloat16, -64), (torch.bfloat16, 63), (torch.float16, -14), (torch.float16, 7)],
+)
+def test_scales_at_the_ends_of_the_short_path(bits, dtype, power, device):
+    format = make_format("gptq", {"bits": bits})
+    weight = torch.rand(64, 256, generator=torch.manual_seed(0)) * 2 - 1
+    weight[:, 0], weight[:, 128] = 1.01, 1.99
+    assert_kernels_match(format, (weight * (2**bits - 1) * 2.0 ** (power - 1)).to(dtype), device)
+
+
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 def test_version_1_keeps_a_zero_point_of_0(bits, device):
     formats = [

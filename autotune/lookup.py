@@ -5,10 +5,10 @@ from typing import Any
 
 from weightpress.autotune import gpu, store
 from weightpress.autotune.search import Checker, search
-from weightpress.autotune.space import Config, Job, Problem
+from weightpress.autotune.space import Config, Job
 
 # None stands for the rule, which may depend on more than the problem says, such as strides.
-_chosen: dict[tuple[str, Problem], Config | None] = {}
+_chosen: dict[tuple[Any, ...], Config | None] = {}
 
 
 def choose(job: Job[Any], check: Checker) -> Config:
@@ -16,7 +16,7 @@ def choose(job: Job[Any], check: Checker) -> Config:
     model = gpu.name(job.device)
     if model is None:
         return job.rule
-    key = (model, job.problem)
+    key = (model, job.problem, *(getattr(part, "cache_key", part) for part in job.sources))
     if key not in _chosen:
         recorded = (store.cached(model, job), *store.tabled(model, job.problem))
         # A record counts only while it is in the search space: a stale one must never launch.

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 
 import weightpress as wp
-from bench import results, timing
+from bench import flags, results, timing
 from bench.peers import CONTENDERS, Codec
 from bench.results import Row
 from bench.targets import SHAPES, target_share
 from weightpress.autotune.search import Checker
 from weightpress.autotune.space import Job
-from weightpress.backends import resolve_device
 from weightpress.bits import same_bits, same_tensors
 from weightpress.checkpoint.report import relative_error
 from weightpress.formats.base import Format, Spec
@@ -72,7 +71,7 @@ def time(format: Format, weight: torch.Tensor) -> Iterator[Row]:
 
     for operation, contenders in calls.items():
         times = timing.measure(contenders) if weight.is_cuda else {}
-        medians = {name: min(s[1] for s in modes.values() if s) for name, modes in times.items()}
+        medians = timing.medians(times)
         for name in contenders:
             yield {
                 "operation": operation,
@@ -99,11 +98,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("step", choices=["tune", "time"])
     parser.add_argument("format", choices=list(FORMATS))
-    parser.add_argument("--smoke", action="store_true", help="one small case; needs no GPU")
-    arguments = parser.parse_args()
-    device = resolve_device(None)
-    if device.type != "cuda" and not arguments.smoke:
-        parser.error("there is no GPU here; only --smoke runs without one")
+    arguments, device = flags.parse(parser)
 
     def run(format: Format, shape: tuple[int, int]) -> Iterator[Row]:
         weight = format.example(Spec(shape, torch.bfloat16), torch.Generator(device).manual_seed(0))

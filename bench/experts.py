@@ -7,10 +7,9 @@ from functools import partial
 import torch
 
 import weightpress as wp
-from bench import results, timing
+from bench import flags, results, timing
 from bench.results import Row
 from bench.targets import EXPERTS_SHARE, target_speed_up
-from weightpress.backends import resolve_device
 from weightpress.checkpoint.report import relative_error
 from weightpress.formats.base import Format, Spec
 from weightpress.formats.registry import make_format
@@ -45,7 +44,7 @@ def time(format: Format, layer: tuple[int, int, int, int], device: torch.device)
         if not relative_error(calls["weightpress"][0](), calls["_grouped_mm"][0]()) < 8e-3:
             raise AssertionError("its product is wrong")
         times = timing.measure(calls) if x.is_cuda else {}
-        best = {name: min(s[1] for s in modes.values() if s) for name, modes in times.items()}
+        best = timing.medians(times)
         for name in calls:
             yield {
                 "M": tokens,
@@ -60,14 +59,9 @@ def time(format: Format, layer: tuple[int, int, int, int], device: torch.device)
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("format", help=f"such as {', '.join(FORMATS)}")
-    parser.add_argument("--smoke", action="store_true", help="one small case; needs no GPU")
-    arguments, device = parser.parse_args(), resolve_device(None)
-    if device.type != "cuda" and not arguments.smoke:
-        parser.error("there is no GPU here; only --smoke runs without one")
-    format, layers = (
-        make_format(arguments.format, {}),
-        [(4, 16, 128, 2)] if arguments.smoke else LAYERS,
-    )
+    arguments, device = flags.parse(parser)
+    format = make_format(arguments.format, {})
+    layers = [(4, 16, 128, 2)] if arguments.smoke else LAYERS
     cases = [
         ({"format": format.name, "shape": s[:3]}, partial(time, format, s, device)) for s in layers
     ]

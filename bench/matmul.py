@@ -7,15 +7,14 @@ from functools import partial
 import torch
 
 import weightpress as wp
-from bench import results, timing
+from bench import flags, results, timing
 from bench.matmul_peers import CONTENDERS, Case, Multiply
 from bench.results import Row
 from bench.targets import SHAPES, TOKENS, target_speed_up
-from weightpress.backends import resolve_device
 from weightpress.checkpoint.report import relative_error
 from weightpress.formats.base import Spec
 from weightpress.formats.registry import make_format
-from weightpress.matmul.dispatch import matmul_job
+from weightpress.matmul.jobs import matmul_job
 from weightpress.matmul.reference import round_activations
 from weightpress.ops import encode_as
 
@@ -55,16 +54,15 @@ def time(case: Case, xs: list[torch.Tensor]) -> Iterator[Row]:
             try:
                 errors[name] = relative_error(y := multiply(x), x.float() @ case.weight.float().T)
                 seen = round_activations(x, case.activations) if case.activations else x.float()
-                if not (
-                    relative_error(y, seen @ decoded.T) < (5e-3 if name == "weightpress" else 0.3)
-                ):
+                limit = 5e-3 if name == "weightpress" else 0.3
+                if not relative_error(y, seen @ decoded.T) < limit:
                     raise AssertionError("its product is wrong")
             except Exception as error:
                 errors.pop(name, None)
                 yield {"M": len(x), "contender": name, "error": results.reason(error)}
         calls = {name: [partial(multiply, x) for multiply in copies[name]] for name in errors}
         times = timing.measure(calls) if x.is_cuda else {}
-        best = {name: min(s[1] for s in modes.values() if s) for name, modes in times.items()}
+        best = timing.medians(times)
         for name, size in errors.items():
             yield {
                 "M": len(x),
@@ -82,11 +80,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("step", choices=["tune", "time"])
     parser.add_argument("case", help=f"such as {', '.join(CASES)}")
-    parser.add_argument("--smoke", action="store_true", help="one small case; needs no GPU")
-    arguments = parser.parse_args()
-    device = resolve_device(None)
-    if device.type != "cuda" and not arguments.smoke:
-        parser.error("there is no GPU here; only --smoke runs without one")
+    arguments, device = flags.parse(parser)
     name, _, activations = arguments.case.partition(":")
     format = make_format(name, {})
 

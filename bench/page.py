@@ -27,9 +27,8 @@ def _table(columns: list[str], rows: list[list[Any]]) -> str:
 
 
 def _label(row: Row) -> str:
-    return str(row["format"]) + (
-        f", {kind} activations" if (kind := row.get("activations")) else ""
-    )
+    kind = row.get("activations")
+    return f"{row['format']}, {kind} activations" if kind else str(row["format"])
 
 
 def counts(content: dict[str, list[Row]]) -> list[str]:
@@ -46,18 +45,22 @@ def counts(content: dict[str, list[Row]]) -> list[str]:
     return parts
 
 
-def timings(gpu: str, content: dict[str, Any], folder: Path) -> list[str]:
+def _cases(content: dict[str, Any]) -> dict[str, dict[str, dict[str, Row]]]:
+    """The rows that were timed, by operation, case and contender."""
     cases: dict[str, dict[str, dict[str, Row]]] = defaultdict(lambda: defaultdict(dict))
     for part, section in content.items():
-        kind = {"time-matmul": "matmul", "experts": "experts"}.get(part.partition(":")[0])
+        product = {"time-matmul": "matmul", "experts": "experts"}.get(part.partition(":")[0])
         for row in section["rows"]:
-            if (operation := kind or row.get("operation")) and (
-                row.get("share_of_copy") or row.get("speed_up")
-            ):
-                name = f"{_label(row)} {'x'.join(map(str, row['shape']))}"
-                name += "".join(f" {key}={value}" for key, value in row.get("options", {}).items())
-                cases[operation][name + f" M={row.get('M')}" * bool(kind)][row["contender"]] = row
-    parts = []
+            if row.get("share_of_copy") or row.get("speed_up"):
+                words = [_label(row), "x".join(map(str, row["shape"]))]
+                words += [f"{key}={value}" for key, value in row.get("options", {}).items()]
+                words += [f"M={row['M']}"] if product else []
+                cases[product or row["operation"]][" ".join(words)][row["contender"]] = row
+    return cases
+
+
+def timings(gpu: str, content: dict[str, Any], folder: Path) -> list[str]:
+    cases, parts = _cases(content), []
     for operation in (operation for operation in _TITLES if operation in cases):
         measure = "share_of_copy" if operation in ("encode", "decode") else "speed_up"
         ours = {name: found for name, found in cases[operation].items() if "weightpress" in found}

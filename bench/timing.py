@@ -41,6 +41,11 @@ def measure(contenders: Mapping[str, Sequence[Call]]) -> dict[str, dict[str, lis
     }
 
 
+def medians(times: Mapping[str, Mapping[str, list[float] | None]]) -> dict[str, float]:
+    """The better median of each contender, from the result of `measure`."""
+    return {name: min(s[1] for s in modes.values() if s) for name, modes in times.items()}
+
+
 def host_us(call: Call) -> float:
     """The median time that the host takes to queue a call."""
     samples = []

@@ -9,9 +9,8 @@ import torch
 import transformers
 
 import weightpress as wp
-from bench import results, timing
+from bench import flags, results, timing
 from bench.results import Row
-from weightpress.backends import resolve_device
 from weightpress.engines._layers import weight_bytes
 
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size")
@@ -49,11 +48,8 @@ def run(device: torch.device, smoke: bool) -> Iterator[Row]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--smoke", action="store_true", help="a tiny model; needs no GPU")
-    smoke, device = parser.parse_args().smoke, resolve_device(None)
-    if device.type != "cuda" and not smoke:
-        parser.error("there is no GPU here; only --smoke runs without one")
-    return results.record(device, "tokens", [({}, lambda: run(device, smoke))])
+    arguments, device = flags.parse(parser)
+    return results.record(device, "tokens", [({}, lambda: run(device, arguments.smoke))])
 
 
 if __name__ == "__main__":

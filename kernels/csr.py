@@ -21,6 +21,7 @@ from weightpress.kernels.tiles import (
     Matrix,
     as_matrix,
     backwards,
+    count_from,
     entry,
     locate,
     octet_rule,
@@ -93,6 +94,7 @@ def stage_nonzeros(
     bits = _load_bits(pointers, inside, PARTS)
     elements = unstack(bits)
     low, high = _marks(elements[:4], MAGNITUDE), _marks(elements[4:], MAGNITUDE)
+    # Multiplying sums bytes: each byte of these counts the octet's nonzeros before its element.
     earlier = low * 0x01010100, (low * 0x01010101 >> 24) * 0x01010101 + high * 0x01010100
     count = ((low + high) * 0x01010101 >> 24).to(tl.int32)
     before = tl.cumsum(count, 0) - count
@@ -109,12 +111,6 @@ def stage_nonzeros(
             staged = permute(pair, staged, 0x7632 if j % 2 else 0x5410)
             kept = (high if j >= 4 else low) & held(1 << j % 4 * 8) != 0
             tl.store(advance(first_ptr, add_byte(0, earlier[j // 4], j % 4), 4), staged, kept)
-
-
-@triton.jit
-def _run_from(first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """As `run_of`, from any number. A constant `first` would fold away, and the hints with it."""
-    return tl.multiple_of(tl.max_contiguous(first + tl.arange(0, COUNT), 1), 1)
 
 
 @triton.jit
@@ -156,7 +152,7 @@ def place_nonzeros(
     done = tl.zeros_like(found)
     if found <= SLOT:
         while done < found:
-            i = _run_from(done, OCTETS)
+            i = count_from(done, OCTETS)
             staged = tl.load(staged_ptr + program.to(INDEX) * SLOT + i, i < found, 0)
             pointers, k = _source(dense, first, staged >> 16, per_row)
             tl.store(columns_ptr + i, k.to(tl.int32), i < found)
@@ -169,7 +165,7 @@ def place_nonzeros(
             done += OCTETS
     else:
         for eighth in range(8):
-            position = _run_from(eighth * OCTETS, OCTETS)
+            position = count_from(eighth * OCTETS, OCTETS)
             pointers, k = _source(dense, first, position, per_row)
             inside = first + (position >> 3) < last
             if dense.K is not None:
@@ -187,7 +183,7 @@ def place_nonzeros(
     row = locate(first + (per_row - 1), per_row)[0]
     stop = locate(last + (per_row - 1), per_row)[0]
     while row < stop:
-        rows = _run_from(row, OCTETS)
+        rows = count_from(row, OCTETS)
         offset = tl.load(offsets_ptr + rows, rows < stop) + start.to(tl.int32)
         tl.store(offsets_ptr + rows, offset, rows < stop)
         row += OCTETS

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from weightpress.kernels.tiles import count_from
 from weightpress.kernels.words import add_byte, advance, high_half, permute, prefetch, word
 
 
@@ -36,8 +37,8 @@ def blocks(place: Place, fragment: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def lanes_of(place: Place, ROWS: tl.constexpr) -> tl.tensor:
-    """The lanes of a program. The hints keep a thread from loading for several."""
-    return tl.multiple_of(tl.max_contiguous(tl.arange(0, 2 * ROWS) + place.step * 0, 1), 1)
+    """The lanes of a program, one to a thread."""
+    return count_from(place.step * 0, 2 * ROWS)
 
 
 @triton.jit

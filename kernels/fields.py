@@ -9,7 +9,7 @@ would send the codes through shared memory.
 import triton
 import triton.language as tl
 
-from weightpress.kernels.tiles import Matrix, entry, repeat, tile
+from weightpress.kernels.tiles import Matrix, entry, octets_of, repeat, tile
 
 
 @triton.jit
@@ -41,12 +41,10 @@ def store_codes(
     """Store `values[i, j]`, for j below LIMIT, as field `start[i] + j` of `row[i]`."""
     WIDTH: tl.constexpr = values.shape[1]
     OCTETS: tl.constexpr = values.numel // 8
-    j = tl.arange(0, OCTETS) % (WIDTH // 8)
-    octet = repeat(start >> 3, WIDTH // 8) + j
-    octet = tl.multiple_of(tl.max_contiguous(octet, 1), 1)  # as in `run_of`
+    octet = octets_of(start, WIDTH)
     row, inside = repeat(row, WIDTH // 8), repeat(inside, WIDTH // 8)
     if LIMIT < WIDTH:
-        inside &= j < LIMIT // 8
+        inside &= tl.arange(0, OCTETS) % (WIDTH // 8) < LIMIT // 8
     values = tl.reshape(values, OCTETS, 8)
     if BITS == 4:
         if codes.K is not None:

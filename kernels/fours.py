@@ -1,4 +1,4 @@
-"""Which two weights of each four a 2:4 encoder keeps. A thread holds an octet: two fours.
+"""Keeps two weights of each four, and spreads them again. A thread holds an octet: two fours.
 
 Each of a four's columns is a *word*. Those of 16-bit floats hold both fours, one in each half, so
 that an instruction serves both. Flags are integers, because predicates would keep the ALU too busy.
@@ -129,3 +129,14 @@ def keep_largest(
     d_in = ~d_out & (clear | ~a_leads)
     kept, marks = _take(w, _flag(a_in, PAIRED), _flag(b_in, PAIRED), _flag(d_in, PAIRED), PAIRED)
     return kept, marks, third != 0 if PAIRED else tl.max(third, 1) > ZERO
+
+
+@triton.jit
+def spread(first: tl.tensor, last: tl.tensor, zero: tl.tensor, masks: tl.tensor) -> tl.tensor:
+    """[octets, 8], from the kept weights of each four and each octet's byte of the mask."""
+    kept = masks.to(tl.int32)[:, None] >> 4 * tl.arange(0, 2)[None, :]
+    w0 = tl.where(kept & 1 != 0, first, zero)
+    w1 = tl.where(kept & 2 != 0, tl.where(kept & 1 != 0, last, first), zero)
+    w2 = tl.where(kept & 4 != 0, tl.where(kept & 8 != 0, first, last), zero)
+    w3 = tl.where(kept & 8 != 0, last, zero)
+    return tl.reshape(tl.join(tl.join(w0, w2), tl.join(w1, w3)), masks.shape[0], 8)

@@ -1,4 +1,4 @@
-"""The host side of every launch: which driver runs it, on which device, with which options."""
+"""The host side of every launch: its driver and GPU, its options, and the types of its data."""
 
 from collections.abc import Iterable
 from contextlib import nullcontext

@@ -95,19 +95,20 @@ class Product:
         codes = {"plain": 16 * bits, "2:4": 8 * bits + 16, "bitmask": 32 * bits + 96}
         codes["lossless"] = 12 * bits + 16
         entries = (weight.scale != "") + (weight.scale == "float32") + weight.zeros
+        slots = 128 // weight.group if weight.group else 1
         task = schedules.Task(
-            M,
-            weight.stored,
-            weight.steps,
-            bits,
-            codes[weight.storage] + 8 * entries * (128 // weight.group if weight.group else 1),
-            weight.storage == "bitmask",
-            weight.zeros,
-            self.x_bytes,
-            self.bytes and (self.kind == "fp8" or weight.group > 0),
-            self.kind is None,
-            weight.group == 128 and not self.bytes and self.decoder.wide is None,
-            self.machine,
+            M=M,
+            rows=weight.stored,
+            steps=weight.steps,
+            code_bits=bits,
+            row_bytes=codes[weight.storage] + 8 * entries * slots,
+            gathers=weight.storage == "bitmask",
+            zeros=weight.zeros,
+            x_bytes=self.x_bytes,
+            two_sums=self.bytes and (self.kind == "fp8" or weight.group > 0),
+            may_decode=self.kind is None,
+            may_scale_late=weight.group == 128 and not self.bytes and self.decoder.wide is None,
+            machine=self.machine,
         )
         if self.experts is None:
             return task

@@ -17,6 +17,7 @@ from weightpress.kernels.tiles import (
     locate,
     octet_rule,
     octet_space,
+    octets_of,
     repeat,
     run_of,
     tile,
@@ -58,8 +59,7 @@ def split_groups(
 
     # An octet to a thread, as in `fields`.
     rest = tl.reshape(tl.where(missed, 0, rest), OCTETS, 8)
-    octet = repeat(start >> 3, 16) + tl.arange(0, OCTETS) % 16
-    octet = tl.multiple_of(tl.max_contiguous(octet, 1), 1)
+    octet = octets_of(start, 128)
     row, inside = repeat(row, 16), repeat(piece < total, 16)
     pointers, mask = tile(low, row, octet * 8, inside, 8)
     tl.store(pointers, rest.to(tl.uint8), mask)

@@ -19,6 +19,7 @@ from weightpress.kernels.tiles import (
     locate,
     octet_rule,
     octet_space,
+    octets_of,
     repeat,
     run_of,
     stack,
@@ -151,9 +152,7 @@ def encode_groups(
     stored = tl.where(largest < float("inf"), stored, 0x7F if GROUP == 16 else 0xFF)
     tl.store(scales_ptr + piece, stored.to(tl.uint8), inside)
 
-    # An octet to a thread, as in `fields`.
-    octet = repeat(start >> 3, GROUP // 8) + tl.arange(0, OCTETS) % (GROUP // 8)
-    octet = tl.multiple_of(tl.max_contiguous(octet, 1), 1)
+    octet = octets_of(start, GROUP)
     row, inside = repeat(row, GROUP // 8), repeat(inside, GROUP // 8)
     if BITS == 4:
         fields = stack(bytes_of(words, tl.uint8))

@@ -1,6 +1,6 @@
 """Conversions and arithmetic that are exact on every target.
 
-This is the only place that knows the hardware. Each PTX form stands beside a portable twin, which
+Only this file and `words` know the hardware. Each PTX form stands beside a portable twin, which
 serves AMD, older NVIDIA cards and Triton's interpreter (whose own bf16 and fp8 casts are wrong).
 """
 

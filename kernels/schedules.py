@@ -4,6 +4,7 @@ One kernel serves every M. For a few tokens it is bound by memory, so K is split
 processor has several programs' loads in flight. For many, wide tiles share each decoded weight.
 """
 
+from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
@@ -47,7 +48,9 @@ class Task(NamedTuple):
 
     def scalings(self, tokens: int) -> list[Config]:
         """Scaling late takes fewer instructions, but waits for the tensor cores in each step."""
-        return [{"LATE": 1}, {}] if self.may_scale_late and tokens <= 32 else [{}]
+        # It skips the rounding of the weights, which could outweigh a result of very few rows.
+        late = self.may_scale_late and tokens <= 32 and self.rows >= 16
+        return [{"LATE": 1}, {}] if late else [{}]
 
     def tiles(self, rows: int, tokens: int) -> int:
         return cdiv(self.rows, rows) * cdiv(self.M, tokens) * self.busy
@@ -62,27 +65,33 @@ class Task(NamedTuple):
 def rule(task: Task) -> Config:
     if task.may_decode and task.M > _FUSED_BY_RULE:
         return DECODE_FIRST
-    if task.x_bytes == 4:  # without tensor cores
-        tile = {"ROWS": 32, "TOKENS": 16, "num_warps": 4, "num_stages": 1}
-        return tile | {"SPLITS": task.splits(32, 16, 2)}
+    tile = next(filter(task.fits, _preferred_tiles(task)), None)
+    if tile is None:
+        rows = 32 if task.x_bytes == 4 else 64
+        tile = {"ROWS": rows, "TOKENS": 16, "num_warps": 4, "num_stages": 1}
+        return {**tile, "SPLITS": task.splits(rows, 16, 2)}
+    rows, tokens = tile["ROWS"], tile["TOKENS"]
+    waves = 1 if tokens > 64 else 4 if rows == 64 else 2
+    splits = task.splits(rows, tokens, waves)
+    share = task.tiles(rows, tokens) * splits / (waves * task.machine.processors)
+    if tokens <= 32 and share < 0.96:  # rounding down has left processors idle
+        splits = task.splits(rows, tokens, 2 * waves)
+    return {**tile, **task.scalings(tokens)[0], "SPLITS": splits}
 
+
+def _preferred_tiles(task: Task) -> Iterator[Config]:
+    """The widest first, and of one width the deepest pipeline."""
+    if task.x_bytes == 4:  # without tensor cores
+        return
     wide = task.gathers or task.code_bits > 16  # registers hold only one fragment to a warp
-    for tokens in (t for t in (256, 128, 64, 32, 16) if t <= task.M):
-        if tokens == 256 and (wide or task.zeros or task.M < 1024 or not task.machine.wgmma):
-            continue
-        rows, warps = (128, 8) if tokens > 32 else (64, 4) if wide else (128, 4)
-        depths = (1,) if task.gathers and tokens <= 64 else (4, 3, 2) if tokens <= 64 else (3, 2)
-        for stages in depths if tokens < 256 else (3,):
-            config = {"ROWS": rows, "TOKENS": tokens, "num_warps": warps, "num_stages": stages}
-            if task.fits(config):
-                waves = 1 if tokens > 64 else 4 if rows == 64 else 2
-                splits = task.splits(rows, tokens, waves)
-                share = task.tiles(rows, tokens) * splits / (waves * task.machine.processors)
-                if tokens <= 32 and share < 0.96:  # rounding down has left processors idle
-                    splits = task.splits(rows, tokens, 2 * waves)
-                return {**config, **task.scalings(tokens)[0], "SPLITS": splits}
-    tile = {"ROWS": 64, "TOKENS": 16, "num_warps": 4, "num_stages": 1}
-    return tile | {"SPLITS": task.splits(64, 16, 2)}
+    if task.M >= 1024 and task.machine.wgmma and not (wide or task.zeros):
+        yield {"ROWS": 128, "TOKENS": 256, "num_warps": 8, "num_stages": 3}
+    for stages in (3, 2) if task.M >= 128 else ():
+        yield {"ROWS": 128, "TOKENS": 128, "num_warps": 8, "num_stages": stages}
+    for tokens in (t for t in (64, 32, 16) if t <= task.M):
+        rows, warps = (128, 8) if tokens == 64 else (64 if wide else 128, 4)
+        for stages in (1,) if task.gathers else (4, 3, 2):
+            yield {"ROWS": rows, "TOKENS": tokens, "num_warps": warps, "num_stages": stages}
 
 
 def space(task: Task) -> list[Config]:

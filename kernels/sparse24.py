@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, Problem
-from weightpress.kernels.fours import keep_largest
+from weightpress.kernels.fours import keep_largest, spread
 from weightpress.kernels.launch import Tensors, cdiv, index_type, integers, launch
 from weightpress.kernels.tiles import (
     Matrix,
@@ -70,15 +70,9 @@ def spread_pairs(
     place = piece if dense.stride_n is None else octet
     pointers, exists = tile(values, row, place * 4, inside, 4)
     first, last = tl.split(tl.reshape(tl.load(pointers, exists), OCTETS, 2, 2))
-    kept = tl.load(mask_ptr + piece, inside).to(tl.int32)[:, None] >> 4 * tl.arange(0, 2)[None, :]
-
-    zero = tl.zeros_like(first)
-    w0 = tl.where(kept & 1 != 0, first, zero)
-    w1 = tl.where(kept & 2 != 0, tl.where(kept & 1 != 0, last, first), zero)
-    w2 = tl.where(kept & 4 != 0, tl.where(kept & 8 != 0, first, last), zero)
-    w3 = tl.where(kept & 8 != 0, last, zero)
+    w = spread(first, last, tl.zeros_like(first), tl.load(mask_ptr + piece, inside))
     pointers, exists = tile(dense, row, place * 8, inside, 8)
-    tl.store(pointers, tl.reshape(tl.join(tl.join(w0, w2), tl.join(w1, w3)), OCTETS, 8), exists)
+    tl.store(pointers, w, exists)
 
 
 def _matrices(dense: torch.Tensor, values: torch.Tensor) -> tuple[Matrix, Matrix]:

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, Problem, combinations
 from weightpress.kernels.codec import calibrate, extremes, quantize
-from weightpress.kernels.fours import keep_nonzeros
+from weightpress.kernels.fours import keep_nonzeros, spread
 from weightpress.kernels.int_packed import CODECS
 from weightpress.kernels.launch import Tensors, cdiv, index_type, launch
 from weightpress.kernels.numerics import difference, narrow, widen
@@ -19,6 +19,7 @@ from weightpress.kernels.tiles import (
     locate,
     octet_rule,
     octet_space,
+    octets_of,
     repeat,
     run_of,
     tile,
@@ -45,8 +46,7 @@ def encode_groups(
     row, group = locate(piece, per_row)
     start = (piece if weight.stride_n is None else group) * 128
     rows, inside = repeat(row, WIDTH // 8), repeat(piece < total, WIDTH // 8)
-    octet = repeat(start >> 3, WIDTH // 8) + tl.arange(0, OCTETS) % (WIDTH // 8)
-    octet = tl.multiple_of(tl.max_contiguous(octet, 1), 1)  # as in `run_of`
+    octet = octets_of(start, WIDTH)
 
     loaded: tl.tuple = ()  # before any store, which no load may pass
     for i in tl.static_range(128 // WIDTH):
@@ -95,20 +95,12 @@ def decode_octets(
     place = piece if out.stride_n is None else octet
     pointers, mask = tile(codes, row, place * 2, inside, 2)
     both = tl.load(pointers, mask).to(tl.int32) ^ 0x88
-    kept = (
-        tl.load(entry(masks, row, place), inside).to(tl.int32)[:, None]
-        >> 4 * tl.arange(0, 2)[None, :]
-    )
+    kept = tl.load(entry(masks, row, place), inside)
     scale = widen(tl.load(entry(scales, row, place >> 4), inside))[:, None]
 
     eight = tl.full((1, 1), 8, tl.int32)
     first, last = difference(both & 15, eight) * scale, difference(both >> 4, eight) * scale
-    zero = 0.0 * scale
-    w0 = tl.where(kept & 1 != 0, first, zero)
-    w1 = tl.where(kept & 2 != 0, tl.where(kept & 1 != 0, last, first), zero)
-    w2 = tl.where(kept & 4 != 0, tl.where(kept & 8 != 0, first, last), zero)
-    w3 = tl.where(kept & 8 != 0, last, zero)
-    w = tl.reshape(tl.join(tl.join(w0, w2), tl.join(w1, w3)), OCTETS, 8)
+    w = spread(first, last, 0.0 * scale, kept)
     pointers, mask = tile(out, row, place * 8, inside, 8)
     tl.store(pointers, narrow(w, out.ptr.dtype.element_ty), mask)
 

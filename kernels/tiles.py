@@ -49,14 +49,26 @@ def octet_space() -> list[Config]:
 
 
 @triton.jit
-def run_of(program: tl.tensor, COUNT: tl.constexpr, INDEX: tl.constexpr) -> tl.tensor:
-    """The numbers of a program's COUNT pieces.
+def count_from(first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """COUNT numbers of pieces. A constant `first` would fold away, and the hints with it.
 
     The hints hide that they are consecutive. Otherwise a thread would load the codes or scales of
     several adjacent pieces at once, and hand them to their owners through shared memory.
     """
-    piece = program.to(INDEX) * COUNT + tl.arange(0, COUNT)
-    return tl.multiple_of(tl.max_contiguous(piece, 1), 1)
+    return tl.multiple_of(tl.max_contiguous(first + tl.arange(0, COUNT), 1), 1)
+
+
+@triton.jit
+def run_of(program: tl.tensor, COUNT: tl.constexpr, INDEX: tl.constexpr) -> tl.tensor:
+    """The numbers of a program's COUNT pieces."""
+    return count_from(program.to(INDEX) * COUNT, COUNT)
+
+
+@triton.jit
+def octets_of(start: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """The octets of pieces that begin at `start`, one to a thread as in `count_from`."""
+    within = tl.arange(0, start.shape[0] * WIDTH // 8) % (WIDTH // 8)
+    return tl.multiple_of(tl.max_contiguous(repeat(start >> 3, WIDTH // 8) + within, 1), 1)
 
 
 @triton.jit

@@ -102,8 +102,8 @@ def _fit_awq(
 
 
 @triton.jit
-def _are_usual(scale: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Whether all are moderate and normal in DTYPE, and no code times one overflows it."""
+def _are_moderate(scale: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Whether `divide_exactly` needs no boost, and each code times one is normal in DTYPE."""
     LEAST: tl.constexpr = 2.0**-14 if tl.float16 == DTYPE else 2.0**-64
     MOST: tl.constexpr = 2.0**8 if tl.float16 == DTYPE else 2.0**64
     return tl.min(((scale >= LEAST) & (scale <= MOST)).to(tl.int32), 0) == 1
@@ -111,16 +111,16 @@ def _are_usual(scale: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _gptq_codes(
-    w: tl.tensor, scale: tl.tensor, zero: tl.tensor, BITS: tl.constexpr, USUAL: tl.constexpr
+    w: tl.tensor, scale: tl.tensor, zero: tl.tensor, BITS: tl.constexpr, MODERATE: tl.constexpr
 ) -> tl.tensor:
     MOST: tl.constexpr = (1 << BITS) - 1
-    code = clamp_unsigned(nearest_integer(divide_exactly(widen(w), scale, USUAL)) + zero, MOST)
+    code = clamp_unsigned(nearest_integer(divide_exactly(widen(w), scale, MODERATE)) + zero, MOST)
     # GPTQ's second rounding moves a code of up to four bits only if the stored scale is subnormal.
-    if BITS == 8 or not USUAL:
+    if BITS == 8 or not MODERATE:
         total = round_to(scale * difference(code, zero), w.dtype) + zero.to(tl.float32) * scale
-        again = nearest_integer(divide_exactly(total, round_to(scale, w.dtype), USUAL))
+        again = nearest_integer(divide_exactly(total, round_to(scale, w.dtype), MODERATE))
         again = clamp_unsigned(again, MOST)
-        code = again if USUAL else tl.where(tl.abs(total) < float("inf"), again, code)
+        code = again if MODERATE else tl.where(tl.abs(total) < float("inf"), again, code)
     return code
 
 
@@ -147,7 +147,7 @@ def _units(
     rows: tl.tensor,  # which of them exist
     width: tl.tensor,  # how many of the columns do, or None if that does not matter
     BITS: tl.constexpr,
-    RULE: tl.constexpr,  # "awq", or for `gptq` "usual" or "any"
+    RULE: tl.constexpr,  # "awq", or for `gptq` "moderate" or "any"
 ) -> tl.tensor:
     """[units, rows]."""
     ROWS: tl.constexpr = rows.shape[0]
@@ -164,7 +164,7 @@ def _units(
             if width is not None:
                 part = tl.where(rows[:, None], part, 0)
         else:
-            fields = _gptq_codes(chunks[i], scale[:, None], zero[:, None], BITS, RULE == "usual")
+            fields = _gptq_codes(chunks[i], scale[:, None], zero[:, None], BITS, RULE == "moderate")
             fields = tl.reshape(fields, ROWS, WIDTH)
             if width is not None:
                 fields = tl.where(rows[:, None] & (_columns(i, WIDTH, SHARE) < width), fields, 0)
@@ -195,8 +195,8 @@ def _store(
     n, width = top + tl.arange(0, ROWS), end - start if PADDED else None
     if AWQ:
         units = _units(chunks, scale, zero, n < N, width, BITS, "awq")
-    elif _are_usual(scale, chunks[0].dtype):
-        units = _units(chunks, scale, zero, n < N, width, BITS, "usual")
+    elif _are_moderate(scale, chunks[0].dtype):
+        units = _units(chunks, scale, zero, n < N, width, BITS, "moderate")
     else:
         units = _units(chunks, scale, zero, n < N, width, BITS, "any")
 
@@ -205,10 +205,8 @@ def _store(
         words = flip_nibbles(
             (rows[0], rows[2], rows[4], rows[6], rows[1], rows[3], rows[5], rows[7])
         )
-        k, place = (
-            (start + 8 * tl.arange(0, 4 * RUNS))[:, None],
-            (top >> 3) + tl.arange(0, ROWS // 8),
-        )
+        k = (start + 8 * tl.arange(0, 4 * RUNS))[:, None]
+        place = (top >> 3) + tl.arange(0, ROWS // 8)
         place = tl.multiple_of(tl.max_contiguous(place, ROWS // 8), 1)[None, :]
         for j in tl.static_range(8):
             inside = None if WHOLE else (k + j < end) & (place < codes.K)
@@ -332,11 +330,11 @@ def _rule(scheme: Scheme) -> Config:
 
 
 def _space(rule: Config) -> list[Config]:
-    held = rule["WIDTH"] * rule["CHUNKS"]
+    reach = rule["WIDTH"] * rule["CHUNKS"]
     configs = [
         {**rule, **c} for c in combinations(ROWS=(32, 64, 128, 256), num_warps=(2, 4, 8, 16))
     ]
-    return [c for c in configs if 16 <= c["ROWS"] * held // (32 * c["num_warps"]) <= 64]
+    return [c for c in configs if 16 <= c["ROWS"] * reach // (32 * c["num_warps"]) <= 64]
 
 
 def encoder(scheme: Scheme, weight: torch.Tensor, allocate: Callable[[], Tensors]) -> Job[Tensors]:
@@ -347,15 +345,15 @@ def encoder(scheme: Scheme, weight: torch.Tensor, allocate: Callable[[], Tensors
     def run(config: Config) -> Tensors:
         tensors = allocate()
         stored = [as_matrix(tensors[name]) for name in ("qweight", "qzeros", "scales")]
-        held = config["WIDTH"] * config["CHUNKS"]
+        reach = config["WIDTH"] * config["CHUNKS"]
         launch(
             encode_tiles,
             cdiv(N, config["ROWS"]) * across,
             (as_matrix(weight), *stored, tensors.get("g_idx"), N, across),
             SYMMETRIC=scheme.symmetric,
             PADDED=bool(N % 8 or K % 32),
-            EVEN=span % held == 0,
-            WHOLE=not (span % held or K % span or N % config["ROWS"]),
+            EVEN=span % reach == 0,
+            WHOLE=not (span % reach or K % span or N % config["ROWS"]),
             INDEX=index_type(N * K + scheme.group, [weight]),
             **scheme.constants,
             **config,

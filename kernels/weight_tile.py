@@ -18,6 +18,7 @@ from weightpress.kernels.words import (
     multiply_pairs,
     permute,
     scale_pairs,
+    smaller_halves,
     twice,
     word,
 )
@@ -165,17 +166,17 @@ def _byte_scales(
     """As `_of_octets`, from a table whose 16-bit entries each hold the bytes of two slots."""
     both = _of_octets(scales_ptr, place, P, LANES, 2 * DECODER.GROUP, 2)
     if DECODER.BYTE == "e4m3" and DECODER.FOLDED and tl.bfloat16 == DECODER.SCALE:
-        both = (e4m3_pair(both, 0, tl.float16) >> 3) + 0x73007300  # times 2**118
+        both = (e4m3_pair(both, 0, tl.float16) >> 3) + 0x73007300  # as bf16, times 2**118
     elif DECODER.BYTE == "e4m3":
         both = e4m3_pair(both, 0, DECODER.SCALE)
     elif not DECODER.FOLDED:
-        both = permute(both, 0, 0x4140)
-        both = both * 128 + (((both + 0x7FFF7FFF) ^ 0x80008000) >> 9 & 0x00400040)  # 0 is 2**-127
+        both = permute(both, 0, 0x4140)  # exponents of bf16, but 0 stands for the subnormal 2**-127
+        both = both * 128 + (0x10001 - smaller_halves(both, 0x10001)) * 64
     elif tl.bfloat16 == DECODER.SCALE:
         both = permute(both, 0, 0x4140) * 128 + 0x3F003F00  # times 2**126
-    else:  # times 2**14, or 0 where every weight rounds to that
-        both = permute(both, 0, 0x4140) + (0x8000 - 98) * 0x10001
-        both = (both & permute(both, 0, 0xBB99, 0xFFFFFFFF) & 0x001F001F) << 10
+    else:  # as fp16, times 2**14. Up to 98 that gives 0, and every weight would round to 0
+        both = permute(both, 0, 0x4140)
+        both = both - smaller_halves(both, 98 * 0x10001) << 10
     odd = (32 * tl.arange(0, 4) + 8 * P)[None, :, None] // DECODER.GROUP % 2
     return tl.where(odd == 1, both >> 16, both)
 

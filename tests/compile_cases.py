@@ -10,7 +10,7 @@ from weightpress.kernels import block_norm, embedding_bag, linear, paddle_arrang
 from weightpress.kernels.lookup import job as lookup_job
 from weightpress.layouts.arrange import arrange
 from weightpress.layouts.layout import PARTS
-from weightpress.matmul.dispatch import matmul_job
+from weightpress.matmul.jobs import matmul_job
 from weightpress.sweep import cases
 
 

@@ -58,6 +58,13 @@ def test_a_launch_never_benchmarks_unasked_or_during_capture(timed, monkeypatch)
     assert timed == []
 
 
+def test_kernels_that_share_a_problem_share_no_choice(timed, monkeypatch):
+    assert lookup.choose(JOB, right) == {"BLOCK": 8}
+    monkeypatch.delenv("WEIGHTPRESS_AUTOTUNE")
+    other = dataclasses.replace(JOB, sources=[SimpleNamespace(cache_key="other")])
+    assert lookup.choose(other, right) == JOB.rule
+
+
 def test_without_a_real_gpu_nothing_is_timed_or_stored(monkeypatch, tmp_path):
     monkeypatch.setenv("WEIGHTPRESS_CACHE", str(tmp_path))
     monkeypatch.setenv("WEIGHTPRESS_AUTOTUNE", "1")

@@ -32,3 +32,9 @@ def test_frozen_pickles_open():
     assert_near(objects["Linear"](x), stored["Linear"])
     for name in ("Embedding rowwise", "Embedding lossless", "EmbeddingBag"):
         assert_same(objects[name](ids), stored[name])
+
+
+def test_the_legacy_format_is_refused_before_anything_is_lost(tmp_path):
+    layer = wp.Linear(wp.encode(torch.ones(4, 8), "int4"))
+    with pytest.raises(wp.WeightpressError, match="_use_new_zipfile_serialization"):
+        torch.save(layer, tmp_path / "layer.pt", _use_new_zipfile_serialization=False)

@@ -1,7 +1,10 @@
 """A weight in a compute layout."""
 
 import copy
+import importlib.util
+import inspect
 import operator
+import traceback
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -106,7 +109,12 @@ class Prepared:
         return self._holding(copy.deepcopy(self._parts, memo))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return prepare, (self.to_packed(),)
+        callers = traceback.walk_stack(inspect.currentframe())
+        if any(frame.f_code.co_name == "_legacy_save" for frame, _ in callers):
+            raise InputError(  # its loader fills the tensors only after they have been prepared
+                "a prepared weight cannot be saved with _use_new_zipfile_serialization=False"
+            )
+        return _unpickle, (self.to_packed(),)
 
     def __repr__(self) -> str:
         weight = Spec(tuple(self.shape), self._dtype)
@@ -122,6 +130,11 @@ def prepare(packed: Packed, *, backend: Backend = "auto") -> Prepared:
     kernels = resolve_backend(backend, packed.device) == "triton"
     contents = packed._format.contents(packed._tensors, packed._weight, kernels)
     return Prepared(contents, packed._format, packed.dtype, kernels)
+
+
+def _unpickle(packed: Packed) -> Prepared:
+    """Stored pickles call this by name, so it must stay here."""
+    return prepare(packed, backend="auto" if importlib.util.find_spec("triton") else "torch")
 
 
 def cat(parts: Iterable[Prepared], dim: int = 0) -> Prepared:

@@ -11,7 +11,7 @@ from weightpress.autotune.search import JunkAllocations
 from weightpress.engines._parallel import JoinedLinear, cut_columns
 from weightpress.formats.registry import make_format
 from weightpress.kernels import launch
-from weightpress.matmul import grouped
+from weightpress.matmul.jobs import matmul_job
 from weightpress.matmul.reference import round_activations
 
 INT4 = make_format("int4", {})
@@ -85,8 +85,7 @@ def test_wild_offsets_stay_in_bounds(device):
     """On a GPU nothing checks them. The emulator checks every access."""
     rows, x = experts_of(INT4, 3, (16, 128))[0].to(device)._rows, example(INT4, (5, 128)).to(device)
     ends = torch.tensor([2**40, 2**41, -7], device=device)
-    call = grouped.Call(x, ends, None, rows._tensors, rows._key, 16, None, "triton")
-    job = grouped.grouped_job(call, 8)[0]
+    job = matmul_job(x, None, rows._tensors, rows._layout, None, 8, experts=(ends, 16))[0]
     y, first = job.run(job.rule), wp.linear(x, rows.narrow(0, 0, 16), backend="torch")
     assert (((y - first).abs() < 1e-3) | (y == 0)).all()  # the first expert's rows, or nobody's
 

@@ -22,6 +22,7 @@ from weightpress.formats.registry import make_format
 from weightpress.kernels import launch, workspace
 from weightpress.kernels import linear as kernels
 from weightpress.matmul import dispatch
+from weightpress.matmul.jobs import matmul_job
 from weightpress.matmul.reference import round_activations
 
 # One format for each storage and element.
@@ -223,7 +224,7 @@ def test_the_rounding_of_activations_by_hand():
 def test_every_configuration_is_right_and_repeats_its_bits(format, M, device, full):
     weight = packed(format, (50, 512))
     ready, x = wp.prepare(weight).to(device), random(M, 512).to(device)
-    job, right, _ = dispatch.matmul_job(x, None, ready._tensors, ready._layout, None, max(M, 16))
+    job, right, _ = matmul_job(x, None, ready._tensors, ready._layout, None, max(M, 16))
     candidates = job.candidates()
     for config in candidates if full else (candidates[0], candidates[1], candidates[-1]):
         with JunkAllocations():
@@ -233,9 +234,30 @@ def test_every_configuration_is_right_and_repeats_its_bits(format, M, device, fu
         assert_same(job.run(config), y)
 
 
+def test_a_single_row_keeps_to_the_decoded_weight(device):
+    weight, x = packed("int4", (1, 1024)), random(32, 1024)
+    assert_near(linear(x, wp.prepare(weight), None, device), product(x, weight))
+
+
+def test_the_checker_accepts_sums_that_are_scaled_last(device):
+    ready = wp.prepare(packed("int4", (1, 1024), group_size=None)).to(device)
+    x = random(32, 1024).to(device)
+    job, right, _ = matmul_job(x, None, ready._tensors, ready._layout, None, 32)
+    assert right(job.rule)
+
+
+def test_moved_columns_are_tuned_by_their_steps():
+    wider, plain = (wp.prepare(packed("int4", (16, 1000), group_size=size)) for size in (100, 128))
+    assert (str(wider._layout), wider._layout.steps) == (str(plain._layout), 10)
+    jobs = [
+        matmul_job(random(1, 1000), None, r._tensors, r._layout, None, 16) for r in (wider, plain)
+    ]
+    assert [job.problem.K for job, *_ in jobs] == [1280, 1000]
+
+
 def test_the_checker_rejects_a_wrong_product(device, monkeypatch):
     ready, x = wp.prepare(packed("int4", (16, 128))).to(device), random(2, 128).to(device)
-    job, right, _ = dispatch.matmul_job(x, None, ready._tensors, ready._layout, None, 16)
+    job, right, _ = matmul_job(x, None, ready._tensors, ready._layout, None, 16)
     bind = kernels.Plan.bind
     monkeypatch.setattr(kernels.Plan, "bind", lambda *to: lambda *args: bind(*to)(*args) * 1.02)
     assert not right(job.rule)

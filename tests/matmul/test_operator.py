@@ -215,3 +215,21 @@ def test_loading_does_not_depend_on_what_the_layer_held():
     alike, mixed = wp.Linear(wp.cat([a, a])), wp.Linear(wp.cat([a, b]))
     alike.load_state_dict(mixed.state_dict())
     assert_same(alike.state_dict(), mixed.state_dict())
+
+
+def test_a_bias_that_is_no_plain_parameter():
+    layer, x = wp.Linear(WEIGHT, random(24)), random(2, 256)
+    expected = product(x, WEIGHT, layer.bias.relu())
+    torch.nn.utils.parametrize.register_parametrization(layer, "bias", torch.nn.ReLU())
+    assert_near(layer(x), expected)
+
+
+@pytest.mark.parametrize(("name", "moves"), [("mxfp4", True), ("mxfp8", False)])
+def test_loading_stays_in_place_unless_a_graph_would_misread_the_scales(name, moves):
+    usual, large = (wp.Linear(wp.encode(random(16, 64) * size, name)) for size in (1, 3000))
+    small_state, large_state = usual.state_dict(), large.state_dict()
+    before = [usual._codes, large._codes]
+    usual.load_state_dict(large_state)
+    large.load_state_dict(small_state)
+    assert (usual._codes is not before[0], large._codes is before[1]) == (moves, True)
+    assert_same(large.state_dict(), small_state)

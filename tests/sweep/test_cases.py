@@ -9,7 +9,7 @@ from weightpress.autotune import gpu, store
 from weightpress.checkpoint.request import make_request
 from weightpress.formats.base import Spec
 from weightpress.formats.registry import make_format
-from weightpress.matmul.dispatch import matmul_job
+from weightpress.matmul.jobs import matmul_job
 from weightpress.sweep import cases, desks
 
 

@@ -69,7 +69,7 @@ def arrange(contents: Contents, kernels: bool) -> tuple[Layout, Parts]:
 
 def _usual(contents: Contents) -> bool:
     scales, usual = contents.scales, BYTE_SCALES.get(contents.byte_scales)
-    if scales is None or usual is None:
+    if scales is None or usual is None or contents.element != "e2m1":
         return False
     return not scales.numel() or all(int(bound) in usual for bound in scales.aminmax())
 

@@ -49,7 +49,7 @@ class Layout(NamedTuple):
     K: int
     stored: int  # the rows that are not left out as zeros
     steps: int  # of 128 stored columns
-    usual: bool  # whether the scales are bytes, and all lie in their range in BYTE_SCALES
+    usual: bool  # whether this is e2m1 whose scales all lie in their range in BYTE_SCALES
 
     @property
     def key(self) -> str:

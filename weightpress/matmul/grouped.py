@@ -1,28 +1,22 @@
 """`grouped_linear` and its operator: every expert of a layer in one launch."""
 
-from collections.abc import Iterator
 from functools import partial
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 
-from weightpress.autotune.search import Checker
-from weightpress.autotune.space import Job, Problem
 from weightpress.backends import Backend, require_backend, resolve_backend
 from weightpress.errors import InputError
 from weightpress.formats.base import FLOATS, Spec
-from weightpress.layouts.arrange import contents_of
-from weightpress.layouts.contents import Contents
-from weightpress.layouts.cuts import cut_rows
 from weightpress.layouts.layout import parse
 from weightpress.matmul import dispatch, reference
+from weightpress.matmul.jobs import Runner, matmul_job, spreader
 from weightpress.matmul.operator import autocast, is_direct
 from weightpress.packed import require_tensor
 from weightpress.stacks import Stack, padded
 
 
-class Call(NamedTuple):
+class _Call(NamedTuple):
     """The operator's arguments."""
 
     x: torch.Tensor
@@ -40,7 +34,7 @@ def bucket_of(M: int) -> int:
     return M and 1 << (M - 1).bit_length()
 
 
-def _check(call: Call) -> None:
+def _check(call: _Call) -> None:
     x, ends, bias, layout = call.x, call.ends, call.bias, parse(call.key)
     device, shape = call.tensors[0].device, (layout.N // padded(call.N), call.N)
     dispatch.check(x, None, device, layout._replace(N=call.N), call.activations)
@@ -58,53 +52,6 @@ def _check(call: Call) -> None:
             raise InputError(f"{role} must be on {device} like the weight, got {tensor.device}")
 
 
-def _spans(ends: torch.Tensor, M: int) -> list[tuple[int, int]]:
-    spans = list(pairwise([0, *ends.tolist()]))
-    if any(not start <= end <= M for start, end in spans):
-        raise InputError(f"offsets must rise from 0 to at most {M}, got {ends}")
-    return spans
-
-
-def _experts(call: Call) -> Iterator[tuple[int, slice, Contents]]:
-    """Each that has tokens: its number, those, and its weight."""
-    layout = parse(call.key)
-    whole = contents_of(layout, dict(zip(layout.names, call.tensors, strict=True)))
-    for number, (start, end) in enumerate(_spans(call.ends, len(call.x))):
-        if start < end:
-            top = number * padded(call.N)
-            yield number, slice(start, end), cut_rows(whole, top, top + call.N)
-
-
-def _reference(call: Call) -> torch.Tensor:
-    y = call.x.new_zeros(len(call.x), call.N)
-    for number, tokens, weight in _experts(call):
-        bias = None if call.bias is None else call.bias[number]
-        y[tokens] = reference.multiply(call.x[tokens], weight, bias, call.activations)
-    return y
-
-
-def grouped_job(
-    call: Call, bucket: int, regular: bool = True
-) -> tuple[Job[torch.Tensor], Checker, dispatch.Planner]:
-    """As `dispatch.matmul_job`."""
-    from weightpress.kernels import linear, schedules
-
-    (x, ends, bias, tensors), layout = call[:4], parse(call.key)
-    experts = linear.Experts(len(ends), call.N)
-    product = linear.Product(linear.Weight(*layout), x.dtype, call.activations, experts)
-    task, planner = product.task(bucket), dispatch.planner_of(product, bucket, regular)
-    name = dispatch.problem_name(f"grouped{experts.number}", layout, call.activations)
-    job = Job(
-        Problem(name, x.dtype, call.N, layout.K, bucket),
-        x.device,
-        schedules.rule(task),
-        lambda: schedules.space(task),
-        lambda config: dispatch.bound(planner(config), x, layout)(x, bias, tensors, ends),
-        product.sources,
-    )
-    return job, dispatch.checker(job.run, partial(_reference, call), call.activations), planner
-
-
 def _multiply(
     x: torch.Tensor,
     ends: torch.Tensor,
@@ -120,22 +67,24 @@ def _multiply(
     signature = (dispatch.signature_of(x, bias, tensors), of_ends, key, N, activations, backend)
     run = dispatch.runners.get(signature)
     if run is None:
-        call = Call(x, ends, bias, tensors, key, N, activations, backend)
+        call = _Call(x, ends, bias, tensors, key, N, activations, backend)
         run = dispatch.remember(signature, _settle(call))
     if x.is_cpu:  # where looking costs nothing
-        _spans(ends, len(x))
+        reference.spans(ends, len(x))
     return run(x, bias, tensors, ends)
 
 
-def _settle(call: Call) -> dispatch.Runner:
+def _settle(call: _Call) -> Runner:
     _check(call)
-    x, options = call.x, call[4:]
-    if resolve_backend(call.backend, x.device) == "torch" or not x.numel():
-        return lambda x, bias, tensors, ends: _reference(Call(x, ends, bias, tensors, *options))
-    bucket = bucket_of(len(x))
-    case = (*options, call.ends.dtype, bucket)
-    plan = dispatch.tuned_plan(case, x, call.bias, partial(grouped_job, call, bucket))
-    return dispatch.bound(plan, x, parse(call.key))
+    x, ends, bias, tensors, key, N, activations, backend = call
+    layout, bucket = parse(key), bucket_of(len(x))
+    if resolve_backend(backend, x.device) == "torch" or not x.numel():
+        return lambda x, bias, tensors, ends: reference.multiply_experts(
+            x, ends, reference.contents(layout, tensors), N, bias, activations
+        )
+    job = partial(matmul_job, x, bias, tensors, layout, activations, bucket, experts=(ends, N))
+    plan = dispatch.tuned_plan((key, N, activations, ends.dtype, bucket), x, bias, job)
+    return plan.bind(x, spreader(layout))
 
 
 _operator = torch.library.custom_op("weightpress::grouped_linear", _multiply, mutates_args=())
@@ -143,7 +92,7 @@ _operator = torch.library.custom_op("weightpress::grouped_linear", _multiply, mu
 
 @_operator.register_fake
 def _fake(*arguments: Any) -> torch.Tensor:
-    _check(call := Call(*arguments))
+    _check(call := _Call(*arguments))
     return call.x.new_empty(call.x.shape[0], call.N)
 
 
@@ -153,8 +102,8 @@ def _gradient(
 ) -> torch.Tensor:
     """Decodes one expert at a time."""
     of_x = grad.new_zeros(len(grad), parse(key).K)
-    call = Call(grad, ends, None, tensors, key, grad.shape[1], None, "")
-    for _, tokens, weight in _experts(call):
+    stack = reference.contents(parse(key), tensors)
+    for _, tokens, weight in reference.busy_experts(ends, len(grad), stack, grad.shape[1]):
         of_x[tokens] = grad[tokens] @ reference.decode(weight, grad.dtype)
     return of_x
 
@@ -165,7 +114,7 @@ def _fake_gradient(grad: torch.Tensor, ends: torch.Tensor, tensors: Any, key: st
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    call = Call(*inputs)
+    call = _Call(*inputs)
     ctx.key, ctx.bias_dtype = call.key, None if call.bias is None else call.bias.dtype
     ctx.save_for_backward(call.ends, *call.tensors)
 
@@ -214,7 +163,7 @@ def grouped_linear(
 def run(
     x: torch.Tensor, ends: torch.Tensor, bias: torch.Tensor | None, *weight: Any
 ) -> torch.Tensor:
-    """The arguments are those of a `Call`."""
+    """The arguments are those of a `_Call`."""
     x = autocast(x)
     y: torch.Tensor = (_multiply if is_direct(x, bias) else _operator)(x, ends, bias, *weight)
     return y

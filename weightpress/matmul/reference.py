@@ -1,10 +1,22 @@
 """The matmul in torch, which decodes a bounded slab of the weight at a time."""
 
+from collections.abc import Iterator
+from itertools import pairwise
+
 import torch
 
+from weightpress.errors import InputError
+from weightpress.layouts.arrange import contents_of
 from weightpress.layouts.contents import Contents
+from weightpress.layouts.cuts import cut_rows
+from weightpress.layouts.layout import Layout
+from weightpress.stacks import padded
 
 _MOST = {"int8": 127.0, "fp8": 448.0}
+
+
+def contents(layout: Layout, tensors: list[torch.Tensor]) -> Contents:
+    return contents_of(layout, dict(zip(layout.names, tensors, strict=True)))
 
 
 def round_activations(x: torch.Tensor, activations: str) -> torch.Tensor:
@@ -33,6 +45,38 @@ def multiply(
             dense = weight.dense(rows, torch.float32 if activations else x.dtype)
             y[:, rows if weight.kept is None else weight.kept[rows]] = wide @ dense.float().T
     return (y if bias is None else y + bias).to(x.dtype).view(*x.shape[:-1], weight.N)
+
+
+def spans(ends: torch.Tensor, M: int) -> list[tuple[int, int]]:
+    """Each expert's first token, and the end of its tokens."""
+    found = list(pairwise([0, *ends.tolist()]))
+    if any(not start <= end <= M for start, end in found):
+        raise InputError(f"offsets must rise from 0 to at most {M}, got {ends}")
+    return found
+
+
+def busy_experts(
+    ends: torch.Tensor, M: int, stack: Contents, N: int
+) -> Iterator[tuple[int, slice, Contents]]:
+    """Each that has tokens: its number, those, and its weight."""
+    for number, (start, end) in enumerate(spans(ends, M)):
+        if start < end:
+            top = number * padded(N)
+            yield number, slice(start, end), cut_rows(stack, top, top + N)
+
+
+def multiply_experts(
+    x: torch.Tensor,
+    ends: torch.Tensor,
+    stack: Contents,
+    N: int,
+    bias: torch.Tensor | None,
+    activations: str | None,
+) -> torch.Tensor:
+    y = x.new_zeros(len(x), N)
+    for number, tokens, weight in busy_experts(ends, len(x), stack, N):
+        y[tokens] = multiply(x[tokens], weight, None if bias is None else bias[number], activations)
+    return y
 
 
 def decode(weight: Contents, dtype: torch.dtype) -> torch.Tensor:

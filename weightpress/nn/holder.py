@@ -99,9 +99,11 @@ class Holder(torch.nn.Module):
         """In place if that can be, because a captured graph reads the old addresses."""
 
         def room(prepared: Prepared) -> object:
-            return prepared._key, prepared.device, [tensor.shape for tensor in prepared._tensors]
+            sizes = [tensor.shape for tensor in prepared._tensors]
+            return prepared._layout._replace(usual=False), prepared.device, sizes
 
-        if not self._shared and room(old) == room(new):
+        # A graph's kernel for usual scales would misread others.
+        if not self._shared and room(old) == room(new) and new._layout.usual >= old._layout.usual:
             with torch.inference_mode(old._tensors[0].is_inference()):
                 for target, source in zip(old._tensors, new._tensors, strict=True):
                     target.copy_(source)

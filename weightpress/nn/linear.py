@@ -46,7 +46,10 @@ class Linear(Holder):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         buffers: dict[str, Any] = self._buffers  # quicker than attributes
         tensors = [buffers[name] for name in self._names]
-        bias = self._parameters["bias"]
+        try:
+            bias = self._parameters["bias"]
+        except KeyError:  # it is parametrized, or this is a replica
+            bias = self.bias
         return call(input, bias, tensors, self._key, self.activations, self.backend)
 
     def extra_repr(self) -> str:

@@ -20,6 +20,7 @@ from weightpress.checkpoint.weights import Weight
 from weightpress.errors import InputError
 from weightpress.formats.base import FLOATS, Format, Spec
 from weightpress.matmul import dispatch, grouped
+from weightpress.matmul.jobs import matmul_job
 from weightpress.ops import decode_job, encode_as, encode_job
 from weightpress.prepared import prepare
 from weightpress.stacks import padded
@@ -148,18 +149,15 @@ def _build_matmul(case: Case, generator: torch.Generator, real: bool) -> Built:
     layout = layout._replace(N=rows, stored=max(layout.stored * rows // layout.N, 1))
     dispatch.check_activations(layout, case.activations)
     x = torch.randn(case.M, K, generator=generator, device=weight.device).to(dtype)
+    arguments = (x, None, ready._tensors, layout, case.activations, case.bucket, K % 8 == 0)
     if case.experts:
         chosen = torch.arange(case.M, device=x.device) * case.experts // case.M
         ends = torch.bincount(chosen, minlength=case.experts).cumsum(0).int()
-        call = grouped.Call(
-            x, ends, None, ready._tensors, layout.key, N, case.activations, "triton"
-        )
-        job, check, _ = grouped.grouped_job(call, case.bucket, K % 8 == 0)
+        job, check, _ = matmul_job(*arguments, experts=(ends, N))
         matrices = weight.view(case.experts, -1, K)[:, :N].mT.to(dtype) if real else weight
         return Built(job, check, partial(torch._grouped_mm, x, matrices, ends))
 
-    arguments = (ready._tensors, layout, case.activations, case.bucket, K % 8 == 0)
-    job, check, _ = dispatch.matmul_job(x, None, *arguments)
+    job, check, _ = matmul_job(*arguments)
     if not real:
         job = replace(job, run=partial(_without_cublas, job.run, ready._tensors, layout.key, dtype))
     return Built(job, check, partial(torch.nn.functional.linear, x, weight.to(dtype)))

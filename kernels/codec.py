@@ -76,27 +76,11 @@ class Scheme(NamedTuple):
 
 
 @triton.jit
-def _row_maximum(x: tl.tensor, OWN: tl.constexpr) -> tl.tensor:
-    """`tl.max` widens each element first, so a thread's OWN neighbours are compared as pairs."""
-    for level in tl.static_range(2):
-        if x.dtype.primitive_bitwidth == 16 and OWN >> level > 2:
-            fours = tl.reshape(x, x.shape[0], x.shape[1] // 4, 2, 2)
-            left, right = tl.split(tl.permute(fours, 0, 1, 3, 2))
-            x = tl.reshape(maximum(left, right), x.shape[0], x.shape[1] // 2)
-    return tl.max(x, 1)
-
-
-@triton.jit
-def extremes(
-    chunks: tl.tuple, SYMMETRIC: tl.constexpr, OWN: tl.constexpr = 1
-) -> tuple[tl.tensor, tl.tensor]:
+def extremes(chunks: tl.tuple, SYMMETRIC: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """`max(0, -min)` and `max(0, max)` of each row of equal tiles; if SYMMETRIC, `max |w|` twice.
 
     The results are the bits of those floats, as int32. Bits order like magnitudes, and NaN and
     infinity order above every number, so neither can hide.
-
-    OWN is how many neighbours a thread holds. Naming it saves instructions, except in kernels
-    where the compiler then moves the tiles between threads.
     """
     WIDTH: tl.constexpr = chunks[0].dtype.primitive_bitwidth
     SIGNED: tl.constexpr = tl.int16 if WIDTH == 16 else tl.int32
@@ -111,12 +95,12 @@ def extremes(
             high, low = signed, unsigned
         else:
             high, low = maximum(high, signed), maximum(low, unsigned)
-    above = _row_maximum(high, OWN).to(tl.int32)
+    above = tl.max(high, 1).to(tl.int32)
     if SYMMETRIC:
         below = above
     else:
         above = tl.maximum(above, 0)
-        below = (tl.maximum(_row_maximum(low, OWN).to(tl.uint32), MAGNITUDE + 1) & MAGNITUDE).to(
+        below = (tl.maximum(tl.max(low, 1).to(tl.uint32), MAGNITUDE + 1) & MAGNITUDE).to(
             tl.int32
         )
     return below, above

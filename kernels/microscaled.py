@@ -90,7 +90,7 @@ def find_largest(
     pointers, mask = tile(
         weight, row, (piece if weight.stride_n is None else octet) * 8, piece < total, 8
     )
-    largest = tl.max(extremes((tl.load(pointers, mask, 0.0),), True, 8)[1], 0)
+    largest = tl.max(extremes((tl.load(pointers, mask, 0.0),), True)[1], 0)
     tl.atomic_max(largest_ptr, largest, sem="relaxed")
 
 
@@ -123,7 +123,7 @@ def encode_groups(
     start = (piece if weight.stride_n is None else group) * GROUP
     pointers, mask = tile(weight, row, start, inside, GROUP)
     w = tl.load(pointers, mask, 0.0)
-    largest = from_bits(extremes((w,), True, 8)[1], DTYPE)
+    largest = from_bits(extremes((w,), True)[1], DTYPE)
 
     if GROUP == 16:
         if largest_ptr is None:

@@ -63,7 +63,7 @@ def encode_blocks(
     block = first + run_of(tl.program_id(0), OCTETS * 8 // SIZE, INDEX)
     i = columns(block * SIZE, SIZE)
     w = tl.load(_flattened(weight, i), i < stop, 0.0)
-    largest = from_bits(extremes((w,), True, 8)[1], w.dtype)
+    largest = from_bits(extremes((w,), True)[1], w.dtype)
     floor = tl.maximum(largest.to(tl.int32, bitcast=True), _TINY).to(tl.float32, bitcast=True)
     tl.store(absmax_ptr + block, floor if SHORT else largest, block * SIZE < stop)
     if SHORT:

@@ -68,7 +68,7 @@ def encode_groups(
         seen |= lossy
     tl.store(lossy_ptr + tl.zeros_like(octet), 1, seen & 0x40004 != 0)
 
-    largest = extremes(chunks, True, 4)[1]
+    largest = extremes(chunks, True)[1]
     scale = calibrate(largest, largest, CODEC, True, DTYPE)[0]
     tl.store(scales_ptr + piece, narrow(scale, DTYPE), piece < total)
     for i in tl.static_range(128 // WIDTH):

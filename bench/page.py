@@ -10,6 +10,7 @@ from typing import Any
 
 from bench import results
 from bench.results import Row
+from bench.targets import HOST_TIME
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 START, END = "<!-- written by bench/page.py -->", "<!-- end -->"
@@ -72,9 +73,11 @@ def timings(gpu: str, content: dict[str, Any], folder: Path) -> list[str]:
             best = max((found[peer][measure] for peer in peers if peer in found), default=0)
             values = [found.get(peer, {}).get(measure) for peer in ("weightpress", *peers)]
             values += [own.get("limit", 1), own.get("target")]
+            dense_host = found.get("cuBLAS", {}).get("host_us")
             losses = {
                 "slower than a peer": own[measure] < best,
                 "below target": own[measure] < (values[-1] or 0),
+                "slow to launch": bool(dense_host and own["host_us"] > HOST_TIME * dense_host),
             }
             cells = ["" if value is None else f"{value:.2f}" for value in values]
             rows.append([name, *cells, ", ".join(loss for loss in losses if losses[loss])])

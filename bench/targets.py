@@ -24,6 +24,7 @@ def target_share(format: Format, operation: str) -> float | None:
 
 # The matmul's aims, as speed-ups over dense cuBLAS at these M.
 TOKENS = (1, 16, 128, 2048)
+HOST_TIME = 1.5  # of an eager call, over that of `F.linear`
 EXPERTS_SHARE = 0.85  # of these, for experts against `torch._grouped_mm` at up to 16 tokens
 _SPEED_UPS = {
     ("int4", False): (3.2, 3.1, 1.5, 0.9),

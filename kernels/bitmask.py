@@ -24,6 +24,7 @@ from weightpress.kernels.tiles import (
     octet_space,
     repeat,
     run_of,
+    stack,
     store_shape,
     tile,
 )
@@ -203,9 +204,7 @@ def expand_nonzeros(
             kept = (word >> shift) & (1 << j) != 0
             v += (tl.load(values_ptr + (start * PARTS + part) + position * PARTS, kept, 0),)
             position = tl.where(kept, position + 1, position)
-        even = tl.join(tl.join(v[0], v[4]), tl.join(v[2], v[6]))
-        odd = tl.join(tl.join(v[1], v[5]), tl.join(v[3], v[7]))
-        tl.store(pointers + part, tl.reshape(tl.join(even, odd), OCTETS, 8), inside)
+        tl.store(pointers + part, stack(v), inside)
 
 
 def _geometry(dense: torch.Tensor) -> dict[str, Any]:

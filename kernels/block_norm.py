@@ -205,12 +205,8 @@ def _slots(
     slot = first + lane % SLOTS
     down, across = locate(block, tiling.per_row)
     row, k = down * H + slot // W, across * W + slot % W
-    return (
-        block,
-        row,
-        k,
-        (block < tiling.total) & (slot < H * W) & (row < tiling.N) & (k < tiling.K),
-    )
+    real = (block < tiling.total) & (slot < H * W) & (row < tiling.N) & (k < tiling.K)
+    return block, row, k, real
 
 
 @triton.jit

@@ -100,9 +100,7 @@ def extremes(chunks: tl.tuple, SYMMETRIC: tl.constexpr) -> tuple[tl.tensor, tl.t
         below = above
     else:
         above = tl.maximum(above, 0)
-        below = (tl.maximum(tl.max(low, 1).to(tl.uint32), MAGNITUDE + 1) & MAGNITUDE).to(
-            tl.int32
-        )
+        below = (tl.maximum(tl.max(low, 1).to(tl.uint32), MAGNITUDE + 1) & MAGNITUDE).to(tl.int32)
     return below, above
 
 

@@ -57,7 +57,6 @@ def split_groups(
     missed = (bits & 0x7FFF) < (base << 8)[:, None]
     tl.store(counts_ptr + tl.program_id(0), tl.sum((missed & exists).to(tl.int32)))
 
-    # An octet to a thread, as in `fields`.
     rest = tl.reshape(tl.where(missed, 0, rest), OCTETS, 8)
     octet = octets_of(start, 128)
     row, inside = repeat(row, 16), repeat(piece < total, 16)

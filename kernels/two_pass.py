@@ -10,12 +10,7 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job
-from weightpress.kernels.codec import (
-    Scheme,
-    calibrate,
-    extremes,
-    quantize,
-)
+from weightpress.kernels.codec import Scheme, calibrate, extremes, quantize
 from weightpress.kernels.fields import store_codes
 from weightpress.kernels.launch import Tensors, cdiv, index_type, launch, power_of_two
 from weightpress.kernels.numerics import narrow, nearest_integer

@@ -91,9 +91,12 @@ def test_the_performance_page_shows_losses(tmp_path):
     pytest.importorskip("matplotlib")
     case = {"format": "int4", "shape": [8, 8], "M": 1, "limit": 3.9, "target": 3.2}
     rows = [case | {"contender": n, "speed_up": s} for n, s in (("weightpress", 2), ("Peer", 3))]
+    rows[0]["host_us"] = 16
+    rows.append(case | {"contender": "cuBLAS", "speed_up": 1, "host_us": 10})
     (tmp_path / "toy.json").write_text(json.dumps({"time-matmul:int4": {"rows": rows}}))
     (text := tmp_path / "page.md").write_text(f"{page.START}old{page.END}")
-    row = "| int4 8x8 M=1 | 2.00 | 3.00 | 3.90 | 3.20 | slower than a peer, below target |"
+    losses = "slower than a peer, below target, slow to launch"
+    row = f"| int4 8x8 M=1 | 2.00 | 3.00 | 3.90 | 3.20 | {losses} |"
     assert row in page.render(text, tmp_path)
     assert (tmp_path / "toy-matmul.svg").exists()
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar
 import torch
 
 from weightpress.autotune.space import Job
-from weightpress.bits import cdiv, pack, round_once, same_bits, tiles, unpack
+from weightpress.bits import cdiv, pack, round_into, same_bits, tiles, unpack
 from weightpress.formats.base import Format, Spec, Tensors
 from weightpress.formats.quantized import require_finite
 from weightpress.formats.stock import Sharing, StockFormat
@@ -106,7 +106,7 @@ class Microscaled(StockFormat):
                 values = e2m1_values(unpack(codes[rows], 4, cols))
             else:
                 values = codes[rows, cols].float()
-            out[rows, cols] = round_once(values * self._spread(tensors, rows, cols), out.dtype)
+            round_into(out[rows, cols], values * self._spread(tensors, rows, cols))
 
     def _scheme(self) -> "Scheme":
         from weightpress.kernels.microscaled import Scheme

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from weightpress.autotune.space import Job
-from weightpress.bits import cdiv, round_once, same_bits, tile_size, tiles
+from weightpress.bits import cdiv, round_into, same_bits, tile_size, tiles
 from weightpress.errors import InputError
 from weightpress.formats.base import FLOATS, Format, Spec, Tensors, dtype_name
 from weightpress.formats.quantized import Quantized, fold
@@ -158,7 +158,7 @@ class Nf4(Quantized):
             tile, start = out[rows, cols], rows.start * out.shape[1] + cols.start
             values = nf4_values(_codes(tensors["weight"], start, start + tile.numel()))
             values *= _spread(tensors[self.scale_name], self.block_size, start, start + len(values))
-            tile.copy_(round_once(values, out.dtype).view(tile.shape))
+            round_into(tile, values.view(tile.shape))
 
     def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
         from weightpress.kernels import nf4

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, ClassVar
 import torch
 
 from weightpress.autotune.space import Job
-from weightpress.bits import cdiv, round_once
+from weightpress.bits import cdiv, round_into
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Shape, Spec, Tensors
 from weightpress.formats.int_packed import WIDTHS
@@ -143,7 +143,7 @@ class PaddleFormat(Quantized):
         scale = tensors["scale"].view(-1, len(out))
         for rows, cols in tiles(out.shape[0], out.shape[1], out.device):
             values = self.codes(tensors, rows, cols).float() * self._spread(scale, rows, cols)
-            out[rows, cols] = round_once(values, out.dtype)
+            round_into(out[rows, cols], values)
 
     def _groups(self, cols: slice) -> slice:
         size = self.group_size

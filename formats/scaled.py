@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from weightpress.autotune.space import Job
-from weightpress.bits import TILE, as_integers, cdiv, magnitude_bits, round_once, same_bits, tiles
+from weightpress.bits import TILE, as_integers, cdiv, magnitude_bits, round_into, same_bits, tiles
 from weightpress.formats.base import Format, Spec, Tensors
 from weightpress.formats.quantized import fold
 from weightpress.formats.stock import StockFormat
@@ -79,7 +79,7 @@ class ScaledFormat(StockFormat):
             if zero is not None:
                 values -= self._spread(zero, rows, cols, shuffle)
             values *= self._spread(scale, rows, cols, shuffle).float()
-            out[rows, cols] = round_once(values.flatten(1), out.dtype)
+            round_into(out[rows, cols], values.flatten(1))
 
     def _extremes(self, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """`min(0, min w)` and `max(0, max w)` of the weights under each scale, in 2-D."""

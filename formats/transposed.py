@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from weightpress.autotune.space import Job
-from weightpress.bits import cdiv, pack, round_once, unpack
+from weightpress.bits import cdiv, pack, round_into, unpack
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec, Tensors
 from weightpress.formats.int_packed import WIDTHS
@@ -134,7 +134,7 @@ class Transposed(Quantized):
         for rows, cols in self._tiles(out):
             at = self._groups(tensors, cols)
             values = self._load_codes(tensors, rows, cols).float() - zero[rows][:, at]
-            out[rows, cols] = round_once(values * scale[rows][:, at], out.dtype)
+            round_into(out[rows, cols], values * scale[rows][:, at])
 
     def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
         from weightpress.kernels.transposed_encode import encoder

@@ -8,7 +8,7 @@ INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # Elements in one of a reference's temporaries: small enough for a CPU's cache, large enough to
 # hide a GPU's launches.
-TILE = {"cpu": 1 << 19, "other": 1 << 25}
+TILE = {"cpu": 1 << 20, "other": 1 << 25}
 
 # Every other float has a -0.0, which counts as zero.
 _NO_NEGATIVE_ZERO = ("fnuz", "e8m0fnu", "e2m1fn_x2")
@@ -89,12 +89,12 @@ def popcount(x: torch.Tensor) -> torch.Tensor:
     return (x + (x >> 4)) & 0x0F
 
 
-def round_once(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Round fp32 to `dtype`. Devices disagree on the bits of a NaN, so all but the sign are set."""
+def round_into(out: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Round once, to out's dtype. Devices disagree on a NaN's bits, so all but the sign are set."""
     if values.is_cpu and not torch.compiler.is_compiling() and not values.sum().isnan():
-        return values.to(dtype)
-    rounded = values.to(dtype).view(INTEGERS[dtype.itemsize])
-    return rounded.masked_fill(values.isnan(), torch.iinfo(rounded.dtype).max).view(dtype)
+        return out.copy_(values)
+    bits = as_integers(values.to(out.dtype))
+    return out.copy_(bits.masked_fill(values.isnan(), torch.iinfo(bits.dtype).max).view(out.dtype))
 
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from tests.support import assert_same, label
-from weightpress.bits import round_once
+from weightpress.bits import round_into
 from weightpress.kernels import numerics
 from weightpress.kernels.launch import launch
 
@@ -50,7 +50,7 @@ def test_rounding_at_and_beside_every_tie(dtype, device):
     ties = ((values + values.roll(1)) / 2).nan_to_num(0).float().view(torch.int32)
     x = torch.cat([ties - 1, ties, ties + 1, every(dtype).float().view(torch.int32)])
     x = x.view(torch.float32)
-    expected = round_once(x, dtype)
+    expected = round_into(torch.empty_like(x, dtype=dtype), x)
     assert_same(apply(numerics.narrow, device, dtype, x, dtype=HALVES[dtype]), expected)
     x = x.nan_to_num(0)
     rounded = apply(numerics.round_to, device, torch.float32, x, dtype=HALVES[dtype])
@@ -105,7 +105,7 @@ def test_from_e4m3(device):
     codes = torch.arange(256).to(torch.uint8).repeat(16)
     values = apply(numerics.from_e4m3, device, torch.float32, codes)
     expected = codes.view(torch.float8_e4m3fn).float()
-    assert_same(round_once(values, torch.float32), round_once(expected, torch.float32))
+    assert_same(*(round_into(torch.empty_like(x), x) for x in (values, expected)))
 
 
 def test_popcount(device):

@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 
 from weightpress.backends import Backend, require_backend, resolve_backend
-from weightpress.bits import round_once, tiles
+from weightpress.bits import round_into, tiles
 from weightpress.errors import InputError
 from weightpress.formats import rowwise
 from weightpress.formats.base import Spec, Tensors, dtype_name
@@ -225,4 +225,4 @@ def _reduce(
                 result[live] += rows
         if mode == "mean":
             result /= counts[bags, None].clamp(min=1)
-        out[bags, cols] = round_once(result + 0.0, out.dtype)
+        round_into(out[bags, cols], result + 0.0)

@@ -26,15 +26,20 @@ def signal_at(count, folder, number=signal.SIGKILL):
 
 
 def after_writes(count, action):
-    """Then the disk is full, or the process dies, or it hangs."""
+    """Then the disk is full, or the process dies, or it hangs.
+
+    Threads write in any order, so the first shard is spared: there is always one to resume from.
+    """
     write, seen = Slot.write_bytes, iter(range(1 << 30))
 
     def counted(slot, *arguments):
-        if next(seen) >= count:
+        if next(seen) >= count and not slot.path.name.endswith("-0.draft"):
             if action == "full":
                 slot = slot._replace(path=type(slot.path)("/dev/full"))
             elif action == "die":
-                time.sleep(0.5)  # for the records of what came before
+                while not any(slot.path.parent.glob("*.done")):
+                    time.sleep(0.01)
+                time.sleep(0.5)  # for the records of the other shards before this
                 os.kill(os.getpid(), signal.SIGKILL)
             else:
                 time.sleep(action)

@@ -91,7 +91,9 @@ def test_a_real_model_still_answers(format, out):
     assert wp.compress(SMOL, out, format).nbytes == planned.nbytes
     assert (out / "model.safetensors").stat().st_size <= (114e6 if format == "int4" else 167e6)
     tokenizer = transformers.AutoTokenizer.from_pretrained(out)
-    prompt = tokenizer("The capital of France is", return_tensors="pt")
+    # Outside a chat, even the original only just prefers "Paris" to "the".
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     model = transformers.AutoModelForCausalLM.from_pretrained(out)
-    answer = model.generate(**prompt, max_new_tokens=6, do_sample=False)[0]
+    answer = model.generate(**prompt, max_new_tokens=8, do_sample=False)[0]
     assert "Paris" in tokenizer.decode(answer)

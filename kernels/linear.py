@@ -41,9 +41,10 @@ class Weight(NamedTuple):
     steps: int
     usual: bool
 
-    def decoder(self, dtype: torch.dtype, activations: str | None = None) -> Decoder:
+    def decoder(self, dtype: torch.dtype, activations: str | None, N: int) -> Decoder:
+        """For a product with N of its rows."""
         kind = (self.storage, self.element, self.group, self.scale, self.zeros, self.usual)
-        return decoder(*kind, str(dtype).removeprefix("torch."), activations)
+        return decoder(*kind, str(dtype).removeprefix("torch."), activations, N < 128)
 
 
 def decode(weight: Weight, parts: Parts, dtype: torch.dtype) -> torch.Tensor:
@@ -52,7 +53,8 @@ def decode(weight: Weight, parts: Parts, dtype: torch.dtype) -> torch.Tensor:
     args = (out, *parts, weight.N, weight.K, weight.stored, weight.steps)
     programs = cdiv(weight.N, 64) * weight.steps
     with torch.cuda.device(out.device) if out.is_cuda else nullcontext():
-        launch(expand, programs, args, DECODER=weight.decoder(torch.float32), ROWS=64, num_warps=4)
+        exact = weight.decoder(torch.float32, None, weight.N)
+        launch(expand, programs, args, DECODER=exact, ROWS=64, num_warps=4)
     return out
 
 
@@ -85,7 +87,8 @@ class Product:
             and (self.kind == "int8" or self.machine.fp8)
             and (not weight.zeros or (weight.element, self.kind) == ("int4", "int8"))
         )
-        self.decoder = weight.decoder(dtype, self.kind if self.bytes else None)
+        N = experts.N if experts else weight.N
+        self.decoder = weight.decoder(dtype, self.kind if self.bytes else None, N)
         self.x_bytes = 1 if self.bytes else dtype.itemsize
         self.sources = [multiply, stage, self.decoder]
 
@@ -103,7 +106,7 @@ class Product:
             code_bits=bits,
             row_bytes=codes[weight.storage] + 8 * entries * slots,
             gathers=weight.storage == "bitmask",
-            zeros=weight.zeros,
+            crowded=weight.zeros or self.decoder.pair is None,
             x_bytes=self.x_bytes,
             two_sums=self.bytes and (self.kind == "fp8" or weight.group > 0),
             may_decode=self.kind is None,

@@ -26,7 +26,7 @@ class Task(NamedTuple):
     code_bits: int
     row_bytes: int  # loaded for one row in one step, at the most
     gathers: bool  # whether the loads of values depend on those of masks
-    zeros: bool  # zero points, for which the widest tile leaves no registers
+    crowded: bool  # whether decoding needs more registers than the widest tile leaves
     x_bytes: int  # of an activation that the kernel reads
     two_sums: bool  # whether each step is summed apart from the total
     may_decode: bool
@@ -84,7 +84,7 @@ def _preferred_tiles(task: Task) -> Iterator[Config]:
     if task.x_bytes == 4:  # without tensor cores
         return
     wide = task.gathers or task.code_bits > 16  # registers hold only one fragment to a warp
-    if task.M >= 1024 and task.machine.wgmma and not (wide or task.zeros):
+    if task.M >= 1024 and task.machine.wgmma and not (wide or task.crowded):
         yield {"ROWS": 128, "TOKENS": 256, "num_warps": 8, "num_stages": 3}
     for stages in (3, 2) if task.M >= 128 else ():
         yield {"ROWS": 128, "TOKENS": 128, "num_warps": 8, "num_stages": stages}

@@ -64,7 +64,7 @@ BYTES = {
 @dataclass(frozen=True, eq=False, repr=False)
 class Decoder(Constants):
     fetch: Any
-    pair: Any
+    pair: Any  # None where only `wide` will do
     wide: Any  # None if `pair` is exact
     quad: Any  # None for float activations
     WORDS: int  # of an octet
@@ -86,12 +86,14 @@ def decoder(
     usual: bool,
     dtype: str,  # of the tiles, unless `activations` makes them bytes
     activations: str | None,
+    few_rows: bool,  # too few for the errors of rounded levels to average out
 ) -> Decoder:
     words, pair = _ELEMENTS[element]
     quad = BYTES[element, activations].quad if activations else None
     unit = 1 / 16 if quad is elements.int4_quad and not zeros else 1.0
-    # nf4 takes its 16-bit levels wherever `float_tile` stays in pairs.
-    if element == "nf4" and (dtype == "bfloat16" or not group or scale == dtype):
+    if element == "nf4" and group and (few_rows or dtype not in ("bfloat16", scale)):
+        pair = None
+    elif element == "nf4":
         unit = 1 / elements.NF4_FACTORS.get(dtype, 1)
     byte = scale if scale in ("e8m0", "e4m3") else ""
     folded = element == "e2m1" and usual and dtype != "float32"
@@ -240,13 +242,14 @@ def float_tile(
     GROUP: tl.constexpr = 0 if scales_ptr is None else DECODER.GROUP
     # Whether everything can stay in pairs. If not, the way leads through fp32.
     SPLIT: tl.constexpr = tl.bfloat16 == DTYPE and GROUP > 0 and DECODER.SCALE != DTYPE
+    FITS: tl.constexpr = GROUP == 0 or SPLIT or DECODER.SCALE == DTYPE
     if DECODER.RAW is not None:
         PAIR: tl.constexpr = DECODER.RAW
-    elif tl.float32 != DTYPE and (GROUP == 0 or SPLIT or DECODER.SCALE == DTYPE):
+    elif tl.float32 != DTYPE and FITS:
         PAIR: tl.constexpr = DTYPE  # type: ignore[no-redef]
     else:
         PAIR: tl.constexpr = tl.float16  # type: ignore[no-redef]
-    PAIRED: tl.constexpr = PAIR == DTYPE and (GROUP == 0 or SPLIT or DECODER.SCALE == DTYPE)
+    PAIRED: tl.constexpr = PAIR == DTYPE and FITS and DECODER.pair is not None
 
     pairs: tl.tuple = ()
     for p in tl.static_range(4):

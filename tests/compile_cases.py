@@ -43,13 +43,15 @@ def rearrange(name):
     return [paddle_arrange.arranger(make_format(name, {}).scheme(), pairs)]
 
 
-def matmul(name, options, M, K, dtype, activations):
-    """The weight claims 4096 rows, so that the schedule is that of a real layer. Nothing runs."""
+def matmul(name, options, M, K, dtype, activations, N=4096, encoded=None):
+    """The weight claims N rows, so that the schedule is that of a real layer. Nothing runs."""
     format, dtype = make_format(name, options), getattr(torch, dtype)
-    weight = format.example(Spec((16, K), dtype), torch.manual_seed(0))
+    weight = format.example(
+        Spec((16, K), getattr(torch, encoded) if encoded else dtype), torch.manual_seed(0)
+    )
     ready = wp.prepare(wp.encode(weight, name, **options))
-    layout = ready._layout._replace(N=4096, stored=4096 - (ready._layout.stored < 16))
-    x, bias = torch.empty(M, K, dtype=weight.dtype), torch.empty(4096, dtype=weight.dtype)
+    layout = ready._layout._replace(N=N, stored=N - (ready._layout.stored < 16))
+    x, bias = torch.empty(M, K, dtype=dtype), torch.empty(N, dtype=dtype)
     return [matmul_job(x, bias, ready._tensors, layout, activations, max(M, 16))[0]]
 
 

@@ -104,6 +104,14 @@ def test_zero_points_do_not_spill_in_the_widest_tile(compile_for):
     multiply(compile_for, "sm_90", make_format("int4", {"symmetric": False}), 2048, K=576)
 
 
+@pytest.mark.parametrize(
+    ("name", "N", "encoded"),
+    [("nf4", 100, "float16"), ("nf4", 4096, "float32"), ("int4", 4096, "bfloat16")],
+)
+def test_weights_that_pass_through_fp32_do_not_spill(name, N, encoded, compile_for):
+    compile_for("sm_90", "matmul", name, {}, 2048, 640, "float16", None, N, encoded)
+
+
 ROUNDED = [
     (make_format("int4", {}), "int8"),
     (make_format("int4", {"group_size": 32, "symmetric": False}), "int8"),

@@ -128,7 +128,7 @@ def _codecs(format: Format, spec: Spec, device: torch.device) -> list[Outcome]:
 
 def _matmuls(format: Format, device: torch.device) -> list[Outcome]:
     generator = torch.Generator().manual_seed(0)
-    weight = format.example(Spec((48, 576), torch.bfloat16), generator)
+    weight = format.example(Spec((128, 576), torch.bfloat16), generator)
     packed, x = encode_as(format, weight, "torch"), torch.randn(130, 576, generator=generator)
 
     def prepares(backend: Backend, device: torch.device) -> Tensors:

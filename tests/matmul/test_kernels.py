@@ -97,9 +97,19 @@ def test_every_fp4_code_meets_every_scale(name, scales, usual, dtype, device):
     assert torch.equal(y[~nan], dense[~nan])
 
 
+@pytest.mark.parametrize(("N", "limit"), [(127, 0), (128, 1)])
+@pytest.mark.parametrize("scales", [None, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", FLOATS[:2], ids=label)
+def test_nf4_rounds_its_levels_only_with_many_rows(dtype, scales, N, limit, device):
+    weight = packed("nf4", (N, 128), scales or dtype)
+    y = linear(torch.eye(128, dtype=dtype)[::4], wp.prepare(weight), None, device)
+    ulps = as_integers(y.T).long() - as_integers(wp.decode(weight, dtype=dtype)[:, ::4])
+    assert ulps.abs().max() <= limit
+
+
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=label)
 def test_nf4_levels_leave_no_bias_for_activations_of_one_sign(dtype, device):
-    weight, x = packed("nf4", (64, 2048), dtype), random(1, 2048).relu().to(dtype)
+    weight, x = packed("nf4", (128, 2048), dtype), random(1, 2048).relu().to(dtype)
     assert_near(linear(x, wp.prepare(weight).to(device), None, device), product(x, weight))
 
 

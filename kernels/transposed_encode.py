@@ -320,13 +320,15 @@ def encode_tiles(
             k += HELD
 
 
-def _rule(scheme: Scheme) -> Config:
+def _rule(scheme: Scheme, K: int) -> Config:
+    ragged = K % 16 != 0  # narrow loads leave a thread the registers for only half as many weights
     if not 0 < scheme.group <= 128:
-        return {"ROWS": 32, "WIDTH": 64, "CHUNKS": 4, "num_warps": 8}
+        return {"ROWS": 32, "WIDTH": 64, "CHUNKS": 2 if ragged else 4, "num_warps": 8}
     # The fewer threads share a group, the fewer repeat the work on its scale.
     if scheme.group <= 32:
         return {"ROWS": 128, "WIDTH": 16, "CHUNKS": 2, "num_warps": 4}
-    return {"ROWS": 64, "WIDTH": 32, "CHUNKS": power_of_two(scheme.group // 32), "num_warps": 4}
+    chunks = power_of_two(scheme.group // 32)
+    return {"ROWS": 32 if ragged else 64, "WIDTH": 32, "CHUNKS": chunks, "num_warps": 4}
 
 
 def _space(rule: Config) -> list[Config]:
@@ -360,5 +362,5 @@ def encoder(scheme: Scheme, weight: torch.Tensor, allocate: Callable[[], Tensors
         )
         return tensors
 
-    problem, rule = scheme.problem("encode", weight), _rule(scheme)
+    problem, rule = scheme.problem("encode", weight), _rule(scheme, K)
     return Job(problem, weight.device, rule, lambda: _space(rule), run, [encode_tiles])

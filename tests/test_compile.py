@@ -30,6 +30,11 @@ def test_codecs_never_spill(format, weight, compile_for):
     compile_for("sm_90", "codec", format.name, format.plain_options, *weight)
 
 
+@pytest.mark.parametrize(("size", "shape"), [(128, (200, 1000)), (None, (4, 1019))])
+def test_ragged_rows_do_not_spill_in_awq(size, shape, compile_for):
+    compile_for("sm_90", "codec", "awq", {"group_size": size}, shape, "bfloat16")
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(("format", "target"), sample(DEFAULTS, TARGETS, 1))
 def test_whole_search_space_compiles(format, target, compile_for):

@@ -6,8 +6,17 @@ from functools import cached_property
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Constants:
-    """A subclass's fields are numbers, dtypes and jit functions."""
+class Constants(dict[str, str]):
+    """A subclass's fields are numbers, dtypes and jit functions.
+
+    It is a dict only because Triton writes constexprs as JSON when a compile hook is installed, as
+    vLLM and profilers do. It still hashes and compares by identity.
+    """
+
+    __hash__, __eq__, __ne__ = object.__hash__, object.__eq__, object.__ne__
+
+    def __post_init__(self) -> None:
+        self["constants"] = type(self).__name__
 
     @cached_property
     def cache_key(self) -> str:

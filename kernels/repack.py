@@ -1,11 +1,14 @@
 """Kernels that turn stored codes into a compute layout. They run once, when a weight is loaded."""
 
+import functools
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from weightpress.kernels.constants import Constants
 from weightpress.kernels.launch import cdiv, launch
 from weightpress.kernels.numerics import popcount
 from weightpress.kernels.scan import starts_of
@@ -27,6 +30,17 @@ class Source(NamedTuple):
     layout: str = ""
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class _Addressing(Constants):
+    """The fields of these names in a `Source`."""
+
+    position: Any
+    LAYOUT: str
+
+
+_addressing = functools.cache(_Addressing)
+
+
 @triton.jit(do_not_specialize=["N", "width", "pitch", "add", "steps", "total"])
 def weave_words(
     out_ptr: tl.tensor,
@@ -39,8 +53,7 @@ def weave_words(
     add: tl.tensor,
     steps: tl.tensor,
     total: tl.tensor,
-    POSITION: tl.constexpr,
-    LAYOUT: tl.constexpr,
+    FIELDS: tl.constexpr,  # an `_Addressing`
     STORED: tl.constexpr,
     BITS: tl.constexpr,
     WORDS: tl.constexpr,
@@ -56,14 +69,14 @@ def weave_words(
         if order_ptr is not None:
             k = tl.load(order_ptr + k).to(tl.int64)
         inside = (n < N) & (k < width)
-        if POSITION is None:
+        if FIELDS.position is None:
             bit = n * pitch + k * STORED
             beyond = bit + 8
         elif 8 % STORED == 0:
-            bit = POSITION(n, k, N, pitch, LAYOUT, STORED) * STORED
+            bit = FIELDS.position(n, k, N, pitch, FIELDS.LAYOUT, STORED) * STORED
         else:  # its two bytes need not be neighbours
-            bit = POSITION(n, k * STORED, N, pitch, LAYOUT, 1)
-            beyond = POSITION(n, k * STORED + STORED - 1, N, pitch, LAYOUT, 1)
+            bit = FIELDS.position(n, k * STORED, N, pitch, FIELDS.LAYOUT, 1)
+            beyond = FIELDS.position(n, k * STORED + STORED - 1, N, pitch, FIELDS.LAYOUT, 1)
         stored, shift = tl.load(data_ptr + (bit >> 3), inside).to(tl.int32), (bit & 7).to(tl.int32)
         if 8 % STORED != 0:
             stored |= (
@@ -88,8 +101,7 @@ def weave(
         weave_words,
         cdiv(out.numel(), _BLOCK),
         (*args, out.numel()),
-        POSITION=source.position,
-        LAYOUT=source.layout,
+        FIELDS=_addressing(source.position, source.layout),
         STORED=source.bits,
         BITS=32 // len(table),
         WORDS=out.shape[2],

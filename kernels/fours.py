@@ -13,6 +13,12 @@ _SIZES = tl.constexpr(0x7FFF7FFF)  # the magnitudes in a word of two
 
 
 @triton.jit
+def _not(x: tl.tensor) -> tl.tensor:
+    """`~x`, which Triton 3.8's interpreter cannot take of an unsigned integer."""
+    return x ^ 0xFFFFFFFF if x.dtype == tl.uint32 else ~x
+
+
+@triton.jit
 def _words(bits: tl.tensor, PAIRED: tl.constexpr) -> tl.tuple:
     """[octets] each if PAIRED, or else [octets, 2]."""
     even, odd = tl.split(tl.reshape(bits, bits.numel // 8, 2, 2, 2))
@@ -42,8 +48,8 @@ def _take(
     marks = (0x80008 if PAIRED else 8) + 4 * d - 3 * a - 2 * b  # column 2 makes them two
     if PAIRED:
         a, b, d = a * 0xFFFF, b * 0xFFFF, d * 0xFFFF
-        first = w[0] & a | (w[1] & b | w[2] & ~b) & ~a
-        last = w[3] & d | (w[1] & a & b | w[2] & ~(a & b)) & ~d
+        first = w[0] & a | (w[1] & b | w[2] & _not(b)) & _not(a)
+        last = w[3] & d | (w[1] & a & b | w[2] & _not(a & b)) & _not(d)
     else:
         first = tl.where(a != 0, w[0], tl.where(b != 0, w[1], w[2]))
         last = tl.where(d != 0, w[3], tl.where(a & b != 0, w[1], w[2]))
@@ -64,7 +70,7 @@ def keep_nonzeros(w: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     c, d = _nonzero(words[2], PAIRED), _nonzero(words[3], PAIRED)
     ONE: tl.constexpr = 0x10001 if PAIRED else 1
     lossy = a + b + c + d + ONE
-    kept, marks = _take(words, a, b | ~(a + c + d >> 1) & ONE, d, PAIRED)
+    kept, marks = _take(words, a, b | _not(a + c + d >> 1) & ONE, d, PAIRED)
     if not PAIRED:
         lossy = tl.split(lossy)[0] | tl.split(lossy)[1]
     kept = tl.reshape(kept, w.shape[0], w.shape[1] // 2).to(w.dtype, bitcast=True)
@@ -124,9 +130,9 @@ def keep_largest(
     clear, a_leads = _below(third, second, PAIRED), _below(second, a, PAIRED)
     d_out = _below(d, second, PAIRED)
     b_tied = _below(second, b, PAIRED) | _below(c, second, PAIRED) | d_out
-    a_in = a_leads | clear & ~_below(a, second, PAIRED)
-    b_in = clear & ~_below(b, second, PAIRED) | ~clear & b_tied
-    d_in = ~d_out & (clear | ~a_leads)
+    a_in = a_leads | clear & _not(_below(a, second, PAIRED))
+    b_in = clear & _not(_below(b, second, PAIRED)) | _not(clear) & b_tied
+    d_in = _not(d_out) & (clear | _not(a_leads))
     kept, marks = _take(w, _flag(a_in, PAIRED), _flag(b_in, PAIRED), _flag(d_in, PAIRED), PAIRED)
     return kept, marks, third != 0 if PAIRED else tl.max(third, 1) > ZERO
 

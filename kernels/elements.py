@@ -6,7 +6,6 @@ in two's complement, so that a field of zeros is the weight 0 in every kind that
 `wide` function gives the two weights of a pair in fp32, for a kind that 16 bits cannot hold.
 """
 
-import torch
 import triton
 import triton.language as tl
 
@@ -16,11 +15,14 @@ from weightpress.kernels.words import (
     e4m3_pair,
     held,
     high_half,
+    look_up,
     multiply_pairs,
     permute,
     subtract_pairs,
     word,
 )
+
+_NF4_LEVELS = tl.constexpr(LEVELS)
 
 
 @triton.jit
@@ -94,30 +96,10 @@ def raw_wide(words: tl.tuple, P: tl.constexpr) -> tl.tuple:
     return _floats(raw_pair(words, P, None, None), raw_pair(words[4:], P, None, None))
 
 
-# The levels' rounding errors do not cancel, so with activations of one sign they would add up along
-# K. Times these factors they nearly do, for bell-shaped weights: the bias is several times smaller,
-# and every level times every scale of that dtype still comes within an ulp of `decode`.
-NF4_FACTORS = {"bfloat16": 253460 / 2**18, "float16": 230885 / 2**18}
-
-
-def _planes(dtype: torch.dtype) -> list[list[int]]:
-    """For each byte of the levels in this dtype, a table of four words."""
-    factor = NF4_FACTORS.get(str(dtype).removeprefix("torch."), 1)
-    levels = torch.tensor([level * factor for level in LEVELS], dtype=torch.float32, device="cpu")
-    planes = levels.to(dtype).view(torch.uint8).view(16, -1).T
-    return planes.contiguous().view(torch.uint32).tolist()
-
-
-_NF4 = {
-    "bf16": _planes(torch.bfloat16),
-    "fp16": _planes(torch.float16),
-    "fp32": _planes(torch.float32),
-}
-
-
-@triton.constexpr_function
-def _nf4_word(dtype: tl.dtype, plane: int, number: int) -> int:
-    return _NF4[str(dtype)][plane][number]
+@triton.jit
+def nf4_wide(words: tl.tuple, P: tl.constexpr) -> tl.tuple:
+    """Weight (p, h) is nibble 2 p + h. Levels rounded to 16 bits would bias long sums."""
+    return look_up(words[0] >> 8 * P, _NF4_LEVELS), look_up(words[0] >> 8 * P + 4, _NF4_LEVELS)
 
 
 @triton.jit
@@ -129,43 +111,12 @@ def _selectors(codes: tl.tensor, HIGH: tl.constexpr) -> tuple[tl.tensor, tl.tens
 
 
 @triton.jit
-def _look_up(
+def _look_up_bytes(
     selectors: tl.tuple, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, D: tl.constexpr
 ) -> tl.tensor:
     """Four bytes from a table of sixteen, in the words A to D."""
     below, above = permute(held(A), B, selectors[0]), permute(held(C), D, selectors[0])
     return permute(below, above, selectors[1])
-
-
-@triton.jit
-def _nf4_bytes(
-    codes: tl.tensor, P: tl.constexpr, DTYPE: tl.constexpr, FIRST: tl.constexpr
-) -> tl.tensor:
-    """Bytes FIRST and FIRST + 1 of pair P. Weight (p, h) is nibble 2 p + h."""
-    selectors = _selectors(codes, P // 2)
-    planes: tl.tuple = ()
-    for i in tl.static_range(FIRST, FIRST + 2):
-        planes += (
-            _look_up(
-                selectors,
-                _nf4_word(DTYPE, i, 0),
-                _nf4_word(DTYPE, i, 1),
-                _nf4_word(DTYPE, i, 2),
-                _nf4_word(DTYPE, i, 3),
-            ),
-        )
-    return permute(planes[0], planes[1], 0x7362 if P % 2 else 0x5140)
-
-
-@triton.jit
-def nf4_pair(words: tl.tuple, P: tl.constexpr, zero: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """The levels times DTYPE's factor, rounded to it."""
-    return _nf4_bytes(words[0], P, DTYPE, 0)
-
-
-@triton.jit
-def nf4_wide(words: tl.tuple, P: tl.constexpr) -> tl.tuple:
-    return _floats(_nf4_bytes(words[0], P, tl.float32, 0), _nf4_bytes(words[0], P, tl.float32, 2))
 
 
 @triton.jit
@@ -187,4 +138,4 @@ def int4_quad(words: tl.tuple, Q: tl.constexpr, zero: tl.tensor) -> tl.tensor:
 @triton.jit
 def int4_e4m3_quad(words: tl.tuple, Q: tl.constexpr, zero: tl.tensor) -> tl.tensor:
     """The low or the high four nibbles as e4m3."""
-    return _look_up(_selectors(words[0], Q), 0x44403800, 0x4E4C4A48, 0xCACCCED0, 0xB8C0C4C8)
+    return _look_up_bytes(_selectors(words[0], Q), 0x44403800, 0x4E4C4A48, 0xCACCCED0, 0xB8C0C4C8)

@@ -210,13 +210,13 @@ def bitmask(
     # The gathers depend on the masks, which the compiler therefore never loads ahead of time.
     if STAGES > 1:
         ahead = tl.minimum(STAGES + 1, place.steps - 1 - place.step)
-        prefetch(masks_ptr + lane + 64 * ahead)
-        prefetch(starts_ptr + 2 * ahead)
+        prefetch(masks_ptr + lane + 64 * ahead, True)
+        prefetch(starts_ptr + 2 * ahead, True)
     elif STAGES == 1:
         begin, end = word(tl.load(starts_ptr + 2)), word(tl.load(starts_ptr + 4))
         chunk = begin + ((end - begin) * word(lane) >> 5)
-        prefetch(codes_ptr + chunk.to(tl.int64) * (WORDS // 2))
-        prefetch(masks_ptr + 64 + lane)
+        prefetch(codes_ptr + chunk.to(tl.int64) * (WORDS // 2), False)
+        prefetch(masks_ptr + 64 + lane, False)
 
     words: tl.tuple = ()
     for i in tl.static_range(WORDS):

@@ -41,10 +41,9 @@ class Weight(NamedTuple):
     steps: int
     usual: bool
 
-    def decoder(self, dtype: torch.dtype, activations: str | None, N: int) -> Decoder:
-        """For a product with N of its rows."""
+    def decoder(self, dtype: torch.dtype, activations: str | None) -> Decoder:
         kind = (self.storage, self.element, self.group, self.scale, self.zeros, self.usual)
-        return decoder(*kind, str(dtype).removeprefix("torch."), activations, N < 128)
+        return decoder(*kind, str(dtype).removeprefix("torch."), activations)
 
 
 def decode(weight: Weight, parts: Parts, dtype: torch.dtype) -> torch.Tensor:
@@ -53,7 +52,7 @@ def decode(weight: Weight, parts: Parts, dtype: torch.dtype) -> torch.Tensor:
     args = (out, *parts, weight.N, weight.K, weight.stored, weight.steps)
     programs = cdiv(weight.N, 64) * weight.steps
     with torch.cuda.device(out.device) if out.is_cuda else nullcontext():
-        exact = weight.decoder(torch.float32, None, weight.N)
+        exact = weight.decoder(torch.float32, None)
         launch(expand, programs, args, DECODER=exact, ROWS=64, num_warps=4)
     return out
 
@@ -87,8 +86,7 @@ class Product:
             and (self.kind == "int8" or self.machine.fp8)
             and (not weight.zeros or (weight.element, self.kind) == ("int4", "int8"))
         )
-        N = experts.N if experts else weight.N
-        self.decoder = weight.decoder(dtype, self.kind if self.bytes else None, N)
+        self.decoder = weight.decoder(dtype, self.kind if self.bytes else None)
         self.x_bytes = 1 if self.bytes else dtype.itemsize
         self.sources = [multiply, stage, self.decoder]
 

@@ -13,7 +13,7 @@ from weightpress.kernels.numerics import narrow, widen
 from weightpress.kernels.splits import add_up, hand_in
 from weightpress.kernels.tiles import locate
 from weightpress.kernels.weight_tile import byte_tiles, divisor_tile, float_tile, scale_tile
-from weightpress.kernels.words import dot, load_operand, pipelined
+from weightpress.kernels.words import dot, load_operand, pipelined, protect_operands
 
 
 @triton.jit
@@ -130,6 +130,7 @@ def multiply(
     # If the loop might not run, ptxas waits for each tensor-core instruction before the next.
     tl.assume(begin < end)
     for step in pipelined(begin, end, num_stages=STAGES):
+        protect_operands()
         place = Place(first, last, step, steps)
         words = DECODER.fetch(codes_ptr, masks_ptr, starts_ptr, place, ROWS, DECODER.WORDS, STAGES)
         if LATE:
@@ -224,8 +225,8 @@ def expand(
         w = float_tile(words, scales_ptr, zeros_ptr, place, DECODER, tl.float32)
         w = narrow(w * scale_tile(scales_ptr, place, 0, DECODER, ROWS, 128), DTYPE)
     elif divisors_ptr is not None:
-        w = float_tile(words, scales_ptr, zeros_ptr, place, DECODER, tl.float32)
-        w = narrow(w * divisor_tile(divisors_ptr, place, ROWS, 128), DTYPE)
+        w = float_tile(words, scales_ptr, zeros_ptr, place, DECODER, tl.float32, divisors_ptr)
+        w = narrow(w, DTYPE)
     elif DECODER.wide is not None:
         w = narrow(float_tile(words, scales_ptr, zeros_ptr, place, DECODER, tl.float32), DTYPE)
     else:

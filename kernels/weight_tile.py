@@ -35,7 +35,7 @@ _FETCHES = {
 _ELEMENTS = {
     "int4": (1, elements.int4_pair),
     "e2m1": (1, elements.e2m1_pair),
-    "nf4": (1, elements.nf4_pair),
+    "nf4": (1, None),
     "int8": (2, elements.int8_pair),
     "fp8": (2, elements.fp8_pair),
     "bfloat16": (4, elements.raw_pair),
@@ -74,6 +74,7 @@ class Decoder(Constants):
     UNIT: float  # what 1 in a tile is worth
     BYTE: str  # "e8m0" or "e4m3" for scales that are stored as bytes and widened to SCALE; or ""
     FOLDED: bool  # whether those scales carry the power of two that `e2m1_tiny_pair` lacks
+    SPLITS_SCALE: bool  # whether `scale_pairs` is exact for these codes and scales
 
 
 @functools.cache
@@ -86,15 +87,10 @@ def decoder(
     usual: bool,
     dtype: str,  # of the tiles, unless `activations` makes them bytes
     activations: str | None,
-    few_rows: bool,  # too few for the errors of rounded levels to average out
 ) -> Decoder:
     words, pair = _ELEMENTS[element]
     quad = BYTES[element, activations].quad if activations else None
     unit = 1 / 16 if quad is elements.int4_quad and not zeros else 1.0
-    if element == "nf4" and group and (few_rows or dtype not in ("bfloat16", scale)):
-        pair = None
-    elif element == "nf4":
-        unit = 1 / elements.NF4_FACTORS.get(dtype, 1)
     byte = scale if scale in ("e8m0", "e4m3") else ""
     folded = element == "e2m1" and usual and dtype != "float32"
     if folded:
@@ -105,7 +101,8 @@ def decoder(
         scale = "float16" if byte == "e4m3" and dtype != "bfloat16" else "bfloat16"
     load = fetch.two_nibbles_of_four if (storage, words) == ("2:4", 1) else _FETCHES[storage]
     wide, raw, scales = _WIDE.get(element), FLOATS.get(element), FLOATS.get(scale)
-    return Decoder(load, pair, wide, quad, words, raw, group, scales, unit, byte, folded)
+    splits = scale == "float16" and element in ("int4", "fp8")
+    return Decoder(load, pair, wide, quad, words, raw, group, scales, unit, byte, folded, splits)
 
 
 @triton.jit
@@ -184,12 +181,16 @@ def _byte_scales(
 
 
 @triton.jit
+def _divisors(divisors_ptr: tl.tensor, place: Place, LANES: tl.constexpr) -> tl.tensor:
+    return _value(_entries(divisors_ptr, place, 0, LANES, 0, 4), tl.float32)
+
+
+@triton.jit
 def divisor_tile(
     divisors_ptr: tl.tensor, place: Place, ROWS: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
     """As `scale_tile`, with the reciprocal of each row's divisor."""
-    divisors = _value(_entries(divisors_ptr, place, 0, 2 * ROWS, 0, 4), tl.float32)
-    return _by_row(tl.math.div_rn(1.0, divisors), WIDTH)
+    return _by_row(tl.math.div_rn(1.0, _divisors(divisors_ptr, place, 2 * ROWS)), WIDTH)
 
 
 @triton.jit
@@ -233,15 +234,16 @@ def float_tile(
     place: Place,
     DECODER: tl.constexpr,
     DTYPE: tl.constexpr,
+    divisors_ptr: tl.tensor = None,
 ) -> tl.tensor:
     """[rows, 128]: the weights as `decode` rounds them to DTYPE, but for scales of whole rows.
 
-    Without `scales_ptr` they are the codes less their zero points.
+    Without `scales_ptr` they are the codes less their zero points. `divisors_ptr` needs fp32.
     """
     LANES: tl.constexpr = words[0].shape[0]
     GROUP: tl.constexpr = 0 if scales_ptr is None else DECODER.GROUP
     # Whether everything can stay in pairs. If not, the way leads through fp32.
-    SPLIT: tl.constexpr = tl.bfloat16 == DTYPE and GROUP > 0 and DECODER.SCALE != DTYPE
+    SPLIT: tl.constexpr = tl.bfloat16 == DTYPE and GROUP > 0 and DECODER.SPLITS_SCALE
     FITS: tl.constexpr = GROUP == 0 or SPLIT or DECODER.SCALE == DTYPE
     if DECODER.RAW is not None:
         PAIR: tl.constexpr = DECODER.RAW
@@ -276,7 +278,10 @@ def float_tile(
         if not PAIRED:
             both = widen(both)
             if GROUP > 0:
-                both *= _value(scale, DECODER.SCALE)[:, :, :, None]
+                factor = _value(scale, DECODER.SCALE)
+                if divisors_ptr is not None:
+                    factor = tl.math.div_rn(factor, _divisors(divisors_ptr, place, LANES))
+                both *= factor[:, :, :, None]
         pairs += (both,)
     tile = tl.reshape(stack_four(pairs, 0, 1), LANES // 32, 8, 4, 4, 2, 2, 4)  # g, t, j, half, h, p
     tile = tl.reshape(tl.permute(tile, 0, 4, 1, 3, 6, 2, 5), LANES // 2, 128)

@@ -192,7 +192,10 @@ def multiply_pairs(a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def scale_pairs(a: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """bf16 pairs times an fp32 scale, which counts to 16 bits: as the sum of two bf16."""
+    """bf16 pairs of up to 5 significant bits, times the fp32 form of an fp16 scale.
+
+    The scale is split into two bf16. The smaller product is exact, so there is one rounding.
+    """
     bits = scale.to(tl.uint32, bitcast=True)
     rest = scale - (bits & 0xFFFF0000).to(tl.float32, bitcast=True)
     small = multiply_pairs(a, twice(rest.to(tl.uint32, bitcast=True), 1), tl.bfloat16)
@@ -227,12 +230,67 @@ def bytes_of(quad: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
     return quad.to(DTYPE), (quad >> 8).to(DTYPE), (quad >> 16).to(DTYPE), (quad >> 24).to(DTYPE)
 
 
+@_inline
+def _select(index: tl.tensor, TABLE: tl.constexpr) -> tl.tensor:
+    """`TABLE[index % 16]` in fp32. Each bit of the index halves the candidates."""
+    candidates: tl.tuple = ()
+    for i in tl.static_range(16):
+        candidates += (tl.full((), TABLE[i], tl.float32),)
+    for bit in tl.static_range(4):
+        odd = index & (1 << bit) != 0
+        kept: tl.tuple = ()
+        for i in tl.static_range(8 >> bit):
+            kept += (tl.where(odd, candidates[2 * i + 1], candidates[2 * i]),)
+        candidates = kept
+    return candidates[0]
+
+
 @triton.jit
-def prefetch(pointers: tl.tensor) -> None:
-    """Ask for memory to be brought into L2."""
-    if has_ptx(2, 0):
+def look_up(index: tl.tensor, TABLE: tl.constexpr) -> tl.tensor:
+    """`TABLE[index % 16]` in fp32. Each lane of a warp holds an entry, and a shuffle reads it."""
+    if has_ptx(3, 0):
+        lane = tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.uint32, True, 1)
+        operands = [_select(lane, TABLE), index]
+        entry = tl.inline_asm_elementwise(
+            "shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;", "=r,r,r", operands, tl.float32, True, 1
+        )
+    else:
+        entry = _select(index, TABLE)
+    return entry
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor, PIPELINED: tl.constexpr) -> None:
+    """Ask for memory to be brought into L2.
+
+    In a loop around sm_100's tensor cores, Triton's pipeliner refuses assembly with side effects.
+    """
+    if has_ptx(2, 0) and not (PIPELINED and has_ptx(10, 0) and not has_ptx(12, 0)):
         tl.inline_asm_elementwise(
             "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1
+        )
+
+
+@triton.constexpr_function
+def _ptxas_overwrites_operands() -> bool:
+    if not has_ptx(9, 0) or has_ptx(10, 0):
+        return False
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    return tuple(map(int, get_ptxas(90).version.split("."))) < (13, 3)
+
+
+@triton.jit
+def protect_operands() -> None:
+    """Call this first in a pipelined loop around `dot`, or Hopper may give wrong products.
+
+    A `wgmma` reads its left operand from registers while later instructions run. ptxas before 13.3
+    lets the loop's next pass overwrite them (triton-lang/triton issue 9433), so the pass waits.
+    Waiting here, and not after the dot, lets the tensor cores work while the next loads are issued.
+    """
+    if _ptxas_overwrites_operands():
+        tl.inline_asm_elementwise(
+            "wgmma.wait_group.sync.aligned 0; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1
         )
 
 

@@ -24,10 +24,16 @@ _IN_FLIGHT = (64 << 20, 2 << 30)  # bounds on three times the largest weight
 
 
 class Lane:
-    """One thread's way between files and the device. Hold `turn` to compute."""
+    """One thread's way between files and the device. Make it in that thread.
+
+    Hold `turn` to compute.
+    """
 
     def __init__(self, device: torch.device, turn: AbstractContextManager[Any]) -> None:
         self.device, self.turn = device, turn
+        if device.type == "cuda":
+            # A new thread is on GPU 0, where its stream and pinned memory would open a context.
+            torch.cuda.set_device(device)
         self.stream = torch.Stream(device) if device.type == "cuda" else nullcontext()
         self._buffer = torch.empty(
             CHUNK, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda"

@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +18,7 @@ from weightpress.checkpoint.selection import choose_weights, measure
 from weightpress.checkpoint.siblings import sharing
 from weightpress.checkpoint.source import Location, Source
 from weightpress.checkpoint.weights import key_of, naming
+from weightpress.engines._hub_kernels import without_hub_kernels
 from weightpress.engines._layers import (
     DECLARED,
     ModelEmbedding,
@@ -50,11 +52,13 @@ def load_model(
     dtype: torch.dtype | None = None,
     backend: Backend = "auto",
     activations: str | None = "auto",
+    use_kernels: bool = False,
 ) -> Any:
     """A transformers model whose compressed linear layers stay packed.
 
     `dtype` is that of the dense tensors and the activations, by default the checkpoint's.
-    `activations="auto"` follows the checkpoint.
+    `activations="auto"` follows the checkpoint. `use_kernels` lets transformers download kernels
+    from the Hub for the other layers, and run them.
     """
     if dtype is not None and dtype not in FLOATS:
         raise InputError(f"dtype must be torch.bfloat16, float16 or float32, got {dtype!r}")
@@ -76,9 +80,15 @@ def load_model(
     config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
     loading = {"backend": backend, "activations": activations}
     config.quantization_config = {"quant_method": native.METHOD, "loading": loading}
-    return _model_class(transformers, config).from_pretrained(
-        source.folder, config=config, dtype=dtype or "auto", device_map={"": device}
-    )
+    with nullcontext() if use_kernels else without_hub_kernels(config, device):
+        return _model_class(transformers, config).from_pretrained(
+            source.folder,
+            config=config,
+            dtype=dtype or "auto",
+            device_map={"": device},
+            use_kernels=use_kernels,
+            trust_remote_code=False,
+        )
 
 
 def _model_class(transformers: Any, config: Any) -> Any:

@@ -36,7 +36,8 @@ def load_tokenizer(path: Location) -> Any:
     if not any("token" in name or "vocab" in name for name in source.side_files):
         raise InputError(f"{source.name} has no tokenizer files")
     try:
-        return import_transformers().AutoTokenizer.from_pretrained(source.folder)
+        auto = import_transformers().AutoTokenizer
+        return auto.from_pretrained(source.folder, trust_remote_code=False)
     except Exception as error:  # the tokenizers package raises plain Exceptions
         reason = " ".join(str(error).split())
         raise InputError(f"cannot load the tokenizer of {source.name}: {reason}") from None
@@ -114,6 +115,10 @@ def generate(
         temperature=1.0,
         num_beams=1,
         num_return_sequences=1,
+        # A generation_config.json that sets one of these would need decoding code from the Hub.
+        penalty_alpha=None,
+        dola_layers=None,
+        force_words_ids=None,
     )
     count = len(times) - 1
     rate = (count - 1) / (times[-1] - times[1]) if count > 1 else None

@@ -51,6 +51,7 @@ def assert_serves(folder, ranks, prompts=PROMPTS, dense=UNPACKED, **options):
         expected.append(ids[-TOKENS:])
     assert result["tokens"] == expected
     assert [rank["cache_follows_weights"] for rank in result["ranks"]] == [True] * ranks
+    assert [rank["planned_while_serving"] for rank in result["ranks"]] == [0] * ranks
     assert all(re.search(dense, name) for rank in result["ranks"] for name in rank["dense"])
     return result["ranks"]
 

@@ -4,6 +4,9 @@ import sys
 
 import torch
 from vllm import _cpu_ops
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+from weightpress.matmul import dispatch
 
 
 def reshape_and_cache(key, value, key_cache, value_cache, slots, *_, **__):
@@ -35,6 +38,17 @@ def attention(query, key_cache, value_cache, output, query_start_loc, seq_lens, 
 torch.ops._C.init_cpu_memory_env = _cpu_ops.cpu_attn_get_scheduler_metadata = lambda *_, **__: None
 _cpu_ops.cpu_attn_reshape_and_cache = reshape_and_cache
 _cpu_ops.cpu_attention_with_kv_cache = attention
+_load_model, _planned_at_load = BaseModelLoader.load_model, None
+
+
+def load_model(*args, **kwargs):
+    global _planned_at_load
+    model = _load_model(*args, **kwargs)
+    _planned_at_load = len(dispatch._plans)
+    return model
+
+
+BaseModelLoader.load_model = load_model
 
 
 class Extension:
@@ -46,6 +60,7 @@ class Extension:
         marked = str(self.vllm_config.compile_factors())
         del self.vllm_config.additional_config["weightpress_source"]
         return {
+            "planned_while_serving": len(dispatch._plans) - _planned_at_load,
             "dense": dense,
             "cache_follows_weights": marked != str(self.vllm_config.compile_factors()),
             "kernels": "weightpress.kernels.matmul" in sys.modules,

@@ -69,7 +69,7 @@ class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
     def process_weights_after_loading(self, layer: Any) -> None:
         if hasattr(layer, "first"):
             return
-        (checkpoint, backend, asked), like = self._reader, layer.w13_weight
+        (checkpoint, backend, asked, _), like = self._reader, layer.w13_weight
         with naming(f"experts {self.block.name}"):
             if strays := self.block.strays(checkpoint):
                 raise InputError(f"unexpected tensor {strays[0]}")
@@ -84,6 +84,12 @@ class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
         layer.register_buffer("first_bias", first, persistent=False)
         # The ranks' results are summed, so only one adds this.
         layer.register_buffer("down_bias", None if share.columns[0] else down, persistent=False)
+
+        def forward(x: torch.Tensor) -> torch.Tensor:
+            routes = torch.arange(len(x) * layer.top_k, device=x.device).view(len(x), -1)
+            return self.apply(layer, x, x.new_ones(routes.shape), routes % layer.global_num_experts)
+
+        self._reader.warm_up(forward, layer.first.in_features, like)
 
     def apply(
         self,

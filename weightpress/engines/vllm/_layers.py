@@ -1,18 +1,21 @@
 """Linear layers, embeddings and heads in vLLM. Each rank cuts its part from the packed weight."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from vllm.model_executor.layers.linear import LinearMethodBase, QKVParallelLinear, RowParallelLinear
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from weightpress.backends import Backend
 from weightpress.checkpoint.reader import Checkpoint
 from weightpress.checkpoint.weights import Weight, naming
 from weightpress.engines._layers import activations_of
 from weightpress.engines._parallel import JoinedLinear, cut_columns
+from weightpress.engines._warm_up import warm_up
 from weightpress.errors import InputError
 from weightpress.nn.linear import Linear
 from weightpress.nn.lookup import look_up
@@ -23,9 +26,15 @@ class Reader(NamedTuple):
     checkpoint: Checkpoint
     backend: Backend
     activations: str | None
+    most_tokens: int  # in one forward pass
 
     def prepared(self, weight: Weight, device: torch.device) -> Prepared:
         return prepare(self.checkpoint.packed(weight).to(device), backend=self.backend)
+
+    def warm_up(
+        self, forward: Callable[[torch.Tensor], object], width: int, like: torch.Tensor
+    ) -> None:
+        warm_up(forward, width, like, self.most_tokens, self.backend)
 
 
 def empty_weight(dtype: torch.dtype, device: torch.device | None = None) -> Any:
@@ -104,6 +113,10 @@ class LinearMethod(LinearMethodBase):  # type: ignore[misc]
                 parts[0], margins = cut_columns(parts[0], layer.tp_rank * self._width, self._width)
             kinds = [activations_of(self.weights[n], reader.activations) for n, _, _ in spans]
             layer.packed = JoinedLinear(parts, kinds, margins, reader.backend)
+        # Of the ranks whose results are summed, only the first adds the bias.
+        summed = isinstance(layer, RowParallelLinear) and layer.tp_rank > 0
+        bias = None if layer.skip_bias_add or summed else layer.bias
+        reader.warm_up(partial(self.apply, layer, bias=bias), self._width, layer.weight)
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
         return layer.packed(x, bias)
@@ -127,6 +140,8 @@ class TableMethod(QuantizeMethodBase):  # type: ignore[misc]
         table = Linear(ready, backend=reader.backend)
         for layer in layers:
             layer.packed = table
+        if any(isinstance(layer, ParallelLMHead) for layer in layers):
+            reader.warm_up(table, table.in_features, empty)
 
     def create_weights(self, *_: Any, **__: Any) -> None:
         raise NotImplementedError("it takes over layers that exist")

@@ -51,7 +51,10 @@ class Loading:
             raise InputError(f"weightpress has the options backend and activations, not {unknown}")
         checkpoint = open_checkpoint(path)
         self._reader = Reader(
-            checkpoint, options.get("backend", "auto"), options.get("activations", DECLARED)
+            checkpoint,
+            options.get("backend", "auto"),
+            options.get("activations", DECLARED),
+            engine.scheduler_config.max_num_batched_tokens,
         )
         # vLLM keeps compiled graphs under a hash of this, and they depend on the weights' values.
         engine.additional_config["weightpress_source"] = [__version__, checkpoint.source.stamps()]

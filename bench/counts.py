@@ -1,7 +1,7 @@
 """Counts what the compiled kernels execute, and fails where that would rule out their targets.
 
 This runs under ptxrun, an emulator of PTX that is not part of this repository:
-python -m ptxrun -m bench.counts codecs|matmul|experts [FORMAT...].
+python -m ptxrun --cuda -m bench.counts codecs|matmul|experts [FORMAT...].
 Counts are not timings.
 """
 
@@ -9,16 +9,17 @@ import argparse
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import product
+from pathlib import Path
 from typing import Any
 
 import ptxrun
 import torch
 
 import weightpress as wp
-from bench import results
+from bench import matmul_peers, results
 from bench.results import Row
-from bench.targets import EXPERTS_SHARE, activation_kinds, target_share, target_speed_up
+from bench.targets import EXPERTS_SHARE, TOKENS, activation_kinds, target_share, target_speed_up
+from weightpress.backends import resolve_device
 from weightpress.bits import same_bits, same_tensors
 from weightpress.checkpoint.report import relative_error
 from weightpress.formats.base import Format, Spec
@@ -28,124 +29,160 @@ from weightpress.ops import decode, encode_as
 from weightpress.stacks import Stack
 
 _BYTES_PER_US = 3.0e6  # an H100's copy bandwidth
+_OPERATIONS_PER_US = 800e6  # of its dense bf16 matmul
 _SECTORS_PER_US = 4 * 132 * 1980  # what its L1 caches serve: four per SM and clock
 _ROOM = 0.8  # arithmetic may take this share of the time that the target allows
+_EXPERTS = 4
 
 
-def assess(launches: list[Any], allowed_us: float, weights: int, bound_memory: bool = True) -> Row:
+def _floors_us(launches: list[Any]) -> dict[str, float]:
+    """The least time that each resource needs for all launches of a call."""
     floors: dict[str, float] = defaultdict(float)
     for launch in launches:
         for resource, floor in launch.floors_us.items():
             floors[resource] += floor
         floors["L1"] += launch.sectors_requested / _SECTORS_PER_US
+    return floors
+
+
+def count(call: Callable[[], bool], allowed_us: float, weights: int, M: int = 1) -> Row:
+    """The figures of a call, which says whether its output was right, and the limits it breaks."""
+    with ptxrun.profile() as launches:
+        right = call()
+    floors = _floors_us(launches)
     memory = floors.pop("memory") / allowed_us
+    if M > 16:  # the tensor cores are meant to be the busiest
+        del floors["tensor"]
     busiest = max(floors, key=floors.__getitem__)
     main = max(launches, key=lambda launch: launch.sass_instructions)
     limits = {
-        "too few warps": main.programs < 128 or main.programs * main.warps < 1024,
+        "too few warps": M <= 16 and (main.programs < 128 or main.programs * main.warps < 1024),
         "spills": any(launch.spill_bytes for launch in launches),
+        "hazards": any(launch.hazards for launch in launches),
         "arithmetic": floors[busiest] >= _ROOM * allowed_us,
-        "memory": memory > 1 and bound_memory,
+        "memory": M == 1 and memory > 1,
+        "wrong output": not right,
     }
+    instructions = 32 * sum(launch.sass_instructions for launch in launches)
     return {
-        "instructions": round(
-            32 * sum(launch.sass_instructions for launch in launches) / weights, 1
-        ),
+        "instructions": round(instructions / weights, 1),
         "registers": max(launch.registers for launch in launches),
-        "busiest": f"{floors[busiest] / allowed_us:.0%} {busiest}",
-        "memory": f"{memory:.0%}",
+        "busiest": busiest,
+        "share": round(floors[busiest] / allowed_us, 3),
+        "memory": round(memory, 3),
         "faults": [name for name, broken in limits.items() if broken],
     }
 
 
-def _counted(row: Row, call: Callable[[], bool], allowed_us: float, weights: int) -> Row:
-    with ptxrun.profile() as launches:
-        right = call()
-    row |= assess(launches, allowed_us, weights, row.get("M", 1) == 1)
-    row["faults"] += [] if right else ["wrong output"]
-    return row
-
-
-def count_codecs(format: Format, spec: Spec) -> Iterator[Row]:
+def count_codecs(format: Format, spec: Spec, arguments: argparse.Namespace) -> Iterator[Row]:
     if not target_share(format, "encode"):
         return
-    weight = format.example(spec, torch.Generator().manual_seed(0))
+    weight = format.example(spec, torch.Generator().manual_seed(0)).to(resolve_device(None))
     packed = encode_as(format, weight, "torch")
+    dense = decode(packed, backend="torch")
     calls: dict[str, Callable[[], bool]] = {
         "encode": lambda: same_tensors(encode_as(format, weight, "triton").tensors, packed.tensors),
-        "decode": lambda: same_bits(decode(packed, backend="triton"), decode(packed)),
+        "decode": lambda: same_bits(decode(packed, backend="triton"), dense),
     }
     for operation, call in calls.items():
         bandwidth = _BYTES_PER_US * (target_share(format, operation) or 1)
         allowed_us = (weight.nbytes + packed.nbytes) / bandwidth
-        yield _counted({"operation": operation}, call, allowed_us, weight.numel())
+        yield {"operation": operation, **count(call, allowed_us, weight.numel())}
 
 
 _seen: set[tuple[object, ...]] = set()
 
 
-def count_matmul(format: Format, spec: Spec, experts: int = 0) -> Iterator[Row]:
-    """Formats that share a layout and a target share their rows, under the first one's name."""
-    generator, (N, K) = torch.Generator().manual_seed(0), spec.shape
+def _new_case(format: Format, spec: Spec) -> matmul_peers.Case | None:
+    """None if the format has no target, or shares its layout and target with an earlier one."""
+    generator, K = torch.Generator().manual_seed(0), spec.shape[1]
     sample = encode_as(format, format.example(Spec((128, K), spec.dtype), generator), "torch")
     kind = (wp.prepare(sample)._layout, target_speed_up(format, None, 1))
     if not kind[1] or kind in _seen:
-        return
+        return None
     _seen.add(kind)
-    packed = encode_as(format, format.example(spec, generator), "torch")
-    prepared, dense = wp.prepare(packed), decode(packed).float()
+    weight, device = format.example(spec, generator), resolve_device(None)
+    packed = encode_as(format, weight, "torch")
+    return matmul_peers.Case(format, None, weight.to(device), packed.to(device))
 
-    def is_right(x: torch.Tensor, activations: str | None) -> bool:
-        seen = (round_activations(x, activations) if activations else x).float()
-        if experts:
-            ends = torch.arange(1, experts + 1, dtype=torch.int32) * (len(x) // experts)
-            y = wp.grouped_linear(x, Stack(prepared, experts, N // experts), ends, backend="triton")
-            expected = (seen.view(experts, -1, K) @ dense.view(experts, -1, K).mT).flatten(0, 1)
-        else:
-            y, expected = (
-                wp.linear(x, prepared, activations=activations, backend="triton"),
-                seen @ dense.T,
-            )
-        return relative_error(y, expected) < 5e-3
 
-    for activations, M in product([None] if experts else activation_kinds(format), (1, 16)):
-        x = torch.randn(M * (experts or 1), K, generator=generator).to(spec.dtype)
-        speed_up = (target_speed_up(format, activations, M) or 1) * (
-            EXPERTS_SHARE if experts else 1
-        )
-        row = {"operation": "experts" if experts else "matmul", "activations": activations, "M": M}
-        yield _counted(
-            row,
-            partial(is_right, x, activations),
-            spec.nbytes / _BYTES_PER_US / speed_up,
-            spec.numel,
-        )
+def _tokens(M: int, like: torch.Tensor) -> torch.Tensor:
+    return torch.randn(M, like.shape[1], generator=torch.Generator().manual_seed(0)).to(like)
+
+
+def _is_near(
+    multiply: matmul_peers.Multiply, x: torch.Tensor, wanted: torch.Tensor, limit: float
+) -> bool:
+    return relative_error(multiply(x), wanted) < limit
+
+
+def count_matmul(format: Format, spec: Spec, arguments: argparse.Namespace) -> Iterator[Row]:
+    if (case := _new_case(format, spec)) is None:
+        return
+    ready = wp.prepare(case.packed, backend="torch")
+    dense = decode(case.packed, backend="torch").float()
+    for activations in activation_kinds(format):
+        ours = partial(wp.linear, weight=ready, activations=activations, backend="triton")
+        peer = arguments.gemlite and matmul_peers.gemlite(case._replace(activations=activations))
+        for M in arguments.tokens:
+            x = _tokens(M, case.weight)
+            wanted = (round_activations(x, activations) if activations else x).float() @ dense.T
+            dense_us = max(spec.nbytes / _BYTES_PER_US, 2 * M * spec.numel / _OPERATIONS_PER_US)
+            limits = (dense_us / (target_speed_up(format, activations, M) or 1), spec.numel, M)
+            row = count(partial(_is_near, ours, x, wanted, 5e-3), *limits)
+            if peer:
+                row["GemLite"] = theirs = count(partial(_is_near, peer, x, wanted, 0.1), *limits)
+                row["faults"] += ["GemLite is wrong"] * ("wrong output" in theirs.pop("faults"))
+                row["faults"] += ["busier than GemLite"] * (row["share"] >= theirs["share"])
+            yield {"operation": "matmul", "activations": activations, "M": M, **row}
+
+
+def count_experts(format: Format, spec: Spec, arguments: argparse.Namespace) -> Iterator[Row]:
+    if (case := _new_case(format, spec)) is None:
+        return
+    N, K = spec.shape
+    stack = Stack(wp.prepare(case.packed, backend="torch"), _EXPERTS, N // _EXPERTS)
+    dense = decode(case.packed, backend="torch").float().view(_EXPERTS, -1, K)
+    for M in (M for M in arguments.tokens if M <= 16):
+        x = _tokens(M * _EXPERTS, case.weight)
+        ends = M * torch.arange(1, _EXPERTS + 1, dtype=torch.int32, device=x.device)
+        ours = partial(wp.grouped_linear, experts=stack, offsets=ends, backend="triton")
+        wanted = (x.float().view(_EXPERTS, M, K) @ dense.mT).flatten(0, 1)
+        speed_up = EXPERTS_SHARE * (target_speed_up(format, None, M) or 1)
+        limits = (spec.nbytes / _BYTES_PER_US / speed_up, spec.numel, M)
+        row = count(partial(_is_near, ours, x, wanted, 5e-3), *limits)
+        yield {"operation": "experts", "M": M, **row}
+
+
+def _configure_gemlite() -> None:
+    """With its H100 table; and for a case that the table lacks, its default configuration."""
+    import gemlite
+
+    gemlite.set_autotune("default")
+    gemlite.load_config(str(Path(gemlite.__file__).with_name("configs") / "h100.json"))
 
 
 def main() -> int:
-    counters = {
-        "codecs": count_codecs,
-        "matmul": count_matmul,
-        "experts": partial(count_matmul, experts=4),
-    }
+    counters = {"codecs": count_codecs, "matmul": count_matmul, "experts": count_experts}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kernels", choices=list(counters))
     parser.add_argument("formats", nargs="*", help="by default all that have a target")
     parser.add_argument("--shape", type=int, nargs=2, default=(4096, 4096))
     parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--tokens", type=int, nargs="+", choices=TOKENS, default=TOKENS)
     parser.add_argument("--defaults", action="store_true", help="only the default options")
+    parser.add_argument("--gemlite", action="store_true", help="count its matmuls beside ours")
     parser.add_argument("--save", action="store_true", help="for the performance page")
     arguments = parser.parse_args()
+    if arguments.gemlite:
+        _configure_gemlite()
     spec, rows = Spec(tuple(arguments.shape), getattr(torch, arguments.dtype)), []
-    counter: Any = counters[arguments.kernels]
-    for format in sorted(
-        all_variants(), key=lambda format: not format.name.startswith(("int4", "int8"))
-    ):
+    for format in sorted(all_variants(), key=lambda f: not f.name.startswith(("int4", "int8"))):
         default = format == type(format)()
         if format.name in (arguments.formats or [format.name]) and (
             default or not arguments.defaults
         ):
-            for row in counter(format, spec):
+            for row in counters[arguments.kernels](format, spec, arguments):
                 rows.append({"format": format.name if default else str(format), **row})
                 print(*(value for value in rows[-1].values() if value), sep=" | ", flush=True)
     if arguments.save:

@@ -136,6 +136,19 @@ def int4_quad(words: tl.tuple, Q: tl.constexpr, zero: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def int4_subnormal_quad(words: tl.tuple, Q: tl.constexpr, zero: tl.tensor) -> tl.tensor:
+    """The even or the odd nibbles less `zero`, as a sign and a magnitude under 16.
+
+    Read as e4m3, such a byte is worth 2**-9 of that integer.
+    """
+    raised = and_xor(words[0] >> 4 * Q, 0x0F0F0F0F, 0x88888888)
+    above = raised - and_xor(zero, 0xF, 8) * 0x01010101  # each byte is 128 + code - zero
+    below = 0x01010100 - above  # and here 128 + zero - code
+    negative = permute(below, 0, 0xBA98, 0xFFFFFFFF)
+    return and_xor(negative, 0x80808080, 0x80808080) ^ (above ^ (above ^ below) & negative)
+
+
+@triton.jit
 def int4_e4m3_quad(words: tl.tuple, Q: tl.constexpr, zero: tl.tensor) -> tl.tensor:
     """The low or the high four nibbles as e4m3."""
     return _look_up_bytes(_selectors(words[0], Q), 0x44403800, 0x4E4C4A48, 0xCACCCED0, 0xB8C0C4C8)

@@ -84,7 +84,7 @@ class Product:
             and weight.group not in (8, 16)
             and weight.scale != "e8m0"
             and (self.kind == "int8" or self.machine.fp8)
-            and (not weight.zeros or (weight.element, self.kind) == ("int4", "int8"))
+            and (weight.element, self.kind, weight.zeros) in BYTES
         )
         self.decoder = weight.decoder(dtype, self.kind if self.bytes else None)
         self.x_bytes = 1 if self.bytes else dtype.itemsize
@@ -188,7 +188,7 @@ class Plan:
 
     def _stager(self) -> Launcher:
         product = self._product
-        kind = (product.weight.element, str(product.kind))
+        kind = (product.weight.element, str(product.kind), product.weight.zeros)
         return Launcher(
             stage,
             UNIT=8 if self._regular else 1,

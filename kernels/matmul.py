@@ -12,7 +12,13 @@ from weightpress.kernels.fetch import Place
 from weightpress.kernels.numerics import narrow, widen
 from weightpress.kernels.splits import add_up, hand_in
 from weightpress.kernels.tiles import locate
-from weightpress.kernels.weight_tile import byte_tiles, divisor_tile, float_tile, scale_tile
+from weightpress.kernels.weight_tile import (
+    byte_tiles,
+    divisor_tile,
+    float_tile,
+    load_scales,
+    scale_tile,
+)
 from weightpress.kernels.words import dot, load_operand, pipelined, protect_operands
 
 
@@ -127,6 +133,11 @@ def multiply(
     begin, end = steps * split // SPLITS, steps * (split + 1) // SPLITS
     if places_ptr is not None:
         end = tl.where(first <= last, end, begin + 1)
+    # Wide tiles of bytes are bound by shared memory, through which Triton's pipeliner would pass
+    # their scales. Loaded a step ahead, these stay in registers.
+    AHEAD: tl.constexpr = DECODER.quad is not None and DECODER.GROUP == 128 and TOKENS >= 128
+    if AHEAD:
+        coming = load_scales(scales_ptr, Place(first, last, begin, steps), 0, DECODER, ROWS)
     # If the loop might not run, ptxas waits for each tensor-core instruction before the next.
     tl.assume(begin < end)
     for step in pipelined(begin, end, num_stages=STAGES):
@@ -136,12 +147,15 @@ def multiply(
         if LATE:
             w = float_tile(words, None, zeros_ptr, place, DECODER, X)
             x = _activations(x_ptr, rows, wanted, step * 128, K, 128)
-            scales = scale_tile(scales_ptr, place, 0, DECODER, ROWS, TOKENS)
+            scales = scale_tile(load_scales(scales_ptr, place, 0, DECODER, ROWS), DECODER, TOKENS)
             total = tl.fma(dot(w, x, tl.zeros_like(total)), scales, total)
         elif DECODER.quad is None:
             w = float_tile(words, scales_ptr, zeros_ptr, place, DECODER, X)
             total = dot(w, _activations(x_ptr, rows, wanted, step * 128, K, 128), total)
         else:
+            if AHEAD:
+                following = Place(first, last, tl.minimum(step + 1, steps - 1), steps)
+                loaded, coming = coming, load_scales(scales_ptr, following, 0, DECODER, ROWS)
             tiles = byte_tiles(words, zeros_ptr, place, DECODER, X)
             for i in tl.static_range(len(tiles)):
                 k = step * 128 + i * (128 // len(tiles))
@@ -154,7 +168,9 @@ def multiply(
                     part = dot(tiles[i], x, empty).to(tl.float32)
                     factor = tl.full((1, 1), 1, tl.float32)
                     if DECODER.GROUP > 0:
-                        factor *= scale_tile(scales_ptr, place, i, DECODER, ROWS, TOKENS)
+                        if not AHEAD:
+                            loaded = load_scales(scales_ptr, place, i, DECODER, ROWS)
+                        factor *= scale_tile(loaded, DECODER, TOKENS)
                     if X_BLOCKS:
                         factor *= tl.load(x_scales_ptr + tl.cast(step, tl.int64) * M + m, wanted)
                     total = tl.fma(part, factor, total)
@@ -174,7 +190,9 @@ def multiply(
         )
     y = total.to(tl.float32)
     if DECODER.GROUP == 0 and scales_ptr is not None:
-        y *= scale_tile(scales_ptr, Place(first, last, 0, 1), 0, DECODER, ROWS, TOKENS)
+        y *= scale_tile(
+            load_scales(scales_ptr, Place(first, last, 0, 1), 0, DECODER, ROWS), DECODER, TOKENS
+        )
     if x_scales_ptr is not None and not X_BLOCKS:
         y *= tl.load(x_scales_ptr + m, wanted) * DECODER.UNIT
     elif DECODER.UNIT != 1:
@@ -223,7 +241,8 @@ def expand(
     words = DECODER.fetch(codes_ptr, masks_ptr, starts_ptr, place, ROWS, DECODER.WORDS, 0)
     if DECODER.GROUP == 0 and scales_ptr is not None:
         w = float_tile(words, scales_ptr, zeros_ptr, place, DECODER, tl.float32)
-        w = narrow(w * scale_tile(scales_ptr, place, 0, DECODER, ROWS, 128), DTYPE)
+        w *= scale_tile(load_scales(scales_ptr, place, 0, DECODER, ROWS), DECODER, 128)
+        w = narrow(w, DTYPE)
     elif divisors_ptr is not None:
         w = float_tile(words, scales_ptr, zeros_ptr, place, DECODER, tl.float32, divisors_ptr)
         w = narrow(w, DTYPE)

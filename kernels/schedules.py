@@ -14,6 +14,7 @@ from weightpress.kernels.launch import Machine, cdiv
 DECODE_FIRST: Config = {"DECODE": 1}  # then multiply with torch
 _ALWAYS_FUSED = 128  # tokens
 _FUSED_BY_RULE = 2048
+_FEW_TILES = 256  # tokens up to which wide tiles may leave processors idle unless K is split
 _INT32_STEPS = 1024  # that a sum of int8 products is sure to survive
 
 
@@ -56,7 +57,7 @@ class Task(NamedTuple):
         return cdiv(self.rows, rows) * cdiv(self.M, tokens) * self.busy
 
     def splits(self, rows: int, tokens: int, waves: int) -> int:
-        """How far to split K, for `waves` programs to a processor."""
+        """How far to split K, for `waves` programs to a processor. 0 gives the fewest."""
         tiles = self.tiles(rows, tokens)
         wanted = min(waves * self.machine.processors // tiles, self.steps // 2, 16)
         return max(1 << max(wanted.bit_length() - 1, 0), cdiv(self.steps, _INT32_STEPS))
@@ -100,14 +101,16 @@ def space(task: Task) -> list[Config]:
         return configs
     small = task.M <= 64
     for config in combinations(
-        ROWS=(64, 128) if small else (128, 256),
+        ROWS=(64, 128) if small else (64, 128, 256) if task.M <= _FEW_TILES else (128, 256),
         TOKENS=(task.M,) if small else [t for t in (64, 128, 256) if t <= task.M],
         num_warps=(4, 8),
         num_stages=(1, 3) if task.gathers else (3, 5) if small else (2, 3, 4),
     ):
         rows, tokens = config["ROWS"], config["TOKENS"]
         if task.fits(config) and rows // (16 * config["num_warps"]) in (1, 2):
-            splits = {task.splits(rows, tokens, n) for n in ((1, 2, 4, 8) if small else (1, 2))}
+            # Partial sums cost traffic, so the narrowest tiles are also tried without any.
+            waves = [0] * (rows == 64) + ([1, 2, 4, 8] if small else [1, 2])
+            splits = {task.splits(rows, tokens, n) for n in waves}
             for count, scaling in product(sorted(splits), task.scalings(tokens)):
                 configs.append({**config, **scaling, "SPLITS": count})
     return configs

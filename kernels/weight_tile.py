@@ -51,13 +51,17 @@ class Bytes(NamedTuple):
     quad: Any
     # The order of the columns that `quad` gives, as axes of [j, p // 2, p % 2, t, h].
     order: tuple[int, ...]
+    unit: float = 1.0  # what 1 in a tile is worth
 
 
+# By element, activations, and whether there are zero points.
 BYTES = {
-    ("int8", "int8"): Bytes(elements.byte_quad, (0, 1, 3, 2, 4)),
-    ("fp8", "fp8"): Bytes(elements.byte_quad, (0, 1, 3, 2, 4)),
-    ("int4", "int8"): Bytes(elements.int4_quad, (0, 2, 3, 4, 1)),
-    ("int4", "fp8"): Bytes(elements.int4_e4m3_quad, (0, 4, 3, 1, 2)),
+    ("int8", "int8", False): Bytes(elements.byte_quad, (0, 1, 3, 2, 4)),
+    ("fp8", "fp8", False): Bytes(elements.byte_quad, (0, 1, 3, 2, 4)),
+    ("int4", "int8", False): Bytes(elements.int4_quad, (0, 2, 3, 4, 1), 1 / 16),
+    ("int4", "int8", True): Bytes(elements.int4_quad, (0, 2, 3, 4, 1)),
+    ("int4", "fp8", False): Bytes(elements.int4_e4m3_quad, (0, 4, 3, 1, 2)),
+    ("int4", "fp8", True): Bytes(elements.int4_subnormal_quad, (0, 2, 3, 4, 1), 2.0**9),
 }
 
 
@@ -89,8 +93,7 @@ def decoder(
     activations: str | None,
 ) -> Decoder:
     words, pair = _ELEMENTS[element]
-    quad = BYTES[element, activations].quad if activations else None
-    unit = 1 / 16 if quad is elements.int4_quad and not zeros else 1.0
+    quad, _, unit = BYTES[element, activations, zeros] if activations else (None, (), 1.0)
     byte = scale if scale in ("e8m0", "e4m3") else ""
     folded = element == "e2m1" and usual and dtype != "float32"
     if folded:
@@ -106,15 +109,15 @@ def decoder(
 
 
 @triton.jit
-def _entries(
+def _entry_words(
     table_ptr: tl.tensor,
     place: Place,
     slot: tl.tensor,  # which of a step's groups
     LANES: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
-) -> tl.tensor:
-    """[lanes, slots, half]: words whose low SIZE bytes are a scale or a zero point.
+) -> tl.tuple:
+    """[lanes, slots] each: the words that hold the scales or zero points of a lane's two rows.
 
     Rows share words, because only loads of whole words can be pipelined.
     """
@@ -123,16 +126,24 @@ def _entries(
     if GROUP == 0:
         place = Place(place.first, place.last, 0, 1)
     lane = tl.arange(0, LANES)[:, None]
-    row = lane % 32 // 4
-    table_ptr += row % LINES * SLOTS + slot
+    table_ptr += lane % 32 // 4 % LINES * SLOTS + slot
     table_ptr += blocks(place, lane // 32).to(tl.int64) * (LINES * SLOTS)
-    upper = word(tl.load(table_ptr))
+    words: tl.tuple = (word(tl.load(table_ptr)),)
     if SIZE == 4:
-        lower = word(tl.load(table_ptr + 8 * SLOTS))
+        words += (word(tl.load(table_ptr + 8 * SLOTS)),)
+    return words
+
+
+@triton.jit
+def _split_rows(words: tl.tuple, SIZE: tl.constexpr) -> tl.tensor:
+    """[lanes, slots, half]: words whose low SIZE bytes are a scale or a zero point."""
+    if SIZE == 4:
+        upper, lower = words
     elif SIZE == 2:
-        lower = upper >> 16
+        upper, lower = words[0], words[0] >> 16
     else:
-        upper, lower = permute(upper, 0, 0x4440 + row // 4), permute(upper, 0, 0x4442 + row // 4)
+        byte = tl.arange(0, words[0].shape[0])[:, None] % 32 // 16
+        upper, lower = permute(words[0], 0, 0x4440 + byte), permute(words[0], 0, 0x4442 + byte)
     return tl.join(upper, lower)
 
 
@@ -152,7 +163,7 @@ def _of_octets(
         slot = tl.arange(0, 128 // GROUP)[None, :]
     else:
         slot = tl.arange(0, 4)[None, :] * (32 // GROUP) + 8 * P // GROUP
-    entries = _entries(table_ptr, place, slot, LANES, GROUP, SIZE)
+    entries = _split_rows(_entry_words(table_ptr, place, slot, LANES, GROUP, SIZE), SIZE)
     if GROUP == 64:
         entries = tl.reshape(tl.permute(tl.join(entries, entries), 0, 1, 3, 2), LANES, 4, 2)
     return entries
@@ -182,7 +193,7 @@ def _byte_scales(
 
 @triton.jit
 def _divisors(divisors_ptr: tl.tensor, place: Place, LANES: tl.constexpr) -> tl.tensor:
-    return _value(_entries(divisors_ptr, place, 0, LANES, 0, 4), tl.float32)
+    return _value(_split_rows(_entry_words(divisors_ptr, place, 0, LANES, 0, 4), 4), tl.float32)
 
 
 @triton.jit
@@ -212,18 +223,23 @@ def _value(entries: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def scale_tile(
+def load_scales(
     scales_ptr: tl.tensor,
     place: Place,
     SLOT: tl.constexpr,
     DECODER: tl.constexpr,
     ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> tl.tensor:
-    """[ROWS, WIDTH] in fp32: the scales of one of a step's groups, or of whole rows."""
+) -> tl.tuple:
+    """For `scale_tile`: the scales of one of a step's groups, or of whole rows."""
     SIZE: tl.constexpr = DECODER.SCALE.primitive_bitwidth // 8
-    scales = _value(_entries(scales_ptr, place, SLOT, 2 * ROWS, DECODER.GROUP, SIZE), DECODER.SCALE)
-    return _by_row(scales, WIDTH)
+    return _entry_words(scales_ptr, place, SLOT, 2 * ROWS, DECODER.GROUP, SIZE)
+
+
+@triton.jit
+def scale_tile(loaded: tl.tuple, DECODER: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """[rows, WIDTH] in fp32."""
+    entries = _split_rows(loaded, DECODER.SCALE.primitive_bitwidth // 8)
+    return _by_row(_value(entries, DECODER.SCALE), WIDTH)
 
 
 @triton.jit

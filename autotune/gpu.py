@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 import torch
 
+compiling_for: str | None = None  # the model whose tables a process that only compiles must follow
+
 
 @functools.cache
 def name(device: torch.device) -> str | None:
@@ -12,7 +14,7 @@ def name(device: torch.device) -> str | None:
     import triton
 
     if device.type != "cuda" or triton.knobs.runtime.interpret:
-        return None
+        return compiling_for
     return torch.cuda.get_device_name(device)
 
 

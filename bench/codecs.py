@@ -1,16 +1,15 @@
-"""Tunes or times one format's encoders and decoders: python -m bench.codecs tune|time FORMAT."""
+"""Tunes or times one format's encoders and decoders."""
 
-import argparse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 
 import weightpress as wp
-from bench import flags, results, timing
-from bench.peers import CONTENDERS, Codec
-from bench.results import Row
+from bench import results, timing, tuning
+from bench.peers import CONTENDERS, Codec, weightpress
+from bench.steps import Row, Setup, Step, rehearsals_of
 from bench.targets import SHAPES, target_share
 from weightpress.autotune.search import Checker
 from weightpress.autotune.space import Job
@@ -19,6 +18,7 @@ from weightpress.checkpoint.report import relative_error
 from weightpress.formats.base import Format, Spec
 from weightpress.formats.registry import FORMATS
 from weightpress.ops import decode_job, encode_as, encode_job
+from weightpress.sweep.cases import shape_cases
 
 _SMOKE_SHAPE = (128, 128)
 
@@ -33,20 +33,20 @@ def cases(name: str, smoke: bool) -> Iterator[tuple[Format, tuple[int, int]]]:
     yield from ((format, SHAPES[0]) for format in others)
 
 
-def tune(format: Format, weight: torch.Tensor) -> Iterator[Row]:
+def tune(format: Format, weight: torch.Tensor, smoke: bool) -> Iterator[Row]:
     jobs: dict[str, tuple[Job[Any], Checker]] = {
         "encode": encode_job(format, weight),
         "decode": decode_job(format, format.encode(weight), torch.empty_like(weight)),
     }
     for operation, (job, check) in jobs.items():
-        yield from ({"operation": operation, **row} for row in results.tune(job, check))
+        yield {"operation": operation, **tuning.tune(job, check, smoke)}
 
 
-def time(format: Format, weight: torch.Tensor) -> Iterator[Row]:
+def time(format: Format, weight: torch.Tensor, peers: bool = True) -> Iterator[Row]:
     """Check every contender, then time those that work beside a copy of as many bytes."""
     expected = encode_as(format, weight, "torch")
     traffic = weight.nbytes + expected.nbytes
-    count = -(-timing.COLD_BYTES // expected.nbytes) if weight.is_cuda else 1
+    count = timing.copies(expected.nbytes, weight.device)
     weights = [weight.clone() for _ in range(count)]
     blocks = [weight.new_ones(traffic // 2, dtype=torch.uint8) for _ in range(count)]
 
@@ -55,7 +55,7 @@ def time(format: Format, weight: torch.Tensor) -> Iterator[Row]:
     }
     facts: dict[str, Row] = {"copy": {}}
     torch.compiler.reset()
-    for name, make in CONTENDERS.items():
+    for name, make in CONTENDERS.items() if peers else [("weightpress", weightpress)]:
         try:
             if (codec := make(format, weight)) is None:
                 continue
@@ -94,22 +94,23 @@ def _check(name: str, codec: Codec, encoded: Any, weight: torch.Tensor, expected
     return {"same_as_reference": exact, "relative_error": relative_error(decoded, weight)}
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("step", choices=["tune", "time"])
-    parser.add_argument("format", choices=list(FORMATS))
-    arguments, device = flags.parse(parser)
-
-    def run(format: Format, shape: tuple[int, int]) -> Iterator[Row]:
-        weight = format.example(Spec(shape, torch.bfloat16), torch.Generator(device).manual_seed(0))
-        return (tune if arguments.step == "tune" else time)(format, weight)
-
-    runs = [
-        ({"format": f.name, "options": f.plain_options, "shape": shape}, partial(run, f, shape))
-        for f, shape in cases(arguments.format, arguments.smoke)
-    ]
-    return results.record(device, f"{arguments.step}:{arguments.format}", runs)
+def _on_example(
+    run: Callable[..., Iterator[Row]], format: Format, spec: Spec, setup: Setup, **options: bool
+) -> Iterator[Row]:
+    weight = format.example(spec, torch.Generator(setup.device).manual_seed(0))
+    return run(format, weight, **options)
 
 
-if __name__ == "__main__":
-    raise SystemExit(main())
+def steps(setup: Setup, name: str, tuned: bool = False) -> list[Step]:
+    """Those of the part `time:NAME`, or of `tune:NAME`."""
+    found = []
+    for format, shape in cases(name, setup.smoke):
+        case = {"format": name, "options": format.plain_options, "shape": shape}
+        spec = Spec(shape, torch.bfloat16)
+        rehearsals = rehearsals_of(shape_cases(format, spec, (), None), tuned and not setup.smoke)
+        run = partial(_on_example, tune if tuned else time, format, spec, setup)
+        if tuned:
+            found.append(Step(f"tune:{name}", case, partial(run, smoke=setup.smoke), rehearsals))
+        else:
+            found.append(Step(f"time:{name}", case, run, rehearsals, partial(run, peers=False)))
+    return found

@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import ptxrun
@@ -19,7 +18,7 @@ import torch
 
 import weightpress as wp
 from bench import matmul_peers, results
-from bench.results import Row
+from bench.steps import Row
 from bench.targets import EXPERTS_SHARE, TOKENS, activation_kinds, target_share, target_speed_up
 from weightpress.backends import resolve_device
 from weightpress.bits import same_bits, same_tensors
@@ -135,7 +134,7 @@ def count_matmul(format: Format, spec: Spec, arguments: argparse.Namespace) -> I
     for activations in activation_kinds(format):
         ours = partial(wp.linear, weight=ready, activations=activations, backend="triton")
         peer = arguments.gemlite and matmul_peers.gemlite(case._replace(activations=activations))
-        for M in arguments.tokens:
+        for M in arguments.tokens if peer or not arguments.gemlite else ():
             x = _tokens(M, case.weight)
             wanted = (round_activations(x, activations) if activations else x).float() @ dense.T
             dense_us = max(spec.nbytes / _BYTES_PER_US, 2 * M * spec.numel / _OPERATIONS_PER_US)
@@ -165,14 +164,6 @@ def count_experts(format: Format, spec: Spec, arguments: argparse.Namespace) -> 
         yield {"operation": "experts", "M": M, **row}
 
 
-def _configure_gemlite() -> None:
-    """With its H100 table; and for a case that the table lacks, its default configuration."""
-    import gemlite
-
-    gemlite.set_autotune("default")
-    gemlite.load_config(str(Path(gemlite.__file__).with_name("configs") / "h100.json"))
-
-
 def main() -> int:
     counters = {"codecs": count_codecs, "matmul": count_matmul, "experts": count_experts}
     parser = argparse.ArgumentParser(description=__doc__)
@@ -185,8 +176,6 @@ def main() -> int:
     parser.add_argument("--gemlite", action="store_true", help="count its matmuls beside ours")
     parser.add_argument("--save", action="store_true", help="for the performance page")
     arguments = parser.parse_args()
-    if arguments.gemlite:
-        _configure_gemlite()
     spec, rows = Spec(tuple(arguments.shape), getattr(torch, arguments.dtype)), []
     for format in sorted(all_variants(), key=lambda f: not f.name.startswith(("int4", "int8"))):
         default = format == type(format)()
@@ -197,7 +186,7 @@ def main() -> int:
                 rows.append({"format": format.name if default else str(format), **row})
                 print(*(value for value in rows[-1].values() if value), sep=" | ", flush=True)
     if arguments.save:
-        results.merge(results.folder() / "counts.json", {arguments.kernels: rows})
+        results.merge("counts.json", {"gemlite" if arguments.gemlite else arguments.kernels: rows})
     return int(any(row["faults"] for row in rows))
 
 

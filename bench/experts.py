@@ -1,38 +1,38 @@
-"""Times `grouped_linear` beside `torch._grouped_mm`: python -m bench.experts FORMAT."""
+"""Times `grouped_linear` beside `torch._grouped_mm`."""
 
-import argparse
 from collections.abc import Iterator
 from functools import partial
 
 import torch
 
 import weightpress as wp
-from bench import flags, results, timing
-from bench.results import Row
+from bench import timing
+from bench.steps import Row, Setup, Step, rehearsals_of
 from bench.targets import EXPERTS_SHARE, target_speed_up
 from weightpress.checkpoint.report import relative_error
 from weightpress.formats.base import Format, Spec
 from weightpress.formats.registry import make_format
 from weightpress.ops import encode_as
 from weightpress.stacks import Stack
+from weightpress.sweep.cases import Case
 
 FORMATS = ("int4", "mxfp4", "int8", "fp8", "lossless")
 # Experts, N, K, and experts to a token: the two projections of Mixtral and of Qwen3-30B.
 LAYERS = [(8, 28672, 4096, 2), (8, 4096, 14336, 2), (128, 1536, 2048, 8), (128, 2048, 768, 8)]
+_TOKENS = (1, 16)
 
 
 def time(format: Format, layer: tuple[int, int, int, int], device: torch.device) -> Iterator[Row]:
     (count, N, K, each), generator = layer, torch.Generator(device).manual_seed(0)
-    packed = encode_as(
-        format, format.example(Spec((count * N, K), torch.bfloat16), generator), "auto"
-    )
-    stack, dense = Stack(wp.prepare(packed), count, N), wp.decode(packed).view(count, N, K).mT
-    for tokens in (1, 16):
+    weight = format.example(Spec((count * N, K), torch.bfloat16), generator)
+    packed = encode_as(format, weight, "torch")
+    stack = Stack(wp.prepare(packed), count, N)
+    dense = wp.decode(packed, backend="torch").view(count, N, K).mT
+    for tokens in _TOKENS:
         x = torch.randn(tokens * each, K, generator=generator, device=device).bfloat16()
         # Calls with other routings push each other's experts out of L2.
-        scores = torch.rand(
-            32 if x.is_cuda else 1, tokens, count, generator=generator, device=device
-        )
+        calls_in_turn = 32 if timing.copies(packed.nbytes // count, device) > 1 else 1
+        scores = torch.rand(calls_in_turn, tokens, count, generator=generator, device=device)
         chosen = scores.topk(each).indices.flatten(1)
         routings = [torch.bincount(row, minlength=count).cumsum(0).int() for row in chosen]
         calls = {
@@ -56,17 +56,12 @@ def time(format: Format, layer: tuple[int, int, int, int], device: torch.device)
             }
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("format", help=f"such as {', '.join(FORMATS)}")
-    arguments, device = flags.parse(parser)
-    format = make_format(arguments.format, {})
-    layers = [(4, 16, 128, 2)] if arguments.smoke else LAYERS
-    cases = [
-        ({"format": format.name, "shape": s[:3]}, partial(time, format, s, device)) for s in layers
-    ]
-    return results.record(device, f"experts:{format.name}", cases)
-
-
-if __name__ == "__main__":
-    raise SystemExit(main())
+def steps(setup: Setup, name: str) -> list[Step]:
+    format, found = make_format(name, {}), []
+    for layer in [(4, 16, 128, 2)] if setup.smoke else LAYERS:
+        (count, N, K, each), case = layer, {"format": name, "shape": layer[:3]}
+        spec = Spec((N, K), torch.bfloat16)
+        launches = [Case("matmul", format, spec, M * each, None, count) for M in _TOKENS]
+        measure = partial(time, format, layer, setup.device)
+        found.append(Step(f"experts:{name}", case, measure, rehearsals_of(launches)))
+    return found

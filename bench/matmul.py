@@ -1,15 +1,14 @@
-"""Tunes or times one fused matmul: python -m bench.matmul tune|time FORMAT[:ACTIVATIONS]."""
+"""Tunes or times one fused matmul."""
 
-import argparse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 
 import weightpress as wp
-from bench import flags, results, timing
+from bench import results, timing, tuning
 from bench.matmul_peers import CONTENDERS, Case, Multiply
-from bench.results import Row
+from bench.steps import Row, Setup, Step, rehearsals_of
 from bench.targets import SHAPES, TOKENS, target_speed_up
 from weightpress.checkpoint.report import relative_error
 from weightpress.formats.base import Spec
@@ -17,6 +16,7 @@ from weightpress.formats.registry import make_format
 from weightpress.matmul.jobs import matmul_job
 from weightpress.matmul.reference import round_activations
 from weightpress.ops import encode_as
+from weightpress.sweep import cases
 
 # Between them they reach every compute layout that has a target.
 CASES = (
@@ -27,27 +27,27 @@ CASES = (
 _BETWEEN = (32, 64, 512)  # further M, at the target's shape
 
 
-def tune(case: Case, xs: list[torch.Tensor]) -> Iterator[Row]:
+def tune(case: Case, xs: list[torch.Tensor], smoke: bool) -> Iterator[Row]:
     ready = wp.prepare(case.packed)
     for x in (x for x in xs if len(x) > 1):  # one token shares the configuration of 16
         job, check, _ = matmul_job(x, None, ready._tensors, ready._layout, case.activations, len(x))
-        yield from ({"M": len(x), **row} for row in results.tune(job, check))
+        yield {"M": len(x), **tuning.tune(job, check, smoke)}
 
 
-def time(case: Case, xs: list[torch.Tensor]) -> Iterator[Row]:
+def time(case: Case, xs: list[torch.Tensor], peers: bool = True) -> Iterator[Row]:
     """Check every contender, then time those that work."""
     torch.compiler.reset()
     copies: dict[str, list[Multiply]] = {}
-    for name, make in CONTENDERS.items():
+    for name in CONTENDERS if peers else ("cuBLAS", "weightpress"):
         held = case.weight.nbytes if name == "cuBLAS" else case.packed.nbytes
-        count = -(-timing.COLD_BYTES // held) if case.weight.is_cuda else 1
+        count = timing.copies(held, case.weight.device)
         try:
-            if made := [multiply for _ in range(count) if (multiply := make(case))]:
+            if made := [multiply for _ in range(count) if (multiply := CONTENDERS[name](case))]:
                 copies[name] = made
         except Exception as error:
             yield {"contender": name, "error": results.reason(error)}
 
-    decoded = wp.decode(case.packed).float()
+    decoded = wp.decode(case.packed, backend="torch").float()
     for x in xs:
         errors = {}
         for name, (multiply, *_) in copies.items():
@@ -76,29 +76,30 @@ def time(case: Case, xs: list[torch.Tensor]) -> Iterator[Row]:
             }
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("step", choices=["tune", "time"])
-    parser.add_argument("case", help=f"such as {', '.join(CASES)}")
-    arguments, device = flags.parse(parser)
-    name, _, activations = arguments.case.partition(":")
-    format = make_format(name, {})
-
-    def run(shape: tuple[int, int]) -> Iterator[Row]:
-        generator = torch.Generator(device).manual_seed(0)
-        weight = format.example(Spec(shape, torch.bfloat16), generator)
-        sizes = (16,) if arguments.smoke else sorted(TOKENS + _BETWEEN * (shape == SHAPES[0]))
-        xs = [
-            torch.randn(M, shape[1], generator=generator, device=device).bfloat16() for M in sizes
-        ]
-        case = Case(format, activations or None, weight, encode_as(format, weight, "auto"))
-        return (tune if arguments.step == "tune" else time)(case, xs)
-
-    common = {"format": name, "activations": activations or None}
-    shapes = [(64, 256)] if arguments.smoke else SHAPES
-    part = f"{arguments.step}-matmul:{arguments.case}"
-    return results.record(device, part, [({**common, "shape": s}, partial(run, s)) for s in shapes])
+def _on_example(
+    run: Callable[..., Iterator[Row]], launches: list[cases.Case], setup: Setup, **options: bool
+) -> Iterator[Row]:
+    generator, (_, format, spec, *_) = torch.Generator(setup.device).manual_seed(0), launches[0]
+    weight = format.example(spec, generator)
+    xs = [weight.new_empty(c.M, spec.shape[1]).normal_(generator=generator) for c in launches]
+    packed = encode_as(format, weight, "torch")
+    return run(Case(format, launches[0].activations, weight, packed), xs, **options)
 
 
-if __name__ == "__main__":
-    raise SystemExit(main())
+def steps(setup: Setup, name: str, tuned: bool = False) -> list[Step]:
+    """Those of the part `time-matmul:NAME`, or `tune-matmul:NAME`. It is FORMAT[:ACTIVATIONS]."""
+    format, kind = make_format(name.partition(":")[0], {}), name.partition(":")[2] or None
+    sizes = [*((shape, TOKENS) for shape in SHAPES), (SHAPES[0], _BETWEEN)]
+    found = []
+    for shape, tokens in [((128, 256), (16,))] if setup.smoke else sizes:
+        case = {"format": format.name, "activations": kind, "shape": shape, "tokens": tokens}
+        spec = Spec(shape, torch.bfloat16)
+        launches = [cases.Case("matmul", format, spec, M, kind) for M in tokens]
+        rehearsals = rehearsals_of(launches, tuned and not setup.smoke)
+        run = partial(_on_example, tune if tuned else time, launches, setup)
+        if tuned:
+            step = Step(f"tune-matmul:{name}", case, partial(run, smoke=setup.smoke), rehearsals)
+        else:
+            step = Step(f"time-matmul:{name}", case, run, rehearsals, partial(run, peers=False))
+        found.append(step)
+    return found

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 import weightpress as wp
-from bench import dfloat
+from bench import dfloat, gemlite_layers
 from weightpress.formats.base import Format
 
 Multiply = Callable[[torch.Tensor], torch.Tensor]
@@ -42,17 +42,20 @@ def weightpress(case: Case) -> Multiply:
 
 
 def humming(case: Case) -> Multiply | None:
-    if not case.bits or case.format.name in ("mxfp8", "nvfp4", "nf4"):
+    if not case.bits or case.format.name in ("mxfp8", "nf4"):
         return None
     from humming.layer import HummingLayer
 
     names = {"int8": "int8", "fp8": "float8e4m3"}
     code = names.get(case.format.name, f"int{case.bits}")
-    scheme = {"dtype": code, "group_size": case.group}
+    scheme: dict[str, object] = {"dtype": code, "group_size": case.group}
     if case.format.name == "awq":
         scheme["has_zero_point"] = True
     if case.format.name == "mxfp4":
         scheme = {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"}
+    if case.format.name == "nvfp4":
+        scheme = {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3"}
+        scheme["scale_2_type"] = "tensor"
     layer: Any = HummingLayer(
         shape_n=case.weight.shape[0],
         shape_k=case.weight.shape[1],
@@ -65,33 +68,17 @@ def humming(case: Case) -> Multiply | None:
     return lambda x: layer(x)
 
 
-def _unsigned_codes(case: Case) -> tuple[torch.Tensor, torch.Tensor]:
-    """An int4 weight's codes plus 8, one to a byte, and its scales."""
-    pairs = case.packed.tensors["weight_packed"].view(torch.uint8)
-    return torch.stack([pairs & 15, pairs >> 4], 2).flatten(1), case.packed.tensors["weight_scale"]
-
-
 def gemlite(case: Case) -> Multiply | None:
-    if case.activations or case.format.name not in ("int4", "int8-plain", "fp8"):
+    if (case.format.name, case.activations) not in gemlite_layers.CASES:
         return None
-    from gemlite import helper
-
-    where = {"device": case.weight.device, "dtype": case.weight.dtype}
-    if case.bits == 4:
-        codes, scales = _unsigned_codes(case)
-        layer = helper.A16W4_HQQ_INT(**where).from_weights(
-            codes, scales, torch.full_like(scales, 8)
-        )
-    else:
-        maker = helper.A16W8_FP8 if case.format.name == "fp8" else helper.A16W8_INT8
-        layer = maker(**where).from_weights(case.weight.clone())
+    layer = gemlite_layers.layer(case.weight, case.packed, case.activations)
     return lambda x: layer(x)
 
 
 def int4pack(case: Case) -> Multiply | None:
     if case.activations or case.format.name != "int4" or not case.weight.is_cuda:
         return None
-    codes, scales = _unsigned_codes(case)
+    codes, scales, _ = gemlite_layers.integer_codes(case.packed)
     tiled = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
     table = torch.stack([scales.T, torch.zeros_like(scales.T)], 2).contiguous()
     return lambda x: torch._weight_int4pack_mm(x, tiled, case.group, table)
@@ -107,7 +94,7 @@ def bitsandbytes(case: Case) -> Multiply | None:
 
 
 def dfloat11(case: Case) -> Multiply | None:
-    if case.format.name != "lossless":
+    if case.format.name != "lossless" or case.weight.numel() > dfloat.MOST_WEIGHTS:
         return None
     layer = dfloat.encode(case.weight)
     return lambda x: x @ dfloat.decode(layer).T

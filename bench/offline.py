@@ -13,12 +13,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import torch
-
-from bench import results
 from bench.quality import MODEL
+from bench.steps import Row
 from weightpress.checkpoint import tensorfile
 from weightpress.checkpoint.source import open_source
 
@@ -64,6 +63,38 @@ def measure(command: list[str], src: Path) -> tuple[float, int]:
         return time.perf_counter() - started, int(usage.read()) * 1024
 
 
+def run(
+    model: str = MODEL,
+    sizes: Sequence[int] = (1, 10),
+    rounds: int = 3,
+    peer: str | None = None,
+    every_command: bool = False,
+) -> Iterator[Row]:
+    ours = [sys.executable, "-m", "weightpress"]
+    for times in sizes:
+        with tempfile.TemporaryDirectory() as scratch:
+            src, packed, out = (f"{scratch}/{name}" for name in ("src", "packed", "out"))
+            size = enlarge(model, Path(src), times)
+            commands = {
+                "`cp -r`, then `sync`": ["sh", "-c", 'cp -r "$0" "$1" && sync', src, out],
+                "`compress`": [*ours, "compress", src, packed, f"--group-size={_GROUP}"],
+            }
+            if peer:
+                commands["`model_free_ptq`"] = [peer, "-c", _PEER, src, out]
+            for name in ("verify", "convert", "decompress") if every_command else ():
+                paths = (src, packed) if name == "verify" else (packed, out)
+                commands[f"`{name}`"] = [*ours, name, *paths]
+            runs: dict[str, list[tuple[float, int]]] = {name: [] for name in commands}
+            for _ in range(rounds):
+                shutil.rmtree(packed, ignore_errors=True)
+                for name, command in commands.items():
+                    runs[name].append(measure(command, Path(src)))
+                    shutil.rmtree(out, ignore_errors=True)
+        for name, found in runs.items():
+            seconds, peak = (statistics.median(column) for column in zip(*found, strict=True))
+            yield {"bytes": size, "command": name, "seconds": seconds, "peak_bytes": peak}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
@@ -71,34 +102,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peer", metavar="PYTHON")
     parser.add_argument("--all", action="store_true", help="also verify, convert and decompress")
-    arguments = parser.parse_args()
-    ours, rows = [sys.executable, "-m", "weightpress"], []
+    given = parser.parse_args()
     print("| Source | Command | Seconds | Peak memory |\n" + "| --- " * 4 + "|")
-    for times in arguments.times:
-        with tempfile.TemporaryDirectory() as scratch:
-            src, packed, out = (f"{scratch}/{name}" for name in ("src", "packed", "out"))
-            size = enlarge(arguments.model, Path(src), times)
-            commands = {
-                "`cp -r`, then `sync`": ["sh", "-c", 'cp -r "$0" "$1" && sync', src, out],
-                "`compress`": [*ours, "compress", src, packed, f"--group-size={_GROUP}"],
-            }
-            if arguments.peer:
-                commands["`model_free_ptq`"] = [arguments.peer, "-c", _PEER, src, out]
-            for name in ("verify", "convert", "decompress") if arguments.all else ():
-                paths = (src, packed) if name == "verify" else (packed, out)
-                commands[f"`{name}`"] = [*ours, name, *paths]
-            runs: dict[str, list[tuple[float, int]]] = {name: [] for name in commands}
-            for _ in range(arguments.rounds):
-                shutil.rmtree(packed, ignore_errors=True)
-                for name, command in commands.items():
-                    runs[name].append(measure(command, Path(src)))
-                    shutil.rmtree(out, ignore_errors=True)
-        for name, found in runs.items():
-            seconds, peak = (statistics.median(column) for column in zip(*found, strict=True))
-            rows.append({"bytes": size, "command": name, "seconds": seconds, "peak_bytes": peak})
-            print(f"| {size / 1e9:.2f} GB | {name} | {seconds:.1f} | {peak / 1e6:.0f} MB |")
-    if torch.cuda.is_available():
-        results.save(torch.device("cuda"), "offline", rows)
+    for row in run(given.model, given.times, given.rounds, given.peer, given.all):
+        size, name, seconds, peak = row.values()
+        print(f"| {size / 1e9:.2f} GB | {name} | {seconds:.1f} | {peak / 1e6:.0f} MB |")
 
 
 if __name__ == "__main__":

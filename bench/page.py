@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from bench import results
-from bench.results import Row
-from bench.targets import HOST_TIME
+from bench.steps import Row
+from bench.targets import HOST_TIME, TOKENS
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 START, END = "<!-- written by bench/page.py -->", "<!-- end -->"
@@ -32,36 +32,58 @@ def _label(row: Row) -> str:
     return f"{row['format']}, {kind} activations" if kind else str(row["format"])
 
 
+def _busiest(row: Row) -> str:
+    return f"{row['share']:.0%} {row['busiest']}"
+
+
+def _memory(row: Row) -> str:
+    return "" if row["memory"] is None else f"{row['memory']:.0%}"
+
+
 def counts(content: dict[str, list[Row]]) -> list[str]:
-    parts, figures = [], ("instructions", "registers", "busiest", "memory")
+    parts = []
+    found = [row for name, rows in content.items() if name != "gemlite" for row in rows]
     for operation, title in _TITLES.items():
-        found = [r for rows in content.values() for r in rows if r["operation"] == operation]
+        cases = defaultdict(list)
+        for row in (row for row in found if row["operation"] == operation):
+            cases[_label(row)].append(row)
         rows = [
-            [_label(row), *(row[key] for key in figures)]
-            + [", ".join(row["faults"])] * bool(row["faults"])
-            for row in found
-            if row.get("M", 1) == 1
+            [
+                name,
+                one["instructions"],
+                one["registers"],
+                _memory(one),
+                *map(_busiest, (one, *more)),
+            ]
+            for name, (one, *more) in cases.items()
         ]
-        parts += [f"### {title}: counts", _table(["Format", *figures], rows)] if rows else []
-    return parts
+        if rows:
+            columns = ["Format", "instructions", "registers", "memory", "busiest"]
+            columns += [f"at M = {M}" for M in TOKENS[1:]]
+            parts += [f"### {title}: counts", _table(columns[: len(rows[0])], rows)]
+    figures = (lambda row: str(row["instructions"]), _busiest, _memory)
+    rows = [
+        [_label(row), row["M"], *(show(side) for show in figures for side in (row, row["GemLite"]))]
+        for row in content["gemlite"]
+    ]
+    columns = [c for name in ("instructions", "busiest", "memory") for c in (name, "GemLite's")]
+    return [*parts, "### Matmul: counts beside GemLite's", _table(["Format", "M", *columns], rows)]
 
 
-def _cases(content: dict[str, Any]) -> dict[str, dict[str, dict[str, Row]]]:
-    """The rows that were timed, by operation, case and contender."""
+def _cases(rows: list[Row]) -> dict[str, dict[str, dict[str, Row]]]:
+    """The latest rows that were timed, by operation, case and contender."""
     cases: dict[str, dict[str, dict[str, Row]]] = defaultdict(lambda: defaultdict(dict))
-    for part, section in content.items():
-        product = {"time-matmul": "matmul", "experts": "experts"}.get(part.partition(":")[0])
-        for row in section["rows"]:
-            if row.get("share_of_copy") or row.get("speed_up"):
-                words = [_label(row), "x".join(map(str, row["shape"]))]
-                words += [f"{key}={value}" for key, value in row.get("options", {}).items()]
-                words += [f"M={row['M']}"] if product else []
-                cases[product or row["operation"]][" ".join(words)][row["contender"]] = row
+    for row in (row for row in rows if row.get("share_of_copy") or row.get("speed_up")):
+        product = {"time-matmul": "matmul", "experts": "experts"}.get(row["part"].partition(":")[0])
+        words = [_label(row), "x".join(map(str, row["shape"]))]
+        words += [f"{key}={value}" for key, value in row.get("options", {}).items()]
+        words += [f"M={row['M']}"] if product else []
+        cases[product or row["operation"]][" ".join(words)][row["contender"]] = row
     return cases
 
 
-def timings(gpu: str, content: dict[str, Any], folder: Path) -> list[str]:
-    cases, parts = _cases(content), []
+def timings(gpu: str, measured: list[Row], folder: Path) -> list[str]:
+    cases, parts = _cases(measured), []
     for operation in (operation for operation in _TITLES if operation in cases):
         measure = "share_of_copy" if operation in ("encode", "decode") else "speed_up"
         ours = {name: found for name, found in cases[operation].items() if "weightpress" in found}
@@ -103,13 +125,13 @@ def _chart(bars: list[Any], unit: str, path: Path) -> None:
 
 def render(page: Path, folder: Path) -> str:
     parts = []
-    for path in sorted(folder.glob("*.json")):
-        if not path.name.startswith(("table-", "counts")):
-            parts += timings(path.stem, json.loads(path.read_bytes()), page.parent)
+    for path in sorted(folder.glob("*.jsonl")):
+        if not path.name.startswith("smoke-"):
+            parts += timings(path.stem, results.read(path), page.parent)
     parts = parts or counts(json.loads((folder / "counts.json").read_bytes()))
     before, _, rest = page.read_text().partition(START)
     return "\n\n".join([before + START, *parts, END + rest.partition(END)[2]])
 
 
 if __name__ == "__main__":
-    PAGE.write_text(render(PAGE, results.folder()))
+    PAGE.write_text(render(PAGE, results.path_of("counts.json").parent))

@@ -45,16 +45,12 @@ def compiled_reference(format: Format, weight: torch.Tensor) -> Codec:
 
 
 def compressed_tensors(format: Format, weight: torch.Tensor) -> Codec | None:
-    if format.name == "bitmask":
-        from compressed_tensors import BitmaskTensor  # gone after 0.14
+    if name := {"bitmask": "BitmaskTensor", "sparse24": "Sparse24BitMaskTensor"}.get(format.name):
+        import compressed_tensors as peer
 
-        return Codec(BitmaskTensor.from_dense, lambda sparse: sparse.decompress().to(weight.device))
-    if format.name == "sparse24":
-        from compressed_tensors import Sparse24BitMaskTensor  # gone after 0.14
-
-        return Codec(
-            Sparse24BitMaskTensor.from_dense, lambda sparse: sparse.decompress().to(weight.device)
-        )
+        if (kind := getattr(peer, name, None)) is None:  # gone after 0.14
+            return None
+        return Codec(kind.from_dense, lambda sparse: sparse.decompress().to(weight.device))
     if not isinstance(format, ScaledFormat):
         return None
     from compressed_tensors.compressors import BaseCompressor
@@ -117,7 +113,7 @@ def bitsandbytes(format: Format, weight: torch.Tensor) -> Codec | None:
 
 
 def dfloat11(format: Format, weight: torch.Tensor) -> Codec | None:
-    if format.name != "lossless":
+    if format.name != "lossless" or weight.numel() > dfloat.MOST_WEIGHTS:
         return None
     return Codec(dfloat.encode, dfloat.decode, timed=False)
 

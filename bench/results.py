@@ -1,53 +1,62 @@
-"""One JSON file for each GPU model, to which every part of a run adds its own section."""
+"""One file of JSON Lines for each GPU model, to which a run adds each row as it is measured.
 
+A line is a row of a step, a step's end (`finished`), or the stamp of what measured them
+(`versions`). Each names its `run`, a digest of the source and the versions. A later call with the
+same digest skips the steps that have finished.
+"""
+
+import hashlib
 import importlib.metadata
 import json
 import os
+import shutil
 import subprocess
-from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from weightpress.autotune import gpu, store
-from weightpress.autotune.search import Checker, search
-from weightpress.autotune.space import Job
+from bench import gemlite_layers
+from bench.steps import Row, Setup, Step
+from weightpress.autotune import store
 from weightpress.selftest import describe_machine
 
-Row = dict[str, Any]
+ROOT = Path(__file__).parent.parent
+# The contenders that come as packages. One that is installed must give a row.
+PEERS = {
+    "Humming": "humming-kernels",
+    "GemLite": "gemlite",
+    "torchao": "torchao",
+    "compressed-tensors": "compressed-tensors",
+    "bitsandbytes": "bitsandbytes",
+    "DFloat11": "dfloat11",
+}
+_KEPT = ROOT / "bench" / "results"
 
-_ROOT = Path(__file__).parent.parent
 
-
-def folder() -> Path:
-    path = Path(os.environ.get("RESULTS") or _ROOT / "bench" / "results")
-    path.mkdir(parents=True, exist_ok=True)
+def path_of(name: str) -> Path:
+    """A file in RESULTS, which starts as a copy of the repository's."""
+    path = Path(os.environ.get("RESULTS") or _KEPT) / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.exists() and (_KEPT / name).exists():
+        shutil.copyfile(_KEPT / name, path)
     return path
 
 
-def file_name(device: torch.device) -> str:
-    return store.table_name(
-        torch.cuda.get_device_name(device) if device.type == "cuda" else "no GPU"
-    )
-
-
-def merge(path: Path, entries: dict[str, Any]) -> None:
-    content = json.loads(path.read_bytes()) if path.exists() else {}
+def _replace(path: Path, text: str) -> None:
     draft = path.with_suffix(".tmp")
-    draft.write_text(json.dumps(content | entries, indent=1, sort_keys=True) + "\n")
+    draft.write_text(text)
     draft.replace(path)
 
 
-def save(device: torch.device, part: str, rows: list[dict[str, Any]]) -> None:
-    """Replace one part's rows, stamped with what measured them."""
-    versions = describe_machine(device)
-    for name in ("torchao", "humming-kernels", "gemlite", "bitsandbytes", "dfloat11"):
-        for peer in importlib.metadata.distributions(name=name):
-            versions[name] = peer.version
-    stamp = {"commit": _commit(), "date": f"{datetime.now(UTC):%Y-%m-%d}", "versions": versions}
-    merge(folder() / file_name(device), {part: {**stamp, "rows": rows}})
+def merge(name: str, entries: dict[str, Any]) -> None:
+    """Add to a file that holds one JSON object."""
+    path = path_of(name)
+    content = json.loads(path.read_bytes()) if path.exists() else {}
+    _replace(path, json.dumps(content | entries, indent=1, sort_keys=True) + "\n")
+
+
+def read(path: Path) -> list[Row]:
+    return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
 
 
 def reason(error: Exception) -> str:
@@ -56,40 +65,71 @@ def reason(error: Exception) -> str:
     return f"{type(error).__name__}: {text}"
 
 
-def record(
-    device: torch.device, part: str, cases: Iterable[tuple[Row, Callable[[], Iterable[Row]]]]
-) -> int:
-    """Run, print and save each case. The result is 1 if anything of ours failed."""
-    rows: list[Row] = []
-    for case, run in cases:
-        try:
-            for row in run():
-                rows.append(case | row)
-                print(rows[-1], flush=True)
-        except Exception as error:  # the remaining cases may still work
-            rows.append(case | {"error": reason(error)})
-            print(rows[-1], flush=True)
-        save(device, part, rows)
-    ours = [row for row in rows if row.get("contender", "weightpress") == "weightpress"]
-    return int(any(row.get("error") for row in ours))
+class Log:
+    def __init__(self, setup: Setup) -> None:
+        versions = describe_machine(setup.device)
+        for package in PEERS.values():
+            if installed := next(iter(importlib.metadata.distributions(name=package)), None):
+                versions[package] = installed.version
+        versions["GEMLITE_AUTOTUNE"] = gemlite_layers.autotune_mode()
+        self._requested = {
+            name for name in PEERS if versions.get(PEERS[name], "not installed") != "not installed"
+        }
+        self.run = _digest({key: versions[key] for key in versions.keys() - {"platform"}})
+        name = store.slug(versions.get("gpu", "no GPU"))
+        self.path = path_of(f"smoke-{name}.jsonl" if setup.smoke else f"{name}.jsonl")
+        self._lines = read(self.path)
+        self.add({"commit": _commit(), "date": f"{datetime.now(UTC):%F}", "versions": versions})
+
+    def add(self, row: Row, step: Step | None = None) -> None:
+        line = {"part": step.part, **step.case, **row, "step": step.key} if step else row
+        self._lines.append(line | {"run": self.run})
+        with self.path.open("a") as file:
+            file.write(json.dumps(self._lines[-1]) + "\n")
+
+    def finish(self, step: Step) -> None:
+        """Its rows now replace those of other runs."""
+        self.add({"finished": True}, step)
+        self._keep([r for r in self._lines if r.get("step") != step.key or r["run"] == self.run])
+
+    def forget(self, steps: list[Step]) -> None:
+        keys = {step.key for step in steps}
+        self._keep([row for row in self._lines if row.get("step") not in keys])
+
+    def _keep(self, lines: list[Row]) -> None:
+        if len(lines) < len(self._lines):
+            runs = {row["run"] for row in lines if "step" in row} | {self.run}
+            self._lines = [row for row in lines if row["run"] in runs]
+            _replace(self.path, "".join(json.dumps(row) + "\n" for row in self._lines))
+
+    def pending(self, steps: list[Step]) -> list[Step]:
+        finished = {row["step"] for row in self._rows(steps) if "finished" in row}
+        return [step for step in steps if step.key not in finished]
+
+    def _rows(self, steps: list[Step]) -> list[Row]:
+        keys = {step.key for step in steps}
+        return [row for row in self._lines if row["run"] == self.run and row.get("step") in keys]
+
+    def failures(self, steps: list[Step]) -> dict[str, str]:
+        """The parts in which something of ours failed, or an installed peer gave only errors."""
+        rows, found = self._rows(steps), {}
+        working = {(row["part"], row.get("contender")) for row in rows if not row.get("error")}
+        for row in (row for row in rows if row.get("error")):
+            who = row.get("contender", "weightpress")
+            if who == "weightpress":
+                found[row["part"]] = row["error"]
+            elif who in self._requested and (row["part"], who) not in working:
+                found.setdefault(row["part"], f"{who} gave no row: {row['error']}")
+        return found
 
 
-def tune(job: Job[Any], check: Checker) -> Iterator[Row]:
-    """Search, and put the winner in the cache and in a table ready to ship."""
-    model = gpu.name(job.device)
-    if model is None:
-        yield {"error": None if check(job.rule) else "wrong output"}
-        return
-    trials = search(job, check)
-    best = trials[0]
-    assert best.time_us is not None
-    store.record(model, store.cache_key(job), best.config, best.time_us)
-    merge(
-        folder() / f"table-{store.table_name(model)}",
-        {"gpu": store.slug(model), store.table_key(job.problem): best.config},
-    )
-    for trial in trials:
-        yield {"rule": trial.config == job.rule, **trial._asdict()}
+def _digest(versions: dict[str, str]) -> str:
+    digest = hashlib.sha256(json.dumps(versions, sort_keys=True).encode())
+    folders = ("weightpress", "kernels", "formats", "autotune", "bench", "tests")
+    sources = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    for path in sorted([*sources, *ROOT.glob("autotune/tables/*.json")]):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]
 
 
 def _commit() -> str:
@@ -98,7 +138,7 @@ def _commit() -> str:
     command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
     try:
         return subprocess.check_output(
-            command, cwd=_ROOT, text=True, stderr=subprocess.DEVNULL
+            command, cwd=ROOT, text=True, stderr=subprocess.DEVNULL
         ).strip()
     except (OSError, subprocess.CalledProcessError):
         return "unknown"

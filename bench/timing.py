@@ -8,8 +8,14 @@ import torch
 
 Call = Callable[[], object]
 
-COLD_BYTES = 200 * 10**6  # four times an H100's L2
+_COLD_BYTES = 200 * 10**6  # four times an H100's L2
+_SMOKE_BYTES = 1 << 18
 _ROUNDS = 15
+
+
+def copies(size: int, device: torch.device) -> int:
+    """How many inputs of so many bytes push each other out of L2. A smoke run's never would."""
+    return -(-_COLD_BYTES // size) if device.type == "cuda" and size > _SMOKE_BYTES else 1
 
 
 def measure(contenders: Mapping[str, Sequence[Call]]) -> dict[str, dict[str, list[float] | None]]:

@@ -4,7 +4,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -56,6 +56,21 @@ def compiling(target: Target) -> Iterator[list[Any]]:
         yield kernels
     finally:
         launch.instead = None
+
+
+def current_target() -> Target:
+    """The current GPU, for another process to compile for."""
+    backend, _, arch = launch.describe_driver().partition(" ")
+    return Target(f"sm_{arch}" if backend == "cuda" else arch, *launch.current_machine()[:2])
+
+
+def build_launcher(kernel: Any) -> None:
+    """Triton 3.6 also runs a C compiler for each signature at its first launch, and caches that."""
+    if triton.__version__.startswith("3.6.") and "cubin" in kernel.asm:
+        from triton.backends.nvidia.driver import CudaLauncher
+
+        with suppress(AssertionError):  # there is no CUDA driver to link with
+            CudaLauncher(kernel.src, kernel.metadata)
 
 
 class Resources(NamedTuple):

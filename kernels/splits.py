@@ -19,10 +19,8 @@ def _places(
     i = tl.arange(0, TOKENS // 2 * ROWS)
     slot, lane = i // (2 * ROWS), i % (2 * ROWS)
     token = slot // 2 * 8 + lane % 4 * 2 + slot % 2
-    if TOKENS >= 128:  # such tiles are mostly full, and masks would cost more than they save
-        wanted = tl.full(token.shape, True, tl.int1)
-    else:
-        wanted = token < tokens
+    # Wide tiles are mostly full, so masks would cost more than they save.
+    wanted = tl.full(token.shape, True, tl.int1) if TOKENS >= 128 else token < tokens
     return parts_ptr + columns(token * ROWS + lane // 4 * 2, 2), wanted[:, None]
 
 

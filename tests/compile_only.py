@@ -6,6 +6,8 @@ It runs as a process of its own, because Triton's interpreter and compiler canno
 import json
 import sys
 
+import triton
+
 from tests import compile_cases, sass
 from weightpress.autotune.targets import TARGETS
 from weightpress.kernels import offline
@@ -35,6 +37,8 @@ def compile_case(case, arguments, target, whole_space):
 
 
 if __name__ == "__main__":
+    # vLLM and profilers install such a hook, for which Triton writes every constexpr as JSON.
+    triton.knobs.runtime.jit_post_compile_hook = lambda **_: None
     for line in sys.stdin:
         try:
             answer = {"kernels": compile_case(**json.loads(line))}

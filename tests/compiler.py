@@ -28,6 +28,7 @@ def compiler():
             answer = json.loads(process.stdout.readline())
             assert "error" not in answer, answer["error"]
             assert answer["kernels"]
+            assert [k["hazards"] for k in answer["kernels"] if k["hazards"]] == []
             assert whole_space or [k for k in answer["kernels"] if k["spill_bytes"]] == []
             return answer["kernels"]
 

@@ -1,5 +1,6 @@
 """`weightpress check`: every kernel against its reference, on this machine's device."""
 
+import copy
 import importlib.metadata
 import importlib.util
 import os
@@ -29,6 +30,7 @@ from weightpress.ops import decode, encode_as
 from weightpress.packed import Packed
 from weightpress.prepared import prepare
 from weightpress.prune._masks import block_norm_mask
+from weightpress.sweep.precompile import precompile
 
 # Aligned rows, ragged ones and very long ones take different kernels or paths through them.
 _WEIGHTS = (
@@ -46,6 +48,27 @@ class Outcome(NamedTuple):
     problem: str | None
 
 
+class Check(NamedTuple):
+    """Some comparisons. `run` takes the device, and can be pickled."""
+
+    subject: str
+    default: bool  # whether it is of a format's default options
+    run: Callable[[torch.device], list[Outcome]]
+
+    def rehearse(self) -> None:
+        self.run(torch.device("cpu"))
+
+
+def checks() -> list[Check]:
+    matmuls = [Check(f"{cls()} linear", True, partial(_matmuls, cls())) for cls in FORMATS.values()]
+    codecs = [
+        Check(f"{format} {spec}", format == type(format)(), partial(_codecs, format, spec))
+        for format in all_variants()
+        for spec in _WEIGHTS
+    ]
+    return [*matmuls, Check("pruning and embeddings", True, _others), *codecs]
+
+
 def self_test(
     device: str | None, progress: Callable[[int, int], object]
 ) -> tuple[dict[str, str], list[Outcome]]:
@@ -57,13 +80,12 @@ def self_test(
     except BackendError as error:
         return versions, [Outcome("all", "launch", f"on {chosen}", str(error))]
 
-    cases = [partial(_codecs, format, spec) for format in all_variants() for spec in _WEIGHTS]
-    cases += [partial(_matmuls, cls()) for cls in FORMATS.values()] + [partial(_others)]
-    outcomes = []
-    for done, case in enumerate(cases):
-        progress(done, len(cases))
-        outcomes += case(chosen)
-    progress(len(cases), len(cases))
+    cases, outcomes = checks(), []
+    total = 2 * len(cases)  # each is compiled, then run
+    precompile([case.rehearse for case in cases], chosen, 0, lambda done, _: progress(done, total))
+    for done, case in enumerate(cases, len(cases) + 1):
+        outcomes += case.run(chosen)
+        progress(done, total)
     return versions, outcomes
 
 
@@ -131,8 +153,9 @@ def _matmuls(format: Format, device: torch.device) -> list[Outcome]:
     weight = format.example(Spec((128, 576), torch.bfloat16), generator)
     packed, x = encode_as(format, weight, "torch"), torch.randn(130, 576, generator=generator)
 
+    # The copy is for a rehearsal, which overwrites what it launches on.
     def prepares(backend: Backend, device: torch.device) -> Tensors:
-        return prepare(packed.to(device), backend=backend)._parts
+        return prepare(copy.deepcopy(packed).to(device), backend=backend)._parts
 
     def multiplies(
         M: int, kind: str | None, backend: Backend, device: torch.device

@@ -43,7 +43,6 @@ LAYOUTS = [
         "lossless",
     )
 ]
-on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.mark.parametrize(("format", "dtype"), sample(VARIANTS, FLOATS, 7))
@@ -64,10 +63,10 @@ def test_one_hot_rows_give_the_decoded_weight(format, dtype, device):
     y = linear(torch.eye(dense.shape[1], dtype=dense.dtype), ready, None, device)
     expanded = dispatch.decode(ready._tensors, ready._key, dense.dtype, "triton").cpu()
     for actual in (y.T, expanded):
-        # nvfp4 divides by its global scale last, and nf4's levels are rounded first.
+        # The matmul divides by nvfp4's global scale last.
         ulps = as_integers(actual[rows].abs()).long() - as_integers(dense[rows].abs())
-        limits = {"nvfp4": 1 + (dtype == torch.float32), "nf4": dtype != torch.float32}
-        assert ulps.abs().max() <= limits.get(format.name, 0)
+        late = format.name == "nvfp4" and actual is not expanded
+        assert ulps.abs().max() <= late * (1 + (dtype == torch.float32))
         assert torch.equal(actual[rows].sign(), dense[rows].sign())
 
 
@@ -95,22 +94,6 @@ def test_every_fp4_code_meets_every_scale(name, scales, usual, dtype, device):
     y, nan = linear(torch.eye(64, dtype=dtype), ready, None, device).T, dense.isnan().any(1)
     assert y[nan].isnan().all()
     assert torch.equal(y[~nan], dense[~nan])
-
-
-@pytest.mark.parametrize(("N", "limit"), [(127, 0), (128, 1)])
-@pytest.mark.parametrize("scales", [None, torch.float32], ids=str)
-@pytest.mark.parametrize("dtype", FLOATS[:2], ids=label)
-def test_nf4_rounds_its_levels_only_with_many_rows(dtype, scales, N, limit, device):
-    weight = packed("nf4", (N, 128), scales or dtype)
-    y = linear(torch.eye(128, dtype=dtype)[::4], wp.prepare(weight), None, device)
-    ulps = as_integers(y.T).long() - as_integers(wp.decode(weight, dtype=dtype)[:, ::4])
-    assert ulps.abs().max() <= limit
-
-
-@pytest.mark.parametrize("dtype", FLOATS[:2], ids=label)
-def test_nf4_levels_leave_no_bias_for_activations_of_one_sign(dtype, device):
-    weight, x = packed("nf4", (128, 2048), dtype), random(1, 2048).relu().to(dtype)
-    assert_near(linear(x, wp.prepare(weight).to(device), None, device), product(x, weight))
 
 
 SIZES = [(1, 1, 1), (1, 130, 1024), (17, 70, 131), (33, 200, 256), (70, 16, 640), (130, 140, 264)]
@@ -199,6 +182,7 @@ ROUNDED = [
     ("int4", {"group_size": None}, "fp8-block"),
     ("int4", {"group_size": 64}, "fp8"),
     ("int4", {"symmetric": False}, "fp8"),
+    ("int4", {"group_size": 32, "symmetric": False}, "fp8-block"),
     ("paddle-w4a8", {}, "int8"),
     ("int3", {}, "int8"),
     ("mxfp8", {}, "fp8"),
@@ -222,6 +206,24 @@ def test_8_bit_activations(case, M, device):
         y = linear(x, wp.prepare(weight), bias, device, backend, activations=kind)
         assert y[3].isnan().all()
         assert_near(y[finite], (expected + bias)[finite])
+
+
+@pytest.mark.parametrize("kind", ["int8", "fp8"])
+def test_every_int4_code_meets_every_zero_point_in_8_bits(kind, device):
+    steps = torch.arange(128) % 16 - torch.arange(16)[:, None]
+    weight = wp.encode(steps.bfloat16(), "int4", symmetric=False)
+    assert torch.equal(wp.decode(weight), steps.bfloat16())
+    x = torch.eye(128, dtype=torch.bfloat16)
+    assert torch.equal(linear(x, wp.prepare(weight), None, device, activations=kind).T, steps)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("int4", "int8"), ("fp8", "fp8-block")])
+def test_wide_tiles_scale_each_step_by_its_own_scales(name, kind, device):
+    options = {"strategy": "block"} if name == "fp8" else {}
+    dense = random(20, 640) * torch.tensor([1, 4, 0.25, 2, 0.5]).repeat_interleave(128)
+    weight, x = wp.encode(dense.bfloat16(), name, **options), random(100, 640)
+    exact = round_activations(x, kind).double() @ wp.decode(weight, dtype=torch.float32).double().T
+    assert_near(linear(x, wp.prepare(weight), None, device, activations=kind), exact)
 
 
 def test_the_rounding_of_activations_by_hand():
@@ -322,31 +324,6 @@ def test_counters_are_left_at_zero(device):
     check(packed("int4", (200, 1024)), 1, device, backends=["triton"])
     index = torch.empty(0, device=device).get_device()
     assert not workspace.borrow(index, workspace.stream_of(index), 2, 1)[0].any()
-
-
-@on_a_gpu
-def test_the_split_along_k_survives_streams_and_graphs():
-    """No emulator can show a race. Inputs alternate, so that a stale partial sum would differ."""
-    weight = packed("int4", (4096, 4096))
-    ready, xs = wp.prepare(weight.to("cuda")), [random(7, 4096, seed=i).cuda() for i in range(4)]
-    graphs, outputs = [torch.cuda.CUDAGraph() for _ in xs], []
-    for graph, x in zip(graphs, xs, strict=True):
-        with torch.cuda.graph(graph):  # the first call at this M
-            outputs.append(wp.linear(x, ready))
-    expected = [wp.linear(x, ready) for x in xs]
-    assert_near(expected[0], product(xs[0], weight))
-    streams, wrong = [torch.cuda.Stream() for _ in xs], torch.zeros(4, device="cuda")
-    torch.cuda.synchronize()
-    for round in range(2000):
-        for i, stream in enumerate(streams):
-            with torch.cuda.stream(stream):
-                graphs[i].replay()
-                other = (i + round) % 4
-                wrong[i] += (outputs[i] != expected[i]).sum()
-                wrong[i] += (wp.linear(xs[other], ready) != expected[other]).sum()
-                outputs[i].zero_()
-    torch.cuda.synchronize()
-    assert not wrong.any()
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

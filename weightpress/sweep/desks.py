@@ -58,6 +58,18 @@ class Compiler(Desk):
         columns = zip(*map(offline.resources, kernels), strict=True)
         return dict(zip(offline.Resources._fields, map(max, columns), strict=True))
 
+    def rehearse(self, call: Callable[[], object], model: str | None) -> tuple[set[str], float]:
+        """Compile what `call` would launch on that GPU. Gives their hashes, and CPU seconds."""
+        from weightpress.kernels import offline
+
+        os.environ.pop("WEIGHTPRESS_AUTOTUNE", None)
+        gpu.compiling_for, before = model, sum(os.times()[:4])
+        with offline.compiling(self.target) as kernels:
+            call()
+        for kernel in kernels:
+            offline.build_launcher(kernel)
+        return {kernel.hash for kernel in kernels}, sum(os.times()[:4]) - before
+
 
 class Timer(Desk):
     def __init__(self, device: torch.device) -> None:
@@ -68,12 +80,10 @@ class Timer(Desk):
         torch.cuda.set_device(self.device)
 
     def identify(self) -> tuple[str | None, Target]:
-        from weightpress.kernels.launch import current_machine, describe_driver
+        from weightpress.kernels import offline
 
         assert self.device is not None
-        backend, _, arch = describe_driver().partition(" ")
-        name = f"sm_{arch}" if backend == "cuda" else arch
-        return gpu.name(self.device), Target(name, *current_machine()[:2])
+        return gpu.name(self.device), offline.current_target()
 
     def load(self, case: Case) -> None:
         self._built(case)

@@ -1,6 +1,5 @@
 """Runs a sweep. Each GPU takes whole cases in turn, and all share the compilers."""
 
-import os
 import queue
 import threading
 import time
@@ -19,9 +18,8 @@ from weightpress.errors import BackendError
 from weightpress.sweep.cases import Case, leading
 from weightpress.sweep.desks import Compiler, Timer
 from weightpress.sweep.outcomes import Candidate, Outcome
-from weightpress.sweep.workers import CallError, Worker
+from weightpress.sweep.workers import SECONDS, CallError, Worker, compiler_count
 
-SECONDS = {"compile": 300.0, "load": 600.0, "time": 60.0}  # after which a call has hung
 _LEADERS = 3
 
 
@@ -30,14 +28,6 @@ def timers_of(device: torch.device, alone: bool) -> list[Timer]:
     name = torch.cuda.get_device_name
     others = [] if alone else [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
     return [Timer(d) for d in dict.fromkeys([device, *others]) if name(d) == name(device)]
-
-
-def _compiler_count(timers: int, largest: int) -> int:
-    """One for each spare core, as far as memory lets each hold a case."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    wanted = min(max(cores - timers, 2), 16)
-    return max(min(wanted, memory // (8 * largest + 10**9)), 1)
 
 
 class Sweep:
@@ -54,7 +44,7 @@ class Sweep:
             if not self.gpu:
                 raise BackendError("only a real GPU can time kernels; unset TRITON_INTERPRET")
         self.target: Target = target
-        count = _compiler_count(len(timers), largest)
+        count = compiler_count(len(timers), largest)
         self._compilers = [Worker(Compiler(target)) for _ in range(count)]
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
         for compiler in self._compilers:

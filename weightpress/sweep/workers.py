@@ -11,6 +11,7 @@ from typing import Any
 from weightpress.errors import InputError, WeightpressError
 from weightpress.sweep.desks import Desk
 
+SECONDS = {"compile": 300.0, "load": 600.0, "time": 60.0}  # after which a call has hung
 _CROWDED = re.compile("out of memory|ALLOC_FAILED|allocate|busy or unavailable")
 
 
@@ -20,6 +21,14 @@ class CallError(WeightpressError):
     def __init__(self, message: str, lasting: bool = True) -> None:
         super().__init__(message)
         self.lasting = lasting
+
+
+def compiler_count(timers: int, largest: int) -> int:
+    """One for each spare core, as far as memory lets each hold a weight of `largest` bytes."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    wanted = min(max(cores - timers, 2), 16)
+    return max(min(wanted, memory // (8 * largest + 10**9)), 1)
 
 
 def _serve(desk: Desk, line: Connection) -> None:

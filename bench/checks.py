@@ -1,0 +1,48 @@
+"""The steps that check results and time nothing: `weightpress check`, and the kernels' tests."""
+
+import importlib.util
+import subprocess
+import sys
+from collections.abc import Iterator
+from functools import partial
+
+from bench.results import ROOT
+from bench.steps import Row, Setup, Step
+from weightpress import selftest
+
+
+def _compare(check: selftest.Check, setup: Setup) -> Iterator[Row]:
+    outcomes = check.run(setup.device)
+    problems = [f"{o.format} {o.operation}: {o.problem}" for o in outcomes if o.problem]
+    yield {"comparisons": len(outcomes), "error": "; ".join(problems) or None}
+
+
+def check_steps(setup: Setup, default: bool) -> list[Step]:
+    """Those of the formats' default options, or the others."""
+    checks = [check for check in selftest.checks() if check.default == default]
+    return [
+        Step("check", {"subject": check.subject}, partial(_compare, check, setup), [check.rehearse])
+        for check in (checks[:1] if setup.smoke else checks)
+    ]
+
+
+def _pytest(*arguments: str) -> Iterator[Row]:
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *arguments]
+    run = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=False)
+    if run.returncode:
+        print(run.stdout)
+    yield {"error" if run.returncode else "summary": run.stdout.strip().rpartition("\n")[2] or "?"}
+
+
+def stress_steps(setup: Setup) -> list[Step]:
+    """The split along K under streams and graphs, where a race would show."""
+    path = "tests/matmul/test_streams.py"
+    return [Step("stress", {"file": path}, partial(_pytest, path))]
+
+
+def test_steps(setup: Setup, part: str, folder: str) -> list[Step]:
+    paths = sorted(str(path.relative_to(ROOT)) for path in (ROOT / folder).glob("test_*.py"))
+    flags = ["-n", "auto", "--maxprocesses", "12"] if importlib.util.find_spec("xdist") else []
+    if setup.smoke:
+        paths, flags = paths[:1], ["--collect-only"]
+    return [Step(part, {"file": path}, partial(_pytest, path, *flags)) for path in paths]

@@ -1,0 +1,68 @@
+"""What a run does, the most valuable first. The kernels of a stage are compiled together."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import weightpress as wp
+from bench import checks, codecs, experts, matmul, offline, tokens
+from bench.steps import Setup, Step
+from weightpress.errors import InputError
+
+HEADLINE = ("int4", "fp8", "nvfp4", "lossless", "bitmask")
+
+# The parts that take a name after a colon, and the names that they stand for without one.
+_NAMED: dict[str, tuple[Callable[[Setup, str], list[Step]], Sequence[str]]] = {
+    "time-matmul": (matmul.steps, matmul.CASES),
+    "time": (codecs.steps, wp.list_formats()),
+    "experts": (experts.steps, experts.FORMATS),
+    "tune-matmul": (partial(matmul.steps, tuned=True), matmul.CASES),
+    "tune": (partial(codecs.steps, tuned=True), wp.list_formats()),
+}
+
+
+class Stage(NamedTuple):
+    name: str
+    steps: list[Step]
+
+
+def _headline(setup: Setup) -> list[Step]:
+    """At the targets' shape; then at [4096, 4096], the largest that DFloat11 can be given."""
+    matmuls = [matmul.steps(setup, name) for name in HEADLINE]
+    coders = {name: codecs.steps(setup, name) for name in HEADLINE}
+    first = [steps[0] for steps in (*matmuls, *coders.values())]
+    return first + [step for steps in (*matmuls, coders["lossless"]) for step in steps[1:2]]
+
+
+_PLAIN: dict[str, Callable[[Setup], list[Step]]] = {
+    "check": lambda setup: checks.check_steps(setup, True) + checks.check_steps(setup, False),
+    "headline": _headline,
+    "stress": checks.stress_steps,
+    "tokens": tokens.steps,
+    "tests": partial(checks.test_steps, part="tests", folder="tests/kernels"),
+    "tests-matmul": partial(checks.test_steps, part="tests-matmul", folder="tests/matmul"),
+    "offline": lambda setup: [Step("offline", {}, offline.run)],
+}
+_AFTER_THE_HEADLINE = (
+    *("stress", "tokens", "time-matmul", "time", "experts"),
+    *("check", "tests-matmul", "tests", "tune-matmul", "tune"),
+)
+
+
+def stages_of(part: str, setup: Setup) -> list[Stage]:
+    kind, _, name = part.partition(":")
+    if part in _PLAIN:
+        return [Stage(part, _PLAIN[part](setup))]
+    if kind not in _NAMED or (name and name.partition(":")[0] not in wp.list_formats()):
+        raise InputError("no such part")
+    make, every = _NAMED[kind]
+    names = [name] if name else sorted(every, key=lambda name: name not in HEADLINE)
+    if kind.startswith("tune"):  # each has enough kernels to fill the cores
+        return [Stage(f"{kind}:{name}", make(setup, name)) for name in names]
+    return [Stage(part, [step for name in names for step in make(setup, name)])]
+
+
+def everything(setup: Setup) -> list[Stage]:
+    """A step that stands in two stages runs in the first."""
+    first = Stage("check and headline", checks.check_steps(setup, True) + _headline(setup))
+    return [first, *(stage for part in _AFTER_THE_HEADLINE for stage in stages_of(part, setup))]

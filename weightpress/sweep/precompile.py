@@ -1,0 +1,65 @@
+"""Fills Triton's cache on every core, so that one process need not compile kernel after kernel."""
+
+import queue
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
+
+from weightpress.autotune import gpu
+from weightpress.autotune.targets import Target
+from weightpress.backends import launching_on
+from weightpress.errors import WeightpressError
+from weightpress.sweep.desks import Compiler
+from weightpress.sweep.workers import SECONDS, Worker, compiler_count
+
+# A picklable call that launches kernels on CPU tensors. Its results will be junk.
+Rehearsal = Callable[[], object]
+
+
+class Compiled(NamedTuple):
+    kernels: set[str]  # their hashes; some may have been in the cache
+    cpu_seconds: float
+
+
+def precompile(
+    rehearsals: Sequence[Rehearsal],
+    where: torch.device | Target,
+    largest: int = 0,
+    progress: Callable[[int, int], object] = lambda done, total: None,
+) -> Compiled:
+    """`largest` is the bytes of the largest weight. What fails here is left for its real launch."""
+    from weightpress.kernels import launch, offline
+
+    if isinstance(where, Target):
+        model, target = None, where
+    elif launch.describe_driver() == "interpreter":
+        return Compiled(set(), 0.0)
+    else:
+        with launching_on(where):
+            model, target = gpu.name(where), offline.current_target()
+    workers = [Worker(Compiler(target)) for _ in range(compiler_count(0, largest))]
+    idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+    for worker in workers:
+        idle.put(worker)
+
+    def rehearse(call: Rehearsal) -> Compiled:
+        worker = idle.get()
+        try:
+            return Compiled(*worker.call(SECONDS["compile"], "rehearse", call, model))
+        except WeightpressError:
+            return Compiled(set(), 0.0)
+        finally:
+            idle.put(worker)
+
+    kernels, seconds = set(), 0.0
+    with ThreadPoolExecutor(len(workers)) as threads:
+        try:
+            for done, compiled in enumerate(threads.map(rehearse, rehearsals), 1):
+                kernels, seconds = kernels | compiled.kernels, seconds + compiled.cpu_seconds
+                progress(done, len(rehearsals))
+        finally:
+            for worker in workers:
+                worker.close()
+    return Compiled(kernels, seconds)

@@ -48,14 +48,9 @@ def counts(content: dict[str, list[Row]]) -> list[str]:
         for row in (row for row in found if row["operation"] == operation):
             cases[_label(row)].append(row)
         rows = [
-            [
-                name,
-                one["instructions"],
-                one["registers"],
-                _memory(one),
-                *map(_busiest, (one, *more)),
-            ]
-            for name, (one, *more) in cases.items()
+            [name, by_M[0]["instructions"], by_M[0]["registers"], _memory(by_M[0])]
+            + [_busiest(row) for row in by_M]
+            for name, by_M in cases.items()
         ]
         if rows:
             columns = ["Format", "instructions", "registers", "memory", "busiest"]

@@ -1,8 +1,9 @@
-"""No change, and no new Triton, may quietly cost a tuned kernel registers, load width or work.
+"""No change may quietly cost a tuned kernel registers, load width or work.
 
 For each launch, budgets.json has the registers, the widest load in bits, and the instructions (of a
 matmul, those of its loop). The rule fixes a thread's share of the weights, so they stand for
-instructions per weight. `python -m tests.test_budgets` records them anew.
+instructions per weight. They belong to one Triton version, and `python -m tests.test_budgets`
+records those of the installed one anew. With any other, only spills and hazards are checked.
 """
 
 import json
@@ -17,6 +18,7 @@ from bench.targets import target_share
 from tests.compiler import compiler
 from tests.support import DEFAULTS
 
+VERSION = triton.__version__.rpartition(".")[0]
 PATH = Path(__file__).with_name("budgets.json")
 NAMES = [
     *(f"{op} {f.name}" for f in DEFAULTS for op in ("encode", "decode") if target_share(f, op)),
@@ -37,17 +39,14 @@ def measure(ask, name):
     return figures
 
 
-def recorded():
-    """Those of this Triton, or else of the newest one."""
-    budgets = json.loads(PATH.read_text())
-    return budgets.get(triton.__version__.rpartition(".")[0]) or budgets[max(budgets)]
-
-
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[pytest.mark.full] * bool(ALIKE.search(n))) for n in NAMES]
 )
 def test_a_kernel_keeps_to_its_budget(name, compile_for):
-    for now, then in zip(measure(compile_for, name), recorded()[name], strict=True):
+    figures, budgets = measure(compile_for, name), json.loads(PATH.read_text())
+    if VERSION not in budgets:
+        pytest.skip(f"it has no spill or hazard, and Triton {VERSION} has no budgets")
+    for now, then in zip(figures, budgets[VERSION][name], strict=True):
         assert now[0] <= then[0] + 8, "registers"
         assert now[1] >= then[1], "load width"
         assert now[2] <= 1.08 * then[2] + 8, "instructions"
@@ -57,6 +56,6 @@ if __name__ == "__main__":
     with compiler() as ask:
         found = {name: measure(ask, name) for name in NAMES}
     budgets = json.loads(PATH.read_text()) if PATH.exists() else {}
-    budgets[triton.__version__.rpartition(".")[0]] = found
+    budgets[VERSION] = found
     text = json.dumps(budgets, indent=1, sort_keys=True)
     PATH.write_text(re.sub(r"\n {3,}|\n  (?=\])", "", text) + "\n")

@@ -1,7 +1,8 @@
-"""Every kernel compiles for every supported GPU, and spills nothing on sm_90."""
+"""Every kernel compiles for every supported GPU, and has no spill or register hazard on sm_90."""
 
 import pytest
 
+from tests.matmul.cases import LAYOUTS
 from tests.support import DEFAULTS, VARIANTS, sample
 from weightpress.formats.registry import make_format
 
@@ -73,6 +74,12 @@ def multiply(compile_for, target, format, M, dtype="bfloat16", activations=None,
     return compile_for(target, "matmul", *arguments, **more)[-1]
 
 
+@pytest.mark.parametrize("M", [1, 128])
+@pytest.mark.parametrize(("format", "target"), sample(LAYOUTS, TARGETS, 1))
+def test_every_layout_compiles_for_every_target(format, target, M, compile_for):
+    multiply(compile_for, target, format, M)
+
+
 @pytest.mark.parametrize(("format", "M"), sample(FAST, [1, 128, 2048], 2))
 def test_the_matmul_keeps_the_tensor_cores_fed(format, M, compile_for):
     loop = multiply(compile_for, "sm_90", format, M)["loop"]
@@ -81,7 +88,8 @@ def test_the_matmul_keeps_the_tensor_cores_fed(format, M, compile_for):
         return sum(instruction.startswith(start) for instruction in loop)
 
     assert count("HGMMA") >= 8
-    assert count("WARPGROUP.DEPBAR.LE gsb0, 0x0") <= 1  # else ptxas has serialized them
+    # One wait may be for the sums and one for the operands. More, and ptxas has serialized them.
+    assert count("WARPGROUP.DEPBAR.LE gsb0, 0x0") <= 2
     if format.name == "bitmask":
         assert count("CCTL") == 2  # prefetches
         assert M == 1 or (count("LDG."), count("STS")) == (4, 0)  # all but the masks is pipelined
@@ -121,11 +129,12 @@ ROUNDED = [
     (make_format("int4", {}), "int8"),
     (make_format("int4", {"group_size": 32, "symmetric": False}), "int8"),
     (make_format("int4", {"group_size": 64}), "fp8"),
+    (make_format("awq", {}), "fp8"),
     (make_format("int8-plain", {}), "int8"),
     (make_format("fp8", {}), "fp8"),
     (make_format("fp8", {"strategy": "block"}), "fp8-block"),
     (make_format("sparse24+fp8", {}), "fp8"),
-    *((format, None) for format in FAST),
+    *((format, None) for format in LAYOUTS),
 ]
 
 
@@ -136,6 +145,11 @@ def test_the_matmul_compiles(case, target, compile_for, full):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("format", "M"), sample(FAST, [16, 512], 1))
-def test_the_matmuls_search_space_compiles(format, M, compile_for):
-    multiply(compile_for, "sm_90", format, M, whole_space=True)
+@pytest.mark.parametrize(("case", "M"), sample(ROUNDED, [16, 64, 128, 512], 1))
+def test_no_configuration_of_the_matmul_has_a_hazard(case, M, compile_for):
+    multiply(compile_for, "sm_90", case[0], M, activations=case[1], whole_space=True)
+
+
+@pytest.mark.parametrize("M", [1, 128])
+def test_groups_of_64_have_no_hazard(M, compile_for):
+    multiply(compile_for, "sm_90", make_format("int4", {"group_size": 64}), M)

@@ -7,6 +7,25 @@ from tests.support import assert_near, example
 from weightpress.autotune.search import JunkAllocations
 from weightpress.formats.registry import make_format
 
+# One format for each storage and element.
+LAYOUTS = [
+    make_format(name, {})
+    for name in (
+        "int4",
+        "int8-plain",
+        "fp8",
+        "sparse24",
+        "bitmask",
+        "rowwise",
+        "sparse24+int8",
+        "nvfp4",
+        "mxfp4",
+        "nf4",
+        "sparse24+int4",
+        "lossless",
+    )
+]
+
 
 def packed(format, shape, dtype=torch.bfloat16, seed=0, **options):
     format = make_format(format, options) if isinstance(format, str) else format

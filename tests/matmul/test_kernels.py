@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import weightpress as wp
-from tests.matmul.cases import check, linear, packed, product, random, shuffled
+from tests.matmul.cases import LAYOUTS, check, linear, packed, product, random, shuffled
 from tests.support import (
     FLOATS,
     INTERPRETED,
@@ -24,25 +24,6 @@ from weightpress.kernels import linear as kernels
 from weightpress.matmul import dispatch
 from weightpress.matmul.jobs import matmul_job
 from weightpress.matmul.reference import round_activations
-
-# One format for each storage and element.
-LAYOUTS = [
-    make_format(name, {})
-    for name in (
-        "int4",
-        "int8-plain",
-        "fp8",
-        "sparse24",
-        "bitmask",
-        "rowwise",
-        "sparse24+int8",
-        "nvfp4",
-        "mxfp4",
-        "nf4",
-        "sparse24+int4",
-        "lossless",
-    )
-]
 
 
 @pytest.mark.parametrize(("format", "dtype"), sample(VARIANTS, FLOATS, 7))

@@ -10,8 +10,11 @@ import torch
 import weightpress as wp
 
 # A format's name, and its activations.
-CASES = {(name, None) for name in ("int4", "int8", "int8-plain", "fp8", "mxfp4", "mxfp8", "nvfp4")}
-CASES |= {("awq", None), ("int4", "fp8"), ("int8-plain", "int8"), ("fp8", "fp8")}
+CASES = (
+    *((name, None) for name in ("int4", "awq", "int8", "int8-plain", "fp8")),
+    *((name, None) for name in ("mxfp4", "mxfp8", "nvfp4")),
+    *(("int4", "fp8"), ("int8-plain", "int8"), ("fp8", "fp8")),
+)
 
 
 def autotune_mode() -> str:

@@ -13,7 +13,8 @@ class Constants(dict[str, str]):
     vLLM and profilers do. It still hashes and compares by identity.
     """
 
-    __hash__, __eq__, __ne__ = object.__hash__, object.__eq__, object.__ne__
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__, __ne__ = object.__eq__, object.__ne__
 
     def __post_init__(self) -> None:
         self["constants"] = type(self).__name__

@@ -1,42 +1,21 @@
-"""The benchmark script in its smoke mode, and the timing logic with a stand-in for the GPU."""
+"""The benchmarks' cases at a small size, and the timing logic with a stand-in for the GPU."""
 
 import contextlib
 import json
-import os
-import subprocess
 import sys
+import types
 
 import pytest
 import torch
 
 import weightpress as wp
-from bench import codecs, experts, matmul, page, quality, timing
+from bench import codecs, dfloat, experts, matmul, page, quality, timing, tokens
+from bench.steps import Setup
 from tests.checkpoint.models import llama, save
 from tests.support import DEFAULTS, ROOT, example, label
 from weightpress.formats.registry import make_format
 
-PARTS = ["time:int4"]
 ALIKE = ("int2", "int5", "int6", "int7", "paddle-int8", "paddle-w4a8", "paddle-w4afp8")
-
-
-def test_a_failing_part_does_not_stop_the_rest(tmp_path, full):
-    more = ["tune:fp8", "time-matmul:int8-plain:int8", "tests"] if full else []
-    run = subprocess.run(
-        [ROOT / "bench" / "gpu_run.sh", "--smoke", "time:int9", *PARTS, *more],
-        env={**os.environ, "PYTHON": sys.executable, "RESULTS": str(tmp_path), "COMMIT": "abc"},
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert (run.returncode, run.stdout.splitlines()[-1]) == (1, "failed: time:int9"), run.stdout
-    (path,) = [path for path in tmp_path.iterdir() if not path.name.startswith("table-")]
-    report = json.loads(path.read_text())
-    assert report.keys() == {*PARTS, *more} - {"tests"}
-    assert report["time:int4"]["commit"] == "abc"
-    assert report["time:int4"]["versions"]["weightpress"] == wp.__version__
-    rows = report["time:int4"]["rows"]
-    assert {"copy", "weightpress", "torch.compile", "torchao"} <= {r["contender"] for r in rows}
-    assert any(row.get("eager_us") for row in rows) == torch.cuda.is_available()
 
 
 @pytest.mark.parametrize(
@@ -73,7 +52,7 @@ def test_every_matmul_has_working_contenders(name, device):
     assert rows["cuBLAS"]["relative_error"] < 0.01
     if device.type == "cpu":
         assert all("No module" in row["error"] for row in rows.values() if "error" in row)
-        assert list(matmul.tune(case, xs)) == [{"M": 16, "error": None}]
+        assert list(matmul.tune(case, xs, smoke=True)) == [{"M": 16, "error": None}]
 
 
 def test_the_experts_benchmark_checks_its_product(device):
@@ -89,11 +68,12 @@ def test_the_performance_page_is_up_to_date(tmp_path):
 
 def test_the_performance_page_shows_losses(tmp_path):
     pytest.importorskip("matplotlib")
-    case = {"format": "int4", "shape": [8, 8], "M": 1, "limit": 3.9, "target": 3.2}
+    case = {"part": "time-matmul:int4", "format": "int4", "shape": [8, 8], "M": 1}
+    case |= {"limit": 3.9, "target": 3.2}
     rows = [case | {"contender": n, "speed_up": s} for n, s in (("weightpress", 2), ("Peer", 3))]
     rows[0]["host_us"] = 16
     rows.append(case | {"contender": "cuBLAS", "speed_up": 1, "host_us": 10})
-    (tmp_path / "toy.json").write_text(json.dumps({"time-matmul:int4": {"rows": rows}}))
+    (tmp_path / "toy.jsonl").write_text("\n".join(map(json.dumps, rows)))
     (text := tmp_path / "page.md").write_text(f"{page.START}old{page.END}")
     losses = "slower than a peer, below target, slow to launch"
     row = f"| int4 8x8 M=1 | 2.00 | 3.00 | 3.90 | 3.20 | {losses} |"
@@ -112,10 +92,23 @@ def test_the_quality_table_prunes_for_sparse_formats(tmp_path):
 
 def test_the_model_benchmark_packs_its_model(device):
     pytest.importorskip("transformers")
-    from bench import tokens
-
-    dense, packed = tokens.run(device, smoke=True)
+    dense, packed = (row for step in tokens.steps(Setup(device, True)) for row in step.measure())
     assert packed["weight_bytes"] < 0.6 * dense["weight_bytes"]
+
+
+def test_dfloat11_launches_on_torchs_stream(monkeypatch):
+    current = []
+
+    @contextlib.contextmanager
+    def entered(stream):
+        current.append(stream)
+        yield
+        current.pop()
+
+    fake = types.SimpleNamespace
+    monkeypatch.setitem(sys.modules, "cupy", fake(cuda=fake(ExternalStream=entered)))
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: fake(cuda_stream=7))
+    assert dfloat.decode(fake(hook=lambda layer, _: setattr(layer, "weight", [*current]))) == [7]
 
 
 def test_times_are_per_call_and_only_capturable_calls_have_a_graph_time(monkeypatch):

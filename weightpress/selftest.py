@@ -66,7 +66,7 @@ def checks() -> list[Check]:
         for format in all_variants()
         for spec in _WEIGHTS
     ]
-    return [*matmuls, Check("pruning and embeddings", True, _others), *codecs]
+    return [*matmuls, Check("pruning and embeddings", True, partial(_others)), *codecs]
 
 
 def self_test(

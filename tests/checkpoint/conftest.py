@@ -3,6 +3,7 @@ from typing import NamedTuple
 
 import pytest
 
+import weightpress as wp
 from tests.checkpoint.models import llama, save
 from weightpress.cli import main
 
@@ -30,6 +31,19 @@ def cli(monkeypatch, capsys):
 @pytest.fixture
 def src(tmp_path):
     return save(tmp_path / "src", *llama())
+
+
+@pytest.fixture
+def talker(src, out):
+    """A packed Llama with a token for each printable character and for ESC."""
+    tokenizers = pytest.importorskip("tokenizers")
+    transformers = pytest.importorskip("transformers")
+    vocabulary = {chr(32 + i): i for i in range(94)} | {"\n": 94, "\x1b": 95}
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    inner.decoder = tokenizers.decoders.Fuse()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=inner).save_pretrained(src)
+    wp.compress(src, out, "int4")
+    return out
 
 
 @pytest.fixture

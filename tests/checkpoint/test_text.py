@@ -19,18 +19,6 @@ from weightpress.engines._text import read_text
 pytestmark = pytest.mark.filterwarnings("ignore:(Stock|vLLM|transformers may)")
 
 
-@pytest.fixture
-def talker(src, out):
-    """A packed Llama with a token for each printable character and for ESC."""
-    tokenizers = pytest.importorskip("tokenizers")
-    vocabulary = {chr(32 + i): i for i in range(94)} | {"\n": 94, "\x1b": 95}
-    inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-    inner.decoder = tokenizers.decoders.Fuse()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=inner).save_pretrained(src)
-    wp.compress(src, out, "int4")
-    return out
-
-
 def test_generate(talker, cli):
     command = ("generate", talker, "a \x1b", "--max-new-tokens", 5, "--device", "cpu")
     report, run = json.loads(cli(*command, "--json").out), cli(*command)

@@ -18,7 +18,6 @@ from tests.support import (
 )
 from weightpress.autotune.search import JunkAllocations
 from weightpress.bits import as_integers
-from weightpress.formats.registry import make_format
 from weightpress.kernels import launch, workspace
 from weightpress.kernels import linear as kernels
 from weightpress.matmul import dispatch

@@ -53,7 +53,7 @@ def precompile(
         finally:
             idle.put(worker)
 
-    kernels, seconds = set(), 0.0
+    kernels, seconds = set[str](), 0.0
     with ThreadPoolExecutor(len(workers)) as threads:
         try:
             for done, compiled in enumerate(threads.map(rehearse, rehearsals), 1):

@@ -1,0 +1,64 @@
+"""The host code that only a CUDA device reaches. `ptxrun --cuda` pretends to be one."""
+
+import json
+import threading
+
+import pytest
+import torch
+
+import weightpress as wp
+from tests.checkpoint.live import SMOL, assert_close, logits, packed_layers
+from tests.checkpoint.models import contents, llama, save
+from weightpress.checkpoint import pipeline
+from weightpress.formats.registry import make_format
+from weightpress.matmul import reference
+
+pytestmark = pytest.mark.filterwarnings("ignore:(Stock|vLLM|transformers may)")
+on_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def test_a_thread_selects_its_gpu_before_it_touches_one(monkeypatch):
+    events, device = [], torch.device("cuda:3")
+    monkeypatch.setattr(torch.cuda, "set_device", lambda d: events.append(("select", d)))
+    monkeypatch.setattr(torch, "Stream", lambda d: events.append(("stream", d)))
+    monkeypatch.setattr(torch, "empty", lambda *_, pin_memory, **__: events.append(pin_memory))
+    pipeline.Lane(device, threading.Lock())
+    assert events == [("select", device), ("stream", device), True]
+
+
+def compress_on_both(src, folder, name, monkeypatch):
+    """The GPU's output, made with the reference's encoder out of reach."""
+    wp.compress(src, folder / "cpu", name, device="cpu")
+    with monkeypatch.context() as patch:
+        patch.setattr(type(make_format(name, {})), "encode", None)
+        wp.compress(src, folder / "gpu", name, device="cuda")
+    assert contents(folder / "gpu") == contents(folder / "cpu")
+    return folder / "gpu"
+
+
+@on_cuda
+@pytest.mark.parametrize("name", ["int4", "fp8", "nvfp4", "lossless", "bitmask"])
+def test_compress_writes_the_cpus_bytes_and_the_model_runs(name, tmp_path, monkeypatch):
+    src = save(tmp_path / "src", *llama(like=make_format(name, {})))
+    out = compress_on_both(src, tmp_path, name, monkeypatch)
+    assert wp.verify(src, out, device="cuda").ok
+    expected, model = logits(wp.load_model(out, device="cpu")), wp.load_model(out)
+    assert {layer.prepared.device.type for layer in packed_layers(model).values()} == {"cuda"}
+    monkeypatch.setattr(reference, "multiply", None)
+    assert_close(logits(model), expected)
+
+
+@on_cuda
+def test_generate_runs_the_fused_matmul(talker, cli, monkeypatch):
+    monkeypatch.setattr(reference, "multiply", None)
+    run = cli("generate", talker, "ab", "--max-new-tokens", 3, "--json")
+    assert json.loads(run.out)["new_tokens"] == 3
+
+
+@on_cuda
+@pytest.mark.hub
+def test_a_real_model_is_compressed_and_answers(tmp_path, cli, monkeypatch):
+    out = compress_on_both(SMOL, tmp_path, "int4", monkeypatch)
+    monkeypatch.setattr(reference, "multiply", None)
+    run = cli("generate", out, "What is the capital of France?", "--max-new-tokens", 8)
+    assert "Paris" in run.out

@@ -7,7 +7,7 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO := build/demo-int4
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-full test-vllm lint
+.PHONY: demo test test-rest test-full test-vllm lint
 
 demo: $(VENV)/demo.stamp
 	rm -rf $(DEMO)
@@ -16,7 +16,10 @@ demo: $(VENV)/demo.stamp
 	$(BIN)/weightpress generate $(DEMO) "What is the capital of France?" --max-new-tokens 24
 
 test: $(VENV)/dev.stamp
-	$(PYTEST)
+	$(PYTEST) --part quick
+
+test-rest: $(VENV)/dev.stamp
+	$(PYTEST) --part rest
 
 test-full: $(VENV)/dev.stamp
 	$(PYTEST) --full

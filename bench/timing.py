@@ -91,4 +91,4 @@ def _elapsed_us(run: Call) -> float:
 
 
 def _spread(samples: list[float] | None) -> list[float] | None:
-    return [min(samples), statistics.median(samples), max(samples)] if samples else None
+    return [round(pick(samples), 3) for pick in (min, statistics.median, max)] if samples else None

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import zlib
 
 import pytest
 import torch
@@ -35,14 +36,31 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+# `make test` runs one in six of the tests here, and all others. `make test-rest` completes it.
+SLOW = (
+    *("tests/kernels/", "tests/matmul/", "tests/formats/test_reference"),
+    *(f"tests/test_{name}" for name in ("bench", "budgets", "compile", "install")),
+    *(f"tests/checkpoint/test_{name}" for name in ("jobs", "models", "round_trip", "transformers")),
+)
+
+
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run every case, not a sample")
+    parser.addoption("--part", choices=["quick", "rest"], help="one of the two parts of a run")
+
+
+def _part_of(item):
+    slow = item.nodeid.startswith(SLOW) and not item.get_closest_marker("quick")
+    return "rest" if slow and zlib.crc32(item.nodeid.encode()) % 6 else "quick"
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--full"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
+    def wanted(item):
+        sampled = config.getoption("--full") or not item.get_closest_marker("full")
+        return sampled and config.getoption("--part") in (None, _part_of(item))
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
 
 
 @pytest.fixture(scope="session")

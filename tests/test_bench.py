@@ -61,6 +61,7 @@ def test_the_experts_benchmark_checks_its_product(device):
     assert rows[1]["target"] == pytest.approx(0.85 * 3.2)
 
 
+@pytest.mark.quick
 def test_the_performance_page_is_up_to_date(tmp_path):
     (copy := tmp_path / "page.md").write_text(page.PAGE.read_text())
     assert page.render(copy, ROOT / "bench" / "results") == copy.read_text()

@@ -74,6 +74,7 @@ def multiply(compile_for, target, format, M, dtype="bfloat16", activations=None,
     return compile_for(target, "matmul", *arguments, **more)[-1]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("M", [1, 128])
 @pytest.mark.parametrize(("format", "target"), sample(LAYOUTS, TARGETS, 1))
 def test_every_layout_compiles_for_every_target(format, target, M, compile_for):

@@ -51,14 +51,14 @@ def values(lines):
     return [line["value"] for line in lines if "value" in line]
 
 
-def test_a_run_that_is_cut_off_loses_nothing_and_goes_on(call, capsys):
+def test_a_run_that_is_cut_off_loses_nothing_and_goes_on(call, capfd):
     def cut_off():
         yield {"value": 2}
         signal.raise_signal(signal.SIGTERM)
 
     status, lines = call(a=rows(1), b=cut_off, c=rows(3))
     assert (status, values(lines)) == (0, [1, 2])
-    assert "the next call goes on at b" in capsys.readouterr().out
+    assert "the next call goes on at b" in capfd.readouterr().out
     assert values(call(a=rows(4), b=rows(5), c=rows(6))[1]) == [1, 2, 5, 6]
     assert values(call("--again", b=rows(7))[1]) == [1, 6, 7]
 

@@ -57,7 +57,7 @@ def test_a_layer_cannot_fetch_one_as_it_is_built(fetched):
 
 def test_a_model_that_needs_one_is_refused_on_a_gpu():
     with (
-        pytest.raises(wp.InputError, match="use_kernels=True"),
+        pytest.raises(ValueError, match="use_kernels=True"),
         without_hub_kernels(transformers.MraConfig(), torch.device("cuda")),
     ):
         pass

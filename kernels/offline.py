@@ -93,4 +93,4 @@ def dump(kernel: Any, flag: str) -> str:
         file.write(kernel.asm["cubin"])
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, flag, file.name]
-        return subprocess.check_output(command, text=True)
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout

@@ -62,6 +62,7 @@ def weave_words(
     STEP: tl.constexpr = WORDS * 2 // BITS
     i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     fragment, step = locate((i // WORDS).to(tl.int32), steps)
+    LAYOUT: tl.constexpr = FIELDS.LAYOUT  # Triton 3.6 cannot pass a bare string on
     out = tl.zeros((BLOCK,), tl.uint32)
     for f in tl.static_range(32 // BITS):
         cell = tl.load(table_ptr + f * WORDS + i % WORDS)
@@ -73,10 +74,10 @@ def weave_words(
             bit = n * pitch + k * STORED
             beyond = bit + 8
         elif 8 % STORED == 0:
-            bit = FIELDS.position(n, k, N, pitch, FIELDS.LAYOUT, STORED) * STORED
+            bit = FIELDS.position(n, k, N, pitch, LAYOUT, STORED) * STORED
         else:  # its two bytes need not be neighbours
-            bit = FIELDS.position(n, k * STORED, N, pitch, FIELDS.LAYOUT, 1)
-            beyond = FIELDS.position(n, k * STORED + STORED - 1, N, pitch, FIELDS.LAYOUT, 1)
+            bit = FIELDS.position(n, k * STORED, N, pitch, LAYOUT, 1)
+            beyond = FIELDS.position(n, k * STORED + STORED - 1, N, pitch, LAYOUT, 1)
         stored, shift = tl.load(data_ptr + (bit >> 3), inside).to(tl.int32), (bit & 7).to(tl.int32)
         if 8 % STORED != 0:
             stored |= (

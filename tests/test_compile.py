@@ -66,6 +66,10 @@ def test_other_kernels_compile(case, target, compile_for):
     compile_for(target, *case)
 
 
+def test_repacking_compiles_for_fields_that_are_not_in_rows(compile_for):
+    compile_for("sm_90", "repack", "gptq")
+
+
 FAST = [make_format(name, {}) for name in ("int4", "int8", "fp8", "sparse24", "bitmask", "nvfp4")]
 
 

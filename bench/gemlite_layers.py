@@ -38,7 +38,7 @@ def integer_codes(packed: wp.Packed) -> tuple[torch.Tensor, torch.Tensor, torch.
     middle, scales = 8 if contents.element == "int4" else 128, contents.scales
     assert scales is not None
     zeros = torch.zeros_like(scales) if contents.zeros is None else contents.zeros.to(scales)
-    codes = contents.codes(slice(None)).int() + middle
+    codes = contents.codes(slice(0, contents.N)).int() + middle
     return codes.to(torch.uint8), scales.to(packed.dtype), (zeros + middle).to(packed.dtype)
 
 
@@ -59,6 +59,7 @@ def layer(weight: torch.Tensor, packed: wp.Packed, activations: str | None) -> A
         return helpers.A16W4_NVFP(**where).from_packed_weights(
             codes, scales=scales, meta_scale=tensors["weight_global_scale"]
         )
+    scales = scales.view(torch.float8_e8m0fnu)
     if name == "mxfp8":
         return helpers.A16W8_MXFP(**where).from_weights(codes, scales)
     return helpers.A16W4_MXFP(**where).from_packed_weights(codes, scales)

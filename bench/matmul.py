@@ -24,6 +24,7 @@ CASES = (
     *("mxfp4", "nvfp4", "mxfp8", "nf4", "gptq", "awq", "lossless"),
     *("sparse24", "sparse24+int4", "bitmask", "csr"),
 )
+_OWN = ("cuBLAS", "weightpress")  # the contenders that are no peers
 _BETWEEN = (32, 64, 512)  # further M, at the target's shape
 
 
@@ -38,7 +39,7 @@ def time(case: Case, xs: list[torch.Tensor], peers: bool = True) -> Iterator[Row
     """Check every contender, then time those that work."""
     torch.compiler.reset()
     copies: dict[str, list[Multiply]] = {}
-    for name in CONTENDERS if peers else ("cuBLAS", "weightpress"):
+    for name in CONTENDERS if peers else _OWN:
         held = case.weight.nbytes if name == "cuBLAS" else case.packed.nbytes
         count = timing.copies(held, case.weight.device)
         try:
@@ -68,7 +69,7 @@ def time(case: Case, xs: list[torch.Tensor], peers: bool = True) -> Iterator[Row
                 "M": len(x),
                 "contender": name,
                 **times.get(name, {"graph_us": None, "eager_us": None}),
-                "host_us": timing.host_us(calls[name][0]) if times else None,
+                "host_us": timing.host_us(calls[name][0]) if times and name in _OWN else None,
                 "speed_up": best["cuBLAS"] / best[name] if times else None,
                 "limit": case.weight.nbytes / case.packed.nbytes,
                 "target": target_speed_up(case.format, case.activations, len(x)),

@@ -19,6 +19,7 @@ _UNITS = {
     "share_of_copy": "Shares of a copy's bandwidth, which is the limit.",
     "speed_up": "Speed-ups over dense bf16. While memory binds, the limit is the ratio of bytes.",
 }
+_UNTUNED = " GemLite is untuned where its own table has no entry, as for 8192x28672."
 
 
 def _table(columns: list[str], rows: list[list[Any]]) -> str:
@@ -79,6 +80,7 @@ def _cases(rows: list[Row]) -> dict[str, dict[str, dict[str, Row]]]:
 
 def timings(gpu: str, measured: list[Row], folder: Path) -> list[str]:
     cases, parts = _cases(measured), []
+    untuned = any(row.get("versions", {}).get("GEMLITE_AUTOTUNE") == "default" for row in measured)
     for operation in (operation for operation in _TITLES if operation in cases):
         measure = "share_of_copy" if operation in ("encode", "decode") else "speed_up"
         ours = {name: found for name, found in cases[operation].items() if "weightpress" in found}
@@ -101,7 +103,8 @@ def timings(gpu: str, measured: list[Row], folder: Path) -> list[str]:
             bars.append((name, own[measure], best, values[-2]))
         _chart(bars, measure.replace("_", " "), folder / (picture := f"{gpu}-{operation}.svg"))
         table = _table(["Case", "weightpress", *peers, "limit", "target", "losses"], rows)
-        parts += [f"### {_TITLES[operation]} on {gpu}", _UNITS[measure], f"![]({picture})", table]
+        units = _UNITS[measure] + _UNTUNED * (untuned and "GemLite" in peers)
+        parts += [f"### {_TITLES[operation]} on {gpu}", units, f"![]({picture})", table]
     return parts
 
 

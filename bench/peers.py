@@ -31,7 +31,10 @@ def weightpress(format: Format, weight: torch.Tensor) -> Codec:
     )
 
 
-def compiled_reference(format: Format, weight: torch.Tensor) -> Codec:
+def compiled_reference(format: Format, weight: torch.Tensor) -> Codec | None:
+    if format.name in ("bitmask", "csr", "lossless"):
+        return None  # their sizes depend on the data, which breaks them into many small graphs
+
     def decode(tensors: dict[str, torch.Tensor]) -> torch.Tensor:
         out = torch.empty_like(weight)
         format.decode(tensors, out)

@@ -56,7 +56,9 @@ def merge(name: str, entries: dict[str, Any]) -> None:
 
 
 def read(path: Path) -> list[Row]:
-    return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
+    """A last line that was cut off is left out."""
+    *lines, _ = (path.read_bytes() if path.exists() else b"").split(b"\n")
+    return [json.loads(line) for line in lines]
 
 
 def reason(error: Exception) -> str:
@@ -78,7 +80,7 @@ class Log:
         self.run = _digest({key: versions[key] for key in versions.keys() - {"platform"}})
         name = store.slug(versions.get("gpu", "no GPU"))
         self.path = path_of(f"smoke-{name}.jsonl" if setup.smoke else f"{name}.jsonl")
-        self._lines = read(self.path)
+        self._rewrite(read(self.path))
         self.add({"commit": _commit(), "date": f"{datetime.now(UTC):%F}", "versions": versions})
 
     def add(self, row: Row, step: Step | None = None) -> None:
@@ -86,6 +88,10 @@ class Log:
         self._lines.append(line | {"run": self.run})
         with self.path.open("a") as file:
             file.write(json.dumps(self._lines[-1]) + "\n")
+
+    def start(self, step: Step) -> None:
+        """The errors of a try that was cut off no longer count."""
+        self._keep([r for r in self._lines if r.get("step") != step.key or not r.get("error")])
 
     def finish(self, step: Step) -> None:
         """Its rows now replace those of other runs."""
@@ -99,8 +105,11 @@ class Log:
     def _keep(self, lines: list[Row]) -> None:
         if len(lines) < len(self._lines):
             runs = {row["run"] for row in lines if "step" in row} | {self.run}
-            self._lines = [row for row in lines if row["run"] in runs]
-            _replace(self.path, "".join(json.dumps(row) + "\n" for row in self._lines))
+            self._rewrite([row for row in lines if row["run"] in runs])
+
+    def _rewrite(self, lines: list[Row]) -> None:
+        self._lines = lines
+        _replace(self.path, "".join(json.dumps(row) + "\n" for row in lines))
 
     def pending(self, steps: list[Step]) -> list[Step]:
         finished = {row["step"] for row in self._rows(steps) if "finished" in row}

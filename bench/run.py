@@ -49,22 +49,29 @@ class Runner:
         if any(step.rehearsals for step in steps):
             self._log.add(compile_stage(stage.name, steps, self._setup.device))
         for step in steps:
-            tries = [step.measure, step.without_peers, None]
             crashes = self._crashes.count(step.key)
             if crashes:
                 self._report({"error": "it crashed or hung"}, step)
-            if measure := tries[crashes]:
-                self._marker.write_text(f"{step.key}\n" * (crashes + 1))
-                self._measure(measure, step)
+            else:
+                self._log.start(step)
+            # If a peer spoils the step, our own rows are still worth having.
+            for number, measure in enumerate([step.measure, step.without_peers], 1):
+                if measure and number > crashes:
+                    self._marker.write_text(f"{step.key}\n" * number)
+                    if self._measure(measure, step):
+                        break
             self._log.finish(step)
             self._marker.unlink(missing_ok=True)
 
-    def _measure(self, measure: Measure, step: Step) -> None:
+    def _measure(self, measure: Measure, step: Step) -> bool:
+        """Whether it ran to its end."""
+        ended = False
         try:
             faulthandler.dump_traceback_later(_HUNG_SECONDS, exit=True)
             for row in measure():
                 self._report(row, step)
                 faulthandler.dump_traceback_later(_HUNG_SECONDS, exit=True)
+            ended = True
         except Exception as error:  # the remaining steps may still work
             self._report({"error": results.reason(error)}, step)
         finally:
@@ -72,6 +79,7 @@ class Runner:
         if self._setup.device.type == "cuda":
             torch.cuda.synchronize()  # after a fault this raises, and only a new process can go on
             torch.cuda.empty_cache()
+        return ended
 
     def _report(self, row: Row, step: Step) -> None:
         self._log.add(row, step)

@@ -11,6 +11,7 @@ Call = Callable[[], object]
 _COLD_BYTES = 200 * 10**6  # four times an H100's L2
 _SMOKE_BYTES = 1 << 18
 _ROUNDS = 15
+_ENOUGH_US = 1e6  # a slow contender leaves the rounds after this, once it has had three
 
 
 def copies(size: int, device: torch.device) -> int:
@@ -40,7 +41,9 @@ def measure(contenders: Mapping[str, Sequence[Call]]) -> dict[str, dict[str, lis
     samples: dict[tuple[str, str], list[float]] = {key: [] for key in runs}
     for _ in range(_ROUNDS):
         for key, run in runs.items():
-            samples[key].append(_elapsed_us(run) / len(contenders[key[0]]))
+            count = len(contenders[key[0]])
+            if len(samples[key]) < 3 or count * sum(samples[key]) < _ENOUGH_US:
+                samples[key].append(_elapsed_us(run) / count)
     return {
         name: {mode: _spread(samples.get((name, mode))) for mode in ("graph_us", "eager_us")}
         for name in contenders

@@ -184,7 +184,7 @@ class Plan:
 
     def _decode_first(self, x: torch.Tensor, bias: Any, parts: Parts) -> torch.Tensor:
         dense = decode(self._product.weight, parts, x.dtype)
-        return torch.nn.functional.linear(x, dense, None if bias is None else bias.to(x.dtype))
+        return torch.nn.functional.linear(x, dense, bias)
 
     def _stager(self) -> Launcher:
         product = self._product

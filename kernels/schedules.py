@@ -95,8 +95,12 @@ def _preferred_tiles(task: Task) -> Iterator[Config]:
             yield {"ROWS": rows, "TOKENS": tokens, "num_warps": warps, "num_stages": stages}
 
 
+def can_decode_first(task: Task) -> bool:
+    return task.may_decode and task.M > _ALWAYS_FUSED
+
+
 def space(task: Task) -> list[Config]:
-    configs: list[Config] = [DECODE_FIRST] if task.may_decode and task.M > _ALWAYS_FUSED else []
+    configs: list[Config] = [DECODE_FIRST] if can_decode_first(task) else []
     if task.x_bytes == 4:
         return configs
     small = task.M <= 64
@@ -107,7 +111,11 @@ def space(task: Task) -> list[Config]:
         num_stages=(1, 3) if task.gathers else (3, 5) if small else (2, 3, 4),
     ):
         rows, tokens = config["ROWS"], config["TOKENS"]
-        if task.fits(config) and rows // (16 * config["num_warps"]) in (1, 2):
+        if (
+            task.fits(config)
+            and tokens <= 2 * rows
+            and rows // (16 * config["num_warps"]) in (1, 2)
+        ):
             # Partial sums cost traffic, so the narrowest tiles are also tried without any.
             waves = [0] * (rows == 64) + ([1, 2, 4, 8] if small else [1, 2])
             splits = {task.splits(rows, tokens, n) for n in waves}

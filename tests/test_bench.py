@@ -74,7 +74,7 @@ def test_the_performance_page_shows_losses(tmp_path):
     rows = [case | {"contender": n, "speed_up": s} for n, s in (("weightpress", 2), ("Peer", 3))]
     rows[0]["host_us"] = 16
     rows.append(case | {"contender": "cuBLAS", "speed_up": 1, "host_us": 10})
-    (tmp_path / "toy.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (tmp_path / "toy.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (text := tmp_path / "page.md").write_text(f"{page.START}old{page.END}")
     losses = "slower than a peer, below target, slow to launch"
     row = f"| int4 8x8 M=1 | 2.00 | 3.00 | 3.90 | 3.20 | {losses} |"

@@ -149,10 +149,10 @@ def test_the_matmul_compiles(case, target, compile_for, full):
         multiply(compile_for, target, case[0], M, activations=case[1])
 
 
-@pytest.mark.full
-@pytest.mark.parametrize(("case", "M"), sample(ROUNDED, [16, 64, 128, 512], 1))
+@pytest.mark.parametrize(("case", "M"), sample(ROUNDED, [16, 32, 64, 128, 256, 2048], 22))
 def test_no_configuration_of_the_matmul_has_a_hazard(case, M, compile_for):
-    multiply(compile_for, "sm_90", case[0], M, activations=case[1], whole_space=True)
+    dtype = "float16" if M in (32, 256) else "bfloat16"
+    multiply(compile_for, "sm_90", case[0], M, dtype, case[1], whole_space=True)
 
 
 @pytest.mark.parametrize("M", [1, 128])

@@ -51,15 +51,19 @@ def values(lines):
     return [line["value"] for line in lines if "value" in line]
 
 
-def test_a_run_that_is_cut_off_loses_nothing_and_goes_on(call, capfd):
+def test_a_run_that_is_cut_off_loses_nothing_and_goes_on(call, capfd, tmp_path):
     def cut_off():
         yield {"value": 2}
+        yield {"error": "only this once"}
         signal.raise_signal(signal.SIGTERM)
 
     status, lines = call(a=rows(1), b=cut_off, c=rows(3))
-    assert (status, values(lines)) == (0, [1, 2])
+    assert (status, values(lines)) == (1, [1, 2])
     assert "the next call goes on at b" in capfd.readouterr().out
-    assert values(call(a=rows(4), b=rows(5), c=rows(6))[1]) == [1, 2, 5, 6]
+    with next(tmp_path.glob("*.jsonl")).open("a") as file:
+        file.write('{"torn')
+    status, lines = call(a=rows(4), b=rows(5), c=rows(6))
+    assert (status, values(lines)) == (0, [1, 2, 5, 6])
     assert values(call("--again", b=rows(7))[1]) == [1, 6, 7]
 
 
@@ -75,6 +79,11 @@ def test_the_next_call_starts_from_the_repositorys_results(call, tmp_path, monke
     monkeypatch.setenv("RESULTS", str(fresh := tmp_path / "fresh"))
     call(a=rows(2), b=rows(3))
     assert values(results.read(next(fresh.iterdir()))) == [1, 3]
+
+
+def test_after_an_exception_a_step_is_tried_without_peers(call):
+    status, lines = call(a=lambda: 1 / 0, b=rows(2), alone=rows(1))
+    assert (status, values(lines)) == (1, [1, 2])
 
 
 def test_after_a_crash_a_step_is_tried_without_peers_and_then_passed(call):

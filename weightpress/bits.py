@@ -57,7 +57,8 @@ def pack(fields: torch.Tensor, bits: int) -> torch.Tensor:
     per_byte = 8 // bits
     if fields.shape[1] % per_byte:
         fields = torch.nn.functional.pad(fields, (0, -fields.shape[1] % per_byte))
-    if bits == 4 and fields.numel():  # by pairs, because torch is slow with strides
+    # By pairs, because eager torch is slow with strides. Reading the offset would break a graph.
+    if bits == 4 and fields.numel() and not torch.compiler.is_compiling():
         pairs = fields.flatten().clone() if fields.storage_offset() % 2 else fields.flatten()
         pairs = pairs.contiguous().view(torch.int16)
         return (pairs >> 4).bitwise_or_(pairs).to(torch.uint8).view(len(fields), -1)

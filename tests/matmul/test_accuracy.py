@@ -52,6 +52,13 @@ def test_nf4_levels_are_exact(dtype, change, device):
     assert_within_the_bound(make_format("nf4", {}), change, dtype, 8, device)
 
 
+@pytest.mark.parametrize("M", [1, 2049])  # the second would decode for cuBLAS
+def test_a_wider_bias_is_added_unrounded(M, device):
+    ready = wp.prepare(wp.encode(torch.eye(16, 128, dtype=torch.bfloat16), "lossless"))
+    x, bias = torch.ones(M, 128, dtype=torch.bfloat16), torch.full((16,), -1.001)
+    assert (linear(x, ready, bias, device) == (1 + bias).bfloat16()).all()
+
+
 CASES = [(0, "bfloat16", 8), (1, "float16", 8), (2, "bfloat16", 64), (3, "float16", 8)]
 
 

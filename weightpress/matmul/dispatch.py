@@ -25,7 +25,7 @@ Signature = tuple[Any, ...]
 
 # The elements that each kind of activations can meet.
 ACTIVATIONS = {"int8": ("int4", "int8"), "fp8": ("int4", "fp8"), "fp8-block": ("int4", "fp8")}
-_LARGEST_BUCKET = 8192
+LARGEST_BUCKET = 8192
 _MOST_RUNNERS = 16384
 
 runners: dict[Signature, Runner] = {}
@@ -33,7 +33,7 @@ _plans: dict[Signature, "Plan"] = {}
 
 
 def bucket_of(M: int) -> int:
-    return M and min(1 << (M - 1 | 15).bit_length(), _LARGEST_BUCKET)
+    return M and min(1 << (M - 1 | 15).bit_length(), LARGEST_BUCKET)
 
 
 def check_activations(layout: Layout, activations: str | None) -> None:

@@ -48,6 +48,10 @@ def matmul_job(
     stacked = None if ends is None else linear.Experts(len(ends), N)
     product = linear.Product(linear.Weight(**layout._asdict()), x.dtype, activations, stacked)
     task, spread = product.task(bucket), spreader(layout)
+    # cuBLAS adds a bias only in the dtype of x, and casting it would be a second rounding.
+    other_bias = bias is not None and bias.dtype != x.dtype
+    fused_only = schedules.can_decode_first(task) and other_bias
+    task = task._replace(may_decode=False) if fused_only else task
     plans = functools.cache(lambda *items: linear.Plan(product, dict(items), bucket, regular))
 
     def plan(config: Config) -> "Plan":
@@ -61,6 +65,7 @@ def matmul_job(
 
     name = f"linear.{layout}" if ends is None else f"grouped{len(ends)}.{layout}"
     name += ".asymmetric" * layout.zeros + f".{activations}" * bool(activations)
+    name += ".fused" * fused_only
     # The candidates depend on the steps, and moved columns may take more of those than K does.
     K = 128 * layout.steps if layout.ordered else layout.K
     job = Job(

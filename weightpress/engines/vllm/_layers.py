@@ -17,6 +17,7 @@ from weightpress.engines._layers import activations_of
 from weightpress.engines._parallel import JoinedLinear, cut_columns
 from weightpress.engines._warm_up import warm_up
 from weightpress.errors import InputError
+from weightpress.matmul.dispatch import LARGEST_BUCKET
 from weightpress.nn.linear import Linear
 from weightpress.nn.lookup import look_up
 from weightpress.prepared import Prepared, prepare
@@ -141,7 +142,9 @@ class TableMethod(QuantizeMethodBase):  # type: ignore[misc]
         for layer in layers:
             layer.packed = table
         if any(isinstance(layer, ParallelLMHead) for layer in layers):
-            reader.warm_up(table, table.in_features, empty)
+            # Logits are large, so no more rows than reach the last bucket.
+            most = min(reader.most_tokens, LARGEST_BUCKET // 2 + 1)
+            warm_up(table, table.in_features, empty, most, reader.backend)
 
     def create_weights(self, *_: Any, **__: Any) -> None:
         raise NotImplementedError("it takes over layers that exist")

@@ -31,9 +31,11 @@ _LARGEST = 2 * SHAPES[0][0] * SHAPES[0][1]  # bytes of a weight
 
 def compile_stage(name: str, steps: list[Step], where: torch.device | Target) -> Row:
     started, rehearsals = time.monotonic(), [call for step in steps for call in step.rehearsals]
-    kernels, cpu_seconds = precompile(rehearsals, where, _LARGEST)
+    kernels, cpu_seconds, errors = precompile(rehearsals, where, _LARGEST)
     seconds = time.monotonic() - started
     print(f"== {name}: compiled {len(kernels)} kernels in {cpu_seconds:.0f} CPU s, {seconds:.0f} s")
+    if errors:
+        print(f"== {len(errors)} of {len(rehearsals)} cases are left to compile later: {errors[0]}")
     return {"stage": name, "kernels": len(kernels), "cpu_seconds": cpu_seconds, "seconds": seconds}
 
 

@@ -25,9 +25,10 @@ def test_a_failing_rehearsal_is_skipped_and_the_rest_is_cached(monkeypatch, tmp_
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     check = next(check for check in selftest.checks() if check.run.func is selftest._codecs)
     rehearsals = [partial(int, "no number"), partial(cached_in, tmp_path, check.rehearse)]
-    kernels, cpu_seconds = precompile(rehearsals, TARGETS["sm_80"])
+    kernels, cpu_seconds, (error,) = precompile(rehearsals, TARGETS["sm_80"])
     assert len(kernels) == len(list(tmp_path.rglob("*.cubin"))) > 0
     assert cpu_seconds > 0
+    assert "no number" in error
     assert run_python("-c", LAUNCH).stdout.split() == ["True"] * len(kernels)
 
 

@@ -21,6 +21,7 @@ Rehearsal = Callable[[], object]
 class Compiled(NamedTuple):
     kernels: set[str]  # their hashes; some may have been in the cache
     cpu_seconds: float
+    errors: list[str]  # of the rehearsals whose kernels are left to their real launch
 
 
 def precompile(
@@ -29,13 +30,13 @@ def precompile(
     largest: int = 0,
     progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> Compiled:
-    """`largest` is the bytes of the largest weight. What fails here is left for its real launch."""
+    """`largest` is the bytes of the largest weight."""
     from weightpress.kernels import launch, offline
 
     if isinstance(where, Target):
         model, target = None, where
     elif launch.describe_driver() == "interpreter":
-        return Compiled(set(), 0.0)
+        return Compiled(set(), 0.0, [])
     else:
         with launching_on(where):
             model, target = gpu.name(where), offline.current_target()
@@ -47,19 +48,24 @@ def precompile(
     def rehearse(call: Rehearsal) -> Compiled:
         worker = idle.get()
         try:
-            return Compiled(*worker.call(SECONDS["compile"], "rehearse", call, model))
-        except WeightpressError:
-            return Compiled(set(), 0.0)
+            kernels, seconds = worker.call(SECONDS["compile"], "rehearse", call, model)
+            return Compiled(kernels, seconds, [])
+        except WeightpressError as error:
+            return Compiled(set(), 0.0, [str(error)])
         finally:
             idle.put(worker)
 
-    kernels, seconds = set[str](), 0.0
+    done = []
     with ThreadPoolExecutor(len(workers)) as threads:
         try:
-            for done, compiled in enumerate(threads.map(rehearse, rehearsals), 1):
-                kernels, seconds = kernels | compiled.kernels, seconds + compiled.cpu_seconds
-                progress(done, len(rehearsals))
+            for compiled in threads.map(rehearse, rehearsals):
+                done.append(compiled)
+                progress(len(done), len(rehearsals))
         finally:
             for worker in workers:
                 worker.close()
-    return Compiled(kernels, seconds)
+    return Compiled(
+        {kernel for part in done for kernel in part.kernels},
+        sum(part.cpu_seconds for part in done),
+        [error for part in done for error in part.errors],
+    )

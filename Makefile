@@ -25,16 +25,16 @@ test-full: $(VENV)/dev.stamp
 	$(PYTEST) --full
 
 test-vllm: $(VENV)-vllm/vllm.stamp
-	$(VENV)-vllm/bin/pytest -q --noconftest tests/vllm/test_serving.py
+	$(VENV)-vllm/bin/pytest -q --noconftest tests/engines/vllm/test_serving.py
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-$(VENV)-vllm/vllm.stamp: pyproject.toml tests/vllm/install.py
+$(VENV)-vllm/vllm.stamp: pyproject.toml tests/engines/vllm/install.py
 	$(PYTHON) -m venv $(VENV)-vllm
-	$(VENV)-vllm/bin/python tests/vllm/install.py
+	$(VENV)-vllm/bin/python tests/engines/vllm/install.py
 	touch $@
 
 $(BIN)/pip:

@@ -18,8 +18,8 @@ from pathlib import Path
 
 from bench.quality import MODEL
 from bench.steps import Row
-from weightpress.checkpoint import tensorfile
-from weightpress.checkpoint.source import open_source
+from weightpress.checkpoint.io import tensorfile
+from weightpress.checkpoint.io.source import open_source
 
 _GROUP = 64
 _PEER = f"""

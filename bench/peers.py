@@ -12,10 +12,10 @@ import torch
 
 import weightpress as wp
 from bench import dfloat
-from weightpress.checkpoint import ct
+from weightpress.checkpoint.dialects import compressed_tensors as ct
 from weightpress.formats.base import Format
-from weightpress.formats.microscaled_base import Microscaled
-from weightpress.formats.scaled import ScaledFormat
+from weightpress.formats.common.microscaled import Microscaled
+from weightpress.formats.common.scaled import ScaledFormat
 
 
 class Codec(NamedTuple):

@@ -13,10 +13,10 @@ import torch
 
 from weightpress.bits import cdiv, tiles
 from weightpress.formats.base import Spec, Tensors
-from weightpress.formats.transposed import Transposed, from_words, to_words
+from weightpress.formats.common.gptq_awq import Transposed, from_words, to_words
 
 if TYPE_CHECKING:
-    from weightpress.kernels.transposed import Scheme
+    from weightpress.kernels.codecs.gptq_awq.layout import Scheme
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +64,6 @@ class Awq(Transposed):
         return (w.half() / scale).round() + zero
 
     def _scheme(self) -> "Scheme":
-        from weightpress.kernels.transposed import Scheme
+        from weightpress.kernels.codecs.gptq_awq.layout import Scheme
 
         return Scheme(self.name, 4, self.group_size or 0, False, False)

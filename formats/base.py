@@ -10,7 +10,7 @@ import torch
 
 from weightpress.autotune.space import Job
 from weightpress.errors import InputError
-from weightpress.layouts.contents import Contents
+from weightpress.quant.weight import Contents
 
 Tensors = dict[str, torch.Tensor]
 Shape = tuple[int, ...]

@@ -26,8 +26,8 @@ from weightpress.bits import (
 )
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec, Tensors
-from weightpress.formats.sparse_rows import encoded_slabs, scattered_contents
-from weightpress.layouts.contents import Contents
+from weightpress.formats.common.sparse_rows import encoded_slabs, scattered_contents
+from weightpress.quant.weight import Contents
 
 
 def _tiles(tensor: torch.Tensor, first: int = 0) -> Iterator[tuple[torch.Tensor, slice, slice]]:
@@ -120,7 +120,7 @@ class Bitmask(Format):
             start = stop
 
     def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
-        from weightpress.kernels import bitmask
+        from weightpress.kernels.codecs import bitmask
 
         job = bitmask.encoder(weight, magnitude_bits(weight.dtype))
 
@@ -133,7 +133,7 @@ class Bitmask(Format):
         return job if weight.ndim <= 2 else dataclasses.replace(job, run=run)
 
     def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
-        from weightpress.kernels import bitmask
+        from weightpress.kernels.codecs import bitmask
 
         return bitmask.decoder({**tensors, "compressed": _values(tensors, out.dtype)}, out)
 

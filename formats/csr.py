@@ -17,8 +17,8 @@ from weightpress.autotune.space import Config, Job
 from weightpress.bits import as_integers, magnitude_bits, nonzero, tiles
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec, Tensors
-from weightpress.formats.sparse_rows import encoded_slabs, scattered_contents
-from weightpress.layouts.contents import Contents
+from weightpress.formats.common.sparse_rows import encoded_slabs, scattered_contents
+from weightpress.quant.weight import Contents
 
 _INT32_MAX = 2**31 - 1
 
@@ -152,7 +152,7 @@ class Csr(Format):
             dense[rows_of(tensors["row_offsets"], entries), columns[entries]] = values
 
     def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
-        from weightpress.kernels import csr
+        from weightpress.kernels.codecs import csr
 
         job = csr.encoder(weight, magnitude_bits(weight.dtype), self._check_count)
 
@@ -162,7 +162,7 @@ class Csr(Format):
         return dataclasses.replace(job, run=run)
 
     def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
-        from weightpress.kernels import csr
+        from weightpress.kernels.codecs import csr
 
         return csr.decoder({**tensors, "values": tensors["values"].to(out.dtype)}, out)
 

@@ -16,11 +16,11 @@ import torch
 from weightpress.autotune.space import Job
 from weightpress.errors import InputError
 from weightpress.formats.base import Spec, Tensors
-from weightpress.formats.scaled import ScaledFormat
-from weightpress.formats.stock import Sharing
+from weightpress.formats.common.compressed_tensors import Sharing
+from weightpress.formats.common.scaled import ScaledFormat
 
 if TYPE_CHECKING:
-    from weightpress.kernels.codec import Codec
+    from weightpress.kernels.codecs.scaled.codec import Codec
 
 _LARGEST = 448.0
 _STRATEGIES = {
@@ -92,6 +92,6 @@ class Fp8(ScaledFormat):
         return tensors["weight"][rows, cols].float()
 
     def _codec(self) -> "Codec":
-        from weightpress.kernels.fp8 import CODEC
+        from weightpress.kernels.codecs.scaled.fp8 import CODEC
 
         return CODEC

@@ -16,10 +16,10 @@ import torch
 
 from weightpress.bits import cdiv, tiles
 from weightpress.formats.base import Spec, Tensors
-from weightpress.formats.transposed import Transposed, from_words, to_words
+from weightpress.formats.common.gptq_awq import Transposed, from_words, to_words
 
 if TYPE_CHECKING:
-    from weightpress.kernels.transposed import Scheme
+    from weightpress.kernels.codecs.gptq_awq.layout import Scheme
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +98,6 @@ class Gptq(Transposed):
         return torch.where(total.isfinite(), (total / scale.to(w.dtype)).round(), code)
 
     def _scheme(self) -> "Scheme":
-        from weightpress.kernels.transposed import Scheme
+        from weightpress.kernels.codecs.gptq_awq.layout import Scheme
 
         return Scheme(self.name, self.bits, self.group_size or 0, self.symmetric, self.version == 1)

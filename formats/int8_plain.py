@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 import torch
 
 from weightpress.formats.base import Format, Spec, Tensors
+from weightpress.formats.common.compressed_tensors import Sharing
+from weightpress.formats.common.scaled import ScaledFormat, nearest_code
 from weightpress.formats.int_packed import Int8
-from weightpress.formats.scaled import ScaledFormat, nearest_code
-from weightpress.formats.stock import Sharing
-from weightpress.layouts.contents import Contents
+from weightpress.quant.weight import Contents
 
 if TYPE_CHECKING:
-    from weightpress.kernels.codec import Codec
+    from weightpress.kernels.codecs.scaled.codec import Codec
 
 _STRATEGIES = {"channel": Sharing(1, None), "tensor": Sharing(None, None)}
 
@@ -64,6 +64,6 @@ class Int8Plain(ScaledFormat):
         return Int8(symmetric=self.symmetric).restore(contents)
 
     def _codec(self) -> "Codec":
-        from weightpress.kernels.int8_plain import CODEC
+        from weightpress.kernels.codecs.scaled.int8_plain import CODEC
 
         return CODEC

@@ -19,12 +19,12 @@ import torch
 from weightpress.bits import cdiv, pack, unpack
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec, Tensors
-from weightpress.formats.scaled import ScaledFormat, nearest_code
-from weightpress.formats.stock import Sharing
-from weightpress.layouts.contents import Contents, Sheet, regular_groups, stored_sheet
+from weightpress.formats.common.compressed_tensors import Sharing
+from weightpress.formats.common.scaled import ScaledFormat, nearest_code
+from weightpress.quant.weight import Contents, Sheet, regular_groups, stored_sheet
 
 if TYPE_CHECKING:
-    from weightpress.kernels.codec import Codec
+    from weightpress.kernels.codecs.scaled.codec import Codec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,7 +187,7 @@ class PackedInt(ScaledFormat):
         return format, tables | extra
 
     def _codec(self) -> "Codec":
-        from weightpress.kernels.int_packed import CODECS
+        from weightpress.kernels.codecs.scaled.int_packed import CODECS
 
         return CODECS[self.bits]
 

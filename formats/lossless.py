@@ -1,4 +1,4 @@
-"""`lossless`: bf16 in about 12 bits. `layouts/window.py` has the arithmetic.
+"""`lossless`: bf16 in about 12 bits. `layouts/tensor_core/lossless.py` has the arithmetic.
 
 low        uint8 [N, K]              each weight's low byte
 high       uint8 [N, ceil(K / 2)]    a nibble each, the even column's first: the sign in bit 3, and
@@ -18,9 +18,9 @@ from weightpress.autotune.space import Job
 from weightpress.bits import cdiv, tiles
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec, Tensors
-from weightpress.layouts import window
-from weightpress.layouts.contents import Contents, Sheet, stored_sheet
-from weightpress.layouts.window import GROUP, Window
+from weightpress.layouts.tensor_core import lossless
+from weightpress.layouts.tensor_core.lossless import GROUP, Window
+from weightpress.quant.weight import Contents, Sheet, stored_sheet
 
 
 def _raw(values: torch.Tensor) -> Tensors:
@@ -91,7 +91,7 @@ class Lossless(Format):
 
     def _split(self, weight: torch.Tensor) -> Window | None:
         pieces = ((rows, cols, weight[rows, cols]) for rows, cols in tiles(weight, GROUP))
-        return window.split(pieces, len(weight), weight.shape[1], weight.device)
+        return lossless.split(pieces, len(weight), weight.shape[1], weight.device)
 
     def encode(self, weight: torch.Tensor) -> Tensors:
         return found._asdict() if (found := self._split(weight)) else _copied(weight)
@@ -101,18 +101,18 @@ class Lossless(Format):
             out.copy_(tensors["values"].view(out.shape))
             return
         for rows, cols in tiles(out, GROUP):
-            out[rows, cols] = window.merge(Window(**tensors), rows, cols).view(torch.bfloat16)
+            out[rows, cols] = lossless.merge(Window(**tensors), rows, cols).view(torch.bfloat16)
 
     def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
-        from weightpress.kernels import lossless
+        from weightpress.kernels.codecs.lossless import encoder
 
-        most = window.most_exceptions(*weight.shape)
-        return lossless.encoder(weight, most, lambda: _copied(weight))
+        most = lossless.most_exceptions(*weight.shape)
+        return encoder(weight, most, lambda: _copied(weight))
 
     def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
-        from weightpress.kernels import lossless
+        from weightpress.kernels.codecs.lossless import decoder
 
-        return lossless.decoder(tensors, out)
+        return decoder(tensors, out)
 
     def contents(self, tensors: Tensors, weight: Spec, kernels: bool) -> Contents:
         (N, K), device = weight.shape, tensors["values"].device
@@ -120,9 +120,9 @@ class Lossless(Format):
             sheet = stored_sheet(tensors["values"].view(N, K), 8, 2 * K)
             return Contents("plain", "bfloat16", N, K, device, (sheet,))
         found = Window(**tensors)
-        sheet = Sheet(lambda rows: window.merge(found, rows, slice(0, K)).view(torch.uint8))
+        sheet = Sheet(lambda rows: lossless.merge(found, rows, slice(0, K)).view(torch.uint8))
         return Contents("lossless", "bfloat16", N, K, device, (sheet,), window=found)
 
     def restore(self, contents: Contents) -> tuple[Format, Tensors]:
-        found = window.split(contents.pieces(), contents.N, contents.K, contents.device)
+        found = lossless.split(contents.pieces(), contents.N, contents.K, contents.device)
         return self, found._asdict() if found else _raw(contents.whole(torch.bfloat16))

@@ -17,7 +17,7 @@ import torch
 from weightpress.bits import tiles
 from weightpress.errors import InputError
 from weightpress.formats.base import Spec, Tensors
-from weightpress.formats.microscaled_base import Microscaled, to_e4m3
+from weightpress.formats.common.microscaled import Microscaled, to_e4m3
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,12 +20,12 @@ from weightpress.autotune.space import Job
 from weightpress.bits import cdiv, round_into, same_bits, tile_size, tiles
 from weightpress.errors import InputError
 from weightpress.formats.base import FLOATS, Format, Spec, Tensors, dtype_name
-from weightpress.formats.quantized import Quantized, fold
-from weightpress.layouts.contents import Contents, Sheet, regular_groups
-from weightpress.layouts.values import nf4_values
+from weightpress.formats.common.quantized import Quantized, fold
+from weightpress.quant.elements import nf4_values
+from weightpress.quant.weight import Contents, Sheet, regular_groups
 
 if TYPE_CHECKING:
-    from weightpress.kernels.repack import Source
+    from weightpress.kernels.gemm.repack import Source
 
 STATE, LEVELS = "weight.quant_state.bitsandbytes__nf4", "weight.quant_map"
 NESTED = ("weight.nested_absmax", "weight.nested_quant_map")
@@ -161,12 +161,12 @@ class Nf4(Quantized):
             round_into(tile, values.view(tile.shape))
 
     def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
-        from weightpress.kernels import nf4
+        from weightpress.kernels.codecs import nf4
 
         return nf4.encoder(weight, self.block_size, self._state(Spec.of(weight)))
 
     def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
-        from weightpress.kernels import nf4
+        from weightpress.kernels.codecs import nf4
 
         return nf4.decoder(tensors, self.block_size, out)
 
@@ -177,8 +177,8 @@ class Nf4(Quantized):
             return _codes(codes, rows.start * K, rows.stop * K).view(-1, K)
 
         def source() -> "Source":
-            from weightpress.kernels.nf4 import position
-            from weightpress.kernels.repack import Source
+            from weightpress.kernels.codecs.nf4 import position
+            from weightpress.kernels.gemm.repack import Source
 
             return Source(codes, 4, 0, K, position)
 

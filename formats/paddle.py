@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from weightpress.formats.base import Shape
-from weightpress.formats.paddle_base import PaddleFormat
+from weightpress.formats.common.paddle import PaddleFormat
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,9 +14,9 @@ from weightpress.autotune.space import Job
 from weightpress.bits import as_integers, magnitude_bits, tiles
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec, Tensors, dtype_name
-from weightpress.formats.sparse_rows import element_of
-from weightpress.layouts.contents import Contents, stored_sheet
-from weightpress.layouts.layout import ELEMENTS
+from weightpress.formats.common.sparse_rows import element_of
+from weightpress.layouts.tensor_core.layout import ELEMENTS
+from weightpress.quant.weight import Contents, stored_sheet
 
 DTYPES = (
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
@@ -119,13 +119,13 @@ class Rowwise(Format):
         look_up(tensors, out)
 
     def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
-        from weightpress.kernels import rowwise
+        from weightpress.kernels.codecs import rowwise
 
         mask = None if self.mask is None else self._keep(weight)
         return rowwise.encoder(weight, mask, magnitude_bits(weight.dtype), self.index_dtype)
 
     def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
-        from weightpress.kernels import rowwise
+        from weightpress.kernels.codecs import rowwise
 
         return rowwise.decoder({**tensors, "weight": tensors["weight"].to(out.dtype)}, out)
 

@@ -16,9 +16,9 @@ from weightpress.autotune.space import Job
 from weightpress.bits import as_integers, cdiv, pack, popcount, tiles, unpack
 from weightpress.errors import InputError, NotSparseError
 from weightpress.formats.base import Format, Spec, Tensors, dtype_name
-from weightpress.formats.sparse_rows import element_of
-from weightpress.layouts.contents import Contents, stored_sheet
-from weightpress.layouts.layout import ELEMENTS
+from weightpress.formats.common.sparse_rows import element_of
+from weightpress.layouts.tensor_core.layout import ELEMENTS
+from weightpress.quant.weight import Contents, stored_sheet
 
 
 class Ranking(NamedTuple):
@@ -169,13 +169,13 @@ class Sparse24(Format):
             as_integers(out)[rows, cols] = pairs.new_zeros(kept.shape).masked_scatter_(kept, pairs)
 
     def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
-        from weightpress.kernels import sparse24
+        from weightpress.kernels.codecs import sparse24
 
         refuse = None if self.prune else functools.partial(self.require_sparse, weight)
         return sparse24.encoder(weight, *_RANKINGS[weight.dtype], refuse)
 
     def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
-        from weightpress.kernels import sparse24
+        from weightpress.kernels.codecs import sparse24
 
         return sparse24.decoder({**tensors, "compressed": tensors["compressed"].to(out.dtype)}, out)
 

@@ -15,10 +15,10 @@ from weightpress.autotune.space import Job
 from weightpress.bits import cdiv, nonzero, pack, tiles, unpack
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec, Tensors
+from weightpress.formats.common.quantized import Quantized
 from weightpress.formats.int_packed import Int4
-from weightpress.formats.quantized import Quantized
 from weightpress.formats.sparse24 import Sparse24, require_two_of_four
-from weightpress.layouts.contents import Contents, regular_groups, stored_sheet
+from weightpress.quant.weight import Contents, regular_groups, stored_sheet
 
 _GROUP = 128
 _QUANTIZER, _STORAGE = Int4(group_size=_GROUP), Sparse24()
@@ -88,7 +88,7 @@ class Sparse24Int4(Quantized):
             _QUANTIZER.decode(dense, out[rows, cols])
 
     def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
-        from weightpress.kernels import sparse24_int4
+        from weightpress.kernels.codecs import sparse24_int4
 
         return sparse24_int4.encoder(
             weight,
@@ -97,7 +97,7 @@ class Sparse24Int4(Quantized):
         )
 
     def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
-        from weightpress.kernels import sparse24_int4
+        from weightpress.kernels.codecs import sparse24_int4
 
         return sparse24_int4.decoder(tensors, out)
 

@@ -14,11 +14,11 @@ from weightpress.autotune.space import Config, Job, chain
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec, Tensors
 from weightpress.formats.bitmask import Bitmask
+from weightpress.formats.common.scaled import ScaledFormat
 from weightpress.formats.fp8 import Fp8
 from weightpress.formats.int8_plain import Int8Plain
-from weightpress.formats.scaled import ScaledFormat
 from weightpress.formats.sparse24 import Sparse24
-from weightpress.layouts.contents import Contents
+from weightpress.quant.weight import Contents
 
 _DENSE_PARTS = ("weight_scale", "weight_zero_point")
 

@@ -8,6 +8,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+pytest_plugins = ["tests.checkpoint.fixtures"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -38,9 +40,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 # `make test` runs one in six of the tests here, and all others. `make test-rest` completes it.
 SLOW = (
-    *("tests/kernels/", "tests/matmul/", "tests/formats/test_reference"),
-    *(f"tests/test_{name}" for name in ("bench", "budgets", "compile", "install")),
-    *(f"tests/checkpoint/test_{name}" for name in ("jobs", "models", "round_trip", "transformers")),
+    *("tests/kernels/", "tests/matmul/", "tests/formats/test_reference", "tests/test_install"),
+    *("tests/bench/test_bench", "tests/compiled/test_budgets", "tests/compiled/test_compile"),
+    *("tests/checkpoint/runner/test_jobs", "tests/checkpoint/test_round_trip"),
+    *("tests/checkpoint/dialects/test_stock_loaders", "tests/engines/test_load_model"),
 )
 
 
@@ -76,7 +79,7 @@ def device():
 
 @pytest.fixture(scope="session")
 def compile_for():
-    from tests.compiler import compiler
+    from tests.compiled.compiler import compiler
 
     with compiler() as ask:
         yield ask

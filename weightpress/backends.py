@@ -25,7 +25,7 @@ def resolve_backend(backend: str, device: torch.device) -> Backend:
         raise BackendError(
             "backend 'triton' needs the triton package, which is not installed; use backend 'torch'"
         )
-    from weightpress.kernels.launch import require_driver
+    from weightpress.kernels.common.launch import require_driver
 
     require_driver(device)
     return "triton"

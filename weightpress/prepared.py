@@ -14,11 +14,11 @@ import torch
 from weightpress.backends import Backend, launching_on, resolve_backend
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec, dtype_name
-from weightpress.kernels import workspace
-from weightpress.layouts import cuts
-from weightpress.layouts.arrange import Parts, arrange, contents_of
-from weightpress.layouts.contents import Contents
+from weightpress.kernels.gemm import workspace
+from weightpress.layouts.tensor_core.repacking import Parts, arrange, contents_of
 from weightpress.packed import Packed
+from weightpress.quant import slicing
+from weightpress.quant.weight import Contents
 
 
 class Prepared:
@@ -102,7 +102,7 @@ class Prepared:
         first += size if first < 0 else 0
         if not 0 <= first <= first + length <= size:
             raise InputError(f"narrow: start {start} and length {length} do not fit in {size}")
-        cut = cuts.cut_columns if dim else cuts.cut_rows
+        cut = slicing.cut_columns if dim else slicing.cut_rows
         return self._remade(cut(self._contents(), first, first + length))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Prepared":
@@ -140,7 +140,7 @@ def _unpickle(packed: Packed) -> Prepared:
 def cat(parts: Iterable[Prepared], dim: int = 0) -> Prepared:
     """Join weights along N (`dim` 0) or K (1). Each keeps its codes and scales."""
     parts = require_alike(parts, dim := _axis(dim), "cat")
-    join = cuts.join_columns if dim else cuts.join_rows
+    join = slicing.join_columns if dim else slicing.join_rows
     return parts[0]._remade(join([part._contents() for part in parts]))
 
 

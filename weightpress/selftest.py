@@ -109,7 +109,7 @@ def _start_driver(device: torch.device) -> str:
     if device.type == "cpu" and "triton" not in sys.modules:
         os.environ.setdefault("TRITON_INTERPRET", "1")
     resolve_backend("triton", device)
-    from weightpress.kernels.launch import describe_driver
+    from weightpress.kernels.common.launch import describe_driver
 
     return describe_driver()
 

@@ -10,9 +10,9 @@ import torch
 from weightpress.bits import cdiv
 from weightpress.errors import InputError
 from weightpress.formats.base import Spec
-from weightpress.layouts import cuts
-from weightpress.layouts.contents import Contents
 from weightpress.prepared import Prepared, require_alike
+from weightpress.quant import slicing
+from weightpress.quant.weight import Contents
 
 
 class Stack:
@@ -78,5 +78,5 @@ def stack_contents(like: Prepared, experts: Sequence[Sequence[Contents]]) -> Sta
         raise InputError("stack cannot hold pruned rows; store these experts in bitmask")
     rows: list[Contents] = []
     for parts in experts:
-        rows += [*parts, *[cuts.cut_rows(parts[0], 0, 1)] * (-N % 16)]
-    return Stack(like._remade(cuts.join_rows(rows)), len(experts), N)
+        rows += [*parts, *[slicing.cut_rows(parts[0], 0, 1)] * (-N % 16)]
+    return Stack(like._remade(slicing.join_rows(rows)), len(experts), N)

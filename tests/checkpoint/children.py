@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 
-from weightpress.checkpoint.tensorfile import Slot
+from weightpress.checkpoint.io.tensorfile import Slot
 from weightpress.cli import main
 
 _CONTEXT = multiprocessing.get_context("forkserver")

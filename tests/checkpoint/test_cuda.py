@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import weightpress as wp
-from tests.checkpoint.live import SMOL, assert_close, logits, packed_layers
 from tests.checkpoint.models import contents, llama, save
-from weightpress.checkpoint import pipeline
+from tests.engines.live import SMOL, assert_close, logits, packed_layers
+from weightpress.checkpoint.runner import pipeline
 from weightpress.formats.registry import make_format
 from weightpress.matmul import reference
 

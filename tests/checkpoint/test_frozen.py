@@ -4,8 +4,8 @@ import pytest
 
 import weightpress as wp
 from tests import vectors
-from tests.checkpoint.live import assert_close, logits, stock
 from tests.checkpoint.models import load
+from tests.engines.live import assert_close, logits, stock
 from tests.support import assert_same
 
 

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 import weightpress as wp
 from tests.checkpoint.models import DOWN, Q, contents, llama, load, save
 from tests.support import DEFAULTS, VARIANTS, assert_same, label
-from weightpress.checkpoint.layers import sibling_key
-from weightpress.checkpoint.tensorfile import Slot, read_header
+from weightpress.checkpoint.io.tensorfile import Slot, read_header
+from weightpress.planning.roles import sibling_key
 
 pytestmark = pytest.mark.filterwarnings("ignore:(Pruning|Stock|vLLM)")
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.support import FLOATS, VARIANTS, assert_same, awkward, decode, encode, label
-from weightpress.checkpoint import ct
-from weightpress.formats.scaled import ScaledFormat
+from weightpress.checkpoint.dialects import compressed_tensors as ct
+from weightpress.formats.common.scaled import ScaledFormat
 
 pytest.importorskip("compressed_tensors")
 from compressed_tensors.compressors import BaseCompressor

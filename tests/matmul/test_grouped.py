@@ -4,13 +4,13 @@ import pytest
 import torch
 
 import weightpress as wp
-from tests.kernels.test_lossless import spotted
-from tests.matmul.test_kernels import LAYOUTS
+from tests.kernels.codecs.test_lossless import spotted
+from tests.kernels.gemm.test_matmul import LAYOUTS
 from tests.support import DEFAULTS, assert_near, assert_same, example, label, sample
 from weightpress.autotune.search import JunkAllocations
 from weightpress.engines._parallel import JoinedLinear, cut_columns
 from weightpress.formats.registry import make_format
-from weightpress.kernels import launch
+from weightpress.kernels.common import launch
 from weightpress.matmul.jobs import matmul_job
 from weightpress.matmul.reference import round_activations
 

@@ -6,10 +6,10 @@ import torch
 import weightpress as wp
 from tests.checkpoint.models import llama, save
 from weightpress.autotune import gpu, store
-from weightpress.checkpoint.request import make_request
 from weightpress.formats.base import Spec
 from weightpress.formats.registry import make_format
 from weightpress.matmul.jobs import matmul_job
+from weightpress.planning.request import make_request
 from weightpress.sweep import cases, desks
 
 

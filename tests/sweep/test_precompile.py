@@ -13,7 +13,7 @@ LAUNCH = """
 import triton
 from weightpress import selftest
 from weightpress.autotune.targets import TARGETS
-from weightpress.kernels import offline
+from weightpress.kernels.common import offline
 
 triton.knobs.compilation.listener = lambda *, cache_hit, **_: print(cache_hit)
 with offline.compiling(TARGETS["sm_80"]):

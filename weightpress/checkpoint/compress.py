@@ -7,21 +7,21 @@ from typing import Any
 import torch
 
 from weightpress.backends import Backend
-from weightpress.checkpoint.output import Output, Work, open_output
-from weightpress.checkpoint.pipeline import Lane
+from weightpress.checkpoint.io.shards import DEFAULT_SIZE
+from weightpress.checkpoint.io.source import Json, Location, Source
+from weightpress.checkpoint.io.tensorfile import Slot
 from weightpress.checkpoint.plan import make_plan
 from weightpress.checkpoint.reader import open_dense
 from weightpress.checkpoint.report import Progress, Report, describe, relative_error
-from weightpress.checkpoint.request import Request, make_request
-from weightpress.checkpoint.selection import Parts, measure
-from weightpress.checkpoint.shards import DEFAULT_SIZE
-from weightpress.checkpoint.siblings import sharing
-from weightpress.checkpoint.source import Json, Location, Source
-from weightpress.checkpoint.tensorfile import Slot
+from weightpress.checkpoint.runner.output import Output, Work, open_output
+from weightpress.checkpoint.runner.pipeline import Lane
 from weightpress.checkpoint.weights import Weight, naming
 from weightpress.errors import InputError
 from weightpress.formats.base import Spec, dtype_name
 from weightpress.ops import decode, encode_as
+from weightpress.planning.planner import Parts, measure
+from weightpress.planning.request import Request, make_request
+from weightpress.planning.shared_scales import sharing
 
 
 def compress(

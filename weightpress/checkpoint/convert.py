@@ -9,24 +9,25 @@ import torch
 from weightpress._version import __version__
 from weightpress.backends import Backend
 from weightpress.bits import same_bits
-from weightpress.checkpoint import ct, layers
 from weightpress.checkpoint.decompress import write_dense
-from weightpress.checkpoint.loaders import loader_warnings
-from weightpress.checkpoint.output import open_output
-from weightpress.checkpoint.pipeline import Lane
+from weightpress.checkpoint.dialects import compressed_tensors
+from weightpress.checkpoint.dialects.loader_compatibility import loader_warnings
+from weightpress.checkpoint.dialects.settings import model_dtype
+from weightpress.checkpoint.io.shards import DEFAULT_SIZE
+from weightpress.checkpoint.io.source import Json, Location
+from weightpress.checkpoint.io.tensorfile import Slot
 from weightpress.checkpoint.reader import PRODUCER, Checkpoint, dense_config, open_checkpoint
-from weightpress.checkpoint.recoding import recode, target_of
 from weightpress.checkpoint.report import Progress, Report
-from weightpress.checkpoint.settings import model_dtype
-from weightpress.checkpoint.shards import DEFAULT_SIZE
-from weightpress.checkpoint.source import Json, Location
-from weightpress.checkpoint.tensorfile import Slot
+from weightpress.checkpoint.runner.output import open_output
+from weightpress.checkpoint.runner.pipeline import Lane
 from weightpress.checkpoint.weights import Weight, module_of, naming, place
 from weightpress.errors import InputError, WeightpressError
 from weightpress.formats.base import FLOATS, Spec, dtype_name
+from weightpress.formats.common.compressed_tensors import StockFormat
 from weightpress.formats.registry import FORMATS, make_format
-from weightpress.formats.stock import StockFormat
 from weightpress.ops import decode
+from weightpress.planning import roles
+from weightpress.planning.conversion import recode, target_of
 
 
 def convert(
@@ -101,14 +102,14 @@ def _plan(checkpoint: Checkpoint, name: str | None, group_size: int | None) -> l
         raise InputError(f"{checkpoint.source.name} holds no quantized weight; use compress")
 
     # Layers that engines fuse must agree on having zero points.
-    offset = {layers.fusion_key(n) for n, (format, _) in targets.items() if format.has_zero_point}
+    offset = {roles.fusion_key(n) for n, (format, _) in targets.items() if format.has_zero_point}
     planned = []
     for weight in checkpoint.weights.values():
         if weight.name not in targets:
             planned.append(Weight.dense(weight.name, weight.spec))
             continue
         format, scales = targets[weight.name]
-        if layers.fusion_key(weight.name) in offset and "symmetric" in format.options:
+        if roles.fusion_key(weight.name) in offset and "symmetric" in format.options:
             format = type(format)(**format.options | {"symmetric": False})
         parts = format.specs(Spec(weight.spec.shape, scales))
         new = place(weight.name, weight.spec, format, parts)
@@ -122,20 +123,20 @@ def _plan(checkpoint: Checkpoint, name: str | None, group_size: int | None) -> l
 def _configure(checkpoint: Checkpoint, planned: list[Weight]) -> tuple[Json, list[str]]:
     """OUT's config.json, and the warnings about it."""
     model, packed = checkpoint.source.config, [weight for weight in planned if weight.format]
-    groups, declared_for = {}, ct.declared_activations(checkpoint.config)
+    groups, declared_for = {}, compressed_tensors.declared_activations(checkpoint.config)
     for weight in packed:
         assert isinstance(weight.format, StockFormat)
         module = module_of(weight.name) or ""
-        if checkpoint.config["quant_method"] == ct.METHOD:
+        if checkpoint.config["quant_method"] == compressed_tensors.METHOD:
             declared = declared_for(module)
         else:
             with naming(f"cannot convert {weight.name}"):
-                declared = ct.dynamic_activations(weight.activations)
-        groups[module] = ct.describe_group(weight.format, declared)
+                declared = compressed_tensors.dynamic_activations(weight.activations)
+        groups[module] = compressed_tensors.describe_group(weight.format, declared)
     remarks = loader_warnings(planned, model, stock=True)
 
     dense = ((weight.name, weight.spec) for weight in planned if not weight.format)
-    config = ct.write_groups(groups, layers.ignore_list(dense, model), model)
+    config = compressed_tensors.write_groups(groups, roles.ignore_list(dense, model), model)
     config["producer"] = {"name": f"{PRODUCER} convert", "version": __version__}
     scales = [weight.stored[weight.keys["weight_scale"]].dtype for weight in packed]
     if scales != (dtypes := [weight.spec.dtype for weight in packed]):

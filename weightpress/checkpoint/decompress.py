@@ -5,13 +5,13 @@ from collections.abc import Mapping
 import torch
 
 from weightpress.backends import Backend
-from weightpress.checkpoint.output import open_output
-from weightpress.checkpoint.pipeline import Lane
+from weightpress.checkpoint.io.shards import DEFAULT_SIZE
+from weightpress.checkpoint.io.source import Location
+from weightpress.checkpoint.io.tensorfile import Slot
 from weightpress.checkpoint.reader import Checkpoint, dense_config, open_checkpoint
 from weightpress.checkpoint.report import Progress, Report
-from weightpress.checkpoint.shards import DEFAULT_SIZE
-from weightpress.checkpoint.source import Location
-from weightpress.checkpoint.tensorfile import Slot
+from weightpress.checkpoint.runner.output import open_output
+from weightpress.checkpoint.runner.pipeline import Lane
 from weightpress.checkpoint.weights import Weight
 from weightpress.errors import InputError
 from weightpress.ops import decode

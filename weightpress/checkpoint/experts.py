@@ -11,9 +11,9 @@ from weightpress.backends import Backend
 from weightpress.checkpoint.reader import Checkpoint
 from weightpress.checkpoint.weights import Weight
 from weightpress.errors import InputError
-from weightpress.layouts import cuts
-from weightpress.layouts.contents import Contents
 from weightpress.prepared import prepare, require_alike
+from weightpress.quant import slicing
+from weightpress.quant.weight import Contents
 from weightpress.stacks import Stack, stack_contents
 
 _NAME = re.compile(r"(.*\bexperts)\.(?:(\d+)\.(\w+)\.weight|(\w+))")
@@ -96,9 +96,9 @@ class Block(NamedTuple):
                 N, whole = like.shape[0] // count, like._contents()
                 if share is None and N % 16 == 0:
                     return Stack(like, count, N)
-                each = [cuts.cut_rows(whole, n * N, (n + 1) * N) for n in numbers]
+                each = [slicing.cut_rows(whole, n * N, (n + 1) * N) for n in numbers]
             else:
-                each = [cuts.join_rows([part._contents() for part in parts]) for parts in ready]
+                each = [slicing.join_rows([part._contents() for part in parts]) for parts in ready]
             return stack_contents(like, [_cut(contents, share, is_first) for contents in each])
 
         return load(self.first, True), load(self.down, False)
@@ -114,8 +114,8 @@ def _cut(expert: Contents, share: Share | None, is_first: bool) -> list[Contents
     if share is None:
         return [expert]
     if is_first:
-        return [cuts.cut_rows(expert, *span) for span in share.rows]
-    return [cuts.cut_columns(expert, *share.columns)]
+        return [slicing.cut_rows(expert, *span) for span in share.rows]
+    return [slicing.cut_columns(expert, *share.columns)]
 
 
 def find_blocks(weights: Iterable[Weight]) -> dict[str, Block]:

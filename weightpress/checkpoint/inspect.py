@@ -1,8 +1,8 @@
 """`inspect`: what a checkpoint holds, from its headers and config.json alone."""
 
+from weightpress.checkpoint.io.source import Location
 from weightpress.checkpoint.reader import open_checkpoint
 from weightpress.checkpoint.report import Report, describe
-from weightpress.checkpoint.source import Location
 
 
 def inspect(src: Location) -> Report:

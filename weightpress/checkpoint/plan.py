@@ -3,16 +3,17 @@
 from dataclasses import dataclass
 
 from weightpress._version import __version__
-from weightpress.checkpoint import bnb, ct, gptq, layers, native, pruning
-from weightpress.checkpoint.loaders import loader_warnings
+from weightpress.checkpoint.dialects import bitsandbytes, compressed_tensors, gptq_awq, native
+from weightpress.checkpoint.dialects.loader_compatibility import loader_warnings
+from weightpress.checkpoint.io.source import Json, Source
 from weightpress.checkpoint.reader import COPIED_BY, PRODUCER, dense_config
-from weightpress.checkpoint.request import Request
-from weightpress.checkpoint.selection import Measure, choose_weights, hides_dtype
-from weightpress.checkpoint.source import Json, Source
 from weightpress.checkpoint.weights import Weight, module_of
 from weightpress.formats.base import dtype_name
-from weightpress.formats.stock import StockFormat
-from weightpress.formats.transposed import Transposed
+from weightpress.formats.common.compressed_tensors import StockFormat
+from weightpress.formats.common.gptq_awq import Transposed
+from weightpress.planning import pruning, roles
+from weightpress.planning.planner import Measure, choose_weights, hides_dtype
+from weightpress.planning.request import Request
 
 
 @dataclass(frozen=True)
@@ -46,16 +47,18 @@ def _stock_config(weights: list[Weight], model: Json) -> Json:
     dense = [(weight.name, weight.spec) for weight in weights if not weight.format]
     packed = {module_of(weight.name) or "": weight for weight in weights if weight.format}
     groups = {
-        module: ct.describe_group(w.format, ct.dynamic_activations(w.activations))
+        module: compressed_tensors.describe_group(
+            w.format, compressed_tensors.dynamic_activations(w.activations)
+        )
         for module, w in packed.items()
         if isinstance(w.format, StockFormat)
     }
     if groups:
-        return ct.write_groups(groups, layers.ignore_list(dense, model), model)
+        return compressed_tensors.write_groups(groups, roles.ignore_list(dense, model), model)
     matrices = (name for name, spec in dense if len(spec.shape) == 2)
     spared = [module for name in matrices if (module := module_of(name))]
     first = next(iter(packed.values()))
     if isinstance(first.format, Transposed):
-        return gptq.write_config(first.format, list(packed), spared)
-    patterns = [name.removeprefix("re:") for name in layers.ignore_list(dense, model)]
-    return bnb.write_config(first.spec.dtype, [*spared, *patterns])
+        return gptq_awq.write_config(first.format, list(packed), spared)
+    patterns = [name.removeprefix("re:") for name in roles.ignore_list(dense, model)]
+    return bitsandbytes.write_config(first.spec.dtype, [*spared, *patterns])

@@ -8,25 +8,32 @@ from dataclasses import dataclass, replace
 import torch
 
 from weightpress.backends import Backend
-from weightpress.checkpoint import bnb, ct, gptq, layers, native, vendors
-from weightpress.checkpoint.pruning import Pruning
-from weightpress.checkpoint.settings import refuse_features
-from weightpress.checkpoint.source import Json, Location, Source, open_source
-from weightpress.checkpoint.tensorfile import Slot
+from weightpress.checkpoint.dialects import (
+    bitsandbytes,
+    compressed_tensors,
+    gptq_awq,
+    native,
+    vendors,
+)
+from weightpress.checkpoint.dialects.settings import refuse_features
+from weightpress.checkpoint.io.source import Json, Location, Source, open_source
+from weightpress.checkpoint.io.tensorfile import Slot
 from weightpress.checkpoint.weights import Weight, naming
 from weightpress.errors import InputError
 from weightpress.ops import decode
 from weightpress.packed import Packed, wrap
+from weightpress.planning import roles
+from weightpress.planning.pruning import Pruning
 
 CONFIG_KEYS = ("quantization_config", "compression_config", "sparsity_config")
 PRODUCER = "weightpress"
 COPIED_BY = "copied_by"  # signs an output in which nothing could be compressed
 _READERS = {
     native.METHOD: native.read,
-    ct.METHOD: ct.read,
-    "gptq": gptq.read,
-    "awq": gptq.read,
-    bnb.METHOD: bnb.read,
+    compressed_tensors.METHOD: compressed_tensors.read,
+    "gptq": gptq_awq.read,
+    "awq": gptq_awq.read,
+    bitsandbytes.METHOD: bitsandbytes.read,
     "fp8": vendors.read_fp8,
     "mxfp4": vendors.read_mxfp4,
 }
@@ -106,10 +113,10 @@ def _read_packed(source: Source, config: Json, headers_only: bool) -> list[Weigh
     packed = _READERS[method](source, config)
     if method == native.METHOD:
         return packed
-    if method != ct.METHOD:
+    if method != compressed_tensors.METHOD:
         packed = _oriented(packed, source)
     elif not headers_only:
-        packed = [ct.exact_spec(weight, source) for weight in packed]
+        packed = [compressed_tensors.exact_spec(weight, source) for weight in packed]
     _refuse_strays(source, packed, method)
     return packed
 
@@ -117,7 +124,7 @@ def _read_packed(source: Source, config: Json, headers_only: bool) -> list[Weigh
 def _oriented(packed: list[Weight], source: Source) -> list[Weight]:
     """These methods store a Conv1D layer as the linear one that it is."""
     turned = {w.name: w.spec._replace(shape=w.spec.shape[::-1]) for w in packed}
-    conv1d = layers.conv1d_weights(turned, source.config)
+    conv1d = roles.conv1d_weights(turned, source.config)
     return [
         replace(w, spec=turned[w.name], transposed=True) if w.name in conv1d else w for w in packed
     ]
@@ -134,7 +141,11 @@ def _refuse_strays(source: Source, packed: list[Weight], method: str) -> None:
                 raise InputError(
                     f"tensor {key} is for {feature}, which weightpress does not implement"
                 )
-        codes = key.endswith(".weight") and spec.dtype.itemsize == 1 and method != ct.METHOD
+        codes = (
+            key.endswith(".weight")
+            and spec.dtype.itemsize == 1
+            and method != compressed_tensors.METHOD
+        )
         if codes or key in names or _TELLTALE.search(key):
             raise InputError(f"tensor {key} ({spec}) is not part of a whole weight in {method}")
 
@@ -155,17 +166,21 @@ def _quantization_config(source: Source) -> Json:
     config = next(filter(None, map(source.config.get, CONFIG_KEYS[:2])), None) or {}
     if not isinstance(config, dict):
         raise InputError(f"{source.name}: quantization_config must be an object, got {config!r}")
-    side = gptq.side_config(source)
+    side = gptq_awq.side_config(source)
     if side and config.get("quant_method", side["quant_method"]) == side["quant_method"]:
         config = side | config
     if "load_in_4bit" in config:  # the earliest of these name no method
-        config = {"quant_method": bnb.METHOD, **config}
+        config = {"quant_method": bitsandbytes.METHOD, **config}
     if sparsity := source.config.get("sparsity_config"):  # where the earliest releases put it
         config = {"sparsity_config": sparsity, **config}
     if sparsity := config.get("sparsity_config"):
-        config = {"quant_method": ct.METHOD, **config}
+        config = {"quant_method": compressed_tensors.METHOD, **config}
         says_dense = isinstance(sparsity, dict) and sparsity.get("format", "dense") == "dense"
-        if says_dense and config["quant_method"] == ct.METHOD and not config.get("config_groups"):
+        if (
+            says_dense
+            and config["quant_method"] == compressed_tensors.METHOD
+            and not config.get("config_groups")
+        ):
             config = {}
     if config:
         return config

@@ -7,6 +7,7 @@ import torch
 
 from weightpress.backends import Backend, resolve_backend, resolve_device
 from weightpress.bits import as_integers, same_bits
+from weightpress.checkpoint.io.source import Location
 from weightpress.checkpoint.reader import Checkpoint, open_checkpoint, open_dense
 from weightpress.checkpoint.report import (
     Progress,
@@ -16,13 +17,12 @@ from weightpress.checkpoint.report import (
     relative_error,
     tracked,
 )
-from weightpress.checkpoint.siblings import sharing
-from weightpress.checkpoint.source import Location
 from weightpress.checkpoint.weights import Weight
 from weightpress.errors import InputError
 from weightpress.formats.base import Spec, Tensors
 from weightpress.ops import decode
 from weightpress.packed import Packed
+from weightpress.planning.shared_scales import sharing
 
 
 def verify(

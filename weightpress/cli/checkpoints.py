@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 import weightpress as wp
-from weightpress.checkpoint.shards import DEFAULT_SIZE
-from weightpress.checkpoint.team import launched_as_ranks, leads
+from weightpress.checkpoint.io.shards import DEFAULT_SIZE
+from weightpress.checkpoint.runner.process_group import launched_as_ranks, leads
 from weightpress.cli import page, render
 from weightpress.cli.flags import (
     BackendFlag,

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from weightpress.backends import Backend
-from weightpress.checkpoint.request import parse_options
+from weightpress.planning.request import parse_options
 
 Src = Annotated[str, typer.Argument(help="A model folder, a file of weights or a Hub id.")]
 Out = Annotated[str, typer.Argument(help="A new or empty folder, or an unfinished output.")]

@@ -19,7 +19,7 @@ from rich.table import Table
 from rich.text import Text
 
 from weightpress.checkpoint.report import Progress, Report, TensorReport
-from weightpress.checkpoint.team import leads
+from weightpress.checkpoint.runner.process_group import leads
 
 
 def say(message: str) -> None:

@@ -12,12 +12,12 @@ import typer
 from weightpress.autotune.targets import TARGETS
 from weightpress.backends import resolve_device
 from weightpress.checkpoint.reader import open_checkpoint
-from weightpress.checkpoint.request import Request, make_request
 from weightpress.cli import render, tuning_report
 from weightpress.cli.flags import JsonFlag, format_options, is_writable
 from weightpress.errors import BackendError, InputError
 from weightpress.formats.base import Spec
 from weightpress.formats.registry import make_format
+from weightpress.planning.request import Request, make_request
 from weightpress.sweep import cases, plot, run
 from weightpress.sweep.outcomes import Outcome
 

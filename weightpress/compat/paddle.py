@@ -8,6 +8,9 @@ import torch
 from weightpress.backends import Backend, resolve_backend
 from weightpress.errors import InputError
 from weightpress.formats.base import Spec
+from weightpress.formats.common.paddle import HALVES, PaddleFormat
+from weightpress.formats.common.paddle_layouts import tiles
+from weightpress.formats.common.quantized import require_finite
 from weightpress.formats.paddle import (
     LlmInt8,
     PaddleInt4,
@@ -15,9 +18,6 @@ from weightpress.formats.paddle import (
     PaddleW4A8,
     PaddleW4AFp8,
 )
-from weightpress.formats.paddle_base import HALVES, PaddleFormat
-from weightpress.formats.paddle_layouts import tiles
-from weightpress.formats.quantized import require_finite
 from weightpress.matmul import linear
 from weightpress.ops import decode, encode_as, run_exact
 from weightpress.packed import Packed, require_tensor, wrap
@@ -140,6 +140,6 @@ def _rearrange(format: PaddleFormat, pairs: torch.Tensor, backend: str) -> torch
 
     if resolve_backend(backend, pairs.device) == "torch" or not pairs.numel():
         return reference()
-    from weightpress.kernels.paddle_arrange import arranger
+    from weightpress.kernels.codecs.paddle.repack import arranger
 
     return run_exact(arranger(format.scheme(), pairs), reference)

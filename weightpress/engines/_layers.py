@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from weightpress.backends import Backend
-from weightpress.checkpoint import native
-from weightpress.checkpoint.source import Json
+from weightpress.checkpoint.dialects import native
+from weightpress.checkpoint.io.source import Json
 from weightpress.checkpoint.weights import Weight, key_of
 from weightpress.errors import InputError
 from weightpress.formats.base import Spec

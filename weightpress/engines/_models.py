@@ -11,12 +11,9 @@ from typing import Any, TypeVar
 import torch
 
 from weightpress.backends import Backend, resolve_backend, resolve_device
-from weightpress.checkpoint import native
+from weightpress.checkpoint.dialects import native
+from weightpress.checkpoint.io.source import Location, Source
 from weightpress.checkpoint.reader import CONFIG_KEYS, open_checkpoint
-from weightpress.checkpoint.request import make_request
-from weightpress.checkpoint.selection import choose_weights, measure
-from weightpress.checkpoint.siblings import sharing
-from weightpress.checkpoint.source import Location, Source
 from weightpress.checkpoint.weights import key_of, naming
 from weightpress.engines._hub_kernels import without_hub_kernels
 from weightpress.engines._layers import (
@@ -33,6 +30,9 @@ from weightpress.errors import BackendError, InputError
 from weightpress.formats.base import FLOATS, Spec
 from weightpress.matmul.dispatch import ACTIVATIONS
 from weightpress.ops import encode_as
+from weightpress.planning.planner import choose_weights, measure
+from weightpress.planning.request import make_request
+from weightpress.planning.shared_scales import sharing
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from weightpress.checkpoint.io.source import Location, open_source
 from weightpress.checkpoint.report import Progress
-from weightpress.checkpoint.source import Location, open_source
 from weightpress.engines._models import import_transformers
 from weightpress.errors import InputError, WeightpressError
 

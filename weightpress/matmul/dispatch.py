@@ -14,12 +14,12 @@ from weightpress.autotune.lookup import choose
 from weightpress.backends import launching_on, resolve_backend
 from weightpress.errors import InputError
 from weightpress.formats.base import FLOATS, Spec
-from weightpress.layouts.layout import Layout, parse
+from weightpress.layouts.tensor_core.layout import Layout, parse
 from weightpress.matmul import reference
 from weightpress.matmul.jobs import Runner, Tensors, Tunable, matmul_job, spreader
 
 if TYPE_CHECKING:
-    from weightpress.kernels.linear import Plan
+    from weightpress.kernels.gemm.launcher import Plan
 
 Signature = tuple[Any, ...]
 
@@ -148,7 +148,7 @@ def decode(tensors: Tensors, key: str, dtype: torch.dtype, backend: str) -> torc
     layout, device = parse(key), tensors[0].device
     if resolve_backend(backend, device) == "torch" or not (layout.K and layout.stored):
         return reference.decode(reference.contents(layout, tensors), dtype)
-    from weightpress.kernels import linear
+    from weightpress.kernels.gemm import launcher
 
     parts = spreader(layout)((*tensors, None))
-    return linear.decode(linear.Weight(**layout._asdict()), parts, dtype)
+    return launcher.decode(launcher.Weight(**layout._asdict()), parts, dtype)

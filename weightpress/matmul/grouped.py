@@ -8,7 +8,7 @@ import torch
 from weightpress.backends import Backend, require_backend, resolve_backend
 from weightpress.errors import InputError
 from weightpress.formats.base import FLOATS, Spec
-from weightpress.layouts.layout import parse
+from weightpress.layouts.tensor_core.layout import parse
 from weightpress.matmul import dispatch, reference
 from weightpress.matmul.jobs import Runner, matmul_job, spreader
 from weightpress.matmul.operator import autocast, is_direct

@@ -9,11 +9,11 @@ import torch
 
 from weightpress.autotune.search import Checker
 from weightpress.autotune.space import Config, Job, Problem
-from weightpress.layouts.layout import PARTS, Layout
+from weightpress.layouts.tensor_core.layout import PARTS, Layout
 from weightpress.matmul import reference
 
 if TYPE_CHECKING:
-    from weightpress.kernels.linear import Plan
+    from weightpress.kernels.gemm.launcher import Plan
 
 Tensors = list[torch.Tensor]  # a layout's, in the order of its `names`
 # Takes x, the bias, the weight's tensors, and the experts' ends if there are any.
@@ -42,17 +42,17 @@ def matmul_job(
     experts: tuple[torch.Tensor, int] | None = None,
 ) -> Tunable:
     """`experts` are their ends and their N. `Plan` explains `regular`."""
-    from weightpress.kernels import linear, schedules
+    from weightpress.kernels.gemm import configs, launcher
 
     ends, N = experts or (None, layout.stored)
-    stacked = None if ends is None else linear.Experts(len(ends), N)
-    product = linear.Product(linear.Weight(**layout._asdict()), x.dtype, activations, stacked)
+    stacked = None if ends is None else launcher.Experts(len(ends), N)
+    product = launcher.Product(launcher.Weight(**layout._asdict()), x.dtype, activations, stacked)
     task, spread = product.task(bucket), spreader(layout)
     # cuBLAS adds a bias only in the dtype of x, and casting it would be a second rounding.
     other_bias = bias is not None and bias.dtype != x.dtype
-    fused_only = schedules.can_decode_first(task) and other_bias
+    fused_only = configs.can_decode_first(task) and other_bias
     task = task._replace(may_decode=False) if fused_only else task
-    plans = functools.cache(lambda *items: linear.Plan(product, dict(items), bucket, regular))
+    plans = functools.cache(lambda *items: launcher.Plan(product, dict(items), bucket, regular))
 
     def plan(config: Config) -> "Plan":
         return plans(*config.items())
@@ -71,8 +71,8 @@ def matmul_job(
     job = Job(
         Problem(name, x.dtype, N, K, bucket),
         x.device,
-        schedules.rule(task),
-        lambda: schedules.space(task),
+        configs.rule(task),
+        lambda: configs.space(task),
         lambda config: plan(config).bind(x, spread)(x, bias, tensors, ends),
         product.sources,
     )

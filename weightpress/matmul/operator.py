@@ -7,7 +7,7 @@ from torch.autograd import forward_ad
 
 from weightpress.backends import Backend, require_backend
 from weightpress.errors import InputError
-from weightpress.layouts.layout import parse
+from weightpress.layouts.tensor_core.layout import parse
 from weightpress.matmul import dispatch
 from weightpress.packed import Packed, require_tensor
 from weightpress.prepared import Prepared, prepare

@@ -6,10 +6,10 @@ from itertools import pairwise
 import torch
 
 from weightpress.errors import InputError
-from weightpress.layouts.arrange import contents_of
-from weightpress.layouts.contents import Contents
-from weightpress.layouts.cuts import cut_rows
-from weightpress.layouts.layout import Layout
+from weightpress.layouts.tensor_core.layout import Layout
+from weightpress.layouts.tensor_core.repacking import contents_of
+from weightpress.quant.slicing import cut_rows
+from weightpress.quant.weight import Contents
 from weightpress.stacks import padded
 
 _MOST = {"int8": 127.0, "fp8": 448.0}

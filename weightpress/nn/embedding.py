@@ -121,7 +121,7 @@ def _kept_rows(table: _Table, indices: torch.Tensor, backend: Backend) -> torch.
         rowwise.look_up(table.tensors, out, indices)
 
     if resolve_backend(backend, out.device) == "triton" and out.numel():
-        from weightpress.kernels.rowwise import decoder
+        from weightpress.kernels.codecs.rowwise import decoder
 
         run_into(decoder(table.tensors, out, indices), out, reference)
     else:
@@ -162,7 +162,7 @@ class EmbeddingBag(_Lookup):
             _reduce(tensors, indices, offsets, weights, self.mode, out)
 
         if resolve_backend(self.backend, out.device) == "triton" and out.numel():
-            from weightpress.kernels.embedding_bag import job
+            from weightpress.kernels.embedding.rowwise_bag import job
 
             run_into(job(tensors, indices, offsets, weights, self.mode, out), out, reference)
         elif out.numel():

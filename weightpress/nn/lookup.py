@@ -3,8 +3,8 @@
 import torch
 
 from weightpress.backends import resolve_backend
-from weightpress.layouts.arrange import contents_of
-from weightpress.layouts.layout import parse
+from weightpress.layouts.tensor_core.layout import parse
+from weightpress.layouts.tensor_core.repacking import contents_of
 from weightpress.nn.holder import Holder
 from weightpress.ops import run_into
 
@@ -39,7 +39,7 @@ def _rows(
                 out[wanted] = contents.codes(slice(low, high + 1))[indices[wanted] - low]
 
     if resolve_backend(backend, out.device) == "triton" and out.numel() and layout.N:
-        from weightpress.kernels.lookup import job
+        from weightpress.kernels.embedding.lossless_lookup import job
 
         run_into(job(parts, layout.N, indices, out), out, reference)
     else:

@@ -50,7 +50,7 @@ def block_norm_mask(
     task = (matrix, (h, w), count, min(zeros, h * w), norm == "L2")
     if backend == "torch":
         return block_mask(*task).view(data.shape)
-    from weightpress.kernels.block_norm import masker
+    from weightpress.kernels.pruning.block_norm import masker
 
     return run_exact(masker(*task), lambda: block_mask(*task)).view(data.shape)
 

@@ -10,18 +10,18 @@ import torch
 
 from weightpress.autotune.search import Checker
 from weightpress.autotune.space import Config, Job
-from weightpress.checkpoint import layers
 from weightpress.checkpoint.experts import count_experts, find_blocks
+from weightpress.checkpoint.io.source import Location
 from weightpress.checkpoint.reader import open_checkpoint
-from weightpress.checkpoint.request import Request
-from weightpress.checkpoint.selection import choose_weights
-from weightpress.checkpoint.source import Location
 from weightpress.checkpoint.weights import Weight
 from weightpress.errors import InputError
 from weightpress.formats.base import FLOATS, Format, Spec
 from weightpress.matmul import dispatch, grouped
 from weightpress.matmul.jobs import matmul_job
 from weightpress.ops import decode_job, encode_as, encode_job
+from weightpress.planning import roles
+from weightpress.planning.planner import choose_weights
+from weightpress.planning.request import Request
 from weightpress.prepared import prepare
 from weightpress.stacks import padded
 
@@ -92,7 +92,7 @@ def model_cases(
         if weight.format and len(weight.matrix.shape) == 2 and weight.spec.dtype in FLOATS:
             cases += shape_cases(weight.format, weight.matrix, (), None)
             if weight.name not in routed:
-                key = layers.sibling_key(weight.name) if fused else (weight.name,)
+                key = roles.sibling_key(weight.name) if fused else (weight.name,)
                 families[key].append(weight)
     for parts in families.values():
         cases += matmuls(parts)

@@ -43,7 +43,7 @@ class Compiler(Desk):
 
     def describe(self, case: Case) -> tuple[Problem, str, list[Config]]:
         """The problem, its key in the cache, and its candidates."""
-        from weightpress.kernels import offline
+        from weightpress.kernels.common import offline
 
         with offline.compiling(self.target):
             job = self._built(case).job
@@ -51,7 +51,7 @@ class Compiler(Desk):
 
     def compile(self, case: Case, config: Config) -> dict[str, int]:
         """The most that any kernel of the job needs. Triton's cache passes the code on."""
-        from weightpress.kernels import offline
+        from weightpress.kernels.common import offline
 
         with offline.compiling(self.target) as kernels:
             self._built(case).job.run(config)
@@ -60,7 +60,7 @@ class Compiler(Desk):
 
     def rehearse(self, call: Callable[[], object], model: str | None) -> tuple[set[str], float]:
         """Compile what `call` would launch on that GPU. Gives their hashes, and CPU seconds."""
-        from weightpress.kernels import offline
+        from weightpress.kernels.common import offline
 
         os.environ.pop("WEIGHTPRESS_AUTOTUNE", None)
         gpu.compiling_for, before = model, sum(os.times()[:4])
@@ -80,7 +80,7 @@ class Timer(Desk):
         torch.cuda.set_device(self.device)
 
     def identify(self) -> tuple[str | None, Target]:
-        from weightpress.kernels import offline
+        from weightpress.kernels.common import offline
 
         assert self.device is not None
         return gpu.name(self.device), offline.current_target()

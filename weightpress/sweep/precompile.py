@@ -31,7 +31,7 @@ def precompile(
     progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> Compiled:
     """`largest` is the bytes of the largest weight."""
-    from weightpress.kernels import launch, offline
+    from weightpress.kernels.common import launch, offline
 
     if isinstance(where, Target):
         model, target = None, where

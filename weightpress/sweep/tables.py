@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from weightpress.autotune import store
-from weightpress.checkpoint.source import Json, read_json
+from weightpress.checkpoint.io.source import Json, read_json
 from weightpress.errors import InputError, WeightpressError
 
 

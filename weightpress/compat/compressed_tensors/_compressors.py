@@ -8,8 +8,8 @@ from typing import ClassVar
 
 import torch
 
-from weightpress.checkpoint.ct_sparse import has_old_names
-from weightpress.checkpoint.source import open_source
+from weightpress.checkpoint.dialects.compressed_tensors_sparse import has_old_names
+from weightpress.checkpoint.io.source import open_source
 from weightpress.compat.compressed_tensors._configs import SparsityConfig
 from weightpress.compat.compressed_tensors._tensors import (
     BitmaskTensor,

@@ -6,7 +6,7 @@ import torch
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-from weightpress.checkpoint.native import METHOD
+from weightpress.checkpoint.dialects.native import METHOD
 from weightpress.engines.vllm import require_served
 from weightpress.formats.base import FLOATS
 

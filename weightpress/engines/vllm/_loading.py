@@ -22,8 +22,8 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.models.utils import is_pp_missing_parameter
 
 from weightpress._version import __version__
-from weightpress.checkpoint import hub
 from weightpress.checkpoint.experts import find_blocks
+from weightpress.checkpoint.io import hub
 from weightpress.checkpoint.reader import open_checkpoint
 from weightpress.checkpoint.weights import Weight
 from weightpress.engines._layers import DECLARED

@@ -1,0 +1,158 @@
+"""Kernels of `nf4`, which see the weight as one long row."""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+
+from weightpress.autotune.space import Config, Job, Problem
+from weightpress.kernels.codecs.scaled.codec import extremes, from_bits
+from weightpress.kernels.common.addressing import (
+    Matrix,
+    as_matrix,
+    columns,
+    entry,
+    locate,
+    octet_rule,
+    octet_space,
+    run_of,
+)
+from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch
+from weightpress.kernels.common.numerics import narrow, nearest_integer, widen
+from weightpress.quant.nf4_levels import LEVELS
+
+_TINY = tl.constexpr(7136238)  # the bits of 1e-38
+
+
+@triton.jit
+def position(
+    n: tl.tensor, k: tl.tensor, N: tl.tensor, K: tl.tensor, LAYOUT: tl.constexpr, BITS: tl.constexpr
+) -> tl.tensor:
+    return (n * K + k) ^ 1
+
+
+@triton.jit
+def _flattened(dense: Matrix, i: tl.tensor) -> tl.tensor:
+    if dense.stride_n is None:
+        pointers = dense.ptr + i
+    else:
+        row, k = locate(i, dense.K)
+        pointers = entry(dense, row, k)
+    return pointers
+
+
+@triton.jit
+def _look_up(table: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return tl.reshape(tl.gather(table, tl.reshape(index, index.numel), 0), index.shape)
+
+
+@triton.jit
+def encode_blocks(
+    weight: Matrix,
+    codes_ptr: tl.tensor,
+    absmax_ptr: tl.tensor,
+    levels_ptr: tl.tensor,
+    first: tl.tensor,  # block
+    stop: tl.tensor,  # weight
+    SIZE: tl.constexpr,
+    SHORT: tl.constexpr,  # for a short last block, whose arithmetic differs
+    INDEX: tl.constexpr,
+    OCTETS: tl.constexpr,
+) -> None:
+    block = first + run_of(tl.program_id(0), OCTETS * 8 // SIZE, INDEX)
+    i = columns(block * SIZE, SIZE)
+    w = tl.load(_flattened(weight, i), i < stop, 0.0)
+    largest = from_bits(extremes((w,), True)[1], w.dtype)
+    floor = tl.maximum(largest.to(tl.int32, bitcast=True), _TINY).to(tl.float32, bitcast=True)
+    tl.store(absmax_ptr + block, floor if SHORT else largest, block * SIZE < stop)
+    if SHORT:
+        y = tl.math.div_rn(widen(w), floor[:, None])
+    else:
+        y = widen(w) * tl.math.div_rn(1.0, floor)[:, None]
+
+    # The cubic comes within 0.13 of j at border j, so one comparison settles the code.
+    near = nearest_integer(tl.fma(tl.fma(tl.fma(y, -4.5677, 0.5615), y, 11.4848), y, 6.6349)) & 15
+    j = tl.arange(0, 16)
+    borders = (tl.load(levels_ptr + j) + tl.load(levels_ptr + tl.minimum(j + 1, 15))) * 0.5
+    codes = near + ((_look_up(borders, near) - y).to(tl.uint32, bitcast=True) >> 31).to(tl.int32)
+
+    even, odd = tl.split(tl.reshape(codes, OCTETS, 4, 2))
+    pairs = columns((first * (SIZE // 8) + run_of(tl.program_id(0), OCTETS, INDEX)) * 4, 4)
+    tl.store(codes_ptr + pairs, (even * 16 + odd).to(tl.uint8), pairs < (stop + SHORT) >> 1)
+
+
+@triton.jit
+def decode_octets(
+    out: Matrix,
+    codes_ptr: tl.tensor,
+    absmax_ptr: tl.tensor,
+    levels_ptr: tl.tensor,
+    count: tl.tensor,
+    pairs: tl.tensor,
+    SIZE: tl.constexpr,
+    INDEX: tl.constexpr,
+    OCTETS: tl.constexpr,
+) -> None:
+    octet = run_of(tl.program_id(0), OCTETS, INDEX)
+    i = columns(octet * 4, 4)
+    both = tl.load(codes_ptr + i, i < pairs, 0).to(tl.int32)
+    codes = tl.reshape(tl.join(both >> 4, both & 15), OCTETS, 8)
+    scale = tl.load(absmax_ptr + locate(octet, SIZE // 8)[0], octet * 8 < count)
+    w = _look_up(tl.load(levels_ptr + tl.arange(0, 16)), codes) * scale[:, None]
+    i = columns(octet * 8, 8)
+    tl.store(_flattened(out, i), narrow(w, out.ptr.dtype.element_ty), i < count)
+
+
+@functools.cache
+def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Kept on the device, because a copy from the host would stall the stream."""
+    return torch.tensor(values, dtype=dtype, device=device)
+
+
+def _matrix(dense: torch.Tensor) -> Matrix:
+    return as_matrix(dense).flat() if dense.is_contiguous() else as_matrix(dense)
+
+
+def encoder(weight: torch.Tensor, size: int, state: bytes) -> Job[Tensors]:
+    count, whole = weight.numel(), weight.numel() // size
+    options = {"SIZE": size, "INDEX": index_type(count, [weight])}
+
+    def run(config: Config) -> Tensors:
+        codes = weight.new_empty((cdiv(count, 2), 1), dtype=torch.uint8)
+        absmax = weight.new_empty(cdiv(count, size), dtype=torch.float32)
+        levels = _constant(LEVELS, torch.float32, weight.device).clone()
+        args = (_matrix(weight), codes, absmax, levels)
+        if whole:
+            programs = cdiv(whole * size, 8 * config["OCTETS"])
+            launch(encode_blocks, programs, (*args, 0, whole * size), SHORT=0, **options, **config)
+        if count % size:
+            last = {"OCTETS": size // 8, "num_warps": cdiv(size, 256)}
+            launch(encode_blocks, 1, (*args, whole, count), SHORT=1, **options, **last)
+        text = _constant(tuple(state), torch.uint8, weight.device).clone()
+        names = ("", ".absmax", ".quant_map", ".quant_state.bitsandbytes__nf4")
+        return {f"weight{n}": t for n, t in zip(names, (codes, absmax, levels, text), strict=True)}
+
+    def space() -> list[Config]:
+        return [config for config in octet_space() if 8 * config["OCTETS"] >= size]
+
+    rule = octet_rule(as_matrix(weight))
+    if 8 * rule["OCTETS"] < size:
+        rule = {"OCTETS": size // 8, "num_warps": size // 256}
+    problem = Problem(f"nf4.encode.b{size}", weight.dtype, *weight.shape)
+    return Job(problem, weight.device, rule, space, run, [encode_blocks])
+
+
+def decoder(tensors: Tensors, size: int, out: torch.Tensor) -> Job[torch.Tensor]:
+    count, stored = out.numel(), [tensors[f"weight{n}"] for n in ("", ".absmax", ".quant_map")]
+
+    def run(config: Config) -> torch.Tensor:
+        args, programs = (
+            (_matrix(out), *stored, count, cdiv(count, 2)),
+            cdiv(count, 8 * config["OCTETS"]),
+        )
+        launch(decode_octets, programs, args, SIZE=size, INDEX=index_type(count, [out]), **config)
+        return out
+
+    problem = Problem(f"nf4.decode.b{size}", out.dtype, *out.shape)
+    return Job(problem, out.device, octet_rule(as_matrix(out)), octet_space, run, [decode_octets])

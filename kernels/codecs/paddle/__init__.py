@@ -1,0 +1,1 @@
+"""The kernels of Paddle's weight-only formats."""

@@ -1,0 +1,96 @@
+"""Compiles kernels for a named GPU without one, and reads what the machine code needs."""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from weightpress.autotune.targets import Target
+from weightpress.kernels.common import launch
+
+
+class _Driver:
+    """As much of one as compiling takes."""
+
+    def __init__(self, target: Target) -> None:
+        self.target, self.utils = target, self
+
+    def get_device_properties(self, device: Target) -> dict[str, int]:
+        return {"multiprocessor_count": device.processors, "max_shared_mem": device.shared}
+
+    def get_current_target(self) -> Any:
+        if self.target.name.startswith("sm_"):
+            return GPUTarget("cuda", int(self.target.name[3:]), 32)
+        return GPUTarget("hip", self.target.name, 64 if self.target.name.startswith("gfx9") else 32)
+
+    def get_current_device(self) -> Target:
+        return self.target  # Triton only files its kernels under this
+
+    def get_current_stream(self, device: Target) -> int:
+        return 0
+
+    def get_active_torch_device(self) -> torch.device:
+        return torch.device("cpu")
+
+
+@contextmanager
+def compiling(target: Target) -> Iterator[list[Any]]:
+    """Launches only compile, and are listed. The process keeps the driver for good."""
+    triton.runtime.driver.set_active(_Driver(target))
+    kernels: list[Any] = []
+
+    def compile_only(kernel: Any, programs: int, args: tuple[Any, ...], options: Any) -> None:
+        kernels.append(kernel.run(*args, grid=(programs,), warmup=True, **options))
+        for tensor in args:  # a launcher may read a total or a flag back
+            if isinstance(tensor, torch.Tensor) and (tensor.ndim == 1 or tensor.numel() < 1 << 16):
+                tensor.fill_(tensor.dtype == torch.int64)
+
+    launch.instead = compile_only
+    try:
+        yield kernels
+    finally:
+        launch.instead = None
+
+
+def current_target() -> Target:
+    """The current GPU, for another process to compile for."""
+    backend, _, arch = launch.describe_driver().partition(" ")
+    return Target(f"sm_{arch}" if backend == "cuda" else arch, *launch.current_machine()[:2])
+
+
+def build_launcher(kernel: Any) -> None:
+    """Triton 3.6 also runs a C compiler for each signature at its first launch, and caches that."""
+    if triton.__version__.startswith("3.6.") and "cubin" in kernel.asm:
+        from triton.backends.nvidia.driver import CudaLauncher
+
+        with suppress(AssertionError):  # there is no CUDA driver to link with
+            CudaLauncher(kernel.src, kernel.metadata)
+
+
+class Resources(NamedTuple):
+    registers: int
+    spill_bytes: int
+    shared_bytes: int
+
+
+def resources(kernel: Any) -> Resources:
+    if "cubin" in kernel.asm:
+        text, names = dump(kernel, "-res-usage"), ("REG", "STACK")
+    else:
+        text, names = kernel.asm["amdgcn"], (r"\.vgpr_count", r"\.private_segment_fixed_size")
+    registers, spills = (int(re.findall(rf"{name}: *(\d+)", text)[0]) for name in names)
+    return Resources(registers, spills, kernel.metadata.shared)
+
+
+def dump(kernel: Any, flag: str) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, flag, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout

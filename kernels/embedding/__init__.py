@@ -1,0 +1,1 @@
+"""Kernels that look up rows of a compressed embedding table."""

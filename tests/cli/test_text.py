@@ -1,0 +1,77 @@
+"""The commands that run a model: `generate` and `eval`."""
+
+import json
+import math
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import weightpress as wp
+from tests.checkpoint.models import load
+from tests.engines.live import (
+    stock,
+    transformers,
+)
+from weightpress.engines._layers import weight_bytes
+from weightpress.engines._text import read_text
+
+pytestmark = pytest.mark.filterwarnings("ignore:(Stock|vLLM|transformers may)")
+
+
+def test_generate(talker, cli):
+    command = ("generate", talker, "a \x1b", "--max-new-tokens", 5, "--device", "cpu")
+    report, run = json.loads(cli(*command, "--json").out), cli(*command)
+    model = wp.load_model(talker, device="cpu")
+    ids = model.generate(torch.tensor([[65, 0, 95]]), max_new_tokens=5, do_sample=False)[0, 3:]
+    assert report["text"] == transformers.AutoTokenizer.from_pretrained(talker).decode(ids)
+    assert (report["new_tokens"], report["weight_bytes"]) == (5, weight_bytes(model))
+    assert run.out == report["text"].replace("\x1b", "\\x1b") + "\n"
+    assert "tokens/s" in run.err
+    assert "prompt must have" in cli("generate", talker, "").err
+
+
+def test_generate_names_what_is_wrong(talker, src, cli):
+    def run(*flags, prompt="a~", folder=talker):
+        return cli("generate", folder, prompt, "--max-new-tokens", 2, *flags)
+
+    (talker / "generation_config.json").write_text('{"num_beams": 2}')
+    assert run("--temperature", 1e-45).out == run().out != ""
+    assert "not UTF-8" in run(prompt="\udcff").err
+    assert "need packed layers" in run("--activations", "int8", folder=src).err
+    (talker / "chat_template.jinja").write_text("{{ raise_exception('no') }}")
+    assert "try --raw" in run().err
+    tensors, config = load(talker)
+    tensors["model.norm.weight"][0] = math.nan
+    tensors["model.embed_tokens.weight"] = tensors["model.embed_tokens.weight"][:70]
+    (talker / "config.json").write_text(json.dumps(config | {"vocab_size": 70}))
+    save_file(tensors, talker / "model.safetensors")
+    assert "logits are not finite" in run("--raw").err
+    assert "token 90, but the model has only 70" in run("--raw", prompt="z").err
+
+
+def test_eval(talker, src, tmp_path, cli):
+    (text := tmp_path / "text").write_text("abcdefg\nhij")
+    run = cli("eval", talker, "--text", text, "--original", src, "--context", 5, "--json")
+    ours, original = json.loads(run.out)["models"]
+    ids = transformers.AutoTokenizer.from_pretrained(src)("abcdefg\nhi", return_tensors="pt")
+    loss = stock(src)(windows := ids["input_ids"].view(2, 5), labels=windows).loss
+    assert original["perplexity"] == pytest.approx(loss.exp().item(), rel=0.01)
+    assert ours["perplexity"] != original["perplexity"]
+    assert f"{ours['perplexity']:.2f}" in cli("eval", talker, "--text", text, "--context", 5).out
+    text.write_text("a")
+    assert "at least 2 tokens, got 1" in cli("eval", talker, "--text", text).err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_text_as_people_save_it(encoding, newline, tmp_path):
+    (path := tmp_path / "text").write_text("café\nau lait\n", encoding, newline=newline)
+    assert read_text(path) == "café\nau lait\n"
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
+def test_text_of_an_unknown_encoding_is_refused(encoding, tmp_path):
+    (path := tmp_path / "text").write_text("one\ncafé au lait", encoding)
+    with pytest.raises(wp.WeightpressError, match="save it as UTF-8"):
+        read_text(path)

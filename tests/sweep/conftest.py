@@ -1,3 +1,0 @@
-from tests.checkpoint.conftest import cli, src
-
-__all__ = ["cli", "src"]

@@ -1,0 +1,56 @@
+"""Values of a config that every method reads alike."""
+
+from typing import Any
+
+import torch
+
+from weightpress.checkpoint.io.source import Json
+from weightpress.errors import InputError
+from weightpress.formats.base import FLOATS, dtype_name
+
+_FEATURES = {
+    "transform_config": "rotations",
+    "rotation": "rotations",
+    "kv_cache_scheme": "a quantized KV cache",
+    "kv_cache_quant_algo": "a quantized KV cache",
+    "adapter": "an adapter",
+}
+
+
+def json_object(value: Any, name: str) -> Json:
+    if not isinstance(value, dict):
+        raise InputError(f"{name} must be a JSON object, got {value!r}")
+    return value
+
+
+def require_setting(config: Json, key: str, *allowed: Any) -> Any:
+    """The setting, in lower case. Absent or null, it is the first of those allowed."""
+    value = allowed[0] if config.get(key) is None else config[key]
+    value = value.lower() if isinstance(value, str) else value
+    if value not in allowed:
+        raise InputError(f"weightpress does not implement {key} {config[key]!r}")
+    return value
+
+
+def refuse_features(config: Json) -> None:
+    """Raise for what would change a layer's result beyond its weights."""
+    for key, meaning in _FEATURES.items():
+        if config.get(key):
+            raise InputError(f"{key} asks for {meaning}, which weightpress does not implement")
+
+
+def _named(*names: Any) -> torch.dtype | None:
+    return next((d for name in names for d in FLOATS if dtype_name(d) == name), None)
+
+
+def noted_dtype(config: Json) -> torch.dtype | None:
+    """The weights' dtype, which our own output notes where its tensors do not tell."""
+    producer = config.get("producer")
+    return _named(producer.get("dtype")) if isinstance(producer, dict) else None
+
+
+def model_dtype(model: Json, config: Json) -> torch.dtype:
+    inner = model.get("text_config")
+    levels = (model, inner) if isinstance(inner, dict) else (model,)
+    names = [level.get(key) for level in levels for key in ("dtype", "torch_dtype")]
+    return noted_dtype(config) or _named(*names) or torch.bfloat16

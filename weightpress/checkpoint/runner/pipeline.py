@@ -1,0 +1,130 @@
+"""Keeps a few weights in flight, so that reading, transfers, computing and writing overlap.
+
+Each thread takes one weight through all of these steps, on a GPU in a stream of its own.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+
+from weightpress.backends import Backend
+from weightpress.checkpoint.io.tensorfile import Slot, as_bytes, from_bytes
+from weightpress.checkpoint.weights import Weight
+from weightpress.errors import WeightpressError
+
+Result = TypeVar("Result")
+
+CHUNK = 16 << 20  # bytes that pass through a thread's buffer at once
+_IN_FLIGHT = (64 << 20, 2 << 30)  # bounds on three times the largest weight
+
+
+class Lane:
+    """One thread's way between files and the device. Make it in that thread.
+
+    Hold `turn` to compute.
+    """
+
+    def __init__(self, device: torch.device, turn: AbstractContextManager[Any]) -> None:
+        self.device, self.turn = device, turn
+        if device.type == "cuda":
+            # A new thread is on GPU 0, where its stream and pinned memory would open a context.
+            torch.cuda.set_device(device)
+        self.stream = torch.Stream(device) if device.type == "cuda" else nullcontext()
+        self._buffer = torch.empty(
+            CHUNK, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda"
+        )
+
+    @property
+    def direct(self) -> bool:
+        return self.device.type == "cpu"
+
+    def _chunks(self, nbytes: int) -> Iterator[tuple[int, torch.Tensor]]:
+        return ((at, self._buffer[: nbytes - at]) for at in range(0, nbytes, CHUNK))
+
+    def fetch(self, slot: Slot) -> torch.Tensor:
+        if self.direct or not slot.plain:
+            return slot.read().to(self.device)
+        data = torch.empty(slot.spec.nbytes, dtype=torch.uint8, device=self.device)
+        for at, chunk in self._chunks(len(data)):
+            slot.read_bytes(at, chunk)
+            data[at : at + CHUNK].copy_(chunk)
+        return from_bytes(data, slot.spec)
+
+    def store(self, slot: Slot, tensor: torch.Tensor) -> None:
+        if self.direct:
+            slot.write(tensor)
+            return
+        data = as_bytes(tensor, slot.spec)
+        for at, chunk in self._chunks(len(data)):
+            slot.write_bytes(at, chunk.copy_(data[at : at + CHUNK]))
+
+    def copy(self, source: Slot, target: Slot) -> None:
+        if not source.plain:
+            target.write(source.read())
+            return
+        for at, chunk in self._chunks(source.spec.nbytes):
+            source.read_bytes(at, chunk)
+            target.write_bytes(at, chunk)
+
+
+@contextmanager
+def fitting(weight: Weight) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate" in str(error):
+            raise WeightpressError(
+                f"tensor {weight.name} ({weight.spec}) does not fit in the device's memory"
+            ) from error
+        raise
+
+
+def stream(
+    weights: Sequence[Weight],
+    work: Callable[[Weight, Lane], Result],
+    device: torch.device,
+    backend: Backend,
+) -> Generator[tuple[Weight, Result], None, None]:
+    """Each weight with its result, in order. Close the iterator to stop the threads."""
+    cores, local = torch.get_num_threads(), threading.local()
+    # The reference works in small tiles, which several threads do better apart than together.
+    # Triton compiles and interprets in one thread at a time.
+    on_cpu = (device.type, backend) == ("cpu", "torch")
+    computing = min(cores, 4) if on_cpu else 1
+    turn, threads = threading.Semaphore(computing), computing + (1 if on_cpu else 3)
+    largest = max((weight.spec.nbytes for weight in weights), default=0)
+    room = min(max(3 * largest, _IN_FLIGHT[0]), _IN_FLIGHT[1])
+
+    # Once glibc has freed a block of this size, it reuses smaller ones. Until then it maps each
+    # tile anew, and the page faults take longer than the arithmetic.
+    torch.empty(CHUNK, dtype=torch.uint8, device="cpu")
+
+    def run(weight: Weight) -> Result:
+        if not hasattr(local, "lane"):
+            torch.get_num_threads()  # a thread's first use of torch would undo the next line
+            torch.set_num_threads(cores // computing)
+            local.lane = Lane(device, turn)
+        with local.lane.stream, fitting(weight):
+            return work(weight, local.lane)
+
+    pending: deque[tuple[Weight, Future[Result]]] = deque()
+    pool = ThreadPoolExecutor(threads, "weightpress")
+    try:
+        for weight in weights:
+            while pending and (
+                len(pending) >= 16 * threads
+                or weight.spec.nbytes + sum(w.spec.nbytes for w, _ in pending) > room
+            ):
+                first, future = pending.popleft()
+                yield first, future.result()
+            pending.append((weight, pool.submit(run, weight)))
+        for weight, future in pending:
+            yield weight, future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(cores)

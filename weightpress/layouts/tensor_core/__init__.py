@@ -1,0 +1,1 @@
+"""The compute layout of the fused matmul, made and read in torch."""

@@ -1,0 +1,1 @@
+"""Decides what happens to each tensor of a model, before anything is encoded or written."""

@@ -1,0 +1,67 @@
+"""What the user should know about a selection: sizes that are guesses, and requests in vain."""
+
+from collections.abc import Sequence
+
+from weightpress.checkpoint.weights import Weight
+from weightpress.formats.base import Format
+from weightpress.formats.stacked import Stacked
+from weightpress.planning.request import Request, matches
+
+
+def unmeasured(format: Format, request: Request) -> list[str]:
+    """The notes of a plan that has not read the weights."""
+    if format.variable_size:
+        return [f"The size of {format.name} depends on the weights; this is an upper bound."]
+    if format.sparse and not request.pruning:
+        return [f"This takes every layer to be sparse enough for {format.name}."]
+    return []
+
+
+def idle_patterns(request: Request, weights: Sequence[Weight]) -> list[str]:
+    idle = [
+        f"ignore pattern {pattern.pattern!r} matches no tensor."
+        for pattern in request.ignore
+        if not any(matches(pattern, weight.name) for weight in weights)
+    ]
+    return idle + [
+        f"layer pattern {pattern.pattern!r} matches no tensor that is compressed."
+        for pattern, _ in request.layers
+        if not any(weight.format and matches(pattern, weight.name) for weight in weights)
+    ]
+
+
+def shortfalls(
+    format: Format, weights: Sequence[Weight], request: Request, measured: bool
+) -> list[str]:
+    """Warnings about the `weights` that were meant for `format`, some of which may be dense."""
+    warnings = []
+    spared = [weight.name for weight in weights if not weight.format]
+    if request.pruning and spared:
+        warnings.append(
+            f"{len(spared)} layers, such as {spared[0]}, were left dense and unpruned, because "
+            f"they would grow in {format.name}. Prune more, or use bitmask."
+        )
+    if len(spared) == len(weights):
+        cause = "has too few zeros for" if format.sparse else "would grow in"
+        advice = " Prune it first." if format.sparse and not request.pruning else ""
+        warnings.append(
+            f"There is nothing to gain: every weight {cause} {format.name}, "
+            f"so they stay dense.{advice}"
+        )
+    elif measured or not format.variable_size:
+        warnings += _wasted_sparsity(format, weights, request)
+    return warnings
+
+
+def _wasted_sparsity(format: Format, weights: Sequence[Weight], request: Request) -> list[str]:
+    if request.pruning and not format.sparse:
+        return [f"{format.name} stores zeros like any other weight, so pruning saves no space."]
+    if isinstance(format, Stacked):
+        packed = [weight for weight in weights if weight.format]
+        plain = [spec for w in packed for spec in format.quantizer.specs(w.matrix).values()]
+        if sum(weight.nbytes for weight in packed) >= sum(spec.nbytes for spec in plain):
+            return [
+                f"There is nothing to gain: the weights have too few zeros, so "
+                f"{format.quantizer.name} alone would be smaller than {format.name}."
+            ]
+    return []

@@ -1,0 +1,135 @@
+"""What the user asks of `compress`, checked as far as that is possible without the model."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from weightpress.checkpoint.weights import module_of
+from weightpress.errors import InputError
+from weightpress.formats.base import Format
+from weightpress.formats.registry import make_format
+from weightpress.planning.pruning import TWO_OF_FOUR, Pruning
+
+_ACTIVATIONS = {"int8": "int8-plain", "fp8": "fp8"}  # and the weight format that each goes with
+
+
+class Choice(NamedTuple):
+    format: Format
+    sized: bool  # whether the user chose the group size
+
+
+@dataclass(frozen=True)
+class Request:
+    choice: Choice
+    layers: list[tuple[re.Pattern[str], Choice]]  # the first that matches wins
+    activations: str | None
+    ignore: list[re.Pattern[str]]
+    pruning: Pruning | None
+    notes: list[str]
+
+    def activations_of(self, format: Format) -> str | None:
+        """As `linear` names them. Layers in a format that does not go with them have none."""
+        if _ACTIVATIONS.get(self.activations or "") != format.name:
+            return None
+        return "fp8-block" if format.options["strategy"] == "block" else self.activations
+
+    def describe(self) -> dict[str, Any]:
+        """What a resumed job must ask for again."""
+
+        def name(choice: Choice) -> str:
+            text = str(choice.format)
+            fitted = "group_size" in choice.format.options and not choice.sized
+            return text.replace("size=128", "size=auto") if fitted else text
+
+        return {
+            "format": name(self.choice),
+            "layers": [[pattern.pattern, name(choice)] for pattern, choice in self.layers],
+            "activations": self.activations,
+            "ignore": sorted({pattern.pattern for pattern in self.ignore}),
+            "prune": self.pruning and self.pruning.amount,
+        }
+
+
+def parse_options(settings: Iterable[str]) -> dict[str, Any]:
+    """From texts such as `symmetric=false`."""
+    options: dict[str, Any] = {}
+    for setting in settings:
+        key, equals, text = (part.strip() for part in setting.partition("="))
+        if not equals:
+            raise InputError(f"an option needs KEY=VALUE, got {setting!r}")
+        try:
+            value = None if text.lower() == "none" else json.loads(text.lower())
+        except ValueError:
+            value = text
+        key = key.replace("-", "_")
+        if options.setdefault(key, value) != value:
+            raise InputError(f"option {key} is given twice, as {options[key]!r} and {value!r}")
+    return options
+
+
+def matches(pattern: re.Pattern[str], name: str) -> bool:
+    """Whether it is found in the name of the tensor or of its module."""
+    return bool(pattern.search(name) or pattern.search(module_of(name) or name))
+
+
+def _pattern(text: str, role: str) -> re.Pattern[str]:
+    if not isinstance(text, str):
+        raise InputError(f"{role} needs regular expressions as strings, got {text!r}")
+    try:
+        return re.compile(text.removeprefix("re:"))
+    except re.error as error:
+        raise InputError(f"{role}: {text!r} is not a regular expression: {error}") from None
+
+
+def _choose(name: str, options: Mapping[str, Any], w8a8: bool) -> Choice:
+    if options.get("mask") is not None:
+        raise InputError("one mask cannot serve every layer; zero the rows first, or use prune")
+    if options.get("global_scale") is not None:
+        raise InputError("one global_scale cannot serve every layer; compress fits them itself")
+    format = make_format(name, options)
+    if w8a8 and name == "int8" and options.get("group_size") is None:
+        format = make_format("int8-plain", {"symmetric": format.options["symmetric"]})
+    return Choice(format, "group_size" in options)
+
+
+def make_request(
+    name: str,
+    options: Mapping[str, Any],
+    activations: str | None,
+    ignore: str | Sequence[str],
+    prune: float | str | None,
+    layers: Mapping[str, str] | None = None,
+) -> Request:
+    if activations is not None and activations not in _ACTIVATIONS:
+        raise InputError(f"activations must be 'int8' or 'fp8', got {activations!r}")
+    choice = _choose(name, options, activations == "int8")
+    format = choice.format
+    notes = [] if format.name == name else ["W8A8 is stored as int8-plain, with one scale per row."]
+    if activations and format.name != _ACTIVATIONS[activations]:
+        raise InputError(
+            f"{activations} activations need the format {_ACTIVATIONS[activations]}, got {format}"
+        )
+
+    rules = []
+    if not isinstance(layers or {}, Mapping):
+        raise InputError(f"layers must map patterns to formats, got {layers!r}")
+    for pattern, text in (layers or {}).items():
+        other, _, settings = str(text).partition(":")
+        own = parse_options(filter(None, settings.split(",")))
+        if "group_size" in options and "group_size" in make_format(other, {}).options:
+            own.setdefault("group_size", options["group_size"])
+        if "prune" in own:
+            raise InputError("prune serves the whole model, not the layers of one pattern")
+        rules.append((_pattern(pattern, "layer"), _choose(other, own, activations == "int8")))
+
+    if isinstance(prune, bool) and "prune" in format.options:  # sparse24's own option
+        prune = TWO_OF_FOUR if prune else None
+    pruning = None if prune is None else Pruning.parse(prune)
+    if pruning:
+        for chosen in (choice, *(chosen for _, chosen in rules)):
+            pruning.check_format(chosen.format)
+    texts = ignore if isinstance(ignore, Iterable) and not isinstance(ignore, str) else [ignore]
+    patterns = [_pattern(text, "ignore") for text in texts]
+    return Request(choice, rules, activations, patterns, pruning, notes)

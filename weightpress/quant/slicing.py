@@ -1,0 +1,121 @@
+"""Cutting and joining the contents of weights. No code changes, and each keeps its scale."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate, pairwise
+
+import torch
+
+from weightpress.bits import same_bits
+from weightpress.errors import InputError
+from weightpress.quant.weight import Contents, Sheet
+
+
+def _with_sheets(contents: Contents, read: Callable[[int, slice], torch.Tensor]) -> Contents:
+    sheets = tuple(Sheet(partial(read, sheet)) for sheet in range(len(contents.sheets)))
+    return replace(contents, sheets=sheets, window=None)
+
+
+def _with_tables(
+    contents: Contents, make: Callable[[str], torch.Tensor], groups: torch.Tensor | None
+) -> Contents:
+    """`make` gives the table of a name."""
+    return replace(
+        contents,
+        scales=None if contents.scales is None else make("scales"),
+        zeros=None if contents.zeros is None else make("zeros"),
+        groups=groups if groups is not None and groups.any() else None,
+    )
+
+
+def cut_rows(whole: Contents, start: int, stop: int) -> Contents:
+    first, last, kept = start, stop, whole.kept
+    if kept is not None:
+        first, last = int((kept < start).sum()), int((kept < stop).sum())
+        kept = kept[first:last] - start
+
+    def read(sheet: int, rows: slice) -> torch.Tensor:
+        return whole.sheets[sheet].read(slice(first + rows.start, first + rows.stop))
+
+    divisors = None if whole.divisors is None else whole.divisors[first:last]
+    part = _with_sheets(replace(whole, N=stop - start, kept=kept, divisors=divisors), read)
+    return _with_tables(part, lambda name: getattr(whole, name)[first:last], whole.groups)
+
+
+def cut_columns(whole: Contents, start: int, stop: int) -> Contents:
+    if whole.storage == "2:4" and (start % 4 or stop % 4):
+        raise InputError(f"a 2:4 weight can only be cut at multiples of 4, got {start} to {stop}")
+
+    def read(sheet: int, rows: slice) -> torch.Tensor:
+        fields = whole.sheets[sheet].read(rows)
+        return fields[:, whole.fields(sheet, start) : whole.fields(sheet, stop)].clone()
+
+    used, groups = torch.unique(whole.column_groups[start:stop], return_inverse=True)
+    used = used if len(used) else used.new_zeros(1)
+    part = _with_sheets(replace(whole, K=stop - start), read)
+    return _with_tables(part, lambda name: getattr(whole, name)[:, used], groups)
+
+
+def _kept(part: Contents) -> torch.Tensor:
+    return torch.arange(part.N, device=part.device) if part.kept is None else part.kept
+
+
+def join_rows(parts: Sequence[Contents]) -> Contents:
+    firsts = [0, *accumulate(part.stored for part in parts)]
+    tops = [0, *accumulate(part.N for part in parts)]
+
+    def read(sheet: int, rows: slice) -> torch.Tensor:
+        spans = [
+            (max(rows.start - n, 0), min(rows.stop - n, p.stored))
+            for p, n in zip(parts, firsts, strict=False)
+        ]
+        pieces = zip(parts, spans, strict=True)
+        return torch.cat([p.sheets[sheet].read(slice(a, b)) for p, (a, b) in pieces if a < b])
+
+    # Columns stay in one group only if they are in one in every part.
+    used = groups = torch.zeros(len(parts), 1, dtype=torch.int64, device="cpu")
+    if parts[0].K:
+        ids = torch.stack([part.column_groups for part in parts])
+        used, groups = torch.unique(ids, return_inverse=True, dim=1)
+
+    def make(name: str) -> torch.Tensor:
+        return torch.cat([getattr(p, name)[:, ids] for p, ids in zip(parts, used, strict=True)])
+
+    kept = None
+    if any(part.kept is not None for part in parts):
+        kept = torch.cat([_kept(part) + top for part, top in zip(parts, tops, strict=False)])
+    divisors = [part.divisors for part in parts if part.divisors is not None]
+    whole = replace(
+        parts[0], N=tops[-1], kept=kept, divisors=torch.cat(divisors) if divisors else None
+    )
+    return _with_tables(_with_sheets(whole, read), make, groups)
+
+
+def join_columns(parts: Sequence[Contents]) -> Contents:
+    if not all(torch.equal(_kept(part), _kept(parts[0])) for part in parts):
+        raise InputError("rowwise weights can only be joined along K if they keep the same rows")
+    parts = [part for part in parts if part.K] or parts[:1]
+    divisors = [part.divisors for part in parts if part.divisors is not None]
+    if not all(same_bits(other, divisors[0]) for other in divisors):
+        raise InputError(
+            "nvfp4 weights can only be joined along K if their global scales are equal"
+        )
+
+    def read(sheet: int, rows: slice) -> torch.Tensor:
+        return torch.cat([part.sheets[sheet].read(rows) for part in parts], 1)
+
+    whole = _with_sheets(replace(parts[0], K=sum(part.K for part in parts)), read)
+    if whole.scales is None:
+        return whole
+    names = ["scales"] if whole.zeros is None else ["scales", "zeros"]
+    tables = {name: [getattr(parts[0], name)] for name in names}
+    groups, count = [parts[0].column_groups], whole.scales.shape[1]
+    for before, part in pairwise(parts):
+        ends = ((getattr(before, name)[:, -1], getattr(part, name)[:, 0]) for name in names)
+        shared = int(all(same_bits(*pair) for pair in ends))  # a group that a cut had parted
+        for name in names:
+            tables[name].append(getattr(part, name)[:, shared:])
+        groups.append(part.column_groups + count - shared)
+        count += tables["scales"][-1].shape[1]
+    return _with_tables(whole, lambda name: torch.cat(tables[name], 1), torch.cat(groups))

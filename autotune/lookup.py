@@ -15,7 +15,7 @@ def choose(job: Job[Any], check: Checker) -> Config:
     """The configuration to run. Only WEIGHTPRESS_AUTOTUNE=1 makes it benchmark, on a miss."""
     model = gpu.name(job.device)
     if model is None:
-        return job.rule
+        return job.default_config
     key = (model, job.problem, *(getattr(part, "cache_key", part) for part in job.sources))
     if key not in _chosen:
         recorded = (store.cached(model, job), *store.tabled(model, job.problem))
@@ -28,4 +28,4 @@ def choose(job: Job[Any], check: Checker) -> Config:
         assert best.time_us is not None
         store.record(model, store.cache_key(job), best.config, best.time_us)
         _chosen[key] = best.config
-    return _chosen[key] or job.rule
+    return _chosen[key] or job.default_config

@@ -27,14 +27,17 @@ class Job(Generic[Result]):
 
     problem: Problem
     device: torch.device
-    rule: Config  # what runs when no timing is on record
+    default_config: Config  # what runs when no timing is on record
     space: Callable[[], Sequence[Config]]
     run: Callable[[Config], Result]
     sources: Sequence[Any]  # the jit functions whose text a recorded timing depends on
 
     def candidates(self) -> list[Config]:
         """The search space, with the rule's choice first."""
-        return [self.rule, *(config for config in self.space() if config != self.rule)]
+        return [
+            self.default_config,
+            *(config for config in self.space() if config != self.default_config),
+        ]
 
 
 def combinations(**values: Sequence[int]) -> list[Config]:
@@ -54,14 +57,14 @@ def chain(
         return {key[2:]: value for key, value in config.items() if key.startswith(f"{i}.")}
 
     def space() -> list[Config]:
-        varied = [join(config, second.rule) for config in first.space()]
-        return varied + [join(first.rule, config) for config in second.space()]
+        varied = [join(config, second.default_config) for config in first.space()]
+        return varied + [join(first.default_config, config) for config in second.space()]
 
     wider = max(first.problem, second.problem, key=lambda problem: problem.dtype.itemsize)
     return Job(
         wider._replace(kernel=f"{first.problem.kernel}+{second.problem.kernel}"),
         first.device,
-        join(first.rule, second.rule),
+        join(first.default_config, second.default_config),
         space,
         lambda config: run(split(config, 0), split(config, 1)),
         [*first.sources, *second.sources],

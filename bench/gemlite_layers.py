@@ -34,7 +34,7 @@ def _helpers() -> Any:
 
 def integer_codes(packed: wp.Packed) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """A grouped weight's unsigned codes, one to a byte, its scales and its zero points."""
-    contents = packed._format.contents(packed.tensors, packed._weight, False)
+    contents = packed._format.to_quantized(packed.tensors, packed._weight, False)
     middle, scales = 8 if contents.element == "int4" else 128, contents.scales
     assert scales is not None
     zeros = torch.zeros_like(scales) if contents.zeros is None else contents.zeros.to(scales)

@@ -35,17 +35,21 @@ model_free_ptq(*sys.argv[1:], scheme=scheme, ignore=["lm_head", "model.embed_tok
 def enlarge(model: str, folder: Path, times: int) -> int:
     """Write one file of at least `times` the model's bytes, and return its size."""
     source = open_source(model)
-    slots, depth = dict(source.slots), source.config["num_hidden_layers"]
+    locations, depth = dict(source.locations), source.config["num_hidden_layers"]
     layers, wanted = depth, times * sum(spec.nbytes for spec in source.specs.values())
-    while sum(slot.spec.nbytes for slot in slots.values()) < wanted:
+    while sum(location.spec.nbytes for location in locations.values()) < wanted:
         old, new = f".layers.{layers % depth}.", f".layers.{layers}."
-        slots |= {k.replace(old, new): slot for k, slot in source.slots.items() if old in k}
+        locations |= {
+            k.replace(old, new): location for k, location in source.locations.items() if old in k
+        }
         layers += 1
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(source.config | {"num_hidden_layers": layers}))
     path = folder / "model.safetensors"
-    for name, slot in tensorfile.create(path, {k: s.spec for k, s in slots.items()}).items():
-        slot.write(slots[name].read())
+    for name, location in tensorfile.create(
+        path, {k: s.spec for k, s in locations.items()}
+    ).items():
+        location.write(locations[name].read())
     return path.stat().st_size
 
 

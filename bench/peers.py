@@ -63,7 +63,7 @@ def compressed_tensors(format: Format, weight: torch.Tensor) -> Codec | None:
     scheme = QuantizationScheme(targets=["Linear"], **ct.describe_group(format, {}))
     compressor = BaseCompressor.get_value_from_registry(format.ct_format)
     height, width = _block(format, weight)
-    shape = format.sharing.scale_shape(weight.shape)
+    shape = format.granularity.scale_shape(weight.shape)
 
     def encode(w: torch.Tensor) -> Any:
         cells = w.view(len(w) // height, height, -1, width)
@@ -148,7 +148,7 @@ def index_select(format: Format, weight: torch.Tensor) -> Codec | None:
 
 
 def _block(format: ScaledFormat, weight: torch.Tensor) -> tuple[int, int]:
-    rows, columns = format.sharing
+    rows, columns = format.granularity
     return rows or weight.shape[0], columns or weight.shape[1]
 
 

@@ -14,7 +14,7 @@ def tune(job: Job[Any], check: Checker, smoke: bool) -> Row:
     """The winner goes to the cache, and to a table ready to ship. A smoke run checks the rule."""
     model = gpu.name(job.device)
     if smoke or model is None:
-        return {"error": None if check(job.rule) else WRONG}
+        return {"error": None if check(job.default_config) else WRONG}
     trials = search(job, check)
     best = trials[0]
     assert best.time_us is not None
@@ -25,7 +25,7 @@ def tune(job: Job[Any], check: Checker, smoke: bool) -> Row:
     results.merge(f"table-{store.table_name(model)}", entry)
     wrong = [trial.config for trial in trials if trial.error == WRONG]
     return {
-        "rule": job.rule,
+        "rule": job.default_config,
         "trials": [trial._asdict() for trial in trials],
         "error": f"{wrong[0]}: {WRONG}" if wrong else None,
     }

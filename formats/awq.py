@@ -16,7 +16,7 @@ from weightpress.formats.base import Spec, Tensors
 from weightpress.formats.common.gptq_awq import Transposed, from_words, to_words
 
 if TYPE_CHECKING:
-    from weightpress.kernels.codecs.gptq_awq.layout import Scheme
+    from weightpress.kernels.codecs.gptq_awq.layout import GptqAwqParams
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +63,7 @@ class Awq(Transposed):
     def _quantize(self, w: torch.Tensor, scale: torch.Tensor, zero: torch.Tensor) -> torch.Tensor:
         return (w.half() / scale).round() + zero
 
-    def _scheme(self) -> "Scheme":
-        from weightpress.kernels.codecs.gptq_awq.layout import Scheme
+    def _scheme(self) -> "GptqAwqParams":
+        from weightpress.kernels.codecs.gptq_awq.layout import GptqAwqParams
 
-        return Scheme(self.name, 4, self.group_size or 0, False, False)
+        return GptqAwqParams(self.name, 4, self.group_size or 0, False, False)

@@ -10,7 +10,7 @@ import torch
 
 from weightpress.autotune.space import Job
 from weightpress.errors import InputError
-from weightpress.quant.weight import Contents
+from weightpress.quant.weight import QuantizedWeight
 
 Tensors = dict[str, torch.Tensor]
 Shape = tuple[int, ...]
@@ -75,7 +75,7 @@ class Format(ABC):
         """The format without options that hold data for one encoding."""
         return self
 
-    def among(self, siblings: Iterable[torch.Tensor]) -> "Format":
+    def with_shared_scale(self, siblings: Iterable[torch.Tensor]) -> "Format":
         """The format for one of these weights, which engines will fuse. Most need not read them."""
         return self
 
@@ -112,14 +112,14 @@ class Format(ABC):
     def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]: ...
 
     @abstractmethod
-    def contents(self, tensors: Tensors, weight: Spec, kernels: bool) -> Contents:
+    def to_quantized(self, tensors: Tensors, weight: Spec, kernels: bool) -> QuantizedWeight:
         """A stored matrix, as a compute layout is made from it. With `kernels`, those read it."""
 
     @abstractmethod
-    def restore(self, contents: Contents) -> tuple["Format", Tensors]:
-        """The inverse of `contents`. After a cut or a join, a kindred format may have to serve."""
+    def from_quantized(self, contents: QuantizedWeight) -> tuple["Format", Tensors]:
+        """The inverse of `to_quantized`. A sliced or joined weight may need a fallback format."""
 
-    def kin(self) -> Sequence[Self]:
+    def fallback_formats(self) -> Sequence[Self]:
         """The format under each strategy for sharing scales, its own first."""
         if "strategy" not in self.options:
             return [self]
@@ -151,7 +151,7 @@ class Format(ABC):
         return {n: torch.empty(s.shape, dtype=s.dtype, device=device) for n, s in specs.items()}
 
     def _unstorable(self) -> InputError:
-        """What `restore` raises when no kindred format can serve."""
+        """What `from_quantized` raises when no kindred format can serve."""
         return InputError(f"{self.name} cannot store the scales of a weight cut or joined this way")
 
     def _require_choice(self, option: str, choices: Collection[Any]) -> None:

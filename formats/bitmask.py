@@ -27,7 +27,7 @@ from weightpress.bits import (
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec, Tensors
 from weightpress.formats.common.sparse_rows import encoded_slabs, scattered_contents
-from weightpress.quant.weight import Contents
+from weightpress.quant.weight import QuantizedWeight
 
 
 def _tiles(tensor: torch.Tensor, first: int = 0) -> Iterator[tuple[torch.Tensor, slice, slice]]:
@@ -137,7 +137,7 @@ class Bitmask(Format):
 
         return bitmask.decoder({**tensors, "compressed": _values(tensors, out.dtype)}, out)
 
-    def contents(self, tensors: Tensors, weight: Spec, kernels: bool) -> Contents:
+    def to_quantized(self, tensors: Tensors, weight: Spec, kernels: bool) -> QuantizedWeight:
         values, offsets = tensors["compressed"], tensors["row_offsets"]
 
         def rows_of(rows: slice) -> Tensors:
@@ -151,7 +151,7 @@ class Bitmask(Format):
 
         return scattered_contents(self, rows_of, weight, values.device, kernels)
 
-    def restore(self, contents: Contents) -> tuple[Format, Tensors]:
+    def from_quantized(self, contents: QuantizedWeight) -> tuple[Format, Tensors]:
         slabs, total = encoded_slabs(self, contents), 0
         for slab in slabs:
             slab["row_offsets"] += total

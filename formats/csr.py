@@ -18,7 +18,7 @@ from weightpress.bits import as_integers, magnitude_bits, nonzero, tiles
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec, Tensors
 from weightpress.formats.common.sparse_rows import encoded_slabs, scattered_contents
-from weightpress.quant.weight import Contents
+from weightpress.quant.weight import QuantizedWeight
 
 _INT32_MAX = 2**31 - 1
 
@@ -166,7 +166,7 @@ class Csr(Format):
 
         return csr.decoder({**tensors, "values": tensors["values"].to(out.dtype)}, out)
 
-    def contents(self, tensors: Tensors, weight: Spec, kernels: bool) -> Contents:
+    def to_quantized(self, tensors: Tensors, weight: Spec, kernels: bool) -> QuantizedWeight:
         def stored_rows(rows: slice) -> Tensors:
             offsets = tensors["row_offsets"][rows.start : rows.stop + 1]
             entries = slice(int(offsets[0]), int(offsets[-1]))
@@ -175,7 +175,7 @@ class Csr(Format):
 
         return scattered_contents(self, stored_rows, weight, tensors["values"].device, kernels)
 
-    def restore(self, contents: Contents) -> tuple[Format, Tensors]:
+    def from_quantized(self, contents: QuantizedWeight) -> tuple[Format, Tensors]:
         slabs = encoded_slabs(self, contents)
         values = torch.cat([slab["values"] for slab in slabs])
         columns = torch.cat([slab["column_indices"] for slab in slabs])

@@ -16,7 +16,7 @@ import torch
 from weightpress.autotune.space import Job
 from weightpress.errors import InputError
 from weightpress.formats.base import Spec, Tensors
-from weightpress.formats.common.compressed_tensors import Sharing
+from weightpress.formats.common.compressed_tensors import Granularity
 from weightpress.formats.common.scaled import ScaledFormat
 
 if TYPE_CHECKING:
@@ -24,9 +24,9 @@ if TYPE_CHECKING:
 
 _LARGEST = 448.0
 _STRATEGIES = {
-    "channel": Sharing(1, None),
-    "tensor": Sharing(None, None),
-    "block": Sharing(128, 128),
+    "channel": Granularity(1, None),
+    "tensor": Granularity(None, None),
+    "block": Granularity(128, 128),
 }
 
 
@@ -47,8 +47,8 @@ class Fp8(ScaledFormat):
             object.__setattr__(self, "strategy", "block")
 
     @property
-    def sharing(self) -> Sharing:
-        return _STRATEGIES.get(self.strategy) or Sharing(*map(int, self.strategy.split("x")))
+    def granularity(self) -> Granularity:
+        return _STRATEGIES.get(self.strategy) or Granularity(*map(int, self.strategy.split("x")))
 
     @property
     def _span(self) -> float:
@@ -57,7 +57,7 @@ class Fp8(ScaledFormat):
     def specs(self, weight: Spec) -> dict[str, Spec]:
         return {
             "weight": Spec(weight.shape, torch.float8_e4m3fn),
-            "weight_scale": Spec(self.sharing.scale_shape(weight.shape), weight.dtype),
+            "weight_scale": Spec(self.granularity.scale_shape(weight.shape), weight.dtype),
         }
 
     def validate(self, tensors: Tensors, weight: Spec) -> Tensors:

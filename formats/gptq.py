@@ -19,7 +19,7 @@ from weightpress.formats.base import Spec, Tensors
 from weightpress.formats.common.gptq_awq import Transposed, from_words, to_words
 
 if TYPE_CHECKING:
-    from weightpress.kernels.codecs.gptq_awq.layout import Scheme
+    from weightpress.kernels.codecs.gptq_awq.layout import GptqAwqParams
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +97,9 @@ class Gptq(Transposed):
         total = (scale * (code - zero)).to(w.dtype) + zero * scale
         return torch.where(total.isfinite(), (total / scale.to(w.dtype)).round(), code)
 
-    def _scheme(self) -> "Scheme":
-        from weightpress.kernels.codecs.gptq_awq.layout import Scheme
+    def _scheme(self) -> "GptqAwqParams":
+        from weightpress.kernels.codecs.gptq_awq.layout import GptqAwqParams
 
-        return Scheme(self.name, self.bits, self.group_size or 0, self.symmetric, self.version == 1)
+        return GptqAwqParams(
+            self.name, self.bits, self.group_size or 0, self.symmetric, self.version == 1
+        )

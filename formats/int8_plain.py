@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING
 import torch
 
 from weightpress.formats.base import Format, Spec, Tensors
-from weightpress.formats.common.compressed_tensors import Sharing
+from weightpress.formats.common.compressed_tensors import Granularity
 from weightpress.formats.common.scaled import ScaledFormat, nearest_code
 from weightpress.formats.int_packed import Int8
-from weightpress.quant.weight import Contents
+from weightpress.quant.weight import QuantizedWeight
 
 if TYPE_CHECKING:
     from weightpress.kernels.codecs.scaled.codec import Codec
 
-_STRATEGIES = {"channel": Sharing(1, None), "tensor": Sharing(None, None)}
+_STRATEGIES = {"channel": Granularity(1, None), "tensor": Granularity(None, None)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,11 +42,11 @@ class Int8Plain(ScaledFormat):
         self._require_choice("symmetric", (True, False))
 
     @property
-    def sharing(self) -> Sharing:
+    def granularity(self) -> Granularity:
         return _STRATEGIES[self.strategy]
 
     def specs(self, weight: Spec) -> dict[str, Spec]:
-        scale = Spec(self.sharing.scale_shape(weight.shape), weight.dtype)
+        scale = Spec(self.granularity.scale_shape(weight.shape), weight.dtype)
         specs = {"weight": Spec(weight.shape, torch.int8), "weight_scale": scale}
         if not self.symmetric:
             specs["weight_zero_point"] = Spec(scale.shape, torch.int8)
@@ -60,8 +60,8 @@ class Int8Plain(ScaledFormat):
     def _load_codes(self, tensors: Tensors, rows: slice, cols: slice) -> torch.Tensor:
         return tensors["weight"][rows, cols].float()
 
-    def _restore_otherwise(self, contents: Contents) -> tuple[Format, Tensors]:
-        return Int8(symmetric=self.symmetric).restore(contents)
+    def _restore_otherwise(self, contents: QuantizedWeight) -> tuple[Format, Tensors]:
+        return Int8(symmetric=self.symmetric).from_quantized(contents)
 
     def _codec(self) -> "Codec":
         from weightpress.kernels.codecs.scaled.int8_plain import CODEC

@@ -19,9 +19,9 @@ import torch
 from weightpress.bits import cdiv, pack, unpack
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec, Tensors
-from weightpress.formats.common.compressed_tensors import Sharing
+from weightpress.formats.common.compressed_tensors import Granularity
 from weightpress.formats.common.scaled import ScaledFormat, nearest_code
-from weightpress.quant.weight import Contents, Sheet, regular_groups, stored_sheet
+from weightpress.quant.weight import QData, QuantizedWeight, regular_groups, stored_qdata
 
 if TYPE_CHECKING:
     from weightpress.kernels.codecs.scaled.codec import Codec
@@ -51,12 +51,12 @@ class PackedInt(ScaledFormat):
         self._require_choice("symmetric", (True, False))
 
     @property
-    def sharing(self) -> Sharing:
-        return Sharing(1, self.group_size)
+    def granularity(self) -> Granularity:
+        return Granularity(1, self.group_size)
 
     def specs(self, weight: Spec) -> dict[str, Spec]:
         N, K = weight.shape
-        groups = self.sharing.scale_shape(weight.shape)[1]
+        groups = self.granularity.scale_shape(weight.shape)[1]
         specs = {
             "weight_packed": Spec((N, cdiv(K * self.bits, 32)), torch.int32),
             "weight_scale": Spec((N, groups), weight.dtype),
@@ -153,10 +153,10 @@ class PackedInt(ScaledFormat):
             return words.T
         return self._unpack(words, slice(0, len(tensors["weight_scale"]))).T
 
-    def _sheet(self, tensors: Tensors, K: int) -> Sheet:
-        return stored_sheet(tensors["weight_packed"], self.bits, K, -self._offset)
+    def _sheet(self, tensors: Tensors, K: int) -> QData:
+        return stored_qdata(tensors["weight_packed"], self.bits, K, -self._offset)
 
-    def restore(self, contents: Contents) -> tuple[Format, Tensors]:
+    def from_quantized(self, contents: QuantizedWeight) -> tuple[Format, Tensors]:
         format, tensors = self._restore_tables(contents)
         N, K = contents.N, contents.K
         words = tensors["weight_scale"].new_zeros((N, cdiv(K * self.bits, 32)), dtype=torch.int32)
@@ -165,7 +165,7 @@ class PackedInt(ScaledFormat):
         shape = torch.tensor([N, K], device=contents.device)
         return format, {"weight_packed": words, **tensors, "weight_shape": shape}
 
-    def _restore_tables(self, contents: Contents) -> tuple[Format, Tensors]:
+    def _restore_tables(self, contents: QuantizedWeight) -> tuple[Format, Tensors]:
         """In its own groups; else in smaller ones; else with each column's group listed."""
         if tables := self.tables(contents):
             return self, tables

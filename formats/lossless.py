@@ -19,8 +19,8 @@ from weightpress.bits import cdiv, tiles
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec, Tensors
 from weightpress.layouts.tensor_core import lossless
-from weightpress.layouts.tensor_core.lossless import GROUP, Window
-from weightpress.quant.weight import Contents, Sheet, stored_sheet
+from weightpress.layouts.tensor_core.lossless import GROUP, SharedExponents
+from weightpress.quant.weight import QData, QuantizedWeight, stored_qdata
 
 
 def _raw(values: torch.Tensor) -> Tensors:
@@ -77,7 +77,7 @@ class Lossless(Format):
         specs |= {name: specs[name]._replace(shape=(count,)) for name in ("positions", "values")}
         self._require_specs(tensors, specs, weight)
 
-        low, high, bases, positions, _ = Window(**tensors)
+        low, high, bases, positions, _ = SharedExponents(**tensors)
         if bases.numel() and int(bases.max()) > 120:
             raise InputError(f"{self}: bases must be at most 120, got {int(bases.max())}")
         if count:
@@ -89,7 +89,7 @@ class Lossless(Format):
                 raise InputError(f"{self}: low and high must be 0 at the listed positions")
         return tensors
 
-    def _split(self, weight: torch.Tensor) -> Window | None:
+    def _split(self, weight: torch.Tensor) -> SharedExponents | None:
         pieces = ((rows, cols, weight[rows, cols]) for rows, cols in tiles(weight, GROUP))
         return lossless.split(pieces, len(weight), weight.shape[1], weight.device)
 
@@ -101,12 +101,14 @@ class Lossless(Format):
             out.copy_(tensors["values"].view(out.shape))
             return
         for rows, cols in tiles(out, GROUP):
-            out[rows, cols] = lossless.merge(Window(**tensors), rows, cols).view(torch.bfloat16)
+            out[rows, cols] = lossless.merge(SharedExponents(**tensors), rows, cols).view(
+                torch.bfloat16
+            )
 
     def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
         from weightpress.kernels.codecs.lossless import encoder
 
-        most = lossless.most_exceptions(*weight.shape)
+        most = lossless.max_outliers(*weight.shape)
         return encoder(weight, most, lambda: _copied(weight))
 
     def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
@@ -114,15 +116,17 @@ class Lossless(Format):
 
         return decoder(tensors, out)
 
-    def contents(self, tensors: Tensors, weight: Spec, kernels: bool) -> Contents:
+    def to_quantized(self, tensors: Tensors, weight: Spec, kernels: bool) -> QuantizedWeight:
         (N, K), device = weight.shape, tensors["values"].device
         if _is_raw(tensors):
-            sheet = stored_sheet(tensors["values"].view(N, K), 8, 2 * K)
-            return Contents("plain", "bfloat16", N, K, device, (sheet,))
-        found = Window(**tensors)
-        sheet = Sheet(lambda rows: lossless.merge(found, rows, slice(0, K)).view(torch.uint8))
-        return Contents("lossless", "bfloat16", N, K, device, (sheet,), window=found)
+            sheet = stored_qdata(tensors["values"].view(N, K), 8, 2 * K)
+            return QuantizedWeight("plain", "bfloat16", N, K, device, (sheet,))
+        found = SharedExponents(**tensors)
+        sheet = QData(lambda rows: lossless.merge(found, rows, slice(0, K)).view(torch.uint8))
+        return QuantizedWeight(
+            "lossless", "bfloat16", N, K, device, (sheet,), shared_exponents=found
+        )
 
-    def restore(self, contents: Contents) -> tuple[Format, Tensors]:
+    def from_quantized(self, contents: QuantizedWeight) -> tuple[Format, Tensors]:
         found = lossless.split(contents.pieces(), contents.N, contents.K, contents.device)
         return self, found._asdict() if found else _raw(contents.whole(torch.bfloat16))

@@ -108,7 +108,7 @@ class Nvfp4(Microscaled):
     def as_stored(self) -> "Nvfp4":
         return dataclasses.replace(self, global_scale=None)  # a tensor holds it
 
-    def among(self, siblings: Iterable[torch.Tensor]) -> "Nvfp4":
+    def with_shared_scale(self, siblings: Iterable[torch.Tensor]) -> "Nvfp4":
         """Engines that fuse layers keep one global scale, and do not rescale for the others."""
         return Nvfp4(global_scale=_global_scale(siblings).item() or 1.0)  # 0 after an infinity
 

@@ -22,10 +22,10 @@ from weightpress.errors import InputError
 from weightpress.formats.base import FLOATS, Format, Spec, Tensors, dtype_name
 from weightpress.formats.common.quantized import Quantized, fold
 from weightpress.quant.elements import nf4_values
-from weightpress.quant.weight import Contents, Sheet, regular_groups
+from weightpress.quant.weight import QData, QuantizedWeight, regular_groups
 
 if TYPE_CHECKING:
-    from weightpress.kernels.gemm.repack import Source
+    from weightpress.kernels.gemm.repack import StoredCodes
 
 STATE, LEVELS = "weight.quant_state.bitsandbytes__nf4", "weight.quant_map"
 NESTED = ("weight.nested_absmax", "weight.nested_quant_map")
@@ -170,17 +170,17 @@ class Nf4(Quantized):
 
         return nf4.decoder(tensors, self.block_size, out)
 
-    def contents(self, tensors: Tensors, weight: Spec, kernels: bool) -> Contents:
+    def to_quantized(self, tensors: Tensors, weight: Spec, kernels: bool) -> QuantizedWeight:
         (N, K), codes, scales = weight.shape, tensors["weight"], tensors[self.scale_name]
 
         def read(rows: slice) -> torch.Tensor:
             return _codes(codes, rows.start * K, rows.stop * K).view(-1, K)
 
-        def source() -> "Source":
+        def source() -> "StoredCodes":
             from weightpress.kernels.codecs.nf4 import position
-            from weightpress.kernels.gemm.repack import Source
+            from weightpress.kernels.gemm.repack import StoredCodes
 
-            return Source(codes, 4, 0, K, position)
+            return StoredCodes(codes, 4, 0, K, position)
 
         # A magnitude of the weight's own is exact in its dtype, which the matmul prefers.
         if same_bits(scales.to(weight.dtype).float(), scales):
@@ -188,10 +188,10 @@ class Nf4(Quantized):
         group = math.gcd(K, self.block_size)  # no block begins inside one, in any row
         scales = _spread(scales, self.block_size // group, 0, N * K // group).view(N, K // group)
         scales = scales if K else scales.new_ones(N, 1)
-        sheets, groups = (Sheet(read, source),), regular_groups(K, group)
-        return Contents("plain", "nf4", N, K, codes.device, sheets, scales, groups=groups)
+        qdata, groups = (QData(read, source),), regular_groups(K, group)
+        return QuantizedWeight("plain", "nf4", N, K, codes.device, qdata, scales, groups=groups)
 
-    def restore(self, contents: Contents) -> tuple[Format, Tensors]:
+    def from_quantized(self, contents: QuantizedWeight) -> tuple[Format, Tensors]:
         assert contents.scales is not None
         N, K, group = contents.N, contents.K, math.gcd(contents.K, self.block_size)
         scales, share = contents.regular(contents.scales, group), self.block_size // group
@@ -201,5 +201,5 @@ class Nf4(Quantized):
         tensors = self._start(Spec((N, K), contents.dtype), contents.device)
         tensors[self.scale_name].copy_(flat[::share])
         for rows in contents.slabs():
-            _store(tensors["weight"], rows.start * K, contents.sheets[0].read(rows).flatten())
+            _store(tensors["weight"], rows.start * K, contents.qdata[0].read(rows).flatten())
         return self, tensors

@@ -16,7 +16,7 @@ from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec, Tensors, dtype_name
 from weightpress.formats.common.sparse_rows import element_of
 from weightpress.layouts.tensor_core.layout import ELEMENTS
-from weightpress.quant.weight import Contents, stored_sheet
+from weightpress.quant.weight import QuantizedWeight, stored_qdata
 
 DTYPES = (
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
@@ -129,13 +129,15 @@ class Rowwise(Format):
 
         return rowwise.decoder({**tensors, "weight": tensors["weight"].to(out.dtype)}, out)
 
-    def contents(self, tensors: Tensors, weight: Spec, kernels: bool) -> Contents:
+    def to_quantized(self, tensors: Tensors, weight: Spec, kernels: bool) -> QuantizedWeight:
         (N, K), table = weight.shape, tensors["weight"]
-        sheets = (stored_sheet(table, 8, K * table.element_size()),)
+        qdata = (stored_qdata(table, 8, K * table.element_size()),)
         kept = (tensors["mapping"] >= 0).nonzero()[:, 0]
-        return Contents("plain", element_of(table.dtype), N, K, table.device, sheets, kept=kept)
+        return QuantizedWeight(
+            "plain", element_of(table.dtype), N, K, table.device, qdata, kept=kept
+        )
 
-    def restore(self, contents: Contents) -> tuple[Format, Tensors]:
+    def from_quantized(self, contents: QuantizedWeight) -> tuple[Format, Tensors]:
         keep = torch.zeros(contents.N, dtype=torch.bool, device=contents.device)
         keep[slice(None) if contents.kept is None else contents.kept] = True
         table = contents.whole(ELEMENTS[contents.element])

@@ -18,7 +18,7 @@ from weightpress.errors import InputError, NotSparseError
 from weightpress.formats.base import Format, Spec, Tensors, dtype_name
 from weightpress.formats.common.sparse_rows import element_of
 from weightpress.layouts.tensor_core.layout import ELEMENTS
-from weightpress.quant.weight import Contents, stored_sheet
+from weightpress.quant.weight import QuantizedWeight, stored_qdata
 
 
 class Ranking(NamedTuple):
@@ -179,19 +179,19 @@ class Sparse24(Format):
 
         return sparse24.decoder({**tensors, "compressed": tensors["compressed"].to(out.dtype)}, out)
 
-    def contents(self, tensors: Tensors, weight: Spec, kernels: bool) -> Contents:
+    def to_quantized(self, tensors: Tensors, weight: Spec, kernels: bool) -> QuantizedWeight:
         (N, K), values = weight.shape, tensors["compressed"]
-        sheets = (
-            stored_sheet(values, 8, K // 2 * values.element_size()),
-            stored_sheet(tensors["bitmask"], 1, K),
+        qdata = (
+            stored_qdata(values, 8, K // 2 * values.element_size()),
+            stored_qdata(tensors["bitmask"], 1, K),
         )
-        return Contents("2:4", element_of(values.dtype), N, K, values.device, sheets)
+        return QuantizedWeight("2:4", element_of(values.dtype), N, K, values.device, qdata)
 
-    def restore(self, contents: Contents) -> tuple[Format, Tensors]:
+    def from_quantized(self, contents: QuantizedWeight) -> tuple[Format, Tensors]:
         N, K = contents.N, contents.K
         mask = torch.empty((N, cdiv(K, 8)), dtype=torch.uint8, device=contents.device)
         for rows in contents.slabs():
-            mask[rows] = pack(contents.sheets[1].read(rows), 1)
+            mask[rows] = pack(contents.qdata[1].read(rows), 1)
         values = contents.whole(ELEMENTS[contents.element])
         shape = torch.tensor([[N], [K]], device=contents.device)
         return self, {"shape": shape, "compressed": values, "bitmask": mask}

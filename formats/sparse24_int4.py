@@ -18,7 +18,7 @@ from weightpress.formats.base import Format, Spec, Tensors
 from weightpress.formats.common.quantized import Quantized
 from weightpress.formats.int_packed import Int4
 from weightpress.formats.sparse24 import Sparse24, require_two_of_four
-from weightpress.quant.weight import Contents, regular_groups, stored_sheet
+from weightpress.quant.weight import QuantizedWeight, regular_groups, stored_qdata
 
 _GROUP = 128
 _QUANTIZER, _STORAGE = Int4(group_size=_GROUP), Sparse24()
@@ -101,23 +101,23 @@ class Sparse24Int4(Quantized):
 
         return sparse24_int4.decoder(tensors, out)
 
-    def contents(self, tensors: Tensors, weight: Spec, kernels: bool) -> Contents:
+    def to_quantized(self, tensors: Tensors, weight: Spec, kernels: bool) -> QuantizedWeight:
         (N, K), scales = weight.shape, tensors["weight_scale"]
-        sheets = (
-            stored_sheet(tensors["compressed"], 4, K // 2),
-            stored_sheet(tensors["bitmask"], 1, K),
+        qdata = (
+            stored_qdata(tensors["compressed"], 4, K // 2),
+            stored_qdata(tensors["bitmask"], 1, K),
         )
         scales = scales if K else scales.new_ones(N, 1)
         groups = regular_groups(K, _GROUP)
-        return Contents("2:4", "int4", N, K, scales.device, sheets, scales, groups=groups)
+        return QuantizedWeight("2:4", "int4", N, K, scales.device, qdata, scales, groups=groups)
 
-    def restore(self, contents: Contents) -> tuple[Format, Tensors]:
+    def from_quantized(self, contents: QuantizedWeight) -> tuple[Format, Tensors]:
         assert contents.scales is not None
         if (scales := contents.regular(contents.scales, _GROUP)) is None:
-            return _QUANTIZER.restore(contents)
+            return _QUANTIZER.from_quantized(contents)
         tensors = self._allocate(Spec((contents.N, contents.K), scales.dtype), contents.device)
         tensors["weight_scale"].copy_(scales)
         for rows in contents.slabs():
-            tensors["compressed"][rows] = pack(contents.sheets[0].read(rows), 4)
-            tensors["bitmask"][rows] = pack(contents.sheets[1].read(rows), 1)
+            tensors["compressed"][rows] = pack(contents.qdata[0].read(rows), 4)
+            tensors["bitmask"][rows] = pack(contents.qdata[1].read(rows), 1)
         return self, tensors

@@ -18,7 +18,7 @@ from weightpress.formats.common.scaled import ScaledFormat
 from weightpress.formats.fp8 import Fp8
 from weightpress.formats.int8_plain import Int8Plain
 from weightpress.formats.sparse24 import Sparse24
-from weightpress.quant.weight import Contents
+from weightpress.quant.weight import QuantizedWeight
 
 _DENSE_PARTS = ("weight_scale", "weight_zero_point")
 
@@ -123,14 +123,16 @@ class Stacked(Format):
 
         return chain(*stages(), run)
 
-    def contents(self, tensors: Tensors, weight: Spec, kernels: bool) -> Contents:
-        codes = self.storage.contents(tensors, self._codes(weight), kernels)
+    def to_quantized(self, tensors: Tensors, weight: Spec, kernels: bool) -> QuantizedWeight:
+        codes = self.storage.to_quantized(tensors, self._codes(weight), kernels)
         return self.quantizer.with_tables(codes, tensors)
 
-    def restore(self, contents: Contents) -> tuple[Format, Tensors]:
-        for quantizer in self.quantizer.kin():
+    def from_quantized(self, contents: QuantizedWeight) -> tuple[Format, Tensors]:
+        for quantizer in self.quantizer.fallback_formats():
             if tables := quantizer.tables(contents):
-                return type(self)(**quantizer.options), self.storage.restore(contents)[1] | tables
+                return type(self)(**quantizer.options), self.storage.from_quantized(contents)[
+                    1
+                ] | tables
         raise self._unstorable()
 
 

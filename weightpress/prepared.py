@@ -15,10 +15,10 @@ from weightpress.backends import Backend, launching_on, resolve_backend
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec, dtype_name
 from weightpress.kernels.gemm import workspace
-from weightpress.layouts.tensor_core.repacking import Parts, arrange, contents_of
+from weightpress.layouts.tensor_core.repacking import LayoutTensors, to_compute_layout, to_quantized
 from weightpress.packed import Packed
 from weightpress.quant import slicing
-from weightpress.quant.weight import Contents
+from weightpress.quant.weight import QuantizedWeight
 
 
 class Prepared:
@@ -28,36 +28,36 @@ class Prepared:
     """
 
     def __init__(
-        self, contents: Contents, format: Format, dtype: torch.dtype, kernels: bool
+        self, contents: QuantizedWeight, format: Format, dtype: torch.dtype, kernels: bool
     ) -> None:
         self._format, self._dtype, self._groups = format, dtype, contents.groups
         with launching_on(contents.device):
-            self._layout, parts = arrange(contents, kernels)
+            self._layout, parts = to_compute_layout(contents, kernels)
         self._key, self._edited = self._layout.key, False
         self._hold(parts)
 
-    def _hold(self, parts: Parts) -> None:
+    def _hold(self, parts: LayoutTensors) -> None:
         self._parts, self._tensors = parts, list(parts.values())
         if self.device.type == "cuda":
             workspace.reserve(self.device)
 
-    def _holding(self, parts: Parts) -> "Prepared":
+    def _holding(self, parts: LayoutTensors) -> "Prepared":
         """The same weight in these copies of its tensors."""
         twin = object.__new__(Prepared)
         vars(twin).update(vars(self))
         twin._hold(parts)
         return twin
 
-    def _remade(self, contents: Contents) -> "Prepared":
+    def _remade(self, contents: QuantizedWeight) -> "Prepared":
         """A cut or a join, which runs in torch."""
         result = Prepared(contents, self._format, self._dtype, False)
         result._edited = True
         return result
 
-    def _contents(self) -> Contents:
+    def _quantized(self) -> QuantizedWeight:
         if self.device.type == "meta":
             raise InputError("the weight is on the meta device, and holds no data")
-        return contents_of(self._layout, self._parts, self._groups)
+        return to_quantized(self._layout, self._parts, self._groups)
 
     @property
     def format(self) -> str:
@@ -89,7 +89,7 @@ class Prepared:
 
     def to_packed(self) -> Packed:
         """The weight in a storage format: its own, unless a cut or a join has outgrown that."""
-        format, tensors = self._format.restore(replace(self._contents(), dtype=self._dtype))
+        format, tensors = self._format.from_quantized(replace(self._quantized(), dtype=self._dtype))
         return Packed(format, tensors, Spec(tuple(self.shape), self._dtype))
 
     def narrow(self, dim: int, start: int, length: int) -> "Prepared":
@@ -103,7 +103,7 @@ class Prepared:
         if not 0 <= first <= first + length <= size:
             raise InputError(f"narrow: start {start} and length {length} do not fit in {size}")
         cut = slicing.cut_columns if dim else slicing.cut_rows
-        return self._remade(cut(self._contents(), first, first + length))
+        return self._remade(cut(self._quantized(), first, first + length))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Prepared":
         return self._holding(copy.deepcopy(self._parts, memo))
@@ -128,7 +128,7 @@ def prepare(packed: Packed, *, backend: Backend = "auto") -> Prepared:
     if len(packed.shape) != 2 or not packed.dtype.is_floating_point or packed.device.type == "meta":
         raise InputError(f"prepare needs a float weight [N, K] that holds data, got {packed}")
     kernels = resolve_backend(backend, packed.device) == "triton"
-    contents = packed._format.contents(packed._tensors, packed._weight, kernels)
+    contents = packed._format.to_quantized(packed._tensors, packed._weight, kernels)
     return Prepared(contents, packed._format, packed.dtype, kernels)
 
 
@@ -141,7 +141,7 @@ def cat(parts: Iterable[Prepared], dim: int = 0) -> Prepared:
     """Join weights along N (`dim` 0) or K (1). Each keeps its codes and scales."""
     parts = require_alike(parts, dim := _axis(dim), "cat")
     join = slicing.join_columns if dim else slicing.join_rows
-    return parts[0]._remade(join([part._contents() for part in parts]))
+    return parts[0]._remade(join([part._quantized() for part in parts]))
 
 
 def require_alike(parts: Iterable[Prepared], dim: int, caller: str) -> list[Prepared]:

@@ -12,7 +12,7 @@ from weightpress.errors import InputError
 from weightpress.formats.base import Spec
 from weightpress.prepared import Prepared, require_alike
 from weightpress.quant import slicing
-from weightpress.quant.weight import Contents
+from weightpress.quant.weight import QuantizedWeight
 
 
 class Stack:
@@ -66,17 +66,17 @@ def padded(N: int) -> int:
 def stack(experts: Iterable[Prepared]) -> Stack:
     """Put weights of one shape and kind together. Each keeps its codes and scales."""
     experts = require_alike(experts, 0, "stack")
-    return stack_contents(experts[0], [[expert._contents()] for expert in experts])
+    return stack_quantized(experts[0], [[expert._quantized()] for expert in experts])
 
 
-def stack_contents(like: Prepared, experts: Sequence[Sequence[Contents]]) -> Stack:
+def stack_quantized(like: Prepared, experts: Sequence[Sequence[QuantizedWeight]]) -> Stack:
     """Each expert is the rows of its parts in turn."""
     heights = {sum(part.N for part in parts) for parts in experts}
     if len(heights) > 1 or not (N := min(heights)):
         raise InputError(f"stack needs experts with one N above 0, got N = {sorted(heights)}")
     if any(part.stored < part.N for parts in experts for part in parts):
         raise InputError("stack cannot hold pruned rows; store these experts in bitmask")
-    rows: list[Contents] = []
+    rows: list[QuantizedWeight] = []
     for parts in experts:
         rows += [*parts, *[slicing.cut_rows(parts[0], 0, 1)] * (-N % 16)]
     return Stack(like._remade(slicing.join_rows(rows)), len(experts), N)

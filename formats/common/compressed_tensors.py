@@ -9,7 +9,7 @@ from weightpress.formats.base import Shape
 from weightpress.formats.common.quantized import Quantized
 
 
-class Sharing(NamedTuple):
+class Granularity(NamedTuple):
     """How many rows and columns share one scale. None means all of them."""
 
     rows: int | None
@@ -28,11 +28,13 @@ class StockFormat(Quantized):
     bits: ClassVar[int]
     ct_format: ClassVar[str]
     ct_type: ClassVar[str] = "int"
-    ct_extras: ClassVar[dict[str, Any]] = {}  # of a `weights` object, beyond what `sharing` says
+    ct_extras: ClassVar[
+        dict[str, Any]
+    ] = {}  # of a `weights` object, beyond what `granularity` says
 
     @property
     @abstractmethod
-    def sharing(self) -> Sharing: ...
+    def granularity(self) -> Granularity: ...
 
     @property
     def has_zero_point(self) -> bool:

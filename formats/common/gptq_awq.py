@@ -20,11 +20,11 @@ from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec, Tensors
 from weightpress.formats.common.quantized import Quantized, fold
 from weightpress.formats.int_packed import WIDTHS
-from weightpress.quant.weight import Contents, Sheet, regular_groups
+from weightpress.quant.weight import QData, QuantizedWeight, regular_groups
 
 if TYPE_CHECKING:
-    from weightpress.kernels.codecs.gptq_awq.layout import Scheme
-    from weightpress.kernels.gemm.repack import Source
+    from weightpress.kernels.codecs.gptq_awq.layout import GptqAwqParams
+    from weightpress.kernels.gemm.repack import StoredCodes
 
 
 def to_words(fields: torch.Tensor, bits: int) -> torch.Tensor:
@@ -83,7 +83,7 @@ class Transposed(Quantized):
         """Rounded, but not yet clamped."""
 
     @abstractmethod
-    def _scheme(self) -> "Scheme": ...
+    def _scheme(self) -> "GptqAwqParams": ...
 
     def _table_specs(self, weight: Spec, scales: torch.dtype) -> dict[str, Spec]:
         N, K = weight.shape
@@ -148,7 +148,7 @@ class Transposed(Quantized):
 
         return decoder(self._scheme(), tensors, out)
 
-    def contents(self, tensors: Tensors, weight: Spec, kernels: bool) -> Contents:
+    def to_quantized(self, tensors: Tensors, weight: Spec, kernels: bool) -> QuantizedWeight:
         N, K = weight.shape
         half, scales = 1 << (self.bits - 1), tensors["scales"].T
 
@@ -156,12 +156,12 @@ class Transposed(Quantized):
             fields = self._load_codes(tensors, rows, slice(0, K)) - half
             return (fields if self.bits == 8 else fields & 15).contiguous()
 
-        def source() -> "Source":
+        def source() -> "StoredCodes":
             from weightpress.kernels.codecs.gptq_awq.layout import position
-            from weightpress.kernels.gemm.repack import Source
+            from weightpress.kernels.gemm.repack import StoredCodes
 
             data, width = tensors["qweight"].view(torch.uint8), tensors["qweight"].shape[1]
-            return Source(data, self.bits, -half, width, position, self.name)
+            return StoredCodes(data, self.bits, -half, width, position, self.name)
 
         if N * K:
             zeros = (self._zeros(tensors) - half).view(torch.int8)
@@ -173,12 +173,12 @@ class Transposed(Quantized):
         groups = regular_groups(K, self.group_size)
         if groups is not None and "g_idx" in tensors:
             groups = tensors["g_idx"].cpu().long()
-        element, sheets = "int8" if self.bits == 8 else "int4", (Sheet(read, source),)
-        return Contents(
-            "plain", element, N, K, scales.device, sheets, scales, None if plain else zeros, groups
+        element, qdata = "int8" if self.bits == 8 else "int4", (QData(read, source),)
+        return QuantizedWeight(
+            "plain", element, N, K, scales.device, qdata, scales, None if plain else zeros, groups
         )
 
-    def restore(self, contents: Contents) -> tuple[Format, Tensors]:
+    def from_quantized(self, contents: QuantizedWeight) -> tuple[Format, Tensors]:
         scales, half = contents.scales, 1 << (self.bits - 1)
         assert scales is not None
         tensors = self._start(Spec((contents.N, contents.K), scales.dtype), contents.device)
@@ -193,7 +193,7 @@ class Transposed(Quantized):
             tensors["g_idx"].copy_(contents.column_groups)
         if tables[0] is None or tables[1] is None:
             kindred = WIDTHS[self.bits](group_size=self.group_size, symmetric=symmetric)
-            return kindred.restore(contents)
+            return kindred.from_quantized(contents)
         tensors["scales"] = tables[0].T.clone(memory_format=torch.contiguous_format)
         tensors["qzeros"].copy_(self._pack_zeros(tables[1].T.view(torch.uint8) + half))
         for rows, cols, codes in contents.pieces():

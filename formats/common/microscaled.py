@@ -9,13 +9,13 @@ import torch
 from weightpress.autotune.space import Job
 from weightpress.bits import cdiv, pack, round_into, same_bits, tiles, unpack
 from weightpress.formats.base import Format, Spec, Tensors
-from weightpress.formats.common.compressed_tensors import Sharing, StockFormat
+from weightpress.formats.common.compressed_tensors import Granularity, StockFormat
 from weightpress.formats.common.quantized import require_finite
 from weightpress.quant.elements import e2m1_values, scale_values
-from weightpress.quant.weight import Contents, regular_groups, stored_sheet
+from weightpress.quant.weight import QuantizedWeight, regular_groups, stored_qdata
 
 if TYPE_CHECKING:
-    from weightpress.kernels.codecs.microscaled import Scheme
+    from weightpress.kernels.codecs.microscaled import MicroscaledParams
 
 
 def _to_e2m1(y: torch.Tensor) -> torch.Tensor:
@@ -39,8 +39,8 @@ class Microscaled(StockFormat):
     ct_type = "float"
 
     @property
-    def sharing(self) -> Sharing:
-        return Sharing(1, self.group)
+    def granularity(self) -> Granularity:
+        return Granularity(1, self.group)
 
     @abstractmethod
     def _scales(self, largest: torch.Tensor, tensors: Tensors) -> torch.Tensor:
@@ -108,10 +108,10 @@ class Microscaled(StockFormat):
                 values = codes[rows, cols].float()
             round_into(out[rows, cols], values * self._spread(tensors, rows, cols))
 
-    def _scheme(self) -> "Scheme":
-        from weightpress.kernels.codecs.microscaled import Scheme
+    def _scheme(self) -> "MicroscaledParams":
+        from weightpress.kernels.codecs.microscaled import MicroscaledParams
 
-        return Scheme(self.name, self.bits, self.group, self.codes_name)
+        return MicroscaledParams(self.name, self.bits, self.group, self.codes_name)
 
     def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
         from weightpress.kernels.codecs import microscaled
@@ -126,33 +126,35 @@ class Microscaled(StockFormat):
 
         return microscaled.decoder(self._scheme(), tensors, out)
 
-    def contents(self, tensors: Tensors, weight: Spec, kernels: bool) -> Contents:
+    def to_quantized(self, tensors: Tensors, weight: Spec, kernels: bool) -> QuantizedWeight:
         (N, K), scales = weight.shape, tensors["weight_scale"].view(torch.uint8)
         divisor = tensors.get("weight_global_scale")
-        return Contents(
+        return QuantizedWeight(
             "plain",
             "e2m1" if self.bits == 4 else "fp8",
             N,
             K,
             scales.device,
-            (stored_sheet(tensors[self.codes_name], self.bits, K),),
+            (stored_qdata(tensors[self.codes_name], self.bits, K),),
             scales if K else scales.new_zeros(N, 1),
             groups=regular_groups(K, self.group),
             byte_scales=self.scale_kind,
-            divisors=None if divisor is None else divisor.expand(N, 1),
+            global_scale=None if divisor is None else divisor.expand(N, 1),
         )
 
-    def restore(self, contents: Contents) -> tuple[Format, Tensors]:
+    def from_quantized(self, contents: QuantizedWeight) -> tuple[Format, Tensors]:
         assert contents.scales is not None
-        scales, divisors = contents.regular(contents.scales, self.group), contents.divisors
-        if scales is None or (divisors is not None and not same_bits(divisors[1:], divisors[:-1])):
+        scales, global_scale = contents.regular(contents.scales, self.group), contents.global_scale
+        if scales is None or (
+            global_scale is not None and not same_bits(global_scale[1:], global_scale[:-1])
+        ):
             raise self._unstorable()
         specs = self.specs(Spec((contents.N, contents.K), torch.float32))
         tensors = {name: scales.new_ones(s.shape, dtype=s.dtype) for name, s in specs.items()}
         tensors["weight_scale"].view(torch.uint8).copy_(scales)
         for rows in contents.slabs():
-            fields = contents.sheets[0].read(rows)
+            fields = contents.qdata[0].read(rows)
             tensors[self.codes_name].view(torch.uint8)[rows] = pack(fields, self.bits)
-        if divisors is not None and contents.N:
-            tensors["weight_global_scale"].copy_(divisors[0])
+        if global_scale is not None and contents.N:
+            tensors["weight_global_scale"].copy_(global_scale[0])
         return self, tensors

@@ -9,14 +9,14 @@ from weightpress.autotune.space import Job
 from weightpress.bits import cdiv, round_into
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Shape, Spec, Tensors
-from weightpress.formats.common.paddle_layouts import ROWS, Layout, tiles
+from weightpress.formats.common.paddle_layouts import ROWS, PaddleLayout, tiles
 from weightpress.formats.common.quantized import Quantized
 from weightpress.formats.int_packed import WIDTHS
-from weightpress.quant.weight import Contents, Sheet, regular_groups
+from weightpress.quant.weight import QData, QuantizedWeight, regular_groups
 
 if TYPE_CHECKING:
-    from weightpress.kernels.codecs.paddle.layout import Scheme
-    from weightpress.kernels.gemm.repack import Source
+    from weightpress.kernels.codecs.paddle.layout import PaddleParams
+    from weightpress.kernels.gemm.repack import StoredCodes
 
 HALVES = (torch.bfloat16, torch.float16)
 
@@ -45,8 +45,8 @@ class PaddleFormat(Quantized):
         return "sm70" if self.arch == 70 else "sm75"
 
     @property
-    def storage(self) -> Layout:
-        return Layout(self.layout, self.bits, self.bias)
+    def storage(self) -> PaddleLayout:
+        return PaddleLayout(self.layout, self.bits, self.bias)
 
     def codes(self, tensors: Tensors, rows: slice, cols: slice) -> torch.Tensor:
         """The signed codes of `weight[rows, cols]`, as int8. The slices have no step."""
@@ -156,41 +156,41 @@ class PaddleFormat(Quantized):
             return entries
         return entries.repeat_interleave(self.group_size, 1)[:, : cols.stop - cols.start]
 
-    def contents(self, tensors: Tensors, weight: Spec, kernels: bool) -> Contents:
+    def to_quantized(self, tensors: Tensors, weight: Spec, kernels: bool) -> QuantizedWeight:
         (N, K), scale = weight.shape, tensors["scale"]
 
         def read(rows: slice) -> torch.Tensor:
             return self.codes(tensors, rows, slice(0, K)).view(torch.uint8) & ((1 << self.bits) - 1)
 
-        def source() -> "Source":
+        def source() -> "StoredCodes":
             from weightpress.kernels.codecs.paddle.layout import position
-            from weightpress.kernels.gemm.repack import Source
+            from weightpress.kernels.gemm.repack import StoredCodes
 
             data = tensors["weight"].view(torch.uint8)
-            return Source(data, self.bits, -self.bias, K, position, self.layout)
+            return StoredCodes(data, self.bits, -self.bias, K, position, self.layout)
 
         scales = scale.view(-1, N).T if scale.numel() else scale.new_ones(N, 1)
-        element, sheets = f"int{self.bits}", (Sheet(read, source),)
+        element, qdata = f"int{self.bits}", (QData(read, source),)
         groups = regular_groups(K, self.group_size)
-        return Contents("plain", element, N, K, scale.device, sheets, scales, groups=groups)
+        return QuantizedWeight("plain", element, N, K, scale.device, qdata, scales, groups=groups)
 
-    def restore(self, contents: Contents) -> tuple[Format, Tensors]:
+    def from_quantized(self, contents: QuantizedWeight) -> tuple[Format, Tensors]:
         assert contents.scales is not None
         weight = Spec((contents.N, contents.K), contents.scales.dtype)
         scales = contents.regular(contents.scales, self.group_size)
         if scales is None or self.fit(weight) != weight:
-            return WIDTHS[self.bits](group_size=self.group_size).restore(contents)
+            return WIDTHS[self.bits](group_size=self.group_size).from_quantized(contents)
         specs = self.specs(weight)
         codes = scales.new_empty(specs["weight"].shape, dtype=torch.int8)
         for rows in contents.slabs():
             self.storage.write(codes, contents.K, rows, slice(0, contents.K), contents.codes(rows))
         return self, {"weight": codes, "scale": scales.T.reshape(specs["scale"].shape).contiguous()}
 
-    def scheme(self) -> "Scheme":
+    def scheme(self) -> "PaddleParams":
         """The format as its kernels see it."""
-        from weightpress.kernels.codecs.paddle.layout import Scheme
+        from weightpress.kernels.codecs.paddle.layout import PaddleParams
 
-        return Scheme(self.name, self.layout, self.bits, self.bias, self.group_size)
+        return PaddleParams(self.name, self.layout, self.bits, self.bias, self.group_size)
 
     def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
         from weightpress.kernels.codecs.paddle.encode import encoder

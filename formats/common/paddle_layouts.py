@@ -25,7 +25,7 @@ def tiles(N: int, K: int, device: torch.device) -> Iterator[tuple[slice, slice]]
             yield slice(n, min(n + height, N)), slice(k, min(k + width, K))
 
 
-class Layout(NamedTuple):
+class PaddleLayout(NamedTuple):
     """Where a code lies, and how it is stored: as `(code + bias) mod 2**bits`."""
 
     name: str  # "sm70", "sm75", "w4a8", "w4afp8" or "plain"

@@ -18,10 +18,10 @@ from weightpress.formats.base import Format, Spec, Tensors
 from weightpress.formats.common.compressed_tensors import StockFormat
 from weightpress.formats.common.quantized import fold
 from weightpress.layouts.tensor_core.layout import ELEMENTS
-from weightpress.quant.weight import Contents, Sheet, regular_groups, stored_sheet
+from weightpress.quant.weight import QData, QuantizedWeight, regular_groups, stored_qdata
 
 if TYPE_CHECKING:
-    from weightpress.kernels.codecs.scaled.codec import Codec, Scheme
+    from weightpress.kernels.codecs.scaled.codec import Codec, ScaledParams
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,9 +83,9 @@ class ScaledFormat(StockFormat):
 
     def _extremes(self, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """`min(0, min w)` and `max(0, max w)` of the weights under each scale, in 2-D."""
-        height, width = self.sharing
+        height, width = self.granularity
         if not weight.numel():
-            zeros = _table(weight.new_zeros(self.sharing.scale_shape(weight.shape)))
+            zeros = _table(weight.new_zeros(self.granularity.scale_shape(weight.shape)))
             return zeros, zeros
 
         if not weight.is_cpu or weight.shape[1] > TILE["cpu"]:
@@ -118,7 +118,7 @@ class ScaledFormat(StockFormat):
         """How many of a tile's columns in a row are sure to share a scale."""
         if shuffle is not None:
             return 1
-        return math.gcd(self.sharing.columns or 0, cols.start, cols.stop)
+        return math.gcd(self.granularity.columns or 0, cols.start, cols.stop)
 
     def _runs(
         self, tile: torch.Tensor, cols: slice, shuffle: torch.Tensor | None = None
@@ -129,7 +129,7 @@ class ScaledFormat(StockFormat):
         self, table: torch.Tensor, rows: slice, cols: slice, shuffle: torch.Tensor | None = None
     ) -> torch.Tensor:
         """Each run's entry of a table of scales or zero points, broadcastable to `_runs`."""
-        (height, width), run = self.sharing, self._run(cols, shuffle)
+        (height, width), run = self.granularity, self._run(cols, shuffle)
         if height == 1:
             table = table[rows]
         elif height is not None:
@@ -143,19 +143,19 @@ class ScaledFormat(StockFormat):
                 table = table[:, : (cols.stop - cols.start) // run]
         return table[:, :, None]
 
-    def _sheet(self, tensors: Tensors, K: int) -> Sheet:
-        return stored_sheet(tensors["weight"], 8, K)
+    def _sheet(self, tensors: Tensors, K: int) -> QData:
+        return stored_qdata(tensors["weight"], 8, K)
 
-    def contents(self, tensors: Tensors, weight: Spec, kernels: bool) -> Contents:
+    def to_quantized(self, tensors: Tensors, weight: Spec, kernels: bool) -> QuantizedWeight:
         N, K = weight.shape
         element = "fp8" if self.ct_type == "float" else "int4" if self.bits <= 4 else "int8"
-        sheets = (self._sheet(tensors, K),)
-        codes = Contents("plain", element, N, K, tensors["weight_scale"].device, sheets)
+        qdata = (self._sheet(tensors, K),)
+        codes = QuantizedWeight("plain", element, N, K, tensors["weight_scale"].device, qdata)
         return self.with_tables(codes, tensors)
 
-    def with_tables(self, codes: Contents, tensors: Tensors) -> Contents:
+    def with_tables(self, codes: QuantizedWeight, tensors: Tensors) -> QuantizedWeight:
         """Bare codes, with the stored scales and zero points."""
-        height, width = self.sharing
+        height, width = self.granularity
 
         def by_row(table: torch.Tensor) -> torch.Tensor:
             table = _table(table) if table.numel() else table.new_ones(codes.N, 1)
@@ -166,10 +166,10 @@ class ScaledFormat(StockFormat):
         groups = regular_groups(codes.K, width) if shuffle is None else shuffle.cpu().long()
         return replace(codes, scales=by_row(tensors["weight_scale"]), zeros=zeros, groups=groups)
 
-    def tables(self, contents: Contents) -> Tensors | None:
+    def tables(self, contents: QuantizedWeight) -> Tensors | None:
         """The stored scales and zero points, or None if this format cannot share them so."""
         assert contents.scales is not None
-        height, width = self.sharing.rows or contents.N, self.sharing.columns
+        height, width = self.granularity.rows or contents.N, self.granularity.columns
         specs = self.specs(Spec((contents.N, contents.K), contents.scales.dtype))
         tensors = {
             name: contents.scales.new_zeros(spec.shape, dtype=spec.dtype)
@@ -191,19 +191,19 @@ class ScaledFormat(StockFormat):
                 self._store_zeros(tensors, shared.contiguous())
         return tensors
 
-    def restore(self, contents: Contents) -> tuple[Format, Tensors]:
-        for format in self.kin():
+    def from_quantized(self, contents: QuantizedWeight) -> tuple[Format, Tensors]:
+        for format in self.fallback_formats():
             if tables := format.tables(contents):
                 return format, {"weight": contents.whole(ELEMENTS[contents.element]), **tables}
         return self._restore_otherwise(contents)
 
-    def _restore_otherwise(self, contents: Contents) -> tuple[Format, Tensors]:
+    def _restore_otherwise(self, contents: QuantizedWeight) -> tuple[Format, Tensors]:
         raise self._unstorable()
 
-    def _scheme(self) -> "Scheme":
-        from weightpress.kernels.codecs.scaled.codec import Scheme
+    def _scheme(self) -> "ScaledParams":
+        from weightpress.kernels.codecs.scaled.codec import ScaledParams
 
-        return Scheme(self.name, self._codec(), *self.sharing, not self.has_zero_point)
+        return ScaledParams(self.name, self._codec(), *self.granularity, not self.has_zero_point)
 
     def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
         from weightpress.kernels.codecs.scaled import dispatch

@@ -7,7 +7,7 @@ import torch
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec, Tensors, dtype_name
 from weightpress.layouts.tensor_core.layout import ELEMENTS, bits_of
-from weightpress.quant.weight import Contents, Sheet
+from weightpress.quant.weight import QData, QuantizedWeight
 
 
 def element_of(dtype: torch.dtype) -> str:
@@ -26,7 +26,7 @@ def scattered_contents(
     weight: Spec,
     device: torch.device,
     kernels: bool,
-) -> Contents:
+) -> QuantizedWeight:
     """The contents of a weight whose nonzeros lie anywhere. `rows_of` stores some of its rows."""
     N, K = weight.shape
 
@@ -34,15 +34,15 @@ def scattered_contents(
         slab = torch.empty((rows.stop - rows.start, K), dtype=weight.dtype, device=device)
         if kernels:
             job = format.decoder(rows_of(rows), slab)
-            job.run(job.rule)
+            job.run(job.default_config)
         else:
             format.decode(rows_of(rows), slab)
         return slab.view(torch.uint8)
 
-    return Contents("bitmask", element_of(weight.dtype), N, K, device, (Sheet(read),))
+    return QuantizedWeight("bitmask", element_of(weight.dtype), N, K, device, (QData(read),))
 
 
-def encoded_slabs(format: Format, contents: Contents) -> list[Tensors]:
+def encoded_slabs(format: Format, contents: QuantizedWeight) -> list[Tensors]:
     """Each slab of rows in the format; at least one."""
     if slabs := [format.encode(contents.codes(rows)) for rows in contents.slabs()]:
         return slabs

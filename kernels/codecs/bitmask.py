@@ -17,13 +17,13 @@ from weightpress.kernels.common.addressing import (
     Matrix,
     backwards,
     locate,
-    octet_rule,
-    octet_space,
     repeat,
     run_of,
     stack,
     store_shape,
     tile,
+    vector_default_config,
+    vector_space,
 )
 from weightpress.kernels.common.launch import (
     Tensors,
@@ -268,8 +268,11 @@ def encoder(weight: torch.Tensor, magnitude: int) -> Job[Tensors]:
         )
         return {"shape": shape, "compressed": values, "bitmask": mask, "row_offsets": offsets}
 
-    rule, sources = octet_rule(geometry["dense"].matrix), [mark_nonzeros, compact_nonzeros]
-    return Job(_problem("encode", weight), weight.device, rule, octet_space, run, sources)
+    rule, sources = (
+        vector_default_config(geometry["dense"].matrix),
+        [mark_nonzeros, compact_nonzeros],
+    )
+    return Job(_problem("encode", weight), weight.device, rule, vector_space, run, sources)
 
 
 def decoder(tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
@@ -299,5 +302,5 @@ def decoder(tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
         )
         return out
 
-    rule, sources = octet_rule(geometry["dense"].matrix), [count_runs, expand_nonzeros]
-    return Job(_problem("decode", out), out.device, rule, octet_space, run, sources)
+    rule, sources = vector_default_config(geometry["dense"].matrix), [count_runs, expand_nonzeros]
+    return Job(_problem("decode", out), out.device, rule, vector_space, run, sources)

@@ -22,11 +22,11 @@ from weightpress.kernels.common.addressing import (
     count_from,
     entry,
     locate,
-    octet_rule,
-    octet_space,
     run_of,
     tile,
     unstack,
+    vector_default_config,
+    vector_space,
 )
 from weightpress.kernels.common.launch import (
     Tensors,
@@ -321,7 +321,9 @@ def encoder(
         return {"values": values, "row_offsets": offsets, "column_indices": columns}
 
     problem, sources = Problem("csr.encode", weight.dtype, N, K), [stage_nonzeros, place_nonzeros]
-    return Job(problem, weight.device, octet_rule(geometry["dense"]), octet_space, run, sources)
+    return Job(
+        problem, weight.device, vector_default_config(geometry["dense"]), vector_space, run, sources
+    )
 
 
 def decoder(tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
@@ -345,4 +347,6 @@ def decoder(tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
         return out
 
     problem = Problem("csr.decode", out.dtype, N, K)
-    return Job(problem, out.device, octet_rule(dense), octet_space, run, [scatter_nonzeros])
+    return Job(
+        problem, out.device, vector_default_config(dense), vector_space, run, [scatter_nonzeros]
+    )

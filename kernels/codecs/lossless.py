@@ -13,12 +13,12 @@ from weightpress.kernels.common.addressing import (
     backwards,
     entry,
     locate,
-    octet_rule,
-    octet_space,
     octets_of,
     repeat,
     run_of,
     tile,
+    vector_default_config,
+    vector_space,
 )
 from weightpress.kernels.common.launch import Tensors, cdiv, index_type, integers, launch
 from weightpress.kernels.common.scan import starts_of
@@ -181,8 +181,11 @@ def encoder(weight: torch.Tensor, most: int, raw: Callable[[], Tensors]) -> Job[
             launch(list_missed, programs, args, INDEX=index, **config)
         return {"low": low, "high": high, "bases": bases, "positions": positions, "values": values}
 
-    problem, rule = Problem("lossless.encode", weight.dtype, N, K), octet_rule(as_matrix(weight))
-    return Job(problem, weight.device, rule, octet_space, run, [split_groups, list_missed])
+    problem, rule = (
+        Problem("lossless.encode", weight.dtype, N, K),
+        vector_default_config(as_matrix(weight)),
+    )
+    return Job(problem, weight.device, rule, vector_space, run, [split_groups, list_missed])
 
 
 def decoder(tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
@@ -201,5 +204,8 @@ def decoder(tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
             launch(put_listed, cdiv(count, _SCATTERED), args, BLOCK=_SCATTERED, num_warps=8)
         return out if bits is out else out.copy_(bits)
 
-    problem, rule = Problem("lossless.decode", out.dtype, N, K), octet_rule(as_matrix(out))
-    return Job(problem, out.device, rule, octet_space, run, [merge_octets, put_listed])
+    problem, rule = (
+        Problem("lossless.decode", out.dtype, N, K),
+        vector_default_config(as_matrix(out)),
+    )
+    return Job(problem, out.device, rule, vector_space, run, [merge_octets, put_listed])

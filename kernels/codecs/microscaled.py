@@ -15,14 +15,14 @@ from weightpress.kernels.common.addressing import (
     backwards,
     entry,
     locate,
-    octet_rule,
-    octet_space,
     octets_of,
     repeat,
     run_of,
     stack,
     tile,
     unstack,
+    vector_default_config,
+    vector_space,
 )
 from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch
 from weightpress.kernels.common.numerics import (
@@ -36,7 +36,7 @@ from weightpress.kernels.common.numerics import (
 from weightpress.kernels.common.words import bytes_of, held
 
 
-class Scheme(NamedTuple):
+class MicroscaledParams(NamedTuple):
     name: str
     bits: int
     group: int
@@ -205,7 +205,10 @@ def decode_octets(
 
 
 def encoder(
-    scheme: Scheme, weight: torch.Tensor, given: float | None, allocate: Callable[[], Tensors]
+    scheme: MicroscaledParams,
+    weight: torch.Tensor,
+    given: float | None,
+    allocate: Callable[[], Tensors],
 ) -> Job[Tensors]:
     """`given` is the global scale, if it is not to be fitted."""
     (N, K), group = weight.shape, scheme.group
@@ -241,12 +244,12 @@ def encoder(
         )
         return tensors
 
-    rule = octet_rule(as_matrix(weight))
+    rule = vector_default_config(as_matrix(weight))
     problem = Problem(f"{scheme.name}.encode" + ".given" * bool(given), weight.dtype, N, K)
-    return Job(problem, weight.device, rule, octet_space, run, [encode_groups, find_largest])
+    return Job(problem, weight.device, rule, vector_space, run, [encode_groups, find_largest])
 
 
-def decoder(scheme: Scheme, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
+def decoder(scheme: MicroscaledParams, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
     N, K = out.shape
     octets, matrices = cdiv(K, 8), scheme.arguments(out, tensors)
 
@@ -263,4 +266,6 @@ def decoder(scheme: Scheme, tensors: Tensors, out: torch.Tensor) -> Job[torch.Te
         return out
 
     problem = Problem(f"{scheme.name}.decode", out.dtype, N, K)
-    return Job(problem, out.device, octet_rule(matrices[0]), octet_space, run, [decode_octets])
+    return Job(
+        problem, out.device, vector_default_config(matrices[0]), vector_space, run, [decode_octets]
+    )

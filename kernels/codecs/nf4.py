@@ -14,9 +14,9 @@ from weightpress.kernels.common.addressing import (
     columns,
     entry,
     locate,
-    octet_rule,
-    octet_space,
     run_of,
+    vector_default_config,
+    vector_space,
 )
 from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch
 from weightpress.kernels.common.numerics import narrow, nearest_integer, widen
@@ -134,9 +134,9 @@ def encoder(weight: torch.Tensor, size: int, state: bytes) -> Job[Tensors]:
         return {f"weight{n}": t for n, t in zip(names, (codes, absmax, levels, text), strict=True)}
 
     def space() -> list[Config]:
-        return [config for config in octet_space() if 8 * config["OCTETS"] >= size]
+        return [config for config in vector_space() if 8 * config["OCTETS"] >= size]
 
-    rule = octet_rule(as_matrix(weight))
+    rule = vector_default_config(as_matrix(weight))
     if 8 * rule["OCTETS"] < size:
         rule = {"OCTETS": size // 8, "num_warps": size // 256}
     problem = Problem(f"nf4.encode.b{size}", weight.dtype, *weight.shape)
@@ -155,4 +155,11 @@ def decoder(tensors: Tensors, size: int, out: torch.Tensor) -> Job[torch.Tensor]
         return out
 
     problem = Problem(f"nf4.decode.b{size}", out.dtype, *out.shape)
-    return Job(problem, out.device, octet_rule(as_matrix(out)), octet_space, run, [decode_octets])
+    return Job(
+        problem,
+        out.device,
+        vector_default_config(as_matrix(out)),
+        vector_space,
+        run,
+        [decode_octets],
+    )

@@ -12,10 +12,10 @@ from weightpress.kernels.common.addressing import (
     Matrix,
     as_matrix,
     locate,
-    octet_rule,
-    octet_space,
     run_of,
     tile,
+    vector_default_config,
+    vector_space,
 )
 from weightpress.kernels.common.launch import (
     Tensors,
@@ -206,8 +206,11 @@ def encoder(
         return tensors
 
     name = "rowwise.encode" if mask is None else "rowwise.encode.masked"
-    problem, rule = Problem(name, weight.dtype, *weight.shape), octet_rule(as_matrix(weight))
-    return Job(problem, weight.device, rule, octet_space, run, [find_rows, move_rows])
+    problem, rule = (
+        Problem(name, weight.dtype, *weight.shape),
+        vector_default_config(as_matrix(weight)),
+    )
+    return Job(problem, weight.device, rule, vector_space, run, [find_rows, move_rows])
 
 
 def decoder(
@@ -221,4 +224,6 @@ def decoder(
 
     name, M = ("decode", 0) if indices is None else ("lookup", power_of_two(len(indices)))
     problem = Problem(f"rowwise.{name}", out.dtype, len(tensors["mapping"]), out.shape[1], M)
-    return Job(problem, out.device, octet_rule(as_matrix(out)), octet_space, run, [move_rows])
+    return Job(
+        problem, out.device, vector_default_config(as_matrix(out)), vector_space, run, [move_rows]
+    )

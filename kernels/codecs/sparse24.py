@@ -13,11 +13,11 @@ from weightpress.kernels.common.addressing import (
     Matrix,
     as_matrix,
     locate,
-    octet_rule,
-    octet_space,
     run_of,
     store_shape,
     tile,
+    vector_default_config,
+    vector_space,
 )
 from weightpress.kernels.common.launch import Tensors, cdiv, index_type, integers, launch
 
@@ -85,7 +85,9 @@ def _job(
     operation: str, dense: torch.Tensor, run: Callable[[Config], Any], kernel: Any
 ) -> Job[Any]:
     problem = Problem(f"sparse24.{operation}", dense.dtype, *dense.shape)
-    return Job(problem, dense.device, octet_rule(as_matrix(dense)), octet_space, run, [kernel])
+    return Job(
+        problem, dense.device, vector_default_config(as_matrix(dense)), vector_space, run, [kernel]
+    )
 
 
 def encoder(

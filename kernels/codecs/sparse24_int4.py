@@ -15,12 +15,12 @@ from weightpress.kernels.common.addressing import (
     as_matrix,
     entry,
     locate,
-    octet_rule,
-    octet_space,
     octets_of,
     repeat,
     run_of,
     tile,
+    vector_default_config,
+    vector_space,
 )
 from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch
 from weightpress.kernels.common.numerics import difference, narrow, widen
@@ -155,4 +155,6 @@ def decoder(tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
         return out
 
     problem = Problem("sparse24+int4.decode", out.dtype, N, K)
-    return Job(problem, out.device, octet_rule(matrices[0]), octet_space, run, [decode_octets])
+    return Job(
+        problem, out.device, vector_default_config(matrices[0]), vector_space, run, [decode_octets]
+    )

@@ -31,7 +31,7 @@ def as_matrix(tensor: torch.Tensor) -> Matrix:
     return Matrix(tensor, tensor.shape[1], *tensor.stride())
 
 
-def octet_rule(matrix: Matrix) -> Config:
+def vector_default_config(matrix: Matrix) -> Config:
     """Four octets to a thread; or one, where each element takes an access and an address."""
     tensor = matrix.ptr
     sizes = (tensor.data_ptr(), matrix.K or 0, matrix.stride_n or 0)
@@ -39,7 +39,7 @@ def octet_rule(matrix: Matrix) -> Config:
     return {"OCTETS": 512 if vectors and tensor.element_size() <= 4 else 128, "num_warps": 4}
 
 
-def octet_space() -> list[Config]:
+def vector_space() -> list[Config]:
     """The search space of a kernel whose programs each take a run of OCTETS octets."""
     return [
         config

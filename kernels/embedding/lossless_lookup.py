@@ -62,7 +62,7 @@ def job(parts: Tensors, N: int, indices: torch.Tensor, out: torch.Tensor) -> Job
     ]
 
     def run(config: Config) -> torch.Tensor:
-        args = (out, indices, *planes, parts.get("exceptions"), N, K, steps)
+        args = (out, indices, *planes, parts.get("outliers"), N, K, steps)
         launch(gather_rows, len(indices) * cdiv(steps, config["STEPS"]), args, **config)
         return out
 

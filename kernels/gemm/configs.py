@@ -63,7 +63,7 @@ class Task(NamedTuple):
         return max(1 << max(wanted.bit_length() - 1, 0), cdiv(self.steps, _INT32_STEPS))
 
 
-def rule(task: Task) -> Config:
+def default_config(task: Task) -> Config:
     if task.may_decode and task.M > _FUSED_BY_RULE:
         return DECODE_FIRST
     tile = next(filter(task.fits, _preferred_tiles(task)), None)

@@ -1,4 +1,4 @@
-"""The host side of the fused matmul. All that can be is settled once, in a `Plan`."""
+"""The host side of the fused matmul. All that can be is settled once, in a `GemmPlan`."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -26,27 +26,27 @@ Run = Callable[[torch.Tensor, torch.Tensor | None, list[torch.Tensor], Any], tor
 _BYTE_DTYPES = {"int8": torch.int8, "fp8": torch.uint8}
 
 
-class Weight(NamedTuple):
-    """A compute layout as the kernels see it. `layouts.layout.Layout` explains the fields."""
+class LayoutParams(NamedTuple):
+    """A compute layout as the kernels see it. `ComputeLayout` explains the fields."""
 
     storage: str
     element: str
     group: int
     scale: str
     zeros: bool
-    ordered: bool
+    permuted: bool
     N: int
     K: int
     stored: int
     steps: int
-    usual: bool
+    fast_scales: bool
 
     def decoder(self, dtype: torch.dtype, activations: str | None) -> Decoder:
-        kind = (self.storage, self.element, self.group, self.scale, self.zeros, self.usual)
+        kind = (self.storage, self.element, self.group, self.scale, self.zeros, self.fast_scales)
         return decoder(*kind, str(dtype).removeprefix("torch."), activations)
 
 
-def decode(weight: Weight, parts: Parts, dtype: torch.dtype) -> torch.Tensor:
+def decode(weight: LayoutParams, parts: Parts, dtype: torch.dtype) -> torch.Tensor:
     """The dense [N, K]. The weight must not be empty."""
     out: torch.Tensor = parts[0].new_empty((weight.N, weight.K), dtype=dtype)
     args = (out, *parts, weight.N, weight.K, weight.stored, weight.steps)
@@ -69,7 +69,7 @@ class Product:
 
     def __init__(
         self,
-        weight: Weight,
+        weight: LayoutParams,
         dtype: torch.dtype,
         activations: str | None,
         experts: Experts | None = None,
@@ -118,7 +118,7 @@ class Product:
         return task._replace(M=each, rows=self.experts.N, may_decode=False, busy=busy)
 
 
-class Plan:
+class GemmPlan:
     """A product under one schedule, for any M of a bucket. Nothing in it may be empty.
 
     `regular` says that x is aligned to 16 bytes and has contiguous rows of whole octets, under
@@ -154,7 +154,7 @@ class Plan:
         index, shape, M = like.get_device(), (*like.shape[:-1], self._N), like.shape[:-1].numel()
         pitch, stride = like.stride() if like.ndim == 2 else (weight.K, 1)
         octets, copy = weight.K // 8 if weight.K % 128 else None, None
-        if product.kind is not None or weight.ordered or not self._regular:
+        if product.kind is not None or weight.permuted or not self._regular:
             copy = self._bind_stage(M, pitch, stride, like.dtype)
             pitch, octets = 128 * weight.steps, None
         pitch = pitch * product.x_bytes >> 4

@@ -19,7 +19,7 @@ _BLOCK = 1024
 _ONES = tl.constexpr(0x11111111)
 
 
-class Source(NamedTuple):
+class StoredCodes(NamedTuple):
     """Stored fields of `bits`, each no wider than it is to become."""
 
     data: torch.Tensor  # uint8
@@ -32,7 +32,7 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _Addressing(Constants):
-    """The fields of these names in a `Source`."""
+    """The fields of these names in a `StoredCodes`."""
 
     position: Any
     LAYOUT: str
@@ -90,7 +90,7 @@ def weave_words(
 
 
 def weave(
-    source: Source,
+    source: StoredCodes,
     shape: tuple[int, int],
     table: torch.Tensor,
     order: torch.Tensor | None,

@@ -88,14 +88,14 @@ def decoder(
     group: int,
     scale: str,
     zeros: bool,
-    usual: bool,
+    fast_scales: bool,
     dtype: str,  # of the tiles, unless `activations` makes them bytes
     activations: str | None,
 ) -> Decoder:
     words, pair = _ELEMENTS[element]
     quad, _, unit = BYTES[element, activations, zeros] if activations else (None, (), 1.0)
     byte = scale if scale in ("e8m0", "e4m3") else ""
-    folded = element == "e2m1" and usual and dtype != "float32"
+    folded = element == "e2m1" and fast_scales and dtype != "float32"
     if folded:
         pair, scale = dequantize.e2m1_tiny_pair, dtype
         if byte == "e4m3":  # the result takes the rest. The products are exact, if subnormal

@@ -19,7 +19,7 @@ GPU = "Test GPU 80GB"
 JOB = Job(
     problem=Problem("toy.encode", torch.bfloat16, 100, 4096),
     device=torch.device("cpu"),
-    rule={"BLOCK": 2},
+    default_config={"BLOCK": 2},
     space=lambda: combinations(BLOCK=(1, 2, 4, 8)),
     run=lambda config: config["BLOCK"],
     sources=[SimpleNamespace(cache_key="source")],
@@ -52,9 +52,9 @@ def in_a_new_process(job, monkeypatch):
 
 def test_a_launch_never_benchmarks_unasked_or_during_capture(timed, monkeypatch):
     monkeypatch.setattr(gpu, "capturing", lambda: True)
-    assert lookup.choose(JOB, right) == JOB.rule
+    assert lookup.choose(JOB, right) == JOB.default_config
     monkeypatch.setattr(gpu, "capturing", lambda: False)
-    assert in_a_new_process(JOB, monkeypatch) == JOB.rule
+    assert in_a_new_process(JOB, monkeypatch) == JOB.default_config
     assert timed == []
 
 
@@ -62,13 +62,13 @@ def test_kernels_that_share_a_problem_share_no_choice(timed, monkeypatch):
     assert lookup.choose(JOB, right) == {"BLOCK": 8}
     monkeypatch.delenv("WEIGHTPRESS_AUTOTUNE")
     other = dataclasses.replace(JOB, sources=[SimpleNamespace(cache_key="other")])
-    assert lookup.choose(other, right) == JOB.rule
+    assert lookup.choose(other, right) == JOB.default_config
 
 
 def test_without_a_real_gpu_nothing_is_timed_or_stored(monkeypatch, tmp_path):
     monkeypatch.setenv("WEIGHTPRESS_CACHE", str(tmp_path))
     monkeypatch.setenv("WEIGHTPRESS_AUTOTUNE", "1")
-    assert lookup.choose(JOB, right) == JOB.rule
+    assert lookup.choose(JOB, right) == JOB.default_config
     assert list(tmp_path.iterdir()) == []
 
 
@@ -91,10 +91,12 @@ def test_no_right_candidate_is_an_error(timed):
 def test_the_cache_is_exact_in_shape_source_and_triton(timed, monkeypatch):
     lookup.choose(JOB, right)
     for change in ({"sources": ["edited"]}, {"problem": JOB.problem._replace(N=101)}):
-        assert in_a_new_process(dataclasses.replace(JOB, **change), monkeypatch) == JOB.rule
+        assert (
+            in_a_new_process(dataclasses.replace(JOB, **change), monkeypatch) == JOB.default_config
+        )
     assert in_a_new_process(JOB, monkeypatch) == {"BLOCK": 8}
     monkeypatch.setattr("triton.__version__", "0")
-    assert in_a_new_process(JOB, monkeypatch) == JOB.rule
+    assert in_a_new_process(JOB, monkeypatch) == JOB.default_config
 
 
 def test_the_cache_comes_before_the_table_which_serves_a_bucket(timed, monkeypatch, tmp_path):
@@ -112,7 +114,7 @@ def test_a_damaged_or_stale_entry_is_ignored(text, timed, monkeypatch):
     lookup.choose(JOB, right)
     (entry,) = store.cache_folder().rglob("*.json")
     entry.write_text(text)
-    assert in_a_new_process(JOB, monkeypatch) == JOB.rule
+    assert in_a_new_process(JOB, monkeypatch) == JOB.default_config
 
 
 def test_a_cache_that_cannot_be_written_only_warns(timed):
@@ -138,7 +140,7 @@ def test_a_kernel_that_writes_nothing_cannot_pass(timed, device, monkeypatch):
     weight = torch.linspace(-1, 2, 1024, device=device).view(4, 256)
     tensors = Int4().encode(weight)
     jobs = encode_job(Int4(), weight), decode_job(Int4(), tensors, weight.clone())
-    assert all(check(job.rule) for job, check in jobs)
+    assert all(check(job.default_config) for job, check in jobs)
     for module in ("one_pass", "dispatch"):
         monkeypatch.setattr(
             f"weightpress.kernels.codecs.scaled.{module}.launch", lambda *_, **__: None

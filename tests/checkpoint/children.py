@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 
-from weightpress.checkpoint.io.tensorfile import Slot
+from weightpress.checkpoint.io.tensorfile import TensorLocation
 from weightpress.cli import main
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -30,22 +30,22 @@ def after_writes(count, action):
 
     Threads write in any order, so the first shard is spared: there is always one to resume from.
     """
-    write, seen = Slot.write_bytes, iter(range(1 << 30))
+    write, seen = TensorLocation.write_bytes, iter(range(1 << 30))
 
-    def counted(slot, *arguments):
-        if next(seen) >= count and not slot.path.name.endswith("-0.draft"):
+    def counted(location, *arguments):
+        if next(seen) >= count and not location.path.name.endswith("-0.draft"):
             if action == "full":
-                slot = slot._replace(path=type(slot.path)("/dev/full"))
+                location = location._replace(path=type(location.path)("/dev/full"))
             elif action == "die":
-                while not any(slot.path.parent.glob("*.done")):
+                while not any(location.path.parent.glob("*.done")):
                     time.sleep(0.01)
                 time.sleep(0.5)  # for the records of the other shards before this
                 os.kill(os.getpid(), signal.SIGKILL)
             else:
                 time.sleep(action)
-        write(slot, *arguments)
+        write(location, *arguments)
 
-    Slot.write_bytes = counted
+    TensorLocation.write_bytes = counted
 
 
 def _run(arguments, log, environment, trouble):

@@ -22,7 +22,7 @@ def test_a_thread_selects_its_gpu_before_it_touches_one(monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_device", lambda d: events.append(("select", d)))
     monkeypatch.setattr(torch, "Stream", lambda d: events.append(("stream", d)))
     monkeypatch.setattr(torch, "empty", lambda *_, pin_memory, **__: events.append(pin_memory))
-    pipeline.Lane(device, threading.Lock())
+    pipeline.IOWorker(device, threading.Lock())
     assert events == [("select", device), ("stream", device), True]
 
 

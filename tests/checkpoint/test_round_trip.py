@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import weightpress as wp
 from tests.checkpoint.models import DOWN, Q, contents, llama, load, save
 from tests.support import DEFAULTS, VARIANTS, assert_same, label
-from weightpress.checkpoint.io.tensorfile import Slot, read_header
+from weightpress.checkpoint.io.tensorfile import TensorLocation, read_header
 from weightpress.planning.roles import sibling_key
 
 pytestmark = pytest.mark.filterwarnings("ignore:(Pruning|Stock|vLLM)")
@@ -23,7 +23,9 @@ def test_round_trip(format, tmp_path, out):
     report = wp.compress(src, out, format.name, **format.options)
     expected = dict(tensors)
     for name in (name for name in tensors if "_proj" in name):
-        shared = format.among(t for n, t in tensors.items() if sibling_key(n) == sibling_key(name))
+        shared = format.with_shared_scale(
+            t for n, t in tensors.items() if sibling_key(n) == sibling_key(name)
+        )
         expected[name] = wp.decode(wp.encode(tensors[name], format.name, **shared.options))
     assert report.nbytes == sum(tensor.nbytes for tensor in load(out)[0].values())
     for row in report.tensors:
@@ -127,8 +129,8 @@ def test_a_bare_file_with_odd_tensors(tmp_path, out):
     }
     save_file(tensors, tmp_path / "é x.safetensors")
     wp.compress(tmp_path / "é x.safetensors", out, "int4", group_size=None)
-    slots = read_header(out / "model.safetensors").values()
-    assert all(slot.offset % slot.spec.dtype.itemsize == 0 for slot in slots)
+    locations = read_header(out / "model.safetensors").values()
+    assert all(location.offset % location.spec.dtype.itemsize == 0 for location in locations)
     wp.decompress(out / "model.safetensors", tmp_path / "dense")
     tensors["weight"] = wp.decode(wp.encode(tensors["weight"], "int4", group_size=None))
     assert_same(load_file(tmp_path / "dense" / "model.safetensors"), tensors)
@@ -166,7 +168,7 @@ def test_config_as_windows_saves_it(encoding, src, out, tmp_path):
 
 def test_inspect_and_a_dry_run_read_no_data(src, out, tmp_path, monkeypatch):
     written = wp.compress(src, out, "int4")
-    monkeypatch.delattr(Slot, "read")
+    monkeypatch.delattr(TensorLocation, "read")
     assert wp.inspect(out).nbytes == written.nbytes
     assert wp.compress(src, tmp_path / "dry", "int4", dry_run=True).nbytes == written.nbytes
     assert not (tmp_path / "dry").exists()

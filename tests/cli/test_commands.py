@@ -12,7 +12,7 @@ import weightpress as wp
 from tests.checkpoint.models import DOWN, Q, contents, llama, load, save
 from tests.support import run_python
 from weightpress import selftest
-from weightpress.checkpoint.io.tensorfile import Slot
+from weightpress.checkpoint.io.tensorfile import TensorLocation
 from weightpress.formats.base import Spec
 from weightpress.formats.fp8 import Fp8
 from weightpress.formats.int_packed import Int4
@@ -161,7 +161,7 @@ def test_a_run_that_finished_no_shard_leaves_nothing(stop, exists, cli, src, out
             raise KeyboardInterrupt
         signal.getsignal(stop)(stop, None)
 
-    monkeypatch.setattr(Slot, "write_bytes", fail)
+    monkeypatch.setattr(TensorLocation, "write_bytes", fail)
     if exists:
         out.mkdir(parents=True)
     assert cli("compress", src, out).code != 0

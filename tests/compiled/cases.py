@@ -13,7 +13,7 @@ from weightpress.kernels.embedding.lossless_lookup import job as lookup_job
 from weightpress.kernels.gemm import launcher
 from weightpress.kernels.pruning import block_norm
 from weightpress.layouts.tensor_core.layout import PARTS
-from weightpress.layouts.tensor_core.repacking import arrange
+from weightpress.layouts.tensor_core.repacking import to_compute_layout
 from weightpress.matmul.jobs import matmul_job
 from weightpress.sweep import cases
 
@@ -76,12 +76,12 @@ def tuned(operation, name, activations):
 def repack(name):
     format = make_format(name, {})
     packed = wp.encode(format.example(Spec((16, 256), torch.bfloat16), torch.manual_seed(0)), name)
-    contents = format.contents(packed.tensors, packed._weight, False)
+    contents = format.to_quantized(packed.tensors, packed._weight, False)
 
     def run(_):
-        layout, parts = arrange(contents, True)
+        layout, parts = to_compute_layout(contents, True)
         launcher.decode(
-            launcher.Weight(*layout), [parts.get(part) for part in PARTS], torch.bfloat16
+            launcher.LayoutParams(*layout), [parts.get(part) for part in PARTS], torch.bfloat16
         )
 
     return [Job(None, None, {}, list, run, [])]

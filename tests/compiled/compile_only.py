@@ -8,7 +8,7 @@ import sys
 
 import triton
 
-from tests.compiled import sass
+from tests.compiled import cases, sass
 from weightpress.autotune.targets import TARGETS
 from weightpress.kernels.common import offline
 
@@ -31,7 +31,7 @@ def describe(kernel, target):
 def compile_case(case, arguments, target, whole_space):
     with offline.compiling(TARGETS[target]) as kernels:
         for job in getattr(cases, case)(*arguments):
-            for config in job.candidates() if whole_space else [job.rule]:
+            for config in job.candidates() if whole_space else [job.default_config]:
                 job.run(config)
     return [describe(kernel, target) for kernel in kernels]
 

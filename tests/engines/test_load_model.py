@@ -22,7 +22,7 @@ def test_every_format_loads_packed(format, tmp_path, out):
     wp.decompress(out, tmp_path / "dense")
     model = wp.load_model(out, dtype=torch.float32)
     assert len(packed_layers(model)) == 14
-    assert format.embeddings or model.lm_head.weight is model.model.embed_tokens.weight
+    assert format.name == "lossless" or model.lm_head.weight is model.model.embed_tokens.weight
     assert_close(logits(model), logits(stock(tmp_path / "dense", dtype=torch.float32)))
 
 

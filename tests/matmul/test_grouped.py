@@ -86,7 +86,7 @@ def test_wild_offsets_stay_in_bounds(device):
     rows, x = experts_of(INT4, 3, (16, 128))[0].to(device)._rows, example(INT4, (5, 128)).to(device)
     ends = torch.tensor([2**40, 2**41, -7], device=device)
     job = matmul_job(x, None, rows._tensors, rows._layout, None, 8, experts=(ends, 16))[0]
-    y, first = job.run(job.rule), wp.linear(x, rows.narrow(0, 0, 16), backend="torch")
+    y, first = job.run(job.default_config), wp.linear(x, rows.narrow(0, 0, 16), backend="torch")
     assert (((y - first).abs() < 1e-3) | (y == 0)).all()  # the first expert's rows, or nobody's
 
 

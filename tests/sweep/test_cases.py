@@ -21,8 +21,8 @@ def test_the_timer_checks_and_races_real_kernels(operation, device, monkeypatch)
     if operation in ("matmul", "experts"):
         case = case._replace(operation="matmul", M=3, experts=2 * (operation == "experts"))
     timer, job = desks.Timer(device), cases.build(case, None).job
-    assert timer.time(case, job.rule) == 1
-    assert timer.race(case, [job.rule])[0] == [1]
+    assert timer.time(case, job.default_config) == 1
+    assert timer.race(case, [job.default_config])[0] == [1]
     assert store.cache_key(job) == store.cache_key(timer._built(case).job)
 
 

@@ -82,7 +82,7 @@ def load(path):
     elif "scale_dtype" in peer:
         format = make_format(path.parent.name, {})
         if siblings := under("sibling."):
-            format = format.among([content["input"], *siblings.values()])
+            format = format.with_shared_scale([content["input"], *siblings.values()])
     elif peer["type"] == "int":
         format = make_format("int8-plain", {k: peer[k] for k in ("strategy", "symmetric")})
     else:

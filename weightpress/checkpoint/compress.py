@@ -9,13 +9,13 @@ import torch
 from weightpress.backends import Backend
 from weightpress.checkpoint.io.shards import DEFAULT_SIZE
 from weightpress.checkpoint.io.source import Json, Location, Source
-from weightpress.checkpoint.io.tensorfile import Slot
+from weightpress.checkpoint.io.tensorfile import TensorLocation
 from weightpress.checkpoint.plan import make_plan
 from weightpress.checkpoint.reader import open_dense
 from weightpress.checkpoint.report import Progress, Report, describe, relative_error
 from weightpress.checkpoint.runner.output import Output, Work, open_output
-from weightpress.checkpoint.runner.pipeline import Lane
-from weightpress.checkpoint.weights import Weight, naming
+from weightpress.checkpoint.runner.pipeline import IOWorker
+from weightpress.checkpoint.weights import StoredWeight, naming
 from weightpress.errors import InputError
 from weightpress.formats.base import Spec, dtype_name
 from weightpress.ops import decode, encode_as
@@ -70,14 +70,14 @@ class _Encoder:
     request: Request
     output: Output
 
-    def _pruned(self, weight: Weight, matrix: torch.Tensor) -> torch.Tensor:
+    def _pruned(self, weight: StoredWeight, matrix: torch.Tensor) -> torch.Tensor:
         pruning, format = self.request.pruning, weight.format
         return pruning.apply(matrix, format, self.output.backend) if pruning and format else matrix
 
-    def measure(self, weights: list[Weight]) -> dict[str, Parts]:
-        def look(weight: Weight, lane: Lane) -> Json | None:
-            matrix = weight.orient(lane.fetch(self.source.slots[weight.name]))
-            with lane.turn:
+    def measure(self, weights: list[StoredWeight]) -> dict[str, Parts]:
+        def look(weight: StoredWeight, worker: IOWorker) -> Json | None:
+            matrix = weight.orient(worker.fetch(self.source.locations[weight.name]))
+            with worker.turn:
                 parts = measure(weight, self._pruned(weight, matrix))
             return parts and {k: [spec.shape, dtype_name(spec.dtype)] for k, spec in parts.items()}
 
@@ -86,19 +86,21 @@ class _Encoder:
             for name, parts in self.output.survey(weights, look).items()
         }
 
-    def work_for(self, weights: Sequence[Weight]) -> Work:
+    def work_for(self, weights: Sequence[StoredWeight]) -> Work:
         source, backend, device = self.source, self.output.backend, self.output.device
         format_of = sharing(
-            weights, lambda w: self._pruned(w, w.orient(source.slots[w.name].read().to(device)))
+            weights, lambda w: self._pruned(w, w.orient(source.locations[w.name].read().to(device)))
         )
 
-        def work(weight: Weight, lane: Lane, slots: Mapping[str, Slot]) -> float:
+        def work(
+            weight: StoredWeight, worker: IOWorker, locations: Mapping[str, TensorLocation]
+        ) -> float:
             if weight.format is None:
-                lane.copy(source.slots[weight.name], slots[weight.name])
+                worker.copy(source.locations[weight.name], locations[weight.name])
                 return 0.0
-            matrix = weight.orient(lane.fetch(source.slots[weight.name]))
+            matrix = weight.orient(worker.fetch(source.locations[weight.name]))
             with naming(f"tensor {weight.name}"):
-                with lane.turn:
+                with worker.turn:
                     packed = encode_as(format_of(weight), self._pruned(weight, matrix), backend)
                     error = relative_error(decode(packed, backend=backend), matrix)
                 if error == float("inf"):
@@ -108,7 +110,7 @@ class _Encoder:
                         "use a wider dtype"
                     )
                 for part, tensor in packed.tensors.items():
-                    lane.store(slots[weight.keys[part]], tensor)
+                    worker.store(locations[weight.keys[part]], tensor)
             return error
 
         return work

@@ -11,20 +11,20 @@ from weightpress.backends import Backend
 from weightpress.bits import same_bits
 from weightpress.checkpoint.decompress import write_dense
 from weightpress.checkpoint.dialects import compressed_tensors
+from weightpress.checkpoint.dialects.compressed_tensors import formats as ct_formats
 from weightpress.checkpoint.dialects.loader_compatibility import loader_warnings
 from weightpress.checkpoint.dialects.settings import model_dtype
 from weightpress.checkpoint.io.shards import DEFAULT_SIZE
 from weightpress.checkpoint.io.source import Json, Location
-from weightpress.checkpoint.io.tensorfile import Slot
+from weightpress.checkpoint.io.tensorfile import TensorLocation
 from weightpress.checkpoint.reader import PRODUCER, Checkpoint, dense_config, open_checkpoint
 from weightpress.checkpoint.report import Progress, Report
 from weightpress.checkpoint.runner.output import open_output
-from weightpress.checkpoint.runner.pipeline import Lane
-from weightpress.checkpoint.weights import Weight, module_of, naming, place
+from weightpress.checkpoint.runner.pipeline import IOWorker
+from weightpress.checkpoint.weights import StoredWeight, module_of, naming, place
 from weightpress.errors import InputError, WeightpressError
-from weightpress.formats.base import FLOATS, Spec, dtype_name
-from weightpress.formats.common.compressed_tensors import StockFormat
-from weightpress.formats.registry import FORMATS, make_format
+from weightpress.formats.base import FLOATS, Format, Spec, dtype_name
+from weightpress.formats.registry import make_format
 from weightpress.ops import decode
 from weightpress.planning import roles
 from weightpress.planning.conversion import recode, target_of
@@ -46,8 +46,8 @@ def convert(
 
     By default each layer keeps its width and its groups. `group_size` may split those.
     """
-    if format is not None and not isinstance(make_format(format, {}), StockFormat):
-        known = ", ".join(name for name, cls in FORMATS.items() if issubclass(cls, StockFormat))
+    if format is not None and make_format(format, {}).name not in ct_formats.NAMES:
+        known = ", ".join(ct_formats.NAMES)
         raise InputError(
             f"convert writes compressed-tensors, which has no {format}; it has {known}"
         )
@@ -70,24 +70,28 @@ def convert(
 
 
 def _move(
-    checkpoint: Checkpoint, backend: Backend, weight: Weight, lane: Lane, slots: Mapping[str, Slot]
+    checkpoint: Checkpoint,
+    backend: Backend,
+    weight: StoredWeight,
+    worker: IOWorker,
+    locations: Mapping[str, TensorLocation],
 ) -> float:
-    if not isinstance(weight.format, StockFormat):
-        return write_dense(checkpoint, weight.name, lane, slots, backend)
-    before = checkpoint.packed(checkpoint.weights[weight.name], lane.fetch)
-    with lane.turn:
+    if weight.format is None:
+        return write_dense(checkpoint, weight.name, worker, locations, backend)
+    before = checkpoint.packed(checkpoint.weights[weight.name], worker.fetch)
+    with worker.turn:
         after = recode(before, weight.format)
         if not same_bits(decode(after, backend=backend), decode(before, backend=backend)):
             raise WeightpressError(f"tensor {weight.name} would not decode as it did")
     for part, tensor in after.tensors.items():
-        lane.store(slots[weight.keys[part]], tensor)
+        worker.store(locations[weight.keys[part]], tensor)
     for key in weight.stored.keys() - weight.keys.values():
-        lane.copy(checkpoint.source.slots[key], slots[key])
+        worker.copy(checkpoint.source.locations[key], locations[key])
     return 0.0
 
 
-def _plan(checkpoint: Checkpoint, name: str | None, group_size: int | None) -> list[Weight]:
-    targets: dict[str, tuple[StockFormat, torch.dtype]] = {}
+def _plan(checkpoint: Checkpoint, name: str | None, group_size: int | None) -> list[StoredWeight]:
+    targets: dict[str, tuple[Format, torch.dtype]] = {}
     for weight in checkpoint.weights.values():
         if weight.format is None:
             continue
@@ -102,11 +106,15 @@ def _plan(checkpoint: Checkpoint, name: str | None, group_size: int | None) -> l
         raise InputError(f"{checkpoint.source.name} holds no quantized weight; use compress")
 
     # Layers that engines fuse must agree on having zero points.
-    offset = {roles.fusion_key(n) for n, (format, _) in targets.items() if format.has_zero_point}
+    offset = {
+        roles.fusion_key(n)
+        for n, (format, _) in targets.items()
+        if format.options.get("symmetric") is False
+    }
     planned = []
     for weight in checkpoint.weights.values():
         if weight.name not in targets:
-            planned.append(Weight.dense(weight.name, weight.spec))
+            planned.append(StoredWeight.dense(weight.name, weight.spec))
             continue
         format, scales = targets[weight.name]
         if roles.fusion_key(weight.name) in offset and "symmetric" in format.options:
@@ -120,12 +128,12 @@ def _plan(checkpoint: Checkpoint, name: str | None, group_size: int | None) -> l
     return planned
 
 
-def _configure(checkpoint: Checkpoint, planned: list[Weight]) -> tuple[Json, list[str]]:
+def _configure(checkpoint: Checkpoint, planned: list[StoredWeight]) -> tuple[Json, list[str]]:
     """OUT's config.json, and the warnings about it."""
     model, packed = checkpoint.source.config, [weight for weight in planned if weight.format]
     groups, declared_for = {}, compressed_tensors.declared_activations(checkpoint.config)
     for weight in packed:
-        assert isinstance(weight.format, StockFormat)
+        assert weight.format is not None
         module = module_of(weight.name) or ""
         if checkpoint.config["quant_method"] == compressed_tensors.METHOD:
             declared = declared_for(module)

@@ -7,12 +7,12 @@ import torch
 from weightpress.backends import Backend
 from weightpress.checkpoint.io.shards import DEFAULT_SIZE
 from weightpress.checkpoint.io.source import Location
-from weightpress.checkpoint.io.tensorfile import Slot
+from weightpress.checkpoint.io.tensorfile import TensorLocation
 from weightpress.checkpoint.reader import Checkpoint, dense_config, open_checkpoint
 from weightpress.checkpoint.report import Progress, Report
 from weightpress.checkpoint.runner.output import open_output
-from weightpress.checkpoint.runner.pipeline import Lane
-from weightpress.checkpoint.weights import Weight
+from weightpress.checkpoint.runner.pipeline import IOWorker
+from weightpress.checkpoint.weights import StoredWeight
 from weightpress.errors import InputError
 from weightpress.ops import decode
 
@@ -44,23 +44,29 @@ def decompress(
         if not any(weight.format for weight in weights):
             output.warn([f"{source.name} holds no compressed weight, so the output is a copy."])
 
-        def work(weight: Weight, lane: Lane, slots: Mapping[str, Slot]) -> float:
-            return write_dense(checkpoint, weight.name, lane, slots, output.backend)
+        def work(
+            weight: StoredWeight, worker: IOWorker, locations: Mapping[str, TensorLocation]
+        ) -> float:
+            return write_dense(checkpoint, weight.name, worker, locations, output.backend)
 
-        dense = [Weight.dense(weight.name, weight.spec) for weight in weights]
+        dense = [StoredWeight.dense(weight.name, weight.spec) for weight in weights]
         output.write(dense, dense_config(source), work)
     return output.report(dense, {})
 
 
 def write_dense(
-    checkpoint: Checkpoint, name: str, lane: Lane, slots: Mapping[str, Slot], backend: Backend
+    checkpoint: Checkpoint,
+    name: str,
+    worker: IOWorker,
+    locations: Mapping[str, TensorLocation],
+    backend: Backend,
 ) -> float:
     weight = checkpoint.weights[name]
     if weight.format is None:
-        lane.copy(checkpoint.source.slots[name], slots[name])
+        worker.copy(checkpoint.source.locations[name], locations[name])
     else:
-        packed = checkpoint.packed(weight, lane.fetch)
-        with lane.turn:
+        packed = checkpoint.packed(weight, worker.fetch)
+        with worker.turn:
             dense = weight.orient(decode(packed, backend=backend))
-        lane.store(slots[name], dense)
+        worker.store(locations[name], dense)
     return 0.0

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 from weightpress._version import __version__
 from weightpress.checkpoint.dialects import bitsandbytes, compressed_tensors, gptq_awq, native
+from weightpress.checkpoint.dialects.compressed_tensors import formats as ct_formats
 from weightpress.checkpoint.dialects.loader_compatibility import loader_warnings
 from weightpress.checkpoint.io.source import Json, Source
 from weightpress.checkpoint.reader import COPIED_BY, PRODUCER, dense_config
-from weightpress.checkpoint.weights import Weight, module_of
+from weightpress.checkpoint.weights import StoredWeight, module_of
+from weightpress.formats.awq import Awq
 from weightpress.formats.base import dtype_name
-from weightpress.formats.common.compressed_tensors import StockFormat
-from weightpress.formats.common.gptq_awq import Transposed
+from weightpress.formats.gptq import Gptq
 from weightpress.planning import pruning, roles
 from weightpress.planning.planner import Measure, choose_weights, hides_dtype
 from weightpress.planning.request import Request
@@ -18,7 +19,7 @@ from weightpress.planning.request import Request
 
 @dataclass(frozen=True)
 class Plan:
-    weights: list[Weight]
+    weights: list[StoredWeight]
     config: Json  # OUT's whole config.json
     notes: list[str]
     warnings: list[str]
@@ -43,7 +44,7 @@ def make_plan(source: Source, request: Request, measure: Measure | None) -> Plan
     return Plan(weights, {**dense_config(source), "quantization_config": config}, notes, warnings)
 
 
-def _stock_config(weights: list[Weight], model: Json) -> Json:
+def _stock_config(weights: list[StoredWeight], model: Json) -> Json:
     dense = [(weight.name, weight.spec) for weight in weights if not weight.format]
     packed = {module_of(weight.name) or "": weight for weight in weights if weight.format}
     groups = {
@@ -51,14 +52,14 @@ def _stock_config(weights: list[Weight], model: Json) -> Json:
             w.format, compressed_tensors.dynamic_activations(w.activations)
         )
         for module, w in packed.items()
-        if isinstance(w.format, StockFormat)
+        if w.format and w.format.name in ct_formats.NAMES
     }
     if groups:
         return compressed_tensors.write_groups(groups, roles.ignore_list(dense, model), model)
     matrices = (name for name, spec in dense if len(spec.shape) == 2)
     spared = [module for name in matrices if (module := module_of(name))]
     first = next(iter(packed.values()))
-    if isinstance(first.format, Transposed):
+    if isinstance(first.format, Gptq | Awq):
         return gptq_awq.write_config(first.format, list(packed), spared)
     patterns = [name.removeprefix("re:") for name in roles.ignore_list(dense, model)]
     return bitsandbytes.write_config(first.spec.dtype, [*spared, *patterns])

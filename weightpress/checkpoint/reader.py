@@ -17,8 +17,8 @@ from weightpress.checkpoint.dialects import (
 )
 from weightpress.checkpoint.dialects.settings import refuse_features
 from weightpress.checkpoint.io.source import Json, Location, Source, open_source
-from weightpress.checkpoint.io.tensorfile import Slot
-from weightpress.checkpoint.weights import Weight, naming
+from weightpress.checkpoint.io.tensorfile import TensorLocation
+from weightpress.checkpoint.weights import StoredWeight, naming
 from weightpress.errors import InputError
 from weightpress.ops import decode
 from weightpress.packed import Packed, wrap
@@ -51,7 +51,7 @@ _FEATURES = {
 @dataclass(frozen=True)
 class Checkpoint:
     source: Source
-    weights: dict[str, Weight]  # in the order of their data
+    weights: dict[str, StoredWeight]  # in the order of their data
     ours: bool  # whether weightpress compressed it
     config: Json  # its quantization_config
 
@@ -67,17 +67,21 @@ class Checkpoint:
         """Of its settings, which need not all be in config.json."""
         return hashlib.sha256(ascii(self.config).encode()).hexdigest()[:12]
 
-    def packed(self, weight: Weight, read: Callable[[Slot], torch.Tensor] = Slot.read) -> Packed:
+    def packed(
+        self,
+        weight: StoredWeight,
+        read: Callable[[TensorLocation], torch.Tensor] = TensorLocation.read,
+    ) -> Packed:
         """A packed weight's validated tensors, by default on the CPU."""
         assert weight.format is not None
-        tensors = {part: read(self.source.slots[key]) for part, key in weight.keys.items()}
+        tensors = {part: read(self.source.locations[key]) for part, key in weight.keys.items()}
         with naming(f"tensor {weight.name}"):
             return wrap(weight.format, tensors, weight.matrix)
 
-    def dense(self, weight: Weight, backend: Backend, device: torch.device) -> torch.Tensor:
+    def dense(self, weight: StoredWeight, backend: Backend, device: torch.device) -> torch.Tensor:
         """A weight as its model holds it: decoded on `device`, or else read to the CPU."""
         if weight.format is None:
-            return self.source.slots[weight.name].read()
+            return self.source.locations[weight.name].read()
         return weight.orient(decode(self.packed(weight).to(device), backend=backend))
 
 
@@ -97,7 +101,7 @@ def open_checkpoint(src: Location, *, headers_only: bool = False) -> Checkpoint:
     owners = {key: weight for weight in packed for key in weight.stored}
     weights = {}
     for key, spec in source.specs.items():
-        weight = owners.get(key) or Weight.dense(key, spec)
+        weight = owners.get(key) or StoredWeight.dense(key, spec)
         weights[weight.name] = weight
     producer = config.get("producer") if config else source.config.get(COPIED_BY)
     signed = isinstance(producer, dict) and producer.get("name") == PRODUCER
@@ -105,7 +109,7 @@ def open_checkpoint(src: Location, *, headers_only: bool = False) -> Checkpoint:
     return Checkpoint(source, weights, ours, config)
 
 
-def _read_packed(source: Source, config: Json, headers_only: bool) -> list[Weight]:
+def _read_packed(source: Source, config: Json, headers_only: bool) -> list[StoredWeight]:
     method = config.get("quant_method")
     if not isinstance(method, str) or method not in _READERS:
         raise InputError(f"weightpress cannot read the quant_method {method!r}")
@@ -121,7 +125,7 @@ def _read_packed(source: Source, config: Json, headers_only: bool) -> list[Weigh
     return packed
 
 
-def _oriented(packed: list[Weight], source: Source) -> list[Weight]:
+def _oriented(packed: list[StoredWeight], source: Source) -> list[StoredWeight]:
     """These methods store a Conv1D layer as the linear one that it is."""
     turned = {w.name: w.spec._replace(shape=w.spec.shape[::-1]) for w in packed}
     conv1d = roles.conv1d_weights(turned, source.config)
@@ -130,7 +134,7 @@ def _oriented(packed: list[Weight], source: Source) -> list[Weight]:
     ]
 
 
-def _refuse_strays(source: Source, packed: list[Weight], method: str) -> None:
+def _refuse_strays(source: Source, packed: list[StoredWeight], method: str) -> None:
     """A tensor that no packed weight has claimed passes for a dense one, so it must be that."""
     claimed, names = {key for w in packed for key in w.stored}, {w.name for w in packed}
     for key, spec in source.specs.items():

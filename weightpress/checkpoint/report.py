@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from weightpress.bits import same_bits, tiles
-from weightpress.checkpoint.weights import Weight
+from weightpress.checkpoint.weights import StoredWeight
 from weightpress.formats.base import FLOATS, dtype_name
 
 # Called with the bytes of dense weights done so far, and their total.
@@ -63,7 +63,7 @@ class Report:
 
 
 def describe(
-    weight: Weight, error: float | None = None, problem: str | None = None
+    weight: StoredWeight, error: float | None = None, problem: str | None = None
 ) -> TensorReport:
     format, spec = weight.format, weight.spec
     return TensorReport(
@@ -80,7 +80,7 @@ def describe(
     )
 
 
-def tracked(weights: Iterable[Weight], progress: Progress | None) -> Iterator[Weight]:
+def tracked(weights: Iterable[StoredWeight], progress: Progress | None) -> Iterator[StoredWeight]:
     """Yield each weight, and report progress around it."""
     weights = list(weights)
     done, total = 0, sum(weight.spec.nbytes for weight in weights)

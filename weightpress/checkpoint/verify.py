@@ -17,7 +17,7 @@ from weightpress.checkpoint.report import (
     relative_error,
     tracked,
 )
-from weightpress.checkpoint.weights import Weight
+from weightpress.checkpoint.weights import StoredWeight
 from weightpress.errors import InputError
 from weightpress.formats.base import Spec, Tensors
 from weightpress.ops import decode
@@ -44,27 +44,27 @@ def verify(
     if not checkpoint.weights.keys() & source.specs.keys():
         raise InputError(f"{checkpoint.source.name} and {source.name} share no tensor name")
 
-    def load(weight: Weight) -> torch.Tensor:
+    def load(weight: StoredWeight) -> torch.Tensor:
         """The matrix that `compress` encoded."""
         assert weight.format is not None
-        matrix, pruning = weight.orient(source.slots[weight.name].read()), checkpoint.pruning
+        matrix, pruning = weight.orient(source.locations[weight.name].read()), checkpoint.pruning
         return pruning.apply(matrix, weight.format, "torch") if pruning else matrix
 
     paired = [w for w in checkpoint.weights.values() if source.specs.get(w.name) == w.spec]
     format_of = sharing(paired, load)
 
-    def encode_again(weight: Weight) -> Tensors:
+    def encode_again(weight: StoredWeight) -> Tensors:
         return format_of(weight).encode(load(weight))
 
     rows, notes = [], []
     for weight in tracked(checkpoint.weights.values(), progress):
-        if weight.name in source.slots:
-            original = source.slots[weight.name].read()
+        if weight.name in source.locations:
+            original = source.locations[weight.name].read()
             rows.append(_compare(checkpoint, weight, original, encode_again, backend, device))
         else:
             rows.append(describe(weight, problem="the source has no such tensor"))
     for name in sorted(source.specs.keys() - checkpoint.weights.keys()):
-        rows.append(describe(Weight(name, source.specs[name]), problem="it is missing"))
+        rows.append(describe(StoredWeight(name, source.specs[name]), problem="it is missing"))
 
     if not checkpoint.ours:
         # Other tools add and drop tied copies and buffers.
@@ -77,9 +77,9 @@ def verify(
 
 def _compare(
     checkpoint: Checkpoint,
-    weight: Weight,
+    weight: StoredWeight,
     original: torch.Tensor,
-    encode_again: Callable[[Weight], Tensors],
+    encode_again: Callable[[StoredWeight], Tensors],
     backend: Backend,
     device: torch.device,
 ) -> TensorReport:

@@ -12,7 +12,7 @@ from weightpress.formats.base import Format, Spec
 
 
 @dataclass(frozen=True)
-class Weight:
+class StoredWeight:
     """One tensor of the dense model, and how a file holds it."""
 
     name: str
@@ -26,7 +26,7 @@ class Weight:
     stacked: bool = False  # its first axis runs over experts
 
     @classmethod
-    def dense(cls, name: str, spec: Spec, reason: str | None = None) -> "Weight":
+    def dense(cls, name: str, spec: Spec, reason: str | None = None) -> "StoredWeight":
         return cls(name, spec, stored={name: spec}, reason=reason)
 
     @property
@@ -52,10 +52,12 @@ class Weight:
         return tensor.view(experts, b, a).mT if self.transposed else tensor.view(experts, a, b)
 
 
-def place(name: str, spec: Spec, format: Format, parts: dict[str, Spec]) -> Weight:
+def place(name: str, spec: Spec, format: Format, parts: dict[str, Spec]) -> StoredWeight:
     """The weight `name`, whose format's tensors lie directly in its module, as peers have them."""
     keys = {part: name.removesuffix("weight") + part for part in parts}
-    return Weight(name, spec, format, False, keys, {keys[part]: parts[part] for part in parts})
+    return StoredWeight(
+        name, spec, format, False, keys, {keys[part]: parts[part] for part in parts}
+    )
 
 
 def parts_of(specs: Mapping[str, Spec], module: str, names: Iterable[str]) -> dict[str, Spec]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from weightpress.backends import Backend
-from weightpress.nn.experts import GroupedLinear, mix
+from weightpress.nn.experts import GroupedLinear, forward_experts
 from weightpress.stacks import Stack
 
 
@@ -49,7 +49,9 @@ class ModelExperts(torch.nn.Module):
 
     def forward(self, hidden_states: torch.Tensor, *routing: Any, **named: Any) -> torch.Tensor:
         # Models differ in what they call these two.
-        chosen, shares = sorted((*routing, *named.values()), key=torch.is_floating_point)
+        topk_ids, topk_weights = sorted((*routing, *named.values()), key=torch.is_floating_point)
         gate = self.original._apply_gate if self.original.has_gate else self.original.act_fn
         biases = getattr(self, self._biases[0]), getattr(self, self._biases[1])
-        return mix(hidden_states, chosen, shares, self.first, gate, self.down, biases)
+        return forward_experts(
+            hidden_states, topk_ids, topk_weights, self.first, gate, self.down, biases
+        )

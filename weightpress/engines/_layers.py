@@ -8,7 +8,7 @@ import torch
 from weightpress.backends import Backend
 from weightpress.checkpoint.dialects import native
 from weightpress.checkpoint.io.source import Json
-from weightpress.checkpoint.weights import Weight, key_of
+from weightpress.checkpoint.weights import StoredWeight, key_of
 from weightpress.errors import InputError
 from weightpress.formats.base import Spec
 from weightpress.matmul import linear
@@ -20,7 +20,7 @@ from weightpress.packed import Packed
 DECLARED = "auto"  # as `activations`: whatever the checkpoint declares
 
 
-def activations_of(weight: Weight, asked: str | None) -> str | None:
+def activations_of(weight: StoredWeight, asked: str | None) -> str | None:
     if asked != DECLARED:
         return asked
     if weight.activations not in (None, *ACTIVATIONS):
@@ -139,7 +139,9 @@ def describe_layers(layers: dict[str, ModelLinear | ModelEmbedding]) -> Json:
         N, K = prepared.shape
         spec = Spec((K, N) if layer.transposed else (N, K), prepared.dtype)
         key, format = key_of(name, "weight"), prepared._format
-        weights.append(Weight(key, spec, format, layer.transposed, activations=layer.activations))
+        weights.append(
+            StoredWeight(key, spec, format, layer.transposed, activations=layer.activations)
+        )
     return native.write_config(weights)
 
 

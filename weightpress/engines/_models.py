@@ -114,7 +114,7 @@ def pack_model(
         raise InputError(f"pack_model needs a torch.nn.Module, got {type(model).__name__}")
     request = make_request(format, options, None, ignore, None)
     modules = _replaceable(model)
-    tokens = token_table(model) if request.choice.format.embeddings else None
+    tokens = token_table(model) if request.choice.format.name == "lossless" else None
     if tokens:
         modules[key_of(tokens.name, "weight")] = model.get_submodule(tokens.name)
 

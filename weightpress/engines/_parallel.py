@@ -24,7 +24,7 @@ def cut_columns(whole: Prepared, start: int, length: int) -> tuple[Prepared, tup
 
 def _share_an_order(parts: Sequence[Prepared]) -> bool:
     """Joining columns that are shuffled differently would give each a scale of its own."""
-    orders = [part._parts.get("order") for part in parts]
+    orders = [part._parts.get("perm") for part in parts]
     if orders[0] is None or any(order is None for order in orders):
         return all(order is None for order in orders)
     return all(order is not None and torch.equal(order, orders[0]) for order in orders)

@@ -14,12 +14,12 @@ from weightpress.autotune.lookup import choose
 from weightpress.backends import launching_on, resolve_backend
 from weightpress.errors import InputError
 from weightpress.formats.base import FLOATS, Spec
-from weightpress.layouts.tensor_core.layout import Layout, parse
+from weightpress.layouts.tensor_core.layout import ComputeLayout, parse
 from weightpress.matmul import reference
 from weightpress.matmul.jobs import Runner, Tensors, Tunable, matmul_job, spreader
 
 if TYPE_CHECKING:
-    from weightpress.kernels.gemm.launcher import Plan
+    from weightpress.kernels.gemm.launcher import GemmPlan
 
 Signature = tuple[Any, ...]
 
@@ -29,14 +29,14 @@ LARGEST_BUCKET = 8192
 _MOST_RUNNERS = 16384
 
 runners: dict[Signature, Runner] = {}
-_plans: dict[Signature, "Plan"] = {}
+_plans: dict[Signature, "GemmPlan"] = {}
 
 
 def bucket_of(M: int) -> int:
     return M and min(1 << (M - 1 | 15).bit_length(), LARGEST_BUCKET)
 
 
-def check_activations(layout: Layout, activations: str | None) -> None:
+def check_activations(layout: ComputeLayout, activations: str | None) -> None:
     if activations is None:
         return
     if not isinstance(activations, str) or activations not in ACTIVATIONS:
@@ -45,7 +45,7 @@ def check_activations(layout: Layout, activations: str | None) -> None:
     if layout.element not in ACTIVATIONS[activations]:
         needed = " or ".join(ACTIVATIONS[activations])
         raise InputError(f"{activations} activations need {needed} weights, got {layout.element}")
-    if activations == "fp8-block" and layout.ordered:
+    if activations == "fp8-block" and layout.permuted:
         raise InputError(
             "fp8-block activations need weights whose groups are consecutive and aligned"
         )
@@ -55,7 +55,7 @@ def check(
     x: torch.Tensor,
     bias: torch.Tensor | None,
     device: torch.device,
-    layout: Layout,
+    layout: ComputeLayout,
     activations: str | None,
 ) -> None:
     if not x.ndim or x.shape[-1] != layout.K or x.dtype not in FLOATS:
@@ -130,8 +130,8 @@ def tuned_plan(
     x: torch.Tensor,
     bias: torch.Tensor | None,
     make_job: Callable[[bool], Tunable],
-) -> "Plan":
-    """`make_job` is told whether x is regular, as `Plan` defines it."""
+) -> "GemmPlan":
+    """`make_job` is told whether x is regular, as `GemmPlan` defines it."""
     K = x.shape[-1]
     pitch, stride = x.stride() if x.ndim == 2 else (K, 1)
     regular = stride == 1 and not ((K | pitch) & 7 or x.data_ptr() & 15 or pitch >> 22)
@@ -151,4 +151,4 @@ def decode(tensors: Tensors, key: str, dtype: torch.dtype, backend: str) -> torc
     from weightpress.kernels.gemm import launcher
 
     parts = spreader(layout)((*tensors, None))
-    return launcher.decode(launcher.Weight(**layout._asdict()), parts, dtype)
+    return launcher.decode(launcher.LayoutParams(**layout._asdict()), parts, dtype)

@@ -6,17 +6,17 @@ from itertools import pairwise
 import torch
 
 from weightpress.errors import InputError
-from weightpress.layouts.tensor_core.layout import Layout
-from weightpress.layouts.tensor_core.repacking import contents_of
+from weightpress.layouts.tensor_core.layout import ComputeLayout
+from weightpress.layouts.tensor_core.repacking import to_quantized
 from weightpress.quant.slicing import cut_rows
-from weightpress.quant.weight import Contents
+from weightpress.quant.weight import QuantizedWeight
 from weightpress.stacks import padded
 
 _MOST = {"int8": 127.0, "fp8": 448.0}
 
 
-def contents(layout: Layout, tensors: list[torch.Tensor]) -> Contents:
-    return contents_of(layout, dict(zip(layout.names, tensors, strict=True)))
+def contents(layout: ComputeLayout, tensors: list[torch.Tensor]) -> QuantizedWeight:
+    return to_quantized(layout, dict(zip(layout.names, tensors, strict=True)))
 
 
 def round_activations(x: torch.Tensor, activations: str) -> torch.Tensor:
@@ -35,7 +35,7 @@ def round_activations(x: torch.Tensor, activations: str) -> torch.Tensor:
 
 
 def multiply(
-    x: torch.Tensor, weight: Contents, bias: torch.Tensor | None, activations: str | None
+    x: torch.Tensor, weight: QuantizedWeight, bias: torch.Tensor | None, activations: str | None
 ) -> torch.Tensor:
     matrix = x.reshape(x.shape[:-1].numel(), weight.K)
     wide = round_activations(matrix, activations) if activations else matrix.float()
@@ -56,8 +56,8 @@ def spans(ends: torch.Tensor, M: int) -> list[tuple[int, int]]:
 
 
 def busy_experts(
-    ends: torch.Tensor, M: int, stack: Contents, N: int
-) -> Iterator[tuple[int, slice, Contents]]:
+    ends: torch.Tensor, M: int, stack: QuantizedWeight, N: int
+) -> Iterator[tuple[int, slice, QuantizedWeight]]:
     """Each that has tokens: its number, those, and its weight."""
     for number, (start, end) in enumerate(spans(ends, M)):
         if start < end:
@@ -68,7 +68,7 @@ def busy_experts(
 def multiply_experts(
     x: torch.Tensor,
     ends: torch.Tensor,
-    stack: Contents,
+    stack: QuantizedWeight,
     N: int,
     bias: torch.Tensor | None,
     activations: str | None,
@@ -79,7 +79,7 @@ def multiply_experts(
     return y
 
 
-def decode(weight: Contents, dtype: torch.dtype) -> torch.Tensor:
+def decode(weight: QuantizedWeight, dtype: torch.dtype) -> torch.Tensor:
     dense = torch.zeros(weight.N, weight.K, dtype=dtype, device=weight.device)
     for rows in weight.slabs():
         dense[rows if weight.kept is None else weight.kept[rows]] = weight.dense(rows, dtype)

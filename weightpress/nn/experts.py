@@ -32,24 +32,24 @@ class GroupedLinear(Holder):
         return f"{shape}, format={self._prepared.format}"
 
 
-def mix(
+def forward_experts(
     x: torch.Tensor,
-    chosen: torch.Tensor,
-    shares: torch.Tensor,
+    topk_ids: torch.Tensor,
+    topk_weights: torch.Tensor,
     first: GroupedLinear,
     gate: Callable[[torch.Tensor], torch.Tensor],
     down: GroupedLinear,
     biases: tuple[torch.Tensor | None, torch.Tensor | None],
 ) -> torch.Tensor:
-    """The sum over each token's `chosen` experts, with no host read.
+    """The sum over each token's `topk_ids` experts, with no host read.
 
     A number that is no expert's, as for one on another rank, adds nothing.
     """
-    count, each = first.experts, chosen.shape[1]
-    numbers, order = torch.where(chosen < 0, count, chosen).flatten().sort(stable=True)
+    count, each = first.experts, topk_ids.shape[1]
+    numbers, order = torch.where(topk_ids < 0, count, topk_ids).flatten().sort(stable=True)
     experts = torch.arange(count, device=x.device, dtype=numbers.dtype)
     ends = torch.searchsorted(numbers, experts, right=True, out_int32=True)
     y = down(gate(first(x[order // each], ends, biases[0])), ends, biases[1])
     y = torch.empty_like(y).index_copy(0, order, y).view(-1, each, down.out_features)
-    total: torch.Tensor = (y * shares[..., None]).sum(1)
+    total: torch.Tensor = (y * topk_weights[..., None]).sum(1)
     return total.to(x.dtype)

@@ -18,7 +18,7 @@ def _wrap(like: Prepared, tensors: dict[str, torch.Tensor], spec: Spec) -> Packe
     formats = [like._format]
     if like._edited and like._layout.scale and like.device.type != "meta":
         # After a cut or a join, `to_packed` may have chosen a kindred format.
-        formats = list(like.to_packed()._format.kin())
+        formats = list(like.to_packed()._format.fallback_formats())
     for format in formats:
         with contextlib.suppress(InputError):
             return wrap(format, tensors, spec)
@@ -100,10 +100,14 @@ class Holder(torch.nn.Module):
 
         def room(prepared: Prepared) -> object:
             sizes = [tensor.shape for tensor in prepared._tensors]
-            return prepared._layout._replace(usual=False), prepared.device, sizes
+            return prepared._layout._replace(fast_scales=False), prepared.device, sizes
 
         # A graph's kernel for usual scales would misread others.
-        if not self._shared and room(old) == room(new) and new._layout.usual >= old._layout.usual:
+        if (
+            not self._shared
+            and room(old) == room(new)
+            and new._layout.fast_scales >= old._layout.fast_scales
+        ):
             with torch.inference_mode(old._tensors[0].is_inference()):
                 for target, source in zip(old._tensors, new._tensors, strict=True):
                     target.copy_(source)

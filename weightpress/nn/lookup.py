@@ -4,7 +4,7 @@ import torch
 
 from weightpress.backends import resolve_backend
 from weightpress.layouts.tensor_core.layout import parse
-from weightpress.layouts.tensor_core.repacking import contents_of
+from weightpress.layouts.tensor_core.repacking import to_quantized
 from weightpress.nn.holder import Holder
 from weightpress.ops import run_into
 
@@ -30,7 +30,7 @@ def _rows(
     parts = dict(zip(layout.names, tensors, strict=True))
 
     def reference(out: torch.Tensor) -> None:
-        contents = contents_of(layout, parts)
+        contents = to_quantized(layout, parts)
         out.zero_()
         for rows in contents.slabs():
             wanted = ((indices >= rows.start) & (indices < rows.stop)).nonzero()[:, 0]

@@ -6,21 +6,22 @@ from dataclasses import replace
 import torch
 
 from weightpress.errors import InputError
+from weightpress.formats.base import Format
 from weightpress.formats.common.compressed_tensors import StockFormat
 from weightpress.formats.int_packed import WIDTHS, PackedInt
 from weightpress.formats.stacked import Stacked
 from weightpress.packed import Packed
-from weightpress.quant.weight import Contents, Sheet
+from weightpress.quant.weight import QData, QuantizedWeight
 
 
-def _contents(packed: Packed) -> Contents:
+def _contents(packed: Packed) -> QuantizedWeight:
     """With a code for every weight, also where they are stored sparse."""
-    stored = packed._format.contents(packed._tensors, packed._weight, False)
+    stored = packed._format.to_quantized(packed._tensors, packed._weight, False)
     if stored.storage != "2:4":
         return replace(stored, storage="plain")
     mask = 15 if stored.element == "int4" else 255
-    sheet = Sheet(lambda rows: stored.codes(rows).view(torch.uint8) & mask)
-    return replace(stored, storage="plain", sheets=(sheet,))
+    sheet = QData(lambda rows: stored.codes(rows).view(torch.uint8) & mask)
+    return replace(stored, storage="plain", qdata=(sheet,))
 
 
 def target_of(
@@ -67,10 +68,14 @@ def target_of(
     return format, contents.scales.dtype
 
 
-def recode(packed: Packed, format: StockFormat) -> Packed:
+def recode(packed: Packed, format: Format) -> Packed:
     if packed._format == format and "weight_g_idx" not in packed._tensors:
         return packed
     contents = _contents(packed)
-    if format.has_zero_point and contents.zeros is None and contents.scales is not None:
+    if (
+        format.options.get("symmetric") is False
+        and contents.zeros is None
+        and contents.scales is not None
+    ):
         contents = replace(contents, zeros=torch.zeros_like(contents.scales, dtype=torch.int8))
-    return Packed(*format.restore(contents), packed._weight)
+    return Packed(*format.from_quantized(contents), packed._weight)

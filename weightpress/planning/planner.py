@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 import torch
 
 from weightpress.checkpoint.dialects import native
+from weightpress.checkpoint.dialects.compressed_tensors import formats as ct_formats
 from weightpress.checkpoint.io.source import Json, Source
-from weightpress.checkpoint.weights import Weight, module_of, naming, place
+from weightpress.checkpoint.weights import StoredWeight, module_of, naming, place
 from weightpress.errors import InputError, NotSparseError
+from weightpress.formats.awq import Awq
 from weightpress.formats.base import Format, Spec
-from weightpress.formats.common.compressed_tensors import StockFormat
-from weightpress.formats.common.gptq_awq import Transposed
+from weightpress.formats.gptq import Gptq
 from weightpress.formats.nf4 import Nf4
 from weightpress.planning import remarks, roles
 from weightpress.planning.group_size import fit_groups
@@ -19,18 +20,18 @@ from weightpress.planning.request import Choice, Request, matches
 
 Reasons = dict[str, str]  # why each of these tensors stays dense
 Parts = dict[str, Spec] | None  # a weight's tensors in its format; None if it is not 2:4
-Measure = Callable[[list[Weight]], Mapping[str, Parts]]
+Measure = Callable[[list[StoredWeight]], Mapping[str, Parts]]
 
 
 @dataclass(frozen=True)
 class Selection:
-    weights: list[Weight]
+    weights: list[StoredWeight]
     stock: bool  # whether a peer's layout can hold them
     notes: list[str]
     warnings: list[str]
 
 
-def measure(weight: Weight, matrix: torch.Tensor) -> Parts:
+def measure(weight: StoredWeight, matrix: torch.Tensor) -> Parts:
     assert weight.format is not None
     try:
         with naming(f"tensor {weight.name}"):
@@ -48,7 +49,7 @@ def choose_weights(source: Source, request: Request, measure: Measure | None) ->
     dense |= unfit
     _share_decisions(dense, specs)
     weights = {
-        name: Weight.dense(name, spec, dense[name]) if name in dense else packed[name]
+        name: StoredWeight.dense(name, spec, dense[name]) if name in dense else packed[name]
         for name, spec in specs.items()
     }
     _refuse_clashes(weights.values())
@@ -62,7 +63,7 @@ def choose_weights(source: Source, request: Request, measure: Measure | None) ->
     return Selection(list(weights.values()), stock, notes, warnings)
 
 
-def _draft(source: Source, request: Request) -> tuple[list[Weight], Reasons, list[str]]:
+def _draft(source: Source, request: Request) -> tuple[list[StoredWeight], Reasons, list[str]]:
     """By the headers alone: the weights to pack, why the others stay dense, and the notes."""
     specs, config, notes = source.specs, source.config, list(request.notes)
     choices = _choose_formats(specs, request)
@@ -70,7 +71,9 @@ def _draft(source: Source, request: Request) -> tuple[list[Weight], Reasons, lis
     drafts, dense = {}, {}
     for name, spec in specs.items():
         stacked = roles.is_stack(name, spec)
-        drafts[name] = Weight(name, spec, choices[name].format, name in turned, stacked=stacked)
+        drafts[name] = StoredWeight(
+            name, spec, choices[name].format, name in turned, stacked=stacked
+        )
         if reason := _why_dense(drafts[name], config, request):
             dense[name] = reason
     _share_decisions(dense, specs)
@@ -93,8 +96,8 @@ def _draft(source: Source, request: Request) -> tuple[list[Weight], Reasons, lis
 
 
 def _place(
-    drafts: list[Weight], stock: bool, measure: Measure | None
-) -> tuple[dict[str, Weight], Reasons]:
+    drafts: list[StoredWeight], stock: bool, measure: Measure | None
+) -> tuple[dict[str, StoredWeight], Reasons]:
     """The weights with their stored tensors, and why the others turn out to stay dense."""
     unknown = [w for w in drafts if w.format and (w.format.sparse or w.format.variable_size)]
     measured = measure(unknown) if measure and unknown else {}
@@ -136,7 +139,7 @@ def _is_matrix(name: str, spec: Spec) -> bool:
     return roles.is_stack(name, spec) or (len(spec.shape) == 2 and module_of(name) is not None)
 
 
-def _peers_can_hold(weights: Sequence[Weight]) -> bool:
+def _peers_can_hold(weights: Sequence[StoredWeight]) -> bool:
     formats = {weight.format for weight in weights if weight.format}
     if any(weight.transposed or weight.stacked for weight in weights):
         return False
@@ -144,26 +147,26 @@ def _peers_can_hold(weights: Sequence[Weight]) -> bool:
         return False  # the config has room for only one
     if len({weight.format for weight in weights if roles.is_expert(weight.name)}) > 1:
         return False  # transformers would read them all in one of their formats
-    own_method = len(formats) == 1 and isinstance(weights[0].format, Transposed | Nf4)
-    return own_method or all(isinstance(format, StockFormat) for format in formats)
+    own_method = len(formats) == 1 and isinstance(weights[0].format, Gptq | Awq | Nf4)
+    return own_method or all(format.name in ct_formats.NAMES for format in formats)
 
 
 def hides_dtype(format: Format) -> bool:
     """Whether its tensors, in a peer's layout, do not tell the weight's dtype."""
-    return format.name == "awq" or "scale_dtype" in getattr(format, "ct_extras", ())
+    return format.name in ("awq", "mxfp4", "mxfp8", "nvfp4")
 
 
-def _why_dense(weight: Weight, config: Json, request: Request) -> str | None:
+def _why_dense(weight: StoredWeight, config: Json, request: Request) -> str | None:
     format, role = weight.format, roles.dense_role(weight.name, weight.spec, config)
     assert format is not None
-    if role in ("embedding", "output head") and format.embeddings and not request.pruning:
+    if role in ("embedding", "output head") and format.name == "lossless" and not request.pruning:
         role = None
     named = (roles.names_a_tower(pattern, weight.name) for pattern, _ in request.layers)
     if role == roles.TOWER and any(named):
         role = None
     if role or not weight.spec.numel:
         return role or "it is empty"
-    if isinstance(format, Transposed) and any(size % 32 for size in weight.matrix.shape):
+    if isinstance(format, Gptq | Awq) and any(size % 32 for size in weight.matrix.shape):
         return f"loaders of {format.name} need N and K to divide by 32"
     if any(matches(pattern, weight.name) for pattern in request.ignore):
         return "ignored"
@@ -185,7 +188,7 @@ def _share_decisions(dense: Reasons, specs: Mapping[str, Spec]) -> None:
             dense.setdefault(name, "engines fuse it with a dense layer")
 
 
-def _refuse_clashes(weights: Iterable[Weight]) -> None:
+def _refuse_clashes(weights: Iterable[StoredWeight]) -> None:
     owners: dict[str, str] = {}
     for weight in weights:
         for key in weight.stored:

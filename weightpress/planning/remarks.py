@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from weightpress.checkpoint.weights import Weight
+from weightpress.checkpoint.weights import StoredWeight
 from weightpress.formats.base import Format
 from weightpress.formats.stacked import Stacked
 from weightpress.planning.request import Request, matches
@@ -17,7 +17,7 @@ def unmeasured(format: Format, request: Request) -> list[str]:
     return []
 
 
-def idle_patterns(request: Request, weights: Sequence[Weight]) -> list[str]:
+def idle_patterns(request: Request, weights: Sequence[StoredWeight]) -> list[str]:
     idle = [
         f"ignore pattern {pattern.pattern!r} matches no tensor."
         for pattern in request.ignore
@@ -31,7 +31,7 @@ def idle_patterns(request: Request, weights: Sequence[Weight]) -> list[str]:
 
 
 def shortfalls(
-    format: Format, weights: Sequence[Weight], request: Request, measured: bool
+    format: Format, weights: Sequence[StoredWeight], request: Request, measured: bool
 ) -> list[str]:
     """Warnings about the `weights` that were meant for `format`, some of which may be dense."""
     warnings = []
@@ -53,7 +53,9 @@ def shortfalls(
     return warnings
 
 
-def _wasted_sparsity(format: Format, weights: Sequence[Weight], request: Request) -> list[str]:
+def _wasted_sparsity(
+    format: Format, weights: Sequence[StoredWeight], request: Request
+) -> list[str]:
     if request.pruning and not format.sparse:
         return [f"{format.name} stores zeros like any other weight, so pruning saves no space."]
     if isinstance(format, Stacked):

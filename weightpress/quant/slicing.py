@@ -9,17 +9,19 @@ import torch
 
 from weightpress.bits import same_bits
 from weightpress.errors import InputError
-from weightpress.quant.weight import Contents, Sheet
+from weightpress.quant.weight import QData, QuantizedWeight
 
 
-def _with_sheets(contents: Contents, read: Callable[[int, slice], torch.Tensor]) -> Contents:
-    sheets = tuple(Sheet(partial(read, sheet)) for sheet in range(len(contents.sheets)))
-    return replace(contents, sheets=sheets, window=None)
+def _with_sheets(
+    contents: QuantizedWeight, read: Callable[[int, slice], torch.Tensor]
+) -> QuantizedWeight:
+    qdata = tuple(QData(partial(read, sheet)) for sheet in range(len(contents.qdata)))
+    return replace(contents, qdata=qdata, shared_exponents=None)
 
 
 def _with_tables(
-    contents: Contents, make: Callable[[str], torch.Tensor], groups: torch.Tensor | None
-) -> Contents:
+    contents: QuantizedWeight, make: Callable[[str], torch.Tensor], groups: torch.Tensor | None
+) -> QuantizedWeight:
     """`make` gives the table of a name."""
     return replace(
         contents,
@@ -29,26 +31,26 @@ def _with_tables(
     )
 
 
-def cut_rows(whole: Contents, start: int, stop: int) -> Contents:
+def cut_rows(whole: QuantizedWeight, start: int, stop: int) -> QuantizedWeight:
     first, last, kept = start, stop, whole.kept
     if kept is not None:
         first, last = int((kept < start).sum()), int((kept < stop).sum())
         kept = kept[first:last] - start
 
     def read(sheet: int, rows: slice) -> torch.Tensor:
-        return whole.sheets[sheet].read(slice(first + rows.start, first + rows.stop))
+        return whole.qdata[sheet].read(slice(first + rows.start, first + rows.stop))
 
-    divisors = None if whole.divisors is None else whole.divisors[first:last]
-    part = _with_sheets(replace(whole, N=stop - start, kept=kept, divisors=divisors), read)
+    global_scale = None if whole.global_scale is None else whole.global_scale[first:last]
+    part = _with_sheets(replace(whole, N=stop - start, kept=kept, global_scale=global_scale), read)
     return _with_tables(part, lambda name: getattr(whole, name)[first:last], whole.groups)
 
 
-def cut_columns(whole: Contents, start: int, stop: int) -> Contents:
+def cut_columns(whole: QuantizedWeight, start: int, stop: int) -> QuantizedWeight:
     if whole.storage == "2:4" and (start % 4 or stop % 4):
         raise InputError(f"a 2:4 weight can only be cut at multiples of 4, got {start} to {stop}")
 
     def read(sheet: int, rows: slice) -> torch.Tensor:
-        fields = whole.sheets[sheet].read(rows)
+        fields = whole.qdata[sheet].read(rows)
         return fields[:, whole.fields(sheet, start) : whole.fields(sheet, stop)].clone()
 
     used, groups = torch.unique(whole.column_groups[start:stop], return_inverse=True)
@@ -57,11 +59,11 @@ def cut_columns(whole: Contents, start: int, stop: int) -> Contents:
     return _with_tables(part, lambda name: getattr(whole, name)[:, used], groups)
 
 
-def _kept(part: Contents) -> torch.Tensor:
+def _kept(part: QuantizedWeight) -> torch.Tensor:
     return torch.arange(part.N, device=part.device) if part.kept is None else part.kept
 
 
-def join_rows(parts: Sequence[Contents]) -> Contents:
+def join_rows(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
     firsts = [0, *accumulate(part.stored for part in parts)]
     tops = [0, *accumulate(part.N for part in parts)]
 
@@ -71,7 +73,7 @@ def join_rows(parts: Sequence[Contents]) -> Contents:
             for p, n in zip(parts, firsts, strict=False)
         ]
         pieces = zip(parts, spans, strict=True)
-        return torch.cat([p.sheets[sheet].read(slice(a, b)) for p, (a, b) in pieces if a < b])
+        return torch.cat([p.qdata[sheet].read(slice(a, b)) for p, (a, b) in pieces if a < b])
 
     # Columns stay in one group only if they are in one in every part.
     used = groups = torch.zeros(len(parts), 1, dtype=torch.int64, device="cpu")
@@ -85,25 +87,28 @@ def join_rows(parts: Sequence[Contents]) -> Contents:
     kept = None
     if any(part.kept is not None for part in parts):
         kept = torch.cat([_kept(part) + top for part, top in zip(parts, tops, strict=False)])
-    divisors = [part.divisors for part in parts if part.divisors is not None]
+    global_scale = [part.global_scale for part in parts if part.global_scale is not None]
     whole = replace(
-        parts[0], N=tops[-1], kept=kept, divisors=torch.cat(divisors) if divisors else None
+        parts[0],
+        N=tops[-1],
+        kept=kept,
+        global_scale=torch.cat(global_scale) if global_scale else None,
     )
     return _with_tables(_with_sheets(whole, read), make, groups)
 
 
-def join_columns(parts: Sequence[Contents]) -> Contents:
+def join_columns(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
     if not all(torch.equal(_kept(part), _kept(parts[0])) for part in parts):
         raise InputError("rowwise weights can only be joined along K if they keep the same rows")
     parts = [part for part in parts if part.K] or parts[:1]
-    divisors = [part.divisors for part in parts if part.divisors is not None]
-    if not all(same_bits(other, divisors[0]) for other in divisors):
+    global_scale = [part.global_scale for part in parts if part.global_scale is not None]
+    if not all(same_bits(other, global_scale[0]) for other in global_scale):
         raise InputError(
             "nvfp4 weights can only be joined along K if their global scales are equal"
         )
 
     def read(sheet: int, rows: slice) -> torch.Tensor:
-        return torch.cat([part.sheets[sheet].read(rows) for part in parts], 1)
+        return torch.cat([part.qdata[sheet].read(rows) for part in parts], 1)
 
     whole = _with_sheets(replace(parts[0], K=sum(part.K for part in parts)), read)
     if whole.scales is None:

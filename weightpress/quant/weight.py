@@ -11,55 +11,57 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from weightpress.bits import INTEGERS, cdiv, tile_size, unpack
-from weightpress.layouts.tensor_core.interleave import weaves
+from weightpress.layouts.tensor_core.interleave import interleaves
 from weightpress.layouts.tensor_core.layout import ELEMENTS, bits_of
-from weightpress.layouts.tensor_core.lossless import Window
+from weightpress.layouts.tensor_core.lossless import SharedExponents
 from weightpress.quant.elements import e2m1_values, nf4_values, scale_values
 
 if TYPE_CHECKING:
-    from weightpress.kernels.gemm.repack import Source
+    from weightpress.kernels.gemm.repack import StoredCodes
 
 
-class Sheet(NamedTuple):
+class QData(NamedTuple):
     """A matrix of fields of at most a byte. Integers are in two's complement."""
 
     read: Callable[[slice], torch.Tensor]  # some rows, at least one, as uint8
-    source: Callable[[], "Source"] | None = None  # all of it, for a kernel
+    source: Callable[[], "StoredCodes"] | None = None  # all of it, for a kernel
 
 
-def stored_sheet(matrix: torch.Tensor, bits: int, width: int, add: int = 0) -> Sheet:
+def stored_qdata(matrix: torch.Tensor, bits: int, width: int, add: int = 0) -> QData:
     """The first `width` fields in each row of a contiguous tensor, plus `add`. Odd widths grow."""
 
     def read(rows: slice) -> torch.Tensor:
         fields = unpack(matrix[rows].view(torch.uint8), bits, slice(0, width))
         return (fields + add % 256) & (0xF if bits <= 4 else 0xFF) if add else fields
 
-    def source() -> "Source":
-        from weightpress.kernels.gemm.repack import Source
+    def source() -> "StoredCodes":
+        from weightpress.kernels.gemm.repack import StoredCodes
 
         data = matrix.view(torch.uint8)
-        return Source(data, bits, add, 8 * data.shape[1])
+        return StoredCodes(data, bits, add, 8 * data.shape[1])
 
-    return Sheet(read, source)
+    return QData(read, source)
 
 
 @dataclasses.dataclass(frozen=True)
-class Contents:
+class QuantizedWeight:
     storage: str
     element: str
     N: int
     K: int
     device: torch.device
     # The bytes of the codes, or their nibbles. For 2:4 those of the kept ones, then the mask.
-    sheets: tuple[Sheet, ...]
+    qdata: tuple[QData, ...]
     scales: torch.Tensor | None = None  # [rows, groups]
     zeros: torch.Tensor | None = None  # int8, likewise
     groups: torch.Tensor | None = None  # int64 [K] on the CPU: each column's. None for one group
     kept: torch.Tensor | None = None  # int64: the rows that the sheets hold. The others are zeros
     byte_scales: str = ""  # "e8m0" or "e4m3", if the scales are uint8
-    divisors: torch.Tensor | None = None  # float32 [rows, 1], by which the scales are divided
+    global_scale: torch.Tensor | None = None  # float32 [rows, 1], by which the scales are divided
     dtype: torch.dtype = torch.float32  # that was encoded, for a format whose tensors name it
-    window: Window | None = None  # for "lossless": the same weights in 12 bits, if they are at hand
+    shared_exponents: SharedExponents | None = (
+        None  # for "lossless": the same weights in 12 bits, if they are at hand
+    )
 
     @property
     def stored(self) -> int:
@@ -73,7 +75,7 @@ class Contents:
 
     def fields(self, sheet: int, columns: int) -> int:
         """How many fields of a sheet stand for so many columns."""
-        weave = weaves(self.storage, self.element, bits_of(self.element))[sheet]
+        weave = interleaves(self.storage, self.element, bits_of(self.element))[sheet]
         return columns * weave.width // 128
 
     def slabs(self) -> Iterator[slice]:
@@ -92,12 +94,12 @@ class Contents:
         shape = (self.stored, self.fields(0, self.K) // dtype.itemsize)
         matrix = torch.empty(shape, dtype=dtype, device=self.device)
         for rows in self.slabs():
-            matrix.view(torch.uint8)[rows] = self.sheets[0].read(rows)
+            matrix.view(torch.uint8)[rows] = self.qdata[0].read(rows)
         return matrix
 
     def codes(self, rows: slice) -> torch.Tensor:
         """These stored rows in the element's dtype, zeros included."""
-        fields, dtype = self.sheets[0].read(rows), ELEMENTS[self.element]
+        fields, dtype = self.qdata[0].read(rows), ELEMENTS[self.element]
         if self.element in ("e2m1", "nf4"):
             return (e2m1_values if self.element == "e2m1" else nf4_values)(fields)
         if self.element == "int4":
@@ -105,7 +107,7 @@ class Contents:
         else:
             codes = fields.reshape(-1).clone().view(INTEGERS[dtype.itemsize]).view(len(fields), -1)
         if self.storage == "2:4":
-            kept = self.sheets[1].read(rows).bool()
+            kept = self.qdata[1].read(rows).bool()
             codes = codes.new_zeros(kept.shape).masked_scatter_(kept, codes)
         return codes.view(dtype)
 
@@ -117,8 +119,8 @@ class Contents:
         if self.zeros is not None:
             values -= self._spread(self.zeros[rows])
         scales = scale_values(self.scales[rows], self.byte_scales)
-        if self.divisors is not None:
-            scales = scales / self.divisors[rows]
+        if self.global_scale is not None:
+            scales = scales / self.global_scale[rows]
         return values.mul_(self._spread(scales)).to(dtype)
 
     @functools.cached_property

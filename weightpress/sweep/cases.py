@@ -13,7 +13,7 @@ from weightpress.autotune.space import Config, Job
 from weightpress.checkpoint.experts import count_experts, find_blocks
 from weightpress.checkpoint.io.source import Location
 from weightpress.checkpoint.reader import open_checkpoint
-from weightpress.checkpoint.weights import Weight
+from weightpress.checkpoint.weights import StoredWeight
 from weightpress.errors import InputError
 from weightpress.formats.base import FLOATS, Format, Spec
 from weightpress.matmul import dispatch, grouped
@@ -76,7 +76,7 @@ def model_cases(
         dense = replace(checkpoint.source, specs={weight.name: weight.spec for weight in weights})
         weights = choose_weights(dense, request, None).weights
 
-    def matmuls(parts: list[Weight], experts: int = 0, routes: int = 1) -> list[Case]:
+    def matmuls(parts: list[StoredWeight], experts: int = 0, routes: int = 1) -> list[Case]:
         """Of the matrix that `parts` join into. Each token goes to `routes` experts."""
         first, N = parts[0], sum(part.matrix.shape[0] for part in parts)
         assert first.format is not None
@@ -87,7 +87,7 @@ def model_cases(
 
     cases, blocks = [], find_blocks(weights).values()
     routed = {weight.name for block in blocks for weight in block.weights}
-    families: dict[tuple[str, ...], list[Weight]] = defaultdict(list)
+    families: dict[tuple[str, ...], list[StoredWeight]] = defaultdict(list)
     for weight in weights:
         if weight.format and len(weight.matrix.shape) == 2 and weight.spec.dtype in FLOATS:
             cases += shape_cases(weight.format, weight.matrix, (), None)

@@ -5,7 +5,12 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, combinations
-from weightpress.kernels.codecs.gptq_awq.layout import Scheme, flip_nibbles, nibble_of, regroup
+from weightpress.kernels.codecs.gptq_awq.layout import (
+    GptqAwqParams,
+    flip_nibbles,
+    nibble_of,
+    regroup,
+)
 from weightpress.kernels.common.addressing import Matrix, as_matrix, entry, locate, stack
 from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch
 from weightpress.kernels.common.numerics import difference, narrow, widen
@@ -119,7 +124,7 @@ def _space() -> list[Config]:
     return [c for c in configs if 4 <= c["ROWS"] // c["num_warps"] <= 16]
 
 
-def decoder(scheme: Scheme, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
+def decoder(scheme: GptqAwqParams, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
     N, K = out.shape
     stored = [as_matrix(tensors[name]) for name in ("qweight", "qzeros", "scales")]
 

@@ -10,7 +10,12 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, combinations
-from weightpress.kernels.codecs.gptq_awq.layout import Scheme, flip_nibbles, nibble_of, regroup
+from weightpress.kernels.codecs.gptq_awq.layout import (
+    GptqAwqParams,
+    flip_nibbles,
+    nibble_of,
+    regroup,
+)
 from weightpress.kernels.codecs.scaled.codec import extremes, from_bits
 from weightpress.kernels.common.addressing import Matrix, as_matrix, entry, locate, stack, unstack
 from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch, power_of_two
@@ -320,7 +325,7 @@ def encode_tiles(
             k += HELD
 
 
-def _rule(scheme: Scheme, K: int) -> Config:
+def _rule(scheme: GptqAwqParams, K: int) -> Config:
     ragged = K % 16 != 0  # narrow loads leave a thread the registers for only half as many weights
     if not 0 < scheme.group <= 128:
         return {"ROWS": 32, "WIDTH": 64, "CHUNKS": 2 if ragged else 4, "num_warps": 8}
@@ -339,7 +344,9 @@ def _space(rule: Config) -> list[Config]:
     return [c for c in configs if 16 <= c["ROWS"] * reach // (32 * c["num_warps"]) <= 64]
 
 
-def encoder(scheme: Scheme, weight: torch.Tensor, allocate: Callable[[], Tensors]) -> Job[Tensors]:
+def encoder(
+    scheme: GptqAwqParams, weight: torch.Tensor, allocate: Callable[[], Tensors]
+) -> Job[Tensors]:
     N, K = weight.shape
     span = max(scheme.group, 32) if scheme.group else K
     across = cdiv(K, span)

@@ -13,7 +13,7 @@ import triton.language as tl
 from weightpress.autotune.space import Problem
 
 
-class Scheme(NamedTuple):
+class GptqAwqParams(NamedTuple):
     name: str
     bits: int
     group: int  # 0 for whole rows

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, combinations
-from weightpress.kernels.codecs.paddle.layout import Scheme, is_transposed, load_codes
+from weightpress.kernels.codecs.paddle.layout import PaddleParams, is_transposed, load_codes
 from weightpress.kernels.common.addressing import Matrix, as_matrix, entry, locate, run_of
 from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch
 from weightpress.kernels.common.numerics import difference, narrow, widen
@@ -38,7 +38,7 @@ def decode_tiles(
     tl.store(entry(out, n, k), narrow(values, out.ptr.dtype.element_ty), (n < N) & (k < out.K))
 
 
-def decoder(scheme: Scheme, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
+def decoder(scheme: PaddleParams, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
     """The job that decodes `tensors` into `out`."""
     N, K = out.shape
 

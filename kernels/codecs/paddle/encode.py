@@ -12,7 +12,7 @@ import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, combinations
 from weightpress.kernels.codecs.paddle.layout import (
-    Scheme,
+    PaddleParams,
     is_transposed,
     store_fields,
     way_column,
@@ -165,14 +165,14 @@ def encode_strips(
     tl.store(scales_ptr + group * N + owner, narrow(scale, SCALE), owner < N)
 
 
-def _method(scheme: Scheme, rounding: str) -> str:
+def _method(scheme: PaddleParams, rounding: str) -> str:
     """Paddle's w / scale (by a factor; in full for fp32 scales), w * (1 / scale) or w / a * B."""
     if rounding == "cpu":
         return "divide" if scheme.layout == "plain" else "scale"
     return "reciprocal" if (scheme.layout, scheme.bits) == ("sm70", 4) else "largest"
 
 
-def _rule(scheme: Scheme, span: int, tall: bool, vectors: bool) -> Config:
+def _rule(scheme: PaddleParams, span: int, tall: bool, vectors: bool) -> Config:
     if scheme.group:
         rows = 64 if tall and vectors else 4096 // scheme.group
         return {"ROWS": rows, "WIDTH": scheme.group, "num_warps": max(rows * scheme.group >> 10, 4)}
@@ -187,7 +187,7 @@ def _rule(scheme: Scheme, span: int, tall: bool, vectors: bool) -> Config:
     return {"ROWS": 1, "WIDTH": warps * 256 * scheme.ways, "num_warps": warps}
 
 
-def _space(scheme: Scheme, span: int, tall: bool) -> list[Config]:
+def _space(scheme: PaddleParams, span: int, tall: bool) -> list[Config]:
     def sensible(config: Config) -> bool:
         threads = 32 * config["num_warps"]
         per_chunk = config["ROWS"] * config["WIDTH"] // threads
@@ -202,7 +202,7 @@ def _space(scheme: Scheme, span: int, tall: bool) -> list[Config]:
     return [config for config in configs if sensible(config)]
 
 
-def _chunks(scheme: Scheme, span: int, config: Config) -> int:
+def _chunks(scheme: PaddleParams, span: int, config: Config) -> int:
     """The chunks that cover a span, or 0 if a program cannot hold so many."""
     chunks = cdiv(span, config["WIDTH"])
     per_thread = chunks * config["ROWS"] * config["WIDTH"] // (32 * config["num_warps"])
@@ -210,7 +210,7 @@ def _chunks(scheme: Scheme, span: int, config: Config) -> int:
 
 
 def encoder(
-    scheme: Scheme, rounding: str, weight: torch.Tensor, allocate: Callable[[], Tensors]
+    scheme: PaddleParams, rounding: str, weight: torch.Tensor, allocate: Callable[[], Tensors]
 ) -> Job[Tensors]:
     """The job that encodes `weight` into the tensors that `allocate` returns."""
     N, K = weight.shape

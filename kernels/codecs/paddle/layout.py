@@ -27,7 +27,7 @@ def run_length(layout: str) -> int:
     return {"w4a8": 16, "w4afp8": 32}.get(layout, 8)
 
 
-class Scheme(NamedTuple):
+class PaddleParams(NamedTuple):
     """A code is stored as `(code + bias) mod 2**bits`, and `group` of a row share a scale."""
 
     name: str

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, combinations
-from weightpress.kernels.codecs.paddle.layout import Scheme, store_fields, way_column, ways
+from weightpress.kernels.codecs.paddle.layout import PaddleParams, store_fields, way_column, ways
 from weightpress.kernels.common.addressing import Matrix, as_matrix, entry, locate
 from weightpress.kernels.common.launch import cdiv, index_type, launch
 
@@ -36,7 +36,7 @@ def arrange_tiles(
     store_fields(cells_ptr, fields, top, left, N, K, LAYOUT, BITS)
 
 
-def arranger(scheme: Scheme, pairs: torch.Tensor) -> Job[torch.Tensor]:
+def arranger(scheme: PaddleParams, pairs: torch.Tensor) -> Job[torch.Tensor]:
     """The job that stores `pairs`: int8 [N, K/2], with each even column in a low nibble."""
     N, K = pairs.shape[0], 2 * pairs.shape[1]
 

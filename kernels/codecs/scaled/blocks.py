@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, combinations
-from weightpress.kernels.codecs.scaled.codec import Scheme, calibrate, extremes, quantize
+from weightpress.kernels.codecs.scaled.codec import ScaledParams, calibrate, extremes, quantize
 from weightpress.kernels.codecs.scaled.fields import store_codes
 from weightpress.kernels.common.addressing import Matrix, as_matrix, entry, locate, run_of, tile
 from weightpress.kernels.common.launch import Tensors, index_type, launch
@@ -51,7 +51,9 @@ def _space() -> list[Config]:
     return combinations(CHUNKS=(1, 2, 4), num_warps=(8, 16))
 
 
-def encoder(scheme: Scheme, weight: torch.Tensor, allocate: Callable[[], Tensors]) -> Job[Tensors]:
+def encoder(
+    scheme: ScaledParams, weight: torch.Tensor, allocate: Callable[[], Tensors]
+) -> Job[Tensors]:
     N, K = weight.shape
 
     def run(config: Config) -> Tensors:

@@ -37,7 +37,7 @@ class Codec(Constants):
     load_zero: Any = None  # (zeros, row, group, mask, BITS) -> zero point
 
 
-class Scheme(NamedTuple):
+class ScaledParams(NamedTuple):
     """A codec, and which weights share a scale."""
 
     name: str

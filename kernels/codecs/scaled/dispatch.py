@@ -8,7 +8,7 @@ import triton.language as tl
 
 from weightpress.autotune.space import Config, Job
 from weightpress.kernels.codecs.scaled import blocks, one_pass, two_pass
-from weightpress.kernels.codecs.scaled.codec import Scheme
+from weightpress.kernels.codecs.scaled.codec import ScaledParams
 from weightpress.kernels.codecs.scaled.fields import load_codes
 from weightpress.kernels.common.addressing import (
     Matrix,
@@ -16,10 +16,10 @@ from weightpress.kernels.common.addressing import (
     columns,
     entry,
     locate,
-    octet_rule,
-    octet_space,
     run_of,
     tile,
+    vector_default_config,
+    vector_space,
 )
 from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch
 from weightpress.kernels.common.numerics import narrow, widen
@@ -70,7 +70,9 @@ def decode_octets(
     tl.store(pointers, narrow(values, out.ptr.dtype.element_ty), mask)
 
 
-def encoder(scheme: Scheme, weight: torch.Tensor, allocate: Callable[[], Tensors]) -> Job[Tensors]:
+def encoder(
+    scheme: ScaledParams, weight: torch.Tensor, allocate: Callable[[], Tensors]
+) -> Job[Tensors]:
     """The job that encodes `weight` into the tensors that `allocate` returns."""
     if scheme.rows not in (1, None):
         return blocks.encoder(scheme, weight, allocate)
@@ -79,7 +81,7 @@ def encoder(scheme: Scheme, weight: torch.Tensor, allocate: Callable[[], Tensors
     return two_pass.encoder(scheme, weight, allocate)
 
 
-def decoder(scheme: Scheme, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
+def decoder(scheme: ScaledParams, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
     """The job that decodes `tensors` into `out`."""
     N, K = out.shape
     octets, span = cdiv(K, 8), scheme.span(K)
@@ -107,5 +109,10 @@ def decoder(scheme: Scheme, tensors: Tensors, out: torch.Tensor) -> Job[torch.Te
 
     problem = scheme.problem("decode", out)
     return Job(
-        problem, out.device, octet_rule(dense), octet_space, run, [decode_octets, scheme.codec]
+        problem,
+        out.device,
+        vector_default_config(dense),
+        vector_space,
+        run,
+        [decode_octets, scheme.codec],
     )

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, combinations
-from weightpress.kernels.codecs.scaled.codec import Scheme, calibrate, extremes, quantize
+from weightpress.kernels.codecs.scaled.codec import ScaledParams, calibrate, extremes, quantize
 from weightpress.kernels.codecs.scaled.fields import store_codes
 from weightpress.kernels.common.addressing import (
     Matrix,
@@ -71,7 +71,7 @@ def encode_groups(
     store_shape(shape_ptr, (N, K))
 
 
-def fits(scheme: Scheme, K: int) -> bool:
+def fits(scheme: ScaledParams, K: int) -> bool:
     """Whether each group fits in registers and shares no word of codes with the next."""
     span = scheme.span(K)
     return scheme.rows == 1 and span <= _LONGEST and (span % 8 == 0 or span == K)
@@ -106,7 +106,9 @@ def _space(span: int) -> list[Config]:
     return [config for config in configs if sensible(config)]
 
 
-def encoder(scheme: Scheme, weight: torch.Tensor, allocate: Callable[[], Tensors]) -> Job[Tensors]:
+def encoder(
+    scheme: ScaledParams, weight: torch.Tensor, allocate: Callable[[], Tensors]
+) -> Job[Tensors]:
     N, K = weight.shape
     span = scheme.span(K)
     per_row = cdiv(K, span)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job
-from weightpress.kernels.codecs.scaled.codec import Scheme, calibrate, extremes, quantize
+from weightpress.kernels.codecs.scaled.codec import ScaledParams, calibrate, extremes, quantize
 from weightpress.kernels.codecs.scaled.fields import store_codes
 from weightpress.kernels.common.addressing import (
     Matrix,
@@ -19,11 +19,11 @@ from weightpress.kernels.common.addressing import (
     columns,
     entry,
     locate,
-    octet_rule,
-    octet_space,
     run_of,
     store_shape,
     tile,
+    vector_default_config,
+    vector_space,
 )
 from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch, power_of_two
 from weightpress.kernels.common.numerics import narrow, nearest_integer
@@ -103,7 +103,7 @@ def encode_octets(
     store_shape(shape_ptr, (N, K))
 
 
-def _measure(scheme: Scheme, weight: torch.Tensor, config: Config) -> Matrix:
+def _measure(scheme: ScaledParams, weight: torch.Tensor, config: Config) -> Matrix:
     """The first pass."""
     if scheme.rows is None and weight.is_contiguous():
         weight = weight.view(1, -1)  # one long row takes one atomic operation per program
@@ -128,7 +128,9 @@ def _measure(scheme: Scheme, weight: torch.Tensor, config: Config) -> Matrix:
     return found
 
 
-def encoder(scheme: Scheme, weight: torch.Tensor, allocate: Callable[[], Tensors]) -> Job[Tensors]:
+def encoder(
+    scheme: ScaledParams, weight: torch.Tensor, allocate: Callable[[], Tensors]
+) -> Job[Tensors]:
     N, K = weight.shape
     octets, span = cdiv(K, 8), scheme.span(K)
     shared_by = "octet" if span % 8 == 0 or span == K else "weight"
@@ -152,5 +154,8 @@ def encoder(scheme: Scheme, weight: torch.Tensor, allocate: Callable[[], Tensors
         )
         return tensors
 
-    rule, sources = octet_rule(as_matrix(weight)), [find_extremes, encode_octets, scheme.codec]
-    return Job(scheme.problem("encode", weight), weight.device, rule, octet_space, run, sources)
+    rule, sources = (
+        vector_default_config(as_matrix(weight)),
+        [find_extremes, encode_octets, scheme.codec],
+    )
+    return Job(scheme.problem("encode", weight), weight.device, rule, vector_space, run, sources)

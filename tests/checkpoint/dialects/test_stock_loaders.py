@@ -7,7 +7,7 @@ import weightpress as wp
 from tests.checkpoint.models import llama, save
 from tests.engines.live import SMOL, transformers
 from tests.support import VARIANTS, assert_same, label, run_python
-from weightpress.formats.common.compressed_tensors import StockFormat
+from weightpress.checkpoint.dialects.compressed_tensors import formats as ct_formats
 
 pytest.importorskip("compressed_tensors")
 pytestmark = pytest.mark.filterwarnings("ignore:(Stock|vLLM|transformers may)")
@@ -20,9 +20,9 @@ def logits(folder, auto="AutoModelForCausalLM"):
         return model(torch.arange(12)[None]).logits
 
 
-@pytest.mark.parametrize("format", [f for f in VARIANTS if isinstance(f, StockFormat)], ids=label)
+@pytest.mark.parametrize("format", [f for f in VARIANTS if f.name in ct_formats.NAMES], ids=label)
 def test_it_computes_what_we_decode(format, tmp_path, out):
-    src = save(tmp_path / "src", *llama(inner=256, tied=format.bits == 4))
+    src = save(tmp_path / "src", *llama(inner=256, tied="4" in format.name))
     wp.compress(src, out, format.name, **format.options)
     wp.decompress(out, tmp_path / "dense")
     assert_same(logits(out), logits(tmp_path / "dense"))

@@ -38,7 +38,9 @@ def test_pytorch_model_bin(kind, src, out, clean):
             torch.save({k: t for k, t in tensors.items() if homes[k] == home}, src / home)
     else:
         torch.save(tensors, src / "pytorch_model.bin", _use_new_zipfile_serialization=kind == "zip")
-    assert {slot.held is None for slot in open_source(src).slots.values()} == {kind != "legacy"}
+    assert {location.held is None for location in open_source(src).locations.values()} == {
+        kind != "legacy"
+    }
     assert_compresses_to(clean, src, out)
     assert not list(out.glob("pytorch*"))
 

@@ -18,7 +18,7 @@ from tests.checkpoint.models import DOWN, Q, contents, llama, load, save
 from tests.support import assert_same, run_python
 from weightpress.checkpoint.io import shards, tensorfile
 from weightpress.checkpoint.runner import pipeline
-from weightpress.checkpoint.weights import Weight
+from weightpress.checkpoint.weights import StoredWeight
 from weightpress.formats.base import Spec
 
 pytestmark = [
@@ -60,8 +60,8 @@ def test_memory_follows_the_largest_tensor(start, tmp_path, full):
     for count in sizes:
         (src := tmp_path / str(count)).mkdir()
         specs = {f"layers.{i}.fc.weight": Spec.of(weight) for i in range(count)}
-        for slot in tensorfile.create(src / "model.safetensors", specs).values():
-            slot.write(weight)
+        for location in tensorfile.create(src / "model.safetensors", specs).values():
+            location.write(weight)
         packed, peaks = tmp_path / f"{count}-packed", [*peaks, []]
         for command in (
             ("compress", src, packed, "--format", "int8"),
@@ -76,11 +76,11 @@ def test_memory_follows_the_largest_tensor(start, tmp_path, full):
 
 
 def test_reading_computing_and_writing_overlap():
-    weights = [Weight.dense(str(i), Spec((1,), torch.int8)) for i in range(3)]
+    weights = [StoredWeight.dense(str(i), Spec((1,), torch.int8)) for i in range(3)]
     meeting = threading.Barrier(3, timeout=30)
 
-    def work(weight, lane):
-        with lane.turn if weight.name == "1" else threading.Lock():
+    def work(weight, worker):
+        with worker.turn if weight.name == "1" else threading.Lock():
             return meeting.wait()
 
     results = list(pipeline.stream(weights, work, torch.device("cpu"), "triton"))
@@ -90,7 +90,7 @@ def test_reading_computing_and_writing_overlap():
 
 def test_the_way_through_buffers_gives_the_same_bytes(src, out, whole, monkeypatch, device):
     monkeypatch.setattr(pipeline, "CHUNK", 1000)
-    monkeypatch.setattr(pipeline.Lane, "direct", False)
+    monkeypatch.setattr(pipeline.IOWorker, "direct", False)
     wp.compress(src, out, "int4", max_shard_size=40_000, device=device)
     assert contents(out) == whole
 
@@ -119,9 +119,9 @@ def test_a_full_disk(start, src, out, whole, monkeypatch):
     assert job.wait() == 1
     assert "No space left" in job.text
     assert "finished shards are kept" in job.text
-    written, write = set(), tensorfile.Slot.write_bytes
+    written, write = set(), tensorfile.TensorLocation.write_bytes
     monkeypatch.setattr(
-        tensorfile.Slot, "write_bytes", lambda s, *a: written.add(s.path) or write(s, *a)
+        tensorfile.TensorLocation, "write_bytes", lambda s, *a: written.add(s.path) or write(s, *a)
     )
     report = wp.compress(src, out, "int4", max_shard_size=40_000)
     assert contents(out) == whole
@@ -243,8 +243,12 @@ def test_one_ranks_bad_weight_is_every_ranks_error(start, tmp_path, out):
 
 
 def test_a_shard_stays_on_one_machine_and_the_work_is_even():
-    batches = [[Weight.dense(f"{s}.{i}", Spec((8,), torch.int8)) for i in range(4)] for s in "abcd"]
-    dealt = [[w.name for w in shards.deal(batches, [[0, 1], [2, 3]], rank)] for rank in range(4)]
+    batches = [
+        [StoredWeight.dense(f"{s}.{i}", Spec((8,), torch.int8)) for i in range(4)] for s in "abcd"
+    ]
+    dealt = [
+        [w.name for w in shards.partition(batches, [[0, 1], [2, 3]], rank)] for rank in range(4)
+    ]
     assert sorted(itertools.chain(*dealt)) == [w.name for batch in batches for w in batch]
     assert ["".join(name[0] for name in names) for names in dealt] == ["aacc"] * 2 + ["bbdd"] * 2
 
@@ -259,5 +263,5 @@ def test_shard_sizes(text, size):
 def test_no_shard_is_above_the_limit(src, out):
     wp.decompress(src, out, max_shard_size=70_000)
     held = [tensorfile.read_header(path).values() for path in out.glob("*.safetensors")]
-    assert max(sum(slot.spec.nbytes for slot in slots) for slots in held) <= 70_000
+    assert max(sum(location.spec.nbytes for location in locations) for locations in held) <= 70_000
     assert_same(load(out)[0], load(src)[0])

@@ -9,10 +9,10 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from weightpress.matmul import dispatch
 
 
-def reshape_and_cache(key, value, key_cache, value_cache, slots, *_, **__):
-    size, used = key_cache.shape[2], slots >= 0
+def reshape_and_cache(key, value, key_cache, value_cache, locations, *_, **__):
+    size, used = key_cache.shape[2], locations >= 0
     for new, cache in ((key, key_cache), (value, value_cache)):
-        cache[slots[used] // size, :, slots[used] % size] = new[: len(slots)][used]
+        cache[locations[used] // size, :, locations[used] % size] = new[: len(locations)][used]
 
 
 def attention(query, key_cache, value_cache, output, query_start_loc, seq_lens, **named):

@@ -71,7 +71,7 @@ def test_every_fp4_code_meets_every_scale(name, scales, usual, dtype, device):
         tensors["weight_global_scale"] = torch.ones(1)
     weight = wp.from_tensors(name, tensors, shape=(len(scales), 64), dtype=torch.bfloat16)
     ready, dense = wp.prepare(weight), wp.decode(weight, dtype=dtype)
-    assert ready._layout.usual == usual
+    assert ready._layout.fast_scales == usual
     y, nan = linear(torch.eye(64, dtype=dtype), ready, None, device).T, dense.isnan().any(1)
     assert y[nan].isnan().all()
     assert torch.equal(y[~nan], dense[~nan])
@@ -236,7 +236,7 @@ def test_the_checker_accepts_sums_that_are_scaled_last(device):
     ready = wp.prepare(packed("int4", (1, 1024), group_size=None)).to(device)
     x = random(32, 1024).to(device)
     job, right, _ = matmul_job(x, None, ready._tensors, ready._layout, None, 32)
-    assert right(job.rule)
+    assert right(job.default_config)
 
 
 def test_moved_columns_are_tuned_by_their_steps():
@@ -251,9 +251,9 @@ def test_moved_columns_are_tuned_by_their_steps():
 def test_the_checker_rejects_a_wrong_product(device, monkeypatch):
     ready, x = wp.prepare(packed("int4", (16, 128))).to(device), random(2, 128).to(device)
     job, right, _ = matmul_job(x, None, ready._tensors, ready._layout, None, 16)
-    bind = kernels.Plan.bind
-    monkeypatch.setattr(kernels.Plan, "bind", lambda *to: lambda *args: bind(*to)(*args) * 1.02)
-    assert not right(job.rule)
+    bind = kernels.GemmPlan.bind
+    monkeypatch.setattr(kernels.GemmPlan, "bind", lambda *to: lambda *args: bind(*to)(*args) * 1.02)
+    assert not right(job.default_config)
 
 
 def test_no_dense_weight_is_written(device):

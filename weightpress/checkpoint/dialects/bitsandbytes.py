@@ -6,7 +6,7 @@ import torch
 
 from weightpress.checkpoint.dialects.settings import model_dtype, require_setting
 from weightpress.checkpoint.io.source import Json, Source
-from weightpress.checkpoint.weights import Weight, key_of, naming, parts_of, place
+from weightpress.checkpoint.weights import StoredWeight, key_of, naming, parts_of, place
 from weightpress.errors import InputError
 from weightpress.formats.base import FLOATS, Spec, dtype_name
 from weightpress.formats.nf4 import NESTED, STATE, Nf4, read_state
@@ -27,7 +27,7 @@ def write_config(dtype: torch.dtype, dense: Sequence[str]) -> Json:
     }
 
 
-def read(source: Source, config: Json) -> list[Weight]:
+def read(source: Source, config: Json) -> list[StoredWeight]:
     """Only a tensor tells a weight's shape. With the headers alone, each is one row."""
     require_setting(config, "load_in_8bit", False)
     require_setting(config, "bnb_4bit_quant_type", "nf4")
@@ -40,8 +40,8 @@ def read(source: Source, config: Json) -> list[Weight]:
                 names += [name for name in NESTED if key_of(module, name) in source.specs]
                 parts = parts_of(source.specs, module, names)
                 format, spec = Nf4(), Spec((1, 2 * parts["weight"].nbytes), dtype)
-                if key in source.slots:
-                    format, spec = _described(read_state(source.slots[key].read()), spec)
+                if key in source.locations:
+                    format, spec = _described(read_state(source.locations[key].read()), spec)
                 weights.append(place(key_of(module, "weight"), spec, format, parts))
     return weights
 

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 
 from weightpress.checkpoint.dialects.settings import json_object, noted_dtype, require_setting
 from weightpress.checkpoint.io.source import Json, Source, read_json
-from weightpress.checkpoint.weights import Weight, key_of, naming, parts_of, place
+from weightpress.checkpoint.weights import StoredWeight, key_of, naming, parts_of, place
 from weightpress.errors import InputError
 from weightpress.formats.awq import Awq
 from weightpress.formats.base import FLOATS, Spec
-from weightpress.formats.common.gptq_awq import Transposed
 from weightpress.formats.gptq import Gptq
 
 # Where the quantizers keep their settings too, and older ones only.
@@ -27,7 +26,7 @@ def side_config(source: Source) -> Json:
     return {}
 
 
-def write_config(format: Transposed, packed: Sequence[str], dense: Sequence[str]) -> Json:
+def write_config(format: Gptq | Awq, packed: Sequence[str], dense: Sequence[str]) -> Json:
     """`packed` and `dense` are the modules of each kind whose weights are matrices."""
     config: Json = {"quant_method": format.name, "bits": format.bits}
     config["group_size"] = format.group_size or -1
@@ -44,7 +43,7 @@ def write_config(format: Transposed, packed: Sequence[str], dense: Sequence[str]
     return config
 
 
-def read(source: Source, config: Json) -> list[Weight]:
+def read(source: Source, config: Json) -> list[StoredWeight]:
     weights = []
     _format_of(config)  # what is wrong with the whole is no fault of the first module
     for key in source.specs:
@@ -58,7 +57,7 @@ def read(source: Source, config: Json) -> list[Weight]:
     return weights
 
 
-def _format_of(config: Json) -> Transposed:
+def _format_of(config: Json) -> Gptq | Awq:
     size = config.get("group_size", 128)
     shared = {"bits": config.get("bits", 4), "group_size": None if size == -1 else size}
     require_setting(config, "pack_dtype", "int32", "torch.int32")

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from weightpress.checkpoint.dialects.compressed_tensors import formats as ct_formats
 from weightpress.checkpoint.io.source import Json
-from weightpress.checkpoint.weights import Weight
+from weightpress.checkpoint.weights import StoredWeight
 from weightpress.formats.base import Format
-from weightpress.formats.common.compressed_tensors import StockFormat
 from weightpress.planning import roles
 
 
-def loader_warnings(weights: Sequence[Weight], config: Json, stock: bool) -> list[str]:
+def loader_warnings(weights: Sequence[StoredWeight], config: Json, stock: bool) -> list[str]:
     packed = [weight for weight in weights if weight.format]
     formats = list(dict.fromkeys(weight.format for weight in packed if weight.format))
     if not stock:
@@ -31,7 +31,7 @@ def loader_warnings(weights: Sequence[Weight], config: Json, stock: bool) -> lis
     texts = [f"transformers {text}" for text in _transformers_on_the_whole(weights)]
     for format in formats:
         alike = [weight for weight in packed if weight.format == format]
-        if isinstance(format, StockFormat):
+        if format.name in ct_formats.NAMES:
             texts += [f"transformers {text}" for text in _transformers(format, alike, config)]
             texts += [f"vLLM {text}" for text in _vllm(format, alike, bool(alike[0].activations))]
         else:
@@ -41,7 +41,7 @@ def loader_warnings(weights: Sequence[Weight], config: Json, stock: bool) -> lis
     return list(dict.fromkeys(texts))
 
 
-def _transformers_on_the_whole(weights: Sequence[Weight]) -> Iterator[str]:
+def _transformers_on_the_whole(weights: Sequence[StoredWeight]) -> Iterator[str]:
     experts = {w.format for w in weights if roles.is_expert(w.name) and len(w.spec.shape) == 2}
     nf4 = any(weight.format and weight.format.name == "nf4" for weight in weights)
     if len(experts - {None}) > 1:
@@ -52,17 +52,23 @@ def _transformers_on_the_whole(weights: Sequence[Weight]) -> Iterator[str]:
         yield r"needs T5's wo layers dense beside nf4; add --ignore '\.wo$'."
 
 
-def _transformers(format: StockFormat, packed: Sequence[Weight], config: Json) -> Iterator[str]:
+def _transformers(format: Format, packed: Sequence[StoredWeight], config: Json) -> Iterator[str]:
     block = format.options.get("strategy") == "block"
     experts = any(roles.is_expert(weight.name) for weight in packed)
-    if experts and (format.has_zero_point or block or format.ct_format == "int-quantized"):
+    if experts and (
+        not ct_formats.describe(format)["symmetric"] or block or format.name == "int8-plain"
+    ):
         yield f"cannot load experts in {format}; it takes symmetric int4 and int8, and fp8 by row."
     if experts and format.name in ("mxfp8", "nvfp4"):
-        how = "cannot load" if format.bits == 8 else "drops the global scales of, and so misreads,"
+        how = (
+            "cannot load"
+            if format.name == "mxfp8"
+            else "drops the global scales of, and so misreads,"
+        )
         yield f"{how} experts in {format.name}."
-    if "scale_dtype" in format.ct_extras and packed[0].spec.dtype != torch.bfloat16:
+    if "scale_dtype" in ct_formats.describe(format) and packed[0].spec.dtype != torch.bfloat16:
         yield f"decodes {format.name} to bfloat16, so it must load this model in that dtype."
-    if str(config.get("model_type")).endswith("t5") and format.codes_name != "weight":
+    if str(config.get("model_type")).endswith("t5") and ct_formats.codes_name(format) != "weight":
         yield f"cannot load T5 in {format.name}, because it reads the layers' dense weights."
     elif "architectures" in config and not roles.is_causal_lm(config):
         yield (
@@ -79,12 +85,12 @@ def _vllm_otherwise(format: Format) -> Iterator[str]:
         yield "takes GPTQ only if it is symmetric, in 4 or 8 bits."
 
 
-def _vllm(format: StockFormat, packed: Sequence[Weight], activations: bool) -> Iterator[str]:
-    if format.ct_format == "int-quantized" and not activations:
+def _vllm(format: Format, packed: Sequence[StoredWeight], activations: bool) -> Iterator[str]:
+    if format.name == "int8-plain" and not activations:
         yield "refuses weight-only int8-plain; add --activations int8, or use the format int8."
     if format.name == "mxfp4":
         yield "asks for 4-bit activations with mxfp4, although the config declares none."
-    if format.has_zero_point and format.bits == 8:
+    if not ct_formats.describe(format)["symmetric"] and format.name in ("int8", "int8-plain"):
         yield "has no fast kernel for asymmetric 8-bit weights, and may refuse them."
     if format.options.get("group_size") not in (None, 32, 64, 128):
         yield "has a fast kernel only for group sizes 32, 64 and 128, and may refuse others."
@@ -92,7 +98,7 @@ def _vllm(format: StockFormat, packed: Sequence[Weight], activations: bool) -> I
     if experts and format.name == "fp8" and not activations:
         yield "refuses weight-only fp8 experts; add --activations fp8."
     strategy = format.options.get("strategy")
-    if strategy == "tensor" and activations and format.ct_type == "float":
+    if strategy == "tensor" and activations and format.name == "fp8":
         yield "requantizes fused layers to their largest scale when the strategy is tensor."
     if strategy == "block":
         inner = (".q_proj.weight", ".k_proj.weight", ".gate_proj.weight", ".w1.weight")

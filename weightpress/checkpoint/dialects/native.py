@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from weightpress.checkpoint.io.source import Json, Source
-from weightpress.checkpoint.weights import Weight, key_of, module_of, naming
+from weightpress.checkpoint.weights import StoredWeight, key_of, module_of, naming
 from weightpress.errors import InputError
 from weightpress.formats.base import Spec, dtype_name
 from weightpress.formats.registry import make_format
@@ -22,18 +22,18 @@ VERSION = 1
 _FIELDS = {"format": str, "options": dict, "shape": list, "dtype": str, "transposed": bool}
 
 
-def _owner(weight: Weight) -> str:
+def _owner(weight: StoredWeight) -> str:
     return weight.name if weight.stacked else module_of(weight.name) or ""
 
 
-def place(weight: Weight, parts: dict[str, Spec]) -> Weight:
+def place(weight: StoredWeight, parts: dict[str, Spec]) -> StoredWeight:
     """The weight, with the names under which its format's tensors are stored."""
     keys = {part: key_of(_owner(weight), f"packed.{part}") for part in parts}
     stored = {keys[part]: parts[part] for part in parts}
     return replace(weight, keys=keys, stored={weight.name: Spec((0,), weight.spec.dtype), **stored})
 
 
-def write_config(weights: Sequence[Weight]) -> Json:
+def write_config(weights: Sequence[StoredWeight]) -> Json:
     layers = {
         _owner(weight): {
             "format": weight.format.name,
@@ -57,7 +57,7 @@ def is_packed(source: Source, key: str) -> bool:
     return bool(marker) and placeholder is not None and placeholder.shape == (0,)
 
 
-def read(source: Source, config: Json) -> list[Weight]:
+def read(source: Source, config: Json) -> list[StoredWeight]:
     """The packed weights."""
     version, layers = config.get("format_version"), config.get("layers")
     if type(version) is not int or version != VERSION:
@@ -85,7 +85,7 @@ def read(source: Source, config: Json) -> list[Weight]:
     return weights
 
 
-def _read_layer(owner: str, layer: Any, parts: dict[str, Spec]) -> Weight:
+def _read_layer(owner: str, layer: Any, parts: dict[str, Spec]) -> StoredWeight:
     for key, wanted in _FIELDS.items():
         if not isinstance(layer, dict) or not isinstance(layer.get(key), wanted):
             raise InputError(f"needs {key} to be a JSON {wanted.__name__}, got {layer!r}")
@@ -105,5 +105,5 @@ def _read_layer(owner: str, layer: Any, parts: dict[str, Spec]) -> Weight:
             raise InputError(f"experts must be a number that divides N = {N}, got {experts!r}")
         N //= experts
         name, spec = owner, Spec((experts, K, N) if transposed else (experts, N, K), dtype)
-    weight = place(Weight(name, spec, format, transposed, stacked=bool(experts)), parts)
+    weight = place(StoredWeight(name, spec, format, transposed, stacked=bool(experts)), parts)
     return replace(weight, activations=str(kind) if (kind := layer.get("activations")) else None)

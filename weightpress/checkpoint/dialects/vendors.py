@@ -6,14 +6,14 @@ import torch
 
 from weightpress.checkpoint.dialects.settings import model_dtype, require_setting
 from weightpress.checkpoint.io.source import Json, Source
-from weightpress.checkpoint.weights import Weight, key_of, naming, place
+from weightpress.checkpoint.weights import StoredWeight, key_of, naming, place
 from weightpress.errors import InputError
 from weightpress.formats.base import Spec
 from weightpress.formats.fp8 import Fp8
 from weightpress.formats.microscaled import Mxfp4
 
 
-def read_fp8(source: Source, config: Json) -> list[Weight]:
+def read_fp8(source: Source, config: Json) -> list[StoredWeight]:
     """The block comes from the config. The shapes would mislead where the last one is ragged."""
     require_setting(config, "fmt", "e4m3")
     block, scheme = config.get("weight_block_size"), config.get("activation_scheme") or "dynamic"
@@ -40,7 +40,7 @@ def read_fp8(source: Source, config: Json) -> list[Weight]:
     return weights
 
 
-def read_mxfp4(source: Source, config: Json) -> list[Weight]:
+def read_mxfp4(source: Source, config: Json) -> list[StoredWeight]:
     """The dense model holds [experts, K, N]."""
     weights, dtype = [], model_dtype(source.config, config)
     for key, blocks in source.specs.items():
@@ -54,5 +54,5 @@ def read_mxfp4(source: Source, config: Json) -> list[Weight]:
             experts, N, groups, _ = blocks.shape
             stored = {part: source.specs[part] for part in keys.values()}
             spec = Spec((experts, 32 * groups, N), dtype)
-            weights.append(Weight(name, spec, Mxfp4(), True, keys, stored, stacked=True))
+            weights.append(StoredWeight(name, spec, Mxfp4(), True, keys, stored, stacked=True))
     return weights

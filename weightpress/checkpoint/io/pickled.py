@@ -9,20 +9,27 @@ from typing import Any
 
 import torch
 
-from weightpress.checkpoint.io.tensorfile import DTYPES, Slot, refuse_pointer, require_count
+from weightpress.checkpoint.io.tensorfile import (
+    DTYPES,
+    TensorLocation,
+    refuse_pointer,
+    require_count,
+)
 from weightpress.errors import InputError
 from weightpress.formats.base import Spec
 
 
-def read_slots(path: Path) -> dict[str, Slot]:
+def read_locations(path: Path) -> dict[str, TensorLocation]:
     """Where each tensor lies. A file from before torch 1.6 does not say, and is held in memory."""
     refuse_pointer(path)
     try:
         if records := _records(path):
-            slots = {n: _locate(t, path, records) for n, t in _load(path, "meta").items()}
-            if all(slots.values()):
-                return {name: slot for name, slot in slots.items() if slot}
-        return {n: Slot(Spec.of(t), path, 0, held=t) for n, t in _load(path, "cpu").items()}
+            locations = {n: _locate(t, path, records) for n, t in _load(path, "meta").items()}
+            if all(locations.values()):
+                return {name: location for name, location in locations.items() if location}
+        return {
+            n: TensorLocation(Spec.of(t), path, 0, held=t) for n, t in _load(path, "cpu").items()
+        }
     except (InputError, PermissionError):
         raise
     except Exception as error:  # an unpickler raises almost anything
@@ -70,9 +77,11 @@ def _records(path: Path) -> dict[int, int]:
     return records
 
 
-def _locate(tensor: torch.Tensor, path: Path, records: dict[int, int]) -> Slot | None:
+def _locate(tensor: torch.Tensor, path: Path, records: dict[int, int]) -> TensorLocation | None:
     start = getattr(tensor.untyped_storage(), "_checkpoint_offset", -1)
     skipped = int(tensor.storage_offset()) * tensor.element_size()
     strides = None if tensor.is_contiguous() else tensor.stride()
-    slot = Slot(Spec.of(tensor), path, start + skipped, strides)
-    return slot if not slot.span or skipped + slot.span <= records.get(start, -1) else None
+    location = TensorLocation(Spec.of(tensor), path, start + skipped, strides)
+    return (
+        location if not location.span or skipped + location.span <= records.get(start, -1) else None
+    )

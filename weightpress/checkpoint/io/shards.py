@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from weightpress.checkpoint.io.filenames import WEIGHTS
 from weightpress.checkpoint.io.source import Json
-from weightpress.checkpoint.weights import Weight
+from weightpress.checkpoint.weights import StoredWeight
 from weightpress.errors import InputError
 from weightpress.formats.base import Spec
 
@@ -17,7 +17,7 @@ _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)\s*(?:([KMGT])(I?))?B?")
 
 class Shard(NamedTuple):
     name: str
-    weights: list[Weight]
+    weights: list[StoredWeight]
 
     @property
     def specs(self) -> dict[str, Spec]:
@@ -32,9 +32,9 @@ def parse_size(size: int | str) -> int:
     raise InputError(f"the shard size must be like 5GB, 500MiB or a number of bytes, got {size!r}")
 
 
-def cut(weights: Sequence[Weight], limit: int) -> list[Shard]:
+def cut(weights: Sequence[StoredWeight], limit: int) -> list[Shard]:
     """A weight's tensors stay together, so one above the limit gets a shard to itself."""
-    runs: list[list[Weight]] = [[]]
+    runs: list[list[StoredWeight]] = [[]]
     filled = 0
     for weight in weights:
         if filled and filled + weight.nbytes > limit:
@@ -56,9 +56,9 @@ def index(shards: Sequence[Shard]) -> Json:
     return {"metadata": {"total_size": total}, "weight_map": dict(sorted(homes.items()))}
 
 
-def deal(
-    batches: Sequence[Sequence[Weight]], machines: Sequence[Sequence[int]], rank: int
-) -> list[Weight]:
+def partition(
+    batches: Sequence[Sequence[StoredWeight]], machines: Sequence[Sequence[int]], rank: int
+) -> list[StoredWeight]:
     """One rank's weights. A batch stays on one machine, whose ranks divide it.
 
     Network file systems can lose writes that two machines make to one page of a file.

@@ -17,7 +17,12 @@ from weightpress.checkpoint.io.filenames import (
     pick_weights,
     side_files,
 )
-from weightpress.checkpoint.io.tensorfile import Slot, read_header, refuse_pointer, require_count
+from weightpress.checkpoint.io.tensorfile import (
+    TensorLocation,
+    read_header,
+    refuse_pointer,
+    require_count,
+)
 from weightpress.errors import InputError
 from weightpress.formats.base import Spec
 
@@ -34,13 +39,15 @@ class Source:
     name: str
     config: Json
     specs: dict[str, Spec]
-    slots: dict[str, Slot] = field(default_factory=dict)
+    locations: dict[str, TensorLocation] = field(default_factory=dict)
     side_files: dict[str, Path] = field(default_factory=dict)  # tokenizer and so on
     folder: Path | None = None
 
     def stamps(self) -> Json:
         """For each file that the output depends on, something that any change to it changes."""
-        files = {path: path.stat() for path in {slot.path for slot in self.slots.values()}}
+        files = {
+            path: path.stat() for path in {location.path for location in self.locations.values()}
+        }
         stamps: Json = {
             path.name: [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
             for path, stat in sorted(files.items())
@@ -57,8 +64,8 @@ def open_source(src: Location, *, headers_only: bool = False) -> Source:
     if path.is_file():
         if path.name in STANDARD and (path.parent / CONFIG).is_file():
             return _open_folder(name, path.parent, path.name)
-        slots = _read_weights(path)
-        return Source(name, {}, _specs(slots), slots)
+        locations = _read_weights(path)
+        return Source(name, {}, _specs(locations), locations)
     if not isinstance(src, str) or not _could_be_hub_id(name):
         raise InputError(f"source {name} does not exist")
     if headers_only and (remote := hub.read_headers(name)):
@@ -123,52 +130,52 @@ def _open_folder(name: str, folder: Path, chosen: str | None = None) -> Source:
         raise InputError(f"{name} is an unfinished output; run its command again to finish it")
     folder = _snapshot(folder)
     files = _list_files(folder)
-    slots = _read_weights(folder / (chosen or pick_weights(name, files)))
+    locations = _read_weights(folder / (chosen or pick_weights(name, files)))
     config = read_json(folder / CONFIG) if CONFIG in files else {}
     others = {file: folder / file for file in side_files(files)}
     for path in others.values():
         _require_file(path)
     # `torch.save` lists a tied head beside its embedding, and safetensors leaves it out.
-    head = config.get("tie_word_embeddings", True) and slots.get("lm_head.weight")
-    if head and head.spec.numel and sum(_place(s) == _place(head) for s in slots.values()) > 1:
-        del slots["lm_head.weight"]
-    return Source(name, config, _specs(slots), slots, others, folder)
+    head = config.get("tie_word_embeddings", True) and locations.get("lm_head.weight")
+    if head and head.spec.numel and sum(_place(s) == _place(head) for s in locations.values()) > 1:
+        del locations["lm_head.weight"]
+    return Source(name, config, _specs(locations), locations, others, folder)
 
 
-def _place(slot: Slot) -> object:
-    held = slot.held
-    return slot[:4], None if held is None else (held.data_ptr(), held.stride())
+def _place(location: TensorLocation) -> object:
+    held = location.held
+    return location[:4], None if held is None else (held.data_ptr(), held.stride())
 
 
-def _read_file(path: Path) -> dict[str, Slot]:
+def _read_file(path: Path) -> dict[str, TensorLocation]:
     _require_file(path)
-    return pickled.read_slots(path) if path.suffix in _PICKLES else read_header(path)
+    return pickled.read_locations(path) if path.suffix in _PICKLES else read_header(path)
 
 
-def _read_weights(path: Path) -> dict[str, Slot]:
+def _read_weights(path: Path) -> dict[str, TensorLocation]:
     return _read_shards(path) if path.name.endswith(".index.json") else _read_file(path)
 
 
-def _read_shards(index: Path) -> dict[str, Slot]:
+def _read_shards(index: Path) -> dict[str, TensorLocation]:
     homes = read_json(index).get("weight_map")
     if not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
         raise InputError(f"{index} needs a weight_map from tensor names to file names")
     require_count(index, len(homes))
-    slots: dict[str, Slot] = {}
+    locations: dict[str, TensorLocation] = {}
     for home in sorted(set(homes.values())):
         if Path(home).is_absolute() or ".." in Path(home).parts:
             raise InputError(f"{index} points outside its folder, to {home}")
         if not os.path.lexists(index.parent / home):
             raise InputError(f"{index} lists the shard {home}, which is missing")
-        for name, slot in _read_file(index.parent / home).items():
-            if name not in slots or homes.get(name) == home:
-                slots[name] = slot
-        require_count(index, len(slots))
+        for name, location in _read_file(index.parent / home).items():
+            if name not in locations or homes.get(name) == home:
+                locations[name] = location
+        require_count(index, len(locations))
     for name, home in homes.items():
-        if name not in slots:
+        if name not in locations:
             raise InputError(f"{index} lists tensor {name}, but {home} does not hold it")
-    return slots
+    return locations
 
 
-def _specs(slots: dict[str, Slot]) -> dict[str, Spec]:
-    return {name: slot.spec for name, slot in slots.items()}
+def _specs(locations: dict[str, TensorLocation]) -> dict[str, Spec]:
+    return {name: location.spec for name, location in locations.items()}

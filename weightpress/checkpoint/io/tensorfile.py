@@ -57,7 +57,7 @@ def from_bytes(data: torch.Tensor, spec: Spec) -> torch.Tensor:
     return data.view(spec.dtype).view(spec.shape)
 
 
-class Slot(NamedTuple):
+class TensorLocation(NamedTuple):
     """Where a tensor's bytes lie. Only files of `torch.save` need the last two fields."""
 
     spec: Spec
@@ -129,7 +129,7 @@ def refuse_pointer(path: Path) -> None:
             raise InputError(f"{path} is a Git LFS pointer, not its contents; run `git lfs pull`")
 
 
-def read_header(path: Path) -> dict[str, Slot]:
+def read_header(path: Path) -> dict[str, TensorLocation]:
     """Each tensor of a file, in the order of its data."""
     refuse_pointer(path)
     with path.open("rb") as file, naming(str(path)):
@@ -149,12 +149,12 @@ def read_header(path: Path) -> dict[str, Slot]:
         header.pop("__metadata__", None)
         if not all(isinstance(entry, dict) for entry in header.values()):
             raise InputError("its header must describe each tensor with a JSON object")
-        slots = {}
+        locations = {}
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             spec = parse_spec(name, entry["dtype"], entry["shape"])
-            slots[name] = Slot(spec, path, 8 + length + entry["data_offsets"][0])
-    require_count(path, len(slots))
-    return slots
+            locations[name] = TensorLocation(spec, path, 8 + length + entry["data_offsets"][0])
+    require_count(path, len(locations))
+    return locations
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -164,7 +164,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return entries
 
 
-def create(path: Path, specs: Mapping[str, Spec]) -> dict[str, Slot]:
+def create(path: Path, specs: Mapping[str, Spec]) -> dict[str, TensorLocation]:
     """Write a file's header, and leave what follows it. The tensors may come in any order."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offsets, end = {}, 0
@@ -183,4 +183,6 @@ def create(path: Path, specs: Mapping[str, Spec]) -> dict[str, Slot]:
     path.touch()
     with path.open("r+b") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-    return {name: Slot(specs[name], path, 8 + len(text) + offsets[name]) for name in specs}
+    return {
+        name: TensorLocation(specs[name], path, 8 + len(text) + offsets[name]) for name in specs
+    }

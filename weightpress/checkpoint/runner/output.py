@@ -20,18 +20,18 @@ from weightpress.checkpoint.dialects import gptq_awq
 from weightpress.checkpoint.io import shards, tensorfile
 from weightpress.checkpoint.io.filenames import CONFIG, WEIGHTS_INDEX
 from weightpress.checkpoint.io.source import Json, Location, Source
-from weightpress.checkpoint.io.tensorfile import Slot
+from weightpress.checkpoint.io.tensorfile import TensorLocation
 from weightpress.checkpoint.report import Progress, Report, describe
 from weightpress.checkpoint.runner import pipeline
 from weightpress.checkpoint.runner.journal import Journal, sync
-from weightpress.checkpoint.runner.pipeline import Lane
-from weightpress.checkpoint.runner.process_group import Team, join_team
-from weightpress.checkpoint.weights import Weight
+from weightpress.checkpoint.runner.pipeline import IOWorker
+from weightpress.checkpoint.runner.process_group import ProcessGroup, join_process_group
+from weightpress.checkpoint.weights import StoredWeight
 from weightpress.errors import InputError, WeightpressError
 
 Result = TypeVar("Result")
 # Fills the slots of one weight, and returns its error.
-Work = Callable[[Weight, Lane, Mapping[str, Slot]], float]
+Work = Callable[[StoredWeight, IOWorker, Mapping[str, TensorLocation]], float]
 
 
 class Output:
@@ -42,14 +42,14 @@ class Output:
     def __init__(
         self,
         out: Location,
-        team: Team,
+        group: ProcessGroup,
         limit: int,
         backend: Backend,
         device: torch.device | str | None,
         progress: Progress | None,
     ) -> None:
-        self.journal, self.team, self._limit = Journal(out), team, limit
-        self.device = team.device(device)
+        self.journal, self.group, self._limit = Journal(out), group, limit
+        self.device = group.device(device)
         self.backend = resolve_backend(backend, self.device)
         self._notes: list[str] = []
         self._warnings: list[str] = []
@@ -68,18 +68,21 @@ class Output:
             self.journal.write(mark := f"{uuid.uuid4().hex}.mark", True)
             return mark
 
-        mark = self.team.lead(start)
-        self.team.gather(lambda: self._require_shared(mark))
+        mark = self.group.lead(start)
+        self.group.gather(lambda: self._require_shared(mark))
         self._agree([options, source.config, source.specs])
 
     def warn(self, remarks: Sequence[str]) -> None:
         self._warnings += remarks
-        if self.team.rank == 0:
+        if self.group.rank == 0:
             for remark in remarks:
                 warnings.warn(remark, stacklevel=3)
 
     def report(
-        self, weights: Sequence[Weight], errors: Mapping[str, float], notes: Sequence[str] = ()
+        self,
+        weights: Sequence[StoredWeight],
+        errors: Mapping[str, float],
+        notes: Sequence[str] = (),
     ) -> Report:
         rows = tuple(describe(weight, errors.get(weight.name)) for weight in weights)
         where = self.backend, str(self.device)
@@ -94,48 +97,54 @@ class Output:
 
     def _agree(self, facts: Any) -> str:
         digest = hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
-        if len(set(self.team.gather(lambda: digest))) > 1:
+        if len(set(self.group.gather(lambda: digest))) > 1:
             raise WeightpressError("the ranks differ in their options, source or weightpress")
         return digest
 
     def _stream(
-        self, ours: Sequence[Weight], work: Callable[[Weight, Lane], Result], done: int, total: int
-    ) -> Generator[tuple[Weight, Result], None, None]:
+        self,
+        ours: Sequence[StoredWeight],
+        work: Callable[[StoredWeight, IOWorker], Result],
+        done: int,
+        total: int,
+    ) -> Generator[tuple[StoredWeight, Result], None, None]:
         self._progress(done, total)
         with closing(pipeline.stream(ours, work, self.device, self.backend)) as results:
             for weight, result in results:
                 yield weight, result
-                self._progress(done + self.team.advance(weight.spec.nbytes), total)
+                self._progress(done + self.group.advance(weight.spec.nbytes), total)
 
-    def survey(self, weights: Sequence[Weight], look: Callable[[Weight, Lane], Any]) -> Json:
+    def survey(
+        self, weights: Sequence[StoredWeight], look: Callable[[StoredWeight, IOWorker], Any]
+    ) -> Json:
         """What `look` finds in each weight, as JSON. A job looks only once."""
-        found: Json | None = self.team.lead(lambda: self.journal.read("sizes.json"))
+        found: Json | None = self.group.lead(lambda: self.journal.read("sizes.json"))
         if found is None:
-            ours = shards.deal([weights], [range(self.team.size)], self.team.rank)
+            ours = shards.partition([weights], [range(self.group.size)], self.group.rank)
             total = sum(weight.spec.nbytes for weight in weights)
-            parts = self.team.gather(
+            parts = self.group.gather(
                 lambda: {w.name: result for w, result in self._stream(ours, look, 0, total)}
             )
             found = {name: result for part in parts for name, result in part.items()}
-            self.team.lead(lambda: self.journal.write("sizes.json", found))
+            self.group.lead(lambda: self.journal.write("sizes.json", found))
         return found
 
-    def write(self, weights: Sequence[Weight], config: Json, work: Work) -> dict[str, float]:
+    def write(self, weights: Sequence[StoredWeight], config: Json, work: Work) -> dict[str, float]:
         """Run `work` on each weight that is not yet on disk, publish OUT, and give the errors."""
         cut = shards.cut(weights, self._limit)
         # With this in their names, the drafts are safe from the stragglers of another job.
-        digest = self._agree([config, self.team.lead(lambda: self._stamps), cut])
+        digest = self._agree([config, self.group.lead(lambda: self._stamps), cut])
         drafts = {self.journal.folder / f"{digest}-{i}.draft": s for i, s in enumerate(cut)}
         names = {draft: shard.name for draft, shard in drafts.items()}
-        errors = self.team.lead(lambda: self.journal.finished(names))
-        if self.team.size > 1:
-            self._notes.append(f"{self.team.size} ranks shared the work.")
+        errors = self.group.lead(lambda: self.journal.finished(names))
+        if self.group.size > 1:
+            self._notes.append(f"{self.group.size} ranks shared the work.")
         if errors:
             self._notes.append(f"Resumed: {len(errors)} of {len(weights)} tensors were finished.")
-        parts = self.team.gather(lambda: self._fill(drafts, errors, work))
+        parts = self.group.gather(lambda: self._fill(drafts, errors, work))
         total = sum(weight.spec.nbytes for weight in weights)
         self._progress(total, total)
-        self.team.lead(lambda: self._publish(drafts, config))
+        self.group.lead(lambda: self._publish(drafts, config))
         return errors | {name: error for part in parts for name, error in part.items()}
 
     def _fill(
@@ -143,21 +152,23 @@ class Output:
     ) -> dict[str, float]:
         homes = {w.name: draft for draft, shard in drafts.items() for w in shard.weights}
         left = [[w for w in s.weights if w.name not in finished] for s in drafts.values()]
-        ours = shards.deal(left, self.team.machines, self.team.rank)
+        ours = shards.partition(left, self.group.machines, self.group.rank)
         open_weights = Counter(homes[weight.name] for weight in ours)
-        slots: dict[str, Slot] = {}
+        locations: dict[str, TensorLocation] = {}
         for draft in open_weights:
-            slots |= tensorfile.create(draft, drafts[draft].specs)
+            locations |= tensorfile.create(draft, drafts[draft].specs)
 
         total = sum(weight.spec.nbytes for shard in drafts.values() for weight in shard.weights)
         done = total - sum(weight.spec.nbytes for batch in left for weight in batch)
         errors: dict[Path, dict[str, float]] = defaultdict(dict)
         ends: dict[Path, int] = defaultdict(int)
-        with closing(self._stream(ours, lambda w, lane: work(w, lane, slots), done, total)) as run:
+        with closing(
+            self._stream(ours, lambda w, worker: work(w, worker, locations), done, total)
+        ) as run:
             for weight, error in run:
                 draft = homes[weight.name]
                 errors[draft][weight.name] = error
-                filled = (slots[key] for key, spec in weight.stored.items() if spec.nbytes)
+                filled = (locations[key] for key, spec in weight.stored.items() if spec.nbytes)
                 ends[draft] = max([ends[draft], *(s.offset + s.spec.nbytes for s in filled)])
                 if len(errors[draft]) == open_weights[draft]:
                     self.journal.record(draft, ends[draft], errors[draft])
@@ -197,8 +208,8 @@ def open_output(
 ) -> Iterator[Output]:
     """Bad input leaves nothing behind. Any other failure keeps the finished shards."""
     limit = shards.parse_size(max_shard_size)
-    with join_team(distributed) as team:
-        output, keep = Output(out, team, limit, backend, device, progress), False
+    with join_process_group(distributed) as group:
+        output, keep = Output(out, group, limit, backend, device, progress), False
         try:
             yield output
         except BaseException as error:
@@ -209,5 +220,5 @@ def open_output(
                 raise WeightpressError(f"cannot write {out}: {error}") from error
             raise
         finally:
-            if team.rank == 0:
+            if group.rank == 0:
                 output.journal.close(keep)

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 import torch
 
 from weightpress.backends import Backend
-from weightpress.checkpoint.io.tensorfile import Slot, as_bytes, from_bytes
-from weightpress.checkpoint.weights import Weight
+from weightpress.checkpoint.io.tensorfile import TensorLocation, as_bytes, from_bytes
+from weightpress.checkpoint.weights import StoredWeight
 from weightpress.errors import WeightpressError
 
 Result = TypeVar("Result")
@@ -23,7 +23,7 @@ CHUNK = 16 << 20  # bytes that pass through a thread's buffer at once
 _IN_FLIGHT = (64 << 20, 2 << 30)  # bounds on three times the largest weight
 
 
-class Lane:
+class IOWorker:
     """One thread's way between files and the device. Make it in that thread.
 
     Hold `turn` to compute.
@@ -46,24 +46,24 @@ class Lane:
     def _chunks(self, nbytes: int) -> Iterator[tuple[int, torch.Tensor]]:
         return ((at, self._buffer[: nbytes - at]) for at in range(0, nbytes, CHUNK))
 
-    def fetch(self, slot: Slot) -> torch.Tensor:
-        if self.direct or not slot.plain:
-            return slot.read().to(self.device)
-        data = torch.empty(slot.spec.nbytes, dtype=torch.uint8, device=self.device)
+    def fetch(self, location: TensorLocation) -> torch.Tensor:
+        if self.direct or not location.plain:
+            return location.read().to(self.device)
+        data = torch.empty(location.spec.nbytes, dtype=torch.uint8, device=self.device)
         for at, chunk in self._chunks(len(data)):
-            slot.read_bytes(at, chunk)
+            location.read_bytes(at, chunk)
             data[at : at + CHUNK].copy_(chunk)
-        return from_bytes(data, slot.spec)
+        return from_bytes(data, location.spec)
 
-    def store(self, slot: Slot, tensor: torch.Tensor) -> None:
+    def store(self, location: TensorLocation, tensor: torch.Tensor) -> None:
         if self.direct:
-            slot.write(tensor)
+            location.write(tensor)
             return
-        data = as_bytes(tensor, slot.spec)
+        data = as_bytes(tensor, location.spec)
         for at, chunk in self._chunks(len(data)):
-            slot.write_bytes(at, chunk.copy_(data[at : at + CHUNK]))
+            location.write_bytes(at, chunk.copy_(data[at : at + CHUNK]))
 
-    def copy(self, source: Slot, target: Slot) -> None:
+    def copy(self, source: TensorLocation, target: TensorLocation) -> None:
         if not source.plain:
             target.write(source.read())
             return
@@ -73,7 +73,7 @@ class Lane:
 
 
 @contextmanager
-def fitting(weight: Weight) -> Iterator[None]:
+def out_of_memory_handler(weight: StoredWeight) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -85,11 +85,11 @@ def fitting(weight: Weight) -> Iterator[None]:
 
 
 def stream(
-    weights: Sequence[Weight],
-    work: Callable[[Weight, Lane], Result],
+    weights: Sequence[StoredWeight],
+    work: Callable[[StoredWeight, IOWorker], Result],
     device: torch.device,
     backend: Backend,
-) -> Generator[tuple[Weight, Result], None, None]:
+) -> Generator[tuple[StoredWeight, Result], None, None]:
     """Each weight with its result, in order. Close the iterator to stop the threads."""
     cores, local = torch.get_num_threads(), threading.local()
     # The reference works in small tiles, which several threads do better apart than together.
@@ -104,15 +104,15 @@ def stream(
     # tile anew, and the page faults take longer than the arithmetic.
     torch.empty(CHUNK, dtype=torch.uint8, device="cpu")
 
-    def run(weight: Weight) -> Result:
-        if not hasattr(local, "lane"):
+    def run(weight: StoredWeight) -> Result:
+        if not hasattr(local, "worker"):
             torch.get_num_threads()  # a thread's first use of torch would undo the next line
             torch.set_num_threads(cores // computing)
-            local.lane = Lane(device, turn)
-        with local.lane.stream, fitting(weight):
-            return work(weight, local.lane)
+            local.worker = IOWorker(device, turn)
+        with local.worker.stream, out_of_memory_handler(weight):
+            return work(weight, local.worker)
 
-    pending: deque[tuple[Weight, Future[Result]]] = deque()
+    pending: deque[tuple[StoredWeight, Future[Result]]] = deque()
     pool = ThreadPoolExecutor(threads, "weightpress")
     try:
         for weight in weights:

@@ -33,7 +33,7 @@ def leads() -> bool:
     return not launched_as_ranks() or os.environ["RANK"] == "0"
 
 
-class Team:
+class ProcessGroup:
     def __init__(self, group: Any = None) -> None:
         self._group = group
         self.rank: int = group.rank() if group else 0
@@ -112,10 +112,10 @@ class Team:
 
 
 @contextmanager
-def join_team(distributed: bool) -> Iterator[Team]:
+def join_process_group(distributed: bool) -> Iterator[ProcessGroup]:
     """With `distributed`, of all ranks of the process group, which is started if need be."""
     if not distributed:
-        yield Team()
+        yield ProcessGroup()
         return
     if not dist.is_available():
         raise BackendError("this build of torch has no torch.distributed")
@@ -128,7 +128,7 @@ def join_team(distributed: bool) -> Iterator[Team]:
         reason = str(error).strip().partition("\n")[0]
         raise BackendError(f"the ranks cannot meet: {reason}") from None
     try:
-        yield Team(group)
+        yield ProcessGroup(group)
     finally:
         with suppress(RuntimeError):
             dist.destroy_process_group(None if ours else group)

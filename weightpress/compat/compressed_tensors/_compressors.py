@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import torch
 
-from weightpress.checkpoint.dialects.compressed_tensors_sparse import has_old_names
+from weightpress.checkpoint.dialects.compressed_tensors.sparse import has_old_names
 from weightpress.checkpoint.io.source import open_source
 from weightpress.compat.compressed_tensors._configs import SparsityConfig
 from weightpress.compat.compressed_tensors._tensors import (
@@ -72,7 +72,7 @@ class _Compressor(ABC):
 
         An uncompressed tensor is left out if its name contains one of `params_to_skip_load`.
         """
-        slots = open_source(Path(path_to_model_or_tensors)).slots
+        slots = open_source(Path(path_to_model_or_tensors)).locations
         yield from self._restore(
             slots, lambda name: slots[name].read().to(device), params_to_skip_load or ()
         )

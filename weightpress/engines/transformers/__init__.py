@@ -18,7 +18,7 @@ from weightpress.checkpoint.reader import open_checkpoint
 from weightpress.checkpoint.weights import key_of
 from weightpress.engines._experts import ModelExperts
 from weightpress.engines._layers import DECLARED, ModelEmbedding, ModelLinear, describe_layers
-from weightpress.engines.transformers._loading import Loading
+from weightpress.engines.transformers._loading import ModelLoader
 from weightpress.errors import BackendError, InputError
 
 __all__: list[str] = []
@@ -52,11 +52,11 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         if not checkpoint_files:
             raise InputError("a packed model must be loaded from its files, not from a state dict")
         checkpoint = open_checkpoint(Path(checkpoint_files[0]).parent)
-        ours = {slot.path.name for slot in checkpoint.source.slots.values()}
+        ours = {location.path.name for location in checkpoint.source.locations.values()}
         if other := {Path(file).name for file in checkpoint_files if "safetensors" in file} - ours:
             raise InputError(f"transformers chose {min(other)}, but weightpress reads {min(ours)}")
         options = getattr(self.quantization_config, "loading", {})
-        loading = Loading(
+        loading = ModelLoader(
             model, checkpoint, options.get("activations", DECLARED), options.get("backend", "auto")
         )
 

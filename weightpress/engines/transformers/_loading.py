@@ -12,9 +12,9 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
 from weightpress.backends import Backend
-from weightpress.checkpoint.experts import Block, find_blocks
+from weightpress.checkpoint.experts import ExpertBlock, find_blocks
 from weightpress.checkpoint.reader import Checkpoint
-from weightpress.checkpoint.weights import Weight, key_of, module_of, naming
+from weightpress.checkpoint.weights import StoredWeight, key_of, module_of, naming
 from weightpress.engines._experts import ModelExperts, is_experts, sizes_of
 from weightpress.engines._layers import (
     DECLARED,
@@ -49,15 +49,15 @@ def _shapes(model: torch.nn.Module) -> dict[str, list[int]]:
     return {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
 
 
-class Loading:
+class ModelLoader:
     """Made while the model is on the meta device. `finish` runs when its dense tensors are in."""
 
     def __init__(
         self, model: Any, checkpoint: Checkpoint, activations: str | None, backend: Backend
     ) -> None:
         self._model, self._checkpoint, self._backend = model, checkpoint, backend
-        self._layers: dict[str, tuple[Weight, str | None]] = {}
-        self._decoded: dict[str, Weight] = {}  # packed, but not the weights of linear layers
+        self._layers: dict[str, tuple[StoredWeight, str | None]] = {}
+        self._decoded: dict[str, StoredWeight] = {}  # packed, but not the weights of linear layers
         shapes, self._read = _shapes(model), read_by_parents(model)
         rename = _renamer(model, shapes)
         self._experts = self._reserve_experts(activations)
@@ -83,7 +83,9 @@ class Loading:
             raise InputError(f"{activations} activations need packed layers, and there are none")
         self._shapes = _shapes(model)
 
-    def _reserve_experts(self, activations: str | None) -> dict[str, tuple[Block, str | None]]:
+    def _reserve_experts(
+        self, activations: str | None
+    ) -> dict[str, tuple[ExpertBlock, str | None]]:
         """Empty the modules of fused experts that can stay packed."""
         model, found = self._model, {}
         owners = {
@@ -103,7 +105,9 @@ class Loading:
                     model.set_submodule(name, ModelExperts(module, block.nbytes))
         return found
 
-    def _reserve_table(self, packed: dict[str, Weight]) -> tuple[str, list[str], Weight] | None:
+    def _reserve_table(
+        self, packed: dict[str, StoredWeight]
+    ) -> tuple[str, list[str], StoredWeight] | None:
         """A token embedding that can stay packed, taken from `packed`; and the heads sharing it."""
         model, found = self._model, token_table(self._model)
         if not found:
@@ -112,7 +116,7 @@ class Loading:
         keys = [key_of(module, "weight") for module in (name, *heads)]
         stored = [key for key in keys if key in packed or key in self._checkpoint.weights]
         weight = packed.get(stored[0]) if stored else None  # a file may have it as the head
-        if not (weight and weight.format and weight.format.embeddings):
+        if not (weight and weight.format and weight.format.name == "lossless"):
             return None
         del packed[stored[0]]
         if len(stored) > 1:
@@ -123,11 +127,11 @@ class Loading:
             model.all_tied_weights_keys.pop(key_of(module, "weight"), None)
         return name, heads, weight
 
-    def _can_replace(self, module: torch.nn.Module, weight: Weight) -> bool:
+    def _can_replace(self, module: torch.nn.Module, weight: StoredWeight) -> bool:
         fits = is_linear(module) and is_conv1d(module) == weight.transposed
         return fits and module not in self._read
 
-    def _reserve(self, name: str, weight: Weight, activations: str | None) -> None:
+    def _reserve(self, name: str, weight: StoredWeight, activations: str | None) -> None:
         model = self._model
         model.set_submodule(name, _Reserved(model.get_submodule(name), weight.nbytes))
         self._layers[name] = weight, activations
@@ -170,13 +174,13 @@ class Loading:
                 if loaded[key] != shape:
                     raise InputError(f"tensor {key} is {loaded[key]}, but the model needs {shape}")
 
-    def _load_experts(self, name: str, block: Block, activations: str | None) -> None:
+    def _load_experts(self, name: str, block: ExpertBlock, activations: str | None) -> None:
         experts = self._model.get_submodule(name)
         with naming(f"experts {block.name}"):
             first, down = block.load(self._checkpoint, experts.room.device, self._backend)
             experts.fill(first, down, activations, self._backend)
 
-    def _load_table(self, name: str, heads: list[str], weight: Weight) -> None:
+    def _load_table(self, name: str, heads: list[str], weight: StoredWeight) -> None:
         model, reserved = self._model, self._model.get_submodule(name)
         packed = self._checkpoint.packed(weight).to(reserved.room.device)
         table = ModelEmbedding(packed, reserved, self._backend)
@@ -184,7 +188,7 @@ class Loading:
         for head in heads:
             model.set_submodule(head, TiedHead(table, model.get_submodule(head).bias))
 
-    def _load_layer(self, name: str, weight: Weight, activations: str | None) -> None:
+    def _load_layer(self, name: str, weight: StoredWeight, activations: str | None) -> None:
         reserved = self._model.get_submodule(name)
         packed = self._checkpoint.packed(weight).to(reserved.room.device)
         del reserved.room
@@ -208,10 +212,10 @@ class Loading:
 
     def _idle_biases(self) -> set[str]:
         """AutoGPTQ stores a bias of zeros for a layer that has none."""
-        slots, keys = self._checkpoint.source.slots, set()
+        locations, keys = self._checkpoint.source.locations, set()
         for name, (weight, _) in self._layers.items():
             key = weight.name.removesuffix("weight") + "bias"
-            if key in slots and not slots[key].read().any():
+            if key in locations and not locations[key].read().any():
                 keys |= {key, key_of(name, "bias")}
         return keys
 

@@ -11,7 +11,7 @@ from weightpress.engines.vllm import require_served
 from weightpress.formats.base import FLOATS
 
 if TYPE_CHECKING:
-    from weightpress.engines.vllm._loading import Loading
+    from weightpress.engines.vllm._loading import VllmLoader
 
 
 @register_quantization_config(METHOD)
@@ -23,7 +23,7 @@ class WeightpressConfig(QuantizationConfig):  # type: ignore[misc]
         super().__init__()
         self.model, self.mapper = "", None
         self.revision: str | None = None
-        self.loading: Loading | None = None
+        self.loading: VllmLoader | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"loading": None}
@@ -61,7 +61,7 @@ class WeightpressConfig(QuantizationConfig):  # type: ignore[misc]
         self.mapper = self.mapper or hf_to_vllm_mapper  # the outermost model's
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        from weightpress.engines.vllm._loading import Loading
+        from weightpress.engines.vllm._loading import VllmLoader
 
-        self.loading = self.loading or Loading(self)
+        self.loading = self.loading or VllmLoader(self)
         return self.loading.method_for(layer, prefix)

@@ -6,12 +6,12 @@ import torch
 from torch.nn import functional
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
-from weightpress.checkpoint.experts import Block, Share
+from weightpress.checkpoint.experts import ExpertBlock, ExpertShard
 from weightpress.checkpoint.weights import naming
 from weightpress.engines._layers import activations_of
 from weightpress.engines.vllm._layers import Reader, empty_weight
 from weightpress.errors import InputError
-from weightpress.nn.experts import GroupedLinear, mix
+from weightpress.nn.experts import GroupedLinear, forward_experts
 
 
 def _silu(y: torch.Tensor) -> torch.Tensor:
@@ -39,7 +39,7 @@ def can_serve(layer: Any) -> bool:
 
 
 class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
-    def __init__(self, moe: Any, reader: Reader, block: Block) -> None:
+    def __init__(self, moe: Any, reader: Reader, block: ExpertBlock) -> None:
         super().__init__(moe)
         self._reader, self.block = reader, block
 
@@ -49,7 +49,7 @@ class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
 
-    def _share(self, layer: Any) -> Share:
+    def _share(self, layer: Any) -> ExpertShard:
         parallel, inner = self.moe.moe_parallel_config, self.moe.intermediate_size_per_partition
         whole, start = inner * parallel.tp_size, inner * parallel.tp_rank
         self.block.require_shapes(layer.global_num_experts, layer.hidden_size, whole, True)
@@ -60,11 +60,11 @@ class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
         if layer.expert_map is not None:  # each expert's place on this rank, or -1
             places = layer.expert_map.tolist()
             experts = sorted((n for n, at in enumerate(places) if at >= 0), key=places.__getitem__)
-        return Share(experts, rows, (start, start + inner))
+        return ExpertShard(experts, rows, (start, start + inner))
 
-    def _bias(self, name: str, like: torch.Tensor, share: Share) -> torch.Tensor | None:
-        slot = self._reader.checkpoint.source.slots.get(f"{self.block.name}.{name}_bias")
-        return slot and slot.read()[list(share.experts)].to(like)
+    def _bias(self, name: str, like: torch.Tensor, share: ExpertShard) -> torch.Tensor | None:
+        location = self._reader.checkpoint.source.locations.get(f"{self.block.name}.{name}_bias")
+        return location and location.read()[list(share.experts)].to(like)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if hasattr(layer, "first"):
@@ -102,4 +102,4 @@ class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
         if layer.expert_map is not None:
             topk_ids = torch.where(topk_ids < 0, -1, layer.expert_map[topk_ids])
         gate, biases = _GATES[layer.activation.value], (layer.first_bias, layer.down_bias)
-        return mix(x, topk_ids, topk_weights, layer.first, gate, layer.down, biases)
+        return forward_experts(x, topk_ids, topk_weights, layer.first, gate, layer.down, biases)

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from weightpress.backends import Backend
 from weightpress.checkpoint.reader import Checkpoint
-from weightpress.checkpoint.weights import Weight, naming
+from weightpress.checkpoint.weights import StoredWeight, naming
 from weightpress.engines._layers import activations_of
 from weightpress.engines._parallel import JoinedLinear, cut_columns
 from weightpress.engines._warm_up import warm_up
@@ -29,7 +29,7 @@ class Reader(NamedTuple):
     activations: str | None
     most_tokens: int  # in one forward pass
 
-    def prepared(self, weight: Weight, device: torch.device) -> Prepared:
+    def prepared(self, weight: StoredWeight, device: torch.device) -> Prepared:
         return prepare(self.checkpoint.packed(weight).to(device), backend=self.backend)
 
     def warm_up(
@@ -49,7 +49,7 @@ class LinearMethod(LinearMethodBase):  # type: ignore[misc]
     So in each weight's place vLLM loads a probe with no data, which must arrive untouched.
     """
 
-    def __init__(self, reader: Reader, weights: list[Weight]) -> None:
+    def __init__(self, reader: Reader, weights: list[StoredWeight]) -> None:
         self._reader, self.weights = reader, weights
         self._awaited: dict[int, torch.Tensor] = {}
 
@@ -127,7 +127,7 @@ class TableMethod(QuantizeMethodBase):  # type: ignore[misc]
     """An embedding, a head, or both over the same bytes."""
 
     @classmethod
-    def install(cls, reader: Reader, weight: Weight, layers: list[Any]) -> None:
+    def install(cls, reader: Reader, weight: StoredWeight, layers: list[Any]) -> None:
         first = layers[0]
         if list(weight.spec.shape) != (needed := [first.org_vocab_size, first.embedding_dim]):
             raise InputError(f"tensor {weight.name} is {weight.spec}, but the model needs {needed}")

@@ -25,7 +25,7 @@ from weightpress._version import __version__
 from weightpress.checkpoint.experts import find_blocks
 from weightpress.checkpoint.io import hub
 from weightpress.checkpoint.reader import open_checkpoint
-from weightpress.checkpoint.weights import Weight
+from weightpress.checkpoint.weights import StoredWeight
 from weightpress.engines._layers import DECLARED
 from weightpress.engines.vllm._experts import ExpertsMethod, can_serve
 from weightpress.engines.vllm._layers import LinearMethod, Reader, TableMethod
@@ -41,7 +41,7 @@ _PLAIN = (
 )
 
 
-class Loading:
+class VllmLoader:
     def __init__(self, config: Any) -> None:
         engine, self._config, path = get_current_vllm_config(), config, config.model
         if not os.path.exists(path):
@@ -74,7 +74,7 @@ class Loading:
         mapper = self._config.mapper
         return str((mapper and mapper.map_name(name)) or name)
 
-    def _find(self, module: str) -> Weight | None:
+    def _find(self, module: str) -> StoredWeight | None:
         """A base model's file lacks the first part of each name."""
         names = (f"{module}.weight", f"{module.partition('.')[2]}.weight")
         return next(filter(None, map(self._weights.get, names)), None)
@@ -114,7 +114,7 @@ class Loading:
         for group in sharers.values():
             weight = next(filter(None, (self._find(name) for name, _ in group)), None)
             heads = all(isinstance(table, ParallelLMHead) for _, table in group)
-            if weight and weight.format and (heads or weight.format.embeddings):
+            if weight and weight.format and (heads or weight.format.name == "lossless"):
                 TableMethod.install(self._reader, weight, [table for _, table in group])
                 taken.add(weight.name)
         return taken
@@ -152,7 +152,7 @@ def _get_fed_weights(loader: Any, model_config: Any, model: torch.nn.Module) -> 
     stored: Named = _get_all_weights(loader, model_config, model)
     for module in model.modules():
         loading = getattr(getattr(module, "quant_config", None), "loading", None)
-        if isinstance(loading, Loading):
+        if isinstance(loading, VllmLoader):
             return loading.feed(model, stored)
     return stored
 

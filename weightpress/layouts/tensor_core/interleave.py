@@ -12,7 +12,7 @@ import torch
 from weightpress.bits import cdiv, pack
 
 
-class Weave(NamedTuple):
+class Interleave(NamedTuple):
     """A permutation of the axes of a block."""
 
     bits: int  # of a field
@@ -51,26 +51,28 @@ class Weave(NamedTuple):
 
 
 @functools.cache
-def table(weave: Weave, device: torch.device) -> torch.Tensor:
+def table(weave: Interleave, device: torch.device) -> torch.Tensor:
     """int32 [fields of a word, words]: the row-major number that each field has in its block."""
     numbers = torch.arange(16 * weave.width, dtype=torch.int32, device="cpu").view(16, -1)
     return weave._shuffle(numbers).reshape(weave.words, -1).T.contiguous().to(device)
 
 
 @functools.cache
-def _homes(weave: Weave, device: torch.device) -> torch.Tensor:
+def _homes(weave: Interleave, device: torch.device) -> torch.Tensor:
     """Where `unpack` has each field of a block, once it has split the bytes into planes."""
     return table(weave, device).T.reshape(-1, 8 // weave.bits).T.flatten().argsort()
 
 
-def weaves(storage: str, element: str, bits: int) -> tuple[Weave, ...]:
+def interleaves(storage: str, element: str, bits: int) -> tuple[Interleave, ...]:
     """One for the codes, split into bytes `b` if they are wider; for 2:4, one for the masks."""
     if storage == "2:4":  # u numbers the two fours that a lane's neighbours share, and v the values
         if bits == 4:
-            return Weave(4, "jpuv", (4, 4, 2, 2), "rujvp"), Weave(1, "jpth", (4, 4, 4, 2), "rthpj")
-        values = Weave(8, "jqauvb", (4, 2, 2, 2, 2, bits // 8), "bqrujav")
-        return values, Weave(1, "Jjpth", (2, 2, 4, 4, 2), "rtJpjh")
+            return Interleave(4, "jpuv", (4, 4, 2, 2), "rujvp"), Interleave(
+                1, "jpth", (4, 4, 4, 2), "rthpj"
+            )
+        values = Interleave(8, "jqauvb", (4, 2, 2, 2, 2, bits // 8), "bqrujav")
+        return values, Interleave(1, "Jjpth", (2, 2, 4, 4, 2), "rtJpjh")
     if bits == 4:
-        return (Weave(4, "jpth", (4, 4, 4, 2), "rtjph" if element == "nf4" else "rtjhp"),)
+        return (Interleave(4, "jpth", (4, 4, 4, 2), "rtjph" if element == "nf4" else "rtjhp"),)
     sizes = (4, 2, 2, 4, 2, bits // 8)
-    return (Weave(8, "jqathb", sizes, "bqrtjah"),)
+    return (Interleave(8, "jqathb", sizes, "bqrtjah"),)

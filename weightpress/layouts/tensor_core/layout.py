@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from weightpress.layouts.tensor_core.interleave import Weave, weaves
+from weightpress.layouts.tensor_core.interleave import Interleave, interleaves
 
 # The dtype that holds one code of each element.
 ELEMENTS = {
@@ -31,25 +31,35 @@ BYTE_SCALES = {"e8m0": range(0x81), "e4m3": range(0x01, 0x7F)}
 #   divisors              float32 for each row, as a table: they go with scales in e4m3
 #   places                int32 [N]: the stored rows' numbers, then those of the rows of zeros
 #   order                 int32 [128 * steps]: each stored column's number, or K for padding
-PARTS = ("codes", "masks", "starts", "exceptions", "scales", "zeros", "divisors", "places", "order")
+PARTS = (
+    "codes",
+    "masks",
+    "starts",
+    "outliers",
+    "scales",
+    "zeros",
+    "global_scale",
+    "places",
+    "perm",
+)
 
 
 def bits_of(element: str) -> int:
     return 4 if element in ("int4", "e2m1", "nf4") else 8 * ELEMENTS[element].itemsize
 
 
-class Layout(NamedTuple):
+class ComputeLayout(NamedTuple):
     storage: str  # "plain", "2:4", "bitmask" or "lossless"
     element: str  # one of ELEMENTS
     group: int  # the stored columns that share a scale, 8 to 128; or 0 for whole rows
     scale: str  # the scales' dtype, "e8m0" or "e4m3"; empty if there are none
     zeros: bool
-    ordered: bool  # whether columns are moved, to bring each group together
+    permuted: bool  # whether columns are moved, to bring each group together
     N: int
     K: int
     stored: int  # the rows that are not left out as zeros
     steps: int  # of 128 stored columns
-    usual: bool  # whether this is e2m1 whose scales all lie in their range in BYTE_SCALES
+    fast_scales: bool  # whether this is e2m1 whose scales all lie in their range in BYTE_SCALES
 
     @property
     def key(self) -> str:
@@ -57,15 +67,15 @@ class Layout(NamedTuple):
         return json.dumps(self)
 
     @property
-    def weaves(self) -> tuple[Weave, ...]:
-        return weaves(self.storage, self.element, bits_of(self.element))
+    def interleaves(self) -> tuple[Interleave, ...]:
+        return interleaves(self.storage, self.element, bits_of(self.element))
 
     @property
     def names(self) -> list[str]:
         """Those of PARTS that it has."""
         has: tuple[object, ...] = (True, self.storage != "plain")
         has += (self.storage in ("bitmask", "lossless"), self.storage == "lossless")
-        has += (self.scale, self.zeros, self.scale == "e4m3", self.stored < self.N, self.ordered)
+        has += (self.scale, self.zeros, self.scale == "e4m3", self.stored < self.N, self.permuted)
         return [name for name, present in zip(PARTS, has, strict=True) if present]
 
     def __str__(self) -> str:
@@ -74,5 +84,5 @@ class Layout(NamedTuple):
 
 
 @functools.cache
-def parse(key: str) -> Layout:
-    return Layout(*json.loads(key))
+def parse(key: str) -> ComputeLayout:
+    return ComputeLayout(*json.loads(key))

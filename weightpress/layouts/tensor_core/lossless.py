@@ -17,15 +17,15 @@ from typing import NamedTuple
 import torch
 
 from weightpress.bits import cdiv, pack, unpack
-from weightpress.layouts.tensor_core.interleave import Weave, weaves
+from weightpress.layouts.tensor_core.interleave import Interleave, interleaves
 from weightpress.layouts.tensor_core.scales import unpack_table
 
 GROUP = BAND = 128
 EXCEPTION_BYTES = 10
-WEAVES = (*weaves("plain", "int8", 8), Weave(4, "jqath", (4, 2, 2, 4, 2), "rtjahq"))
+WEAVES = (*interleaves("plain", "int8", 8), Interleave(4, "jqath", (4, 2, 2, 4, 2), "rtjahq"))
 
 
-class Window(NamedTuple):
+class SharedExponents(NamedTuple):
     """The tensors of the format."""
 
     low: torch.Tensor
@@ -35,16 +35,16 @@ class Window(NamedTuple):
     values: torch.Tensor
 
 
-def most_exceptions(N: int, K: int) -> int:
+def max_outliers(N: int, K: int) -> int:
     """The most with which the weight still gets smaller; negative if it never does."""
     return (N * (K - cdiv(K, 2) - cdiv(K, GROUP)) - 1) // EXCEPTION_BYTES
 
 
 def split(
     tiles: Iterable[tuple[slice, slice, torch.Tensor]], N: int, K: int, device: torch.device
-) -> Window | None:
+) -> SharedExponents | None:
     """From rows, columns and bf16 in row-major order. None if that would save nothing."""
-    if (room := most_exceptions(N, K)) < 0:
+    if (room := max_outliers(N, K)) < 0:
         return None
     low, high, bases = (
         torch.empty((N, cdiv(K, n)), dtype=torch.uint8, device=device) for n in (1, 2, GROUP)
@@ -67,7 +67,9 @@ def split(
         low[rows, cols] = bits.to(torch.uint8).masked_fill(missed, 0)
         high[rows, cols.start // 2 : cdiv(cols.stop, 2)] = pack(nibbles, 4)
         bases[rows, cols.start // GROUP : cdiv(cols.stop, GROUP)] = base
-    return Window(low, high, bases, torch.cat(positions), torch.cat(values).view(torch.bfloat16))
+    return SharedExponents(
+        low, high, bases, torch.cat(positions), torch.cat(values).view(torch.bfloat16)
+    )
 
 
 def _merge(low: torch.Tensor, nibbles: torch.Tensor, bases: torch.Tensor) -> torch.Tensor:
@@ -75,7 +77,7 @@ def _merge(low: torch.Tensor, nibbles: torch.Tensor, bases: torch.Tensor) -> tor
     return top.short() << 8 | low
 
 
-def merge(window: Window, rows: slice, cols: slice) -> torch.Tensor:
+def merge(window: SharedExponents, rows: slice, cols: slice) -> torch.Tensor:
     """The bits of whole rows, or of a part of one that starts with a group, as int16."""
     low, high, bases, positions, values = window
     groups = slice(cols.start // GROUP, cdiv(cols.stop, GROUP))
@@ -87,7 +89,7 @@ def merge(window: Window, rows: slice, cols: slice) -> torch.Tensor:
     return bits
 
 
-def list_exceptions(window: Window) -> torch.Tensor:
+def list_outliers(window: SharedExponents) -> torch.Tensor:
     (N, K), steps = window.low.shape, window.bases.shape[1]
     n, k = window.positions // K, window.positions % K
     entries = window.values.view(torch.int16).long() & 0xFFFF
@@ -104,7 +106,7 @@ def expand(parts: dict[str, torch.Tensor], fragments: slice, steps: int) -> torc
         for weave, name in zip(WEAVES, ("codes", "masks"), strict=True)
     )
     bits = _merge(low, nibbles, unpack_table(parts["starts"][fragments], torch.uint8, len(low)))
-    top, listed = 16 * fragments.start, parts["exceptions"]
+    top, listed = 16 * fragments.start, parts["outliers"]
     for band in range(top // BAND, cdiv(top + len(bits), BAND)):
         entries = listed[int(listed[band * steps]) : int(listed[(band + 1) * steps])]
         n = (entries >> 24 & BAND - 1) + band * BAND - top

@@ -7,25 +7,29 @@ import torch
 
 from weightpress.bits import INTEGERS, cdiv
 from weightpress.layouts.tensor_core import bitmask, lossless
-from weightpress.layouts.tensor_core.interleave import Weave, table
-from weightpress.layouts.tensor_core.layout import BYTE_SCALES, ELEMENTS, Layout, bits_of
+from weightpress.layouts.tensor_core.interleave import Interleave, table
+from weightpress.layouts.tensor_core.layout import BYTE_SCALES, ELEMENTS, ComputeLayout, bits_of
 from weightpress.layouts.tensor_core.scales import pack_table, plan_columns, unpack_table
-from weightpress.quant.weight import Contents, Sheet, stored_sheet
+from weightpress.quant.weight import QData, QuantizedWeight, stored_qdata
 
-Parts = dict[str, torch.Tensor]
+LayoutTensors = dict[str, torch.Tensor]
 
 
-def arrange(contents: Contents, kernels: bool) -> tuple[Layout, Parts]:
+def to_compute_layout(
+    contents: QuantizedWeight, kernels: bool
+) -> tuple[ComputeLayout, LayoutTensors]:
     """The layout and its tensors. Both backends give the same bytes."""
-    if contents.storage == "lossless" and contents.window is None:
+    if contents.storage == "lossless" and contents.shared_exponents is None:
         found = lossless.split(contents.pieces(), contents.N, contents.K, contents.device)
-        contents = replace(contents, storage="lossless" if found else "plain", window=found)
+        contents = replace(
+            contents, storage="lossless" if found else "plain", shared_exponents=found
+        )
     tables = {"scales": contents.scales, "zeros": contents.zeros}
     table_bits = sum(8 * t.element_size() for t in tables.values() if t is not None)
     paired = bool(contents.byte_scales)
     columns = plan_columns(contents.column_groups, bits_of(contents.element), table_bits, paired)
     scale = "" if contents.scales is None else str(contents.scales.dtype).removeprefix("torch.")
-    layout = Layout(
+    layout = ComputeLayout(
         contents.storage,
         contents.element,
         columns.group,
@@ -45,41 +49,43 @@ def arrange(contents: Contents, kernels: bool) -> tuple[Layout, Parts]:
             if paired:
                 entries = entries[:, ::2].short() | entries[:, 1::2].short() << 8
             parts[name] = pack_table(entries, columns.group << paired)
-    if contents.divisors is not None:
-        parts["divisors"] = pack_table(contents.divisors, 0)
+    if contents.global_scale is not None:
+        parts["global_scale"] = pack_table(contents.global_scale, 0)
     if contents.kept is not None:
         dropped = contents.kept.new_ones(contents.N).index_fill_(0, contents.kept, 0)
         parts["places"] = dropped.argsort(stable=True).int()
     order = None
     if columns.order is not None:
-        order = parts["order"] = columns.order.to(contents.device)
+        order = parts["perm"] = columns.order.to(contents.device)
 
     if layout.storage == "bitmask":
         parts |= _compact(contents, layout, order, kernels)
     else:
-        sheets, weaves = contents.sheets, layout.weaves
-        if narrow := contents.window:
-            sheets = (stored_sheet(narrow.low, 8, layout.K), stored_sheet(narrow.high, 4, layout.K))
-            weaves, parts["starts"] = lossless.WEAVES, pack_table(narrow.bases, lossless.GROUP)
-            parts["exceptions"] = lossless.list_exceptions(narrow)
-        for name, sheet, weave in zip(("codes", "masks"), sheets, weaves, strict=False):
+        qdata, interleaves = contents.qdata, layout.interleaves
+        if narrow := contents.shared_exponents:
+            qdata = (stored_qdata(narrow.low, 8, layout.K), stored_qdata(narrow.high, 4, layout.K))
+            interleaves, parts["starts"] = lossless.WEAVES, pack_table(narrow.bases, lossless.GROUP)
+            parts["outliers"] = lossless.list_outliers(narrow)
+        for name, sheet, weave in zip(("codes", "masks"), qdata, interleaves, strict=False):
             parts[name] = _weave(contents, layout, sheet, weave, order, kernels)
     return layout, {name: parts[name] for name in layout.names}
 
 
-def _usual(contents: Contents) -> bool:
-    scales, usual = contents.scales, BYTE_SCALES.get(contents.byte_scales)
-    if scales is None or usual is None or contents.element != "e2m1":
+def _usual(contents: QuantizedWeight) -> bool:
+    scales, fast_scales = contents.scales, BYTE_SCALES.get(contents.byte_scales)
+    if scales is None or fast_scales is None or contents.element != "e2m1":
         return False
-    return not scales.numel() or all(int(bound) in usual for bound in scales.aminmax())
+    return not scales.numel() or all(int(bound) in fast_scales for bound in scales.aminmax())
 
 
-def _unit(layout: Layout) -> int:
+def _unit(layout: ComputeLayout) -> int:
     """The columns that can only move together."""
     return 4 if layout.storage == "2:4" else 1
 
 
-def _read(sheet: Sheet, layout: Layout, order: torch.Tensor | None, rows: slice) -> torch.Tensor:
+def _read(
+    sheet: QData, layout: ComputeLayout, order: torch.Tensor | None, rows: slice
+) -> torch.Tensor:
     fields = sheet.read(rows)
     if order is None:
         return fields
@@ -89,10 +95,10 @@ def _read(sheet: Sheet, layout: Layout, order: torch.Tensor | None, rows: slice)
 
 
 def _weave(
-    contents: Contents,
-    layout: Layout,
-    sheet: Sheet,
-    weave: Weave,
+    contents: QuantizedWeight,
+    layout: ComputeLayout,
+    sheet: QData,
+    weave: Interleave,
     order: torch.Tensor | None,
     kernels: bool,
 ) -> torch.Tensor:
@@ -113,8 +119,8 @@ def _weave(
 
 
 def _compact(
-    contents: Contents, layout: Layout, order: torch.Tensor | None, kernels: bool
-) -> Parts:
+    contents: QuantizedWeight, layout: ComputeLayout, order: torch.Tensor | None, kernels: bool
+) -> LayoutTensors:
     dtype, shrink = INTEGERS[ELEMENTS[layout.element].itemsize], bitmask.compact
     if kernels:
         from weightpress.kernels.gemm import repack
@@ -123,20 +129,22 @@ def _compact(
     none = partial(torch.empty, dtype=torch.int32, device=contents.device)
     slabs: list[tuple[torch.Tensor, ...]] = [(none(0, dtype.itemsize), none(0, 32), none(0).long())]
     for rows in contents.slabs():
-        fields = _read(contents.sheets[0], layout, order, rows)
+        fields = _read(contents.qdata[0], layout, order, rows)
         dense = fields.reshape(-1).view(dtype).view(len(fields), -1)
         slabs.append(shrink(dense, layout.steps))
     return bitmask.join(slabs)
 
 
-def contents_of(layout: Layout, parts: Parts, groups: torch.Tensor | None = None) -> Contents:
+def to_quantized(
+    layout: ComputeLayout, parts: LayoutTensors, groups: torch.Tensor | None = None
+) -> QuantizedWeight:
     """What a layout holds. Without the `groups` that it was made from, each slot is one."""
     device, unit = parts["codes"].device, _unit(layout)
     # Where each column is stored. Padding sorts last.
-    homes = parts["order"].argsort(stable=True)[: layout.K] if layout.ordered else None
+    homes = parts["perm"].argsort(stable=True)[: layout.K] if layout.permuted else None
 
     def read(sheet: int, rows: slice) -> torch.Tensor:
-        fragments, weave = slice(rows.start // 16, cdiv(rows.stop, 16)), layout.weaves[sheet]
+        fragments, weave = slice(rows.start // 16, cdiv(rows.stop, 16)), layout.interleaves[sheet]
         if layout.storage == "bitmask":
             dtype = INTEGERS[ELEMENTS[layout.element].itemsize]
             fields = bitmask.expand(parts, fragments, layout.steps, dtype).view(torch.uint8)
@@ -171,19 +179,19 @@ def contents_of(layout: Layout, parts: Parts, groups: torch.Tensor | None = None
             return both.new_zeros((layout.stored, 1), dtype=torch.uint8)
         return torch.stack([both, both >> 8], 2).flatten(1).to(torch.uint8)[:, chosen]
 
-    return Contents(
+    return QuantizedWeight(
         layout.storage,
         layout.element,
         layout.N,
         layout.K,
         device,
-        tuple(Sheet(partial(read, sheet)) for sheet in range(len(layout.weaves))),
+        tuple(QData(partial(read, sheet)) for sheet in range(len(layout.interleaves))),
         entries("scales", ELEMENTS.get(layout.scale, torch.uint8)) if layout.scale else None,
         entries("zeros", torch.int8) if layout.zeros else None,
         groups,
         parts["places"][: layout.stored].long() if "places" in parts else None,
         kind,
-        unpack_table(parts["divisors"], torch.float32, layout.stored)
-        if "divisors" in parts
+        unpack_table(parts["global_scale"], torch.float32, layout.stored)
+        if "global_scale" in parts
         else None,
     )

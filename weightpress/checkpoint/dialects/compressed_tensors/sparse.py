@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from weightpress.checkpoint.io.source import Source
-from weightpress.checkpoint.weights import Weight, key_of, naming
+from weightpress.checkpoint.weights import StoredWeight, key_of, naming
 from weightpress.errors import InputError
 from weightpress.formats.base import Format, Spec
 from weightpress.formats.bitmask import Bitmask
@@ -31,7 +31,7 @@ def has_old_names(prefixes: Collection[str], keys: Collection[str]) -> bool:
     return "weight" in ends and (tensors == len(ends) or (all_sparse and 2 * tensors > len(ends)))
 
 
-def read(source: Source, stored: Any) -> dict[str, Weight]:
+def read(source: Source, stored: Any) -> dict[str, StoredWeight]:
     """The sparse tensors by name. A bitmask's K comes out rounded up to a byte."""
     splits = [key.rpartition(".") for key in source.specs]
     prefixes = dict.fromkeys(prefix for prefix, _, last in splits if last in _MARKS)
@@ -53,7 +53,7 @@ def read(source: Source, stored: Any) -> dict[str, Weight]:
     return weights
 
 
-def _weight(source: Source, name: str, prefix: str, format: Format) -> Weight:
+def _weight(source: Source, name: str, prefix: str, format: Format) -> StoredWeight:
     keys = {part: key_of(prefix, part) for part in format.specs(Spec((0, 0), torch.int8))}
     for key in keys.values():
         if key not in source.specs:
@@ -63,10 +63,12 @@ def _weight(source: Source, name: str, prefix: str, format: Format) -> Weight:
     if not known.shape:
         raise InputError(f"needs tensors of rank 1 or more, got {values} and {mask}")
     spec = Spec((*known.shape[:-1], known.shape[-1] * step), values.dtype)
-    return Weight(name, spec, format, False, keys, {k: source.specs[k] for k in keys.values()})
+    return StoredWeight(
+        name, spec, format, False, keys, {k: source.specs[k] for k in keys.values()}
+    )
 
 
-def stack(codes: Weight, quantized: Weight) -> Weight:
+def stack(codes: StoredWeight, quantized: StoredWeight) -> StoredWeight:
     """The quantized weight whose tensor of codes is itself stored sparse."""
     assert codes.format is not None
     assert quantized.format is not None
@@ -76,7 +78,7 @@ def stack(codes: Weight, quantized: Weight) -> Weight:
             keys = {part: key for part, key in quantized.keys.items() if part != "weight"}
             stored = {key: quantized.stored[key] for key in keys.values()}
             format = cls(**quantized.format.options)
-            return Weight(
+            return StoredWeight(
                 codes.name, quantized.spec, format, False, keys | codes.keys, stored | codes.stored
             )
     raise InputError(f"weightpress cannot read {quantized.format} stored as {codes.format}")

@@ -3,18 +3,15 @@
 import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 
-from weightpress.checkpoint.dialects import compressed_tensors_sparse
+from weightpress.checkpoint.dialects.compressed_tensors import formats, sparse
 from weightpress.checkpoint.dialects.settings import json_object, model_dtype, noted_dtype
 from weightpress.checkpoint.io.source import Json, Source
-from weightpress.checkpoint.weights import Weight, key_of, naming, place
+from weightpress.checkpoint.weights import StoredWeight, key_of, naming, place
 from weightpress.errors import InputError
-from weightpress.formats.base import FLOATS, Spec
-from weightpress.formats.common.compressed_tensors import StockFormat
-from weightpress.formats.registry import FORMATS
+from weightpress.formats.base import FLOATS, Format, Spec
 from weightpress.planning import roles
 
 METHOD = "compressed-tensors"
@@ -60,9 +57,9 @@ def declared_activations(config: Json) -> Callable[[str], Json]:
     return lambda module: {side: group_of(module).get(side) for side in _SIDES}
 
 
-def describe_group(format: StockFormat, activations: Json) -> Json:
-    weights = {**_describe(format), "dynamic": False}
-    return {"format": format.ct_format, "weights": weights, **activations}
+def describe_group(format: Format, activations: Json) -> Json:
+    weights = {**formats.describe(format), "dynamic": False}
+    return {"format": formats.NAMES[format.name], "weights": weights, **activations}
 
 
 def write_groups(modules: Mapping[str, Json], ignore: Sequence[str], model: Json) -> Json:
@@ -80,10 +77,10 @@ def write_groups(modules: Mapping[str, Json], ignore: Sequence[str], model: Json
         if of_experts == {number}:  # transformers finds the experts' group only by such a pattern
             targets = [t for t in targets if not re.search(r"experts\\?\.\d", t)] + [_EXPERTS]
         named[f"group_{number}"] = {"targets": targets if len(groups) > 1 else ["Linear"], **group}
-    formats = {group["format"] for group in groups}
+    kinds = {group["format"] for group in groups}
     return {
         "quant_method": METHOD,
-        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "format": kinds.pop() if len(kinds) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": named,
         "ignore": list(ignore),
@@ -95,11 +92,11 @@ def _groups(config: Json) -> list[Json]:
     return [group for name, group in named.items() if json_object(group, name).get("weights")]
 
 
-def read(source: Source, config: Json) -> list[Weight]:
+def read(source: Source, config: Json) -> list[StoredWeight]:
     """The quantized and the sparse weights. The tensors that are present decide which those are."""
     sparsity = json_object(config.get("sparsity_config") or {}, "sparsity_config")
-    sparse = compressed_tensors_sparse.read(source, sparsity.get("format", "dense"))
-    specs = source.specs | {name: weight.spec for name, weight in sparse.items()}
+    sparse_weights = sparse.read(source, sparsity.get("format", "dense"))
+    specs = source.specs | {name: weight.spec for name, weight in sparse_weights.items()}
     weights, groups, dtype = [], _groups(config), model_dtype(source.config, config)
     group_of = _finder(groups)
     for name in specs:
@@ -110,16 +107,16 @@ def read(source: Source, config: Json) -> list[Weight]:
             continue
         with naming(f"module {module}"):
             group = group_of(module)
-            format = _format_of(group.get("format") or config.get("format"), group["weights"])
+            format = formats.parse(group.get("format") or config.get("format"), group["weights"])
             spec = _spec_of(format, parts, dtype)
             spec = spec._replace(dtype=noted_dtype(config) or spec.dtype)
             weight = place(key_of(module, "weight"), spec, format, parts)
-            if name in sparse:
-                weight = compressed_tensors_sparse.stack(sparse.pop(name), weight)
+            if name in sparse_weights:
+                weight = sparse.stack(sparse_weights.pop(name), weight)
         extras = [key_of(module, part) for part in _ACTIVATION_PARTS]
         weight.stored.update({key: source.specs[key] for key in extras if key in source.specs})
         weights.append(dataclasses.replace(weight, activations=_activations(group)))
-    return [*weights, *sparse.values()]
+    return [*weights, *sparse_weights.values()]
 
 
 def _activations(group: Json) -> str | None:
@@ -144,54 +141,6 @@ def _activations(group: Json) -> str | None:
 
 def _is_dense(parts: dict[str, Spec], quantized: bool) -> bool:
     return list(parts) == ["weight"] and (parts["weight"].dtype.itemsize > 1 or not quantized)
-
-
-def _describe(format: StockFormat) -> Json:
-    """The fields of a `weights` object that decide the stored bytes."""
-    rows, columns = format.sharing
-    sharing: Json = {"strategy": "channel" if rows else "tensor"}
-    if columns and rows == 1 and "strategy" not in format.options:
-        sharing = {"strategy": "group", "group_size": columns}
-    elif columns:
-        sharing = {"strategy": "block", "block_structure": [rows, columns]}
-    symmetric = not format.has_zero_point
-    basics = {"num_bits": format.bits, "type": format.ct_type, "symmetric": symmetric}
-    return basics | sharing | format.ct_extras
-
-
-def _format_of(stored: Any, weights: Any) -> StockFormat:
-    """The registered format whose description is this `weights` object."""
-    given = {k: v for k, v in json_object(weights, "weights").items() if v is not None}
-    size = given.get("group_size")
-    implied = "tensor" if size is None else "channel" if size == -1 else "group"
-    strategy = given.get("strategy", implied)
-    wanted = {
-        "num_bits": given.get("num_bits", 8),
-        "type": given.get("type", "int"),
-        "symmetric": given.get("symmetric", True),
-        "strategy": strategy,
-    }
-    if strategy in ("group", "tensor_group"):
-        wanted["group_size"] = size
-    if strategy == "block":
-        block = given.get("block_structure")
-        sizes = re.findall(r"\d{1,9}", str(block))  # of a list, or of "128x128"
-        wanted["block_structure"], strategy = list(map(int, sizes)), "x".join(sizes)
-    if stored == "naive-quantized":
-        stored = f"{wanted['type']}-quantized"
-
-    options = wanted | {"strategy": strategy}
-    for cls in FORMATS.values():
-        if issubclass(cls, StockFormat) and cls.ct_format == stored:
-            try:
-                format = cls(**{f.name: options.get(f.name) for f in dataclasses.fields(cls)})
-            except InputError:
-                continue
-            # The dtype of the scales is left to the tensors, since older files do not state it.
-            if {k: v for k, v in _describe(format).items() if k != "scale_dtype"} == wanted:
-                return format
-    described = ", ".join(f"{key}={value!r}" for key, value in wanted.items())
-    raise InputError(f"weightpress cannot read the format {stored} with {described}")
 
 
 def _finder(groups: list[Json]) -> Callable[[str], Json]:
@@ -222,27 +171,32 @@ def _finder(groups: list[Json]) -> Callable[[str], Json]:
     return group_of
 
 
-def _spec_of(format: StockFormat, parts: dict[str, Spec], dtype: torch.dtype) -> Spec:
+def _spec_of(format: Format, parts: dict[str, Spec], dtype: torch.dtype) -> Spec:
     """The dense weight's spec, from headers alone. A ragged K comes out rounded up to a word."""
     expected = format.specs(Spec((0, 0), dtype))
-    for part in (format.codes_name, "weight_scale"):
+    for part in (formats.codes_name(format), "weight_scale"):
         if part not in parts:
             raise InputError(f"missing tensor {part}")
-    codes, scale = parts[format.codes_name], parts["weight_scale"]
+    codes, scale = parts[formats.codes_name(format)], parts["weight_scale"]
     floats = expected["weight_scale"].dtype in FLOATS
     if len(codes.shape) != 2 or codes.dtype in FLOATS or (scale.dtype in FLOATS) != floats:
         wanted = "float" if floats else "one-byte"
         raise InputError(f"needs a matrix of codes and {wanted} scales, got {codes} and {scale}")
     N, width = codes.shape
-    K = width * 8 * expected[format.codes_name].dtype.itemsize // format.bits
+    K = (
+        width
+        * 8
+        * expected[formats.codes_name(format)].dtype.itemsize
+        // formats.describe(format)["num_bits"]
+    )
     return Spec((N, K), scale.dtype if floats else dtype)
 
 
-def exact_spec(weight: Weight, source: Source) -> Weight:
+def exact_spec(weight: StoredWeight, source: Source) -> StoredWeight:
     """The weight with the shape that its `weight_shape` or `shape` tensor gives."""
     if (key := weight.keys.get("weight_shape") or weight.keys.get("shape")) is None:
         return weight
-    stored, rank = source.slots[key].read().flatten(), len(weight.spec.shape)
+    stored, rank = source.locations[key].read().flatten(), len(weight.spec.shape)
     if stored.shape != (rank,) or stored.dtype != torch.int64 or stored.min() < 0:
         raise InputError(f"{key} must hold the weight's {rank} sizes as int64")
     shape, bound = tuple(stored.tolist()), weight.spec.shape

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from bench.quality import MODEL
 from bench.steps import Row
-from weightpress.checkpoint.io import tensorfile
+from weightpress.checkpoint.io import safetensors_file
 from weightpress.checkpoint.io.source import open_source
 
 _GROUP = 64
@@ -35,21 +35,17 @@ model_free_ptq(*sys.argv[1:], scheme=scheme, ignore=["lm_head", "model.embed_tok
 def enlarge(model: str, folder: Path, times: int) -> int:
     """Write one file of at least `times` the model's bytes, and return its size."""
     source = open_source(model)
-    locations, depth = dict(source.locations), source.config["num_hidden_layers"]
+    origins, depth = {name: name for name in source.specs}, source.config["num_hidden_layers"]
     layers, wanted = depth, times * sum(spec.nbytes for spec in source.specs.values())
-    while sum(location.spec.nbytes for location in locations.values()) < wanted:
+    while sum(source.specs[origin].nbytes for origin in origins.values()) < wanted:
         old, new = f".layers.{layers % depth}.", f".layers.{layers}."
-        locations |= {
-            k.replace(old, new): location for k, location in source.locations.items() if old in k
-        }
+        origins |= {name.replace(old, new): name for name in source.specs if old in name}
         layers += 1
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(source.config | {"num_hidden_layers": layers}))
-    path = folder / "model.safetensors"
-    for name, location in tensorfile.create(
-        path, {k: s.spec for k, s in locations.items()}
-    ).items():
-        location.write(locations[name].read())
+    path, specs = folder / "model.safetensors", {k: source.specs[o] for k, o in origins.items()}
+    for name, location in safetensors_file.create(path, specs).items():
+        location.write(source.read(origins[name]))
     return path.stat().st_size
 
 

@@ -12,7 +12,7 @@ import torch
 
 import weightpress as wp
 from bench import dfloat
-from weightpress.checkpoint.dialects import compressed_tensors as ct
+from weightpress.checkpoint.dialects.compressed_tensors import config_groups as ct
 from weightpress.formats.base import Format
 from weightpress.formats.common.microscaled import Microscaled
 from weightpress.formats.common.scaled import ScaledFormat

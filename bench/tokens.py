@@ -10,7 +10,7 @@ import weightpress as wp
 from bench import timing
 from bench.steps import Row, Setup, Step, rehearsals_of
 from weightpress.engines._layers import weight_bytes
-from weightpress.engines._models import import_transformers
+from weightpress.engines.load_model import import_transformers
 from weightpress.formats.base import Spec
 from weightpress.formats.registry import make_format
 from weightpress.sweep.cases import Case

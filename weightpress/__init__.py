@@ -12,7 +12,8 @@ try:
     from weightpress.checkpoint.decompress import decompress
     from weightpress.checkpoint.inspect import inspect
     from weightpress.checkpoint.verify import verify
-    from weightpress.engines._models import load_model, pack_model
+    from weightpress.engines.load_model import load_model
+    from weightpress.engines.pack_model import pack_model
     from weightpress.errors import WeightpressError
     from weightpress.formats.registry import list_formats
     from weightpress.matmul import grouped_linear, linear

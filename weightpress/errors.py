@@ -1,5 +1,8 @@
 """The exceptions that weightpress raises on purpose."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class WeightpressError(Exception):
     """The base of every error that weightpress raises on purpose."""
@@ -15,3 +18,12 @@ class NotSparseError(InputError):
 
 class BackendError(WeightpressError, RuntimeError):
     """The chosen backend or device cannot run here."""
+
+
+@contextmanager
+def error_context(subject: str) -> Iterator[None]:
+    """Prefix each `InputError` with the tensor or file that it is about."""
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"{subject}: {error}") from None

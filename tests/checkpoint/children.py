@@ -7,11 +7,11 @@ import signal
 import sys
 import time
 
-from weightpress.checkpoint.io.tensorfile import TensorLocation
+from weightpress.checkpoint.io.safetensors_file import TensorLocation
 from weightpress.cli import main
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload([__name__])
+_CONTEXT.set_forkserver_preload([__name__, "transformers.models.llama.modeling_llama"])
 
 
 def signal_at(count, folder, number=signal.SIGKILL):

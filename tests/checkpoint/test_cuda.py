@@ -9,7 +9,7 @@ import torch
 import weightpress as wp
 from tests.checkpoint.models import contents, llama, save
 from tests.engines.live import SMOL, assert_close, logits, packed_layers
-from weightpress.checkpoint.runner import pipeline
+from weightpress.checkpoint.runner import io_workers
 from weightpress.formats.registry import make_format
 from weightpress.matmul import reference
 
@@ -22,7 +22,7 @@ def test_a_thread_selects_its_gpu_before_it_touches_one(monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_device", lambda d: events.append(("select", d)))
     monkeypatch.setattr(torch, "Stream", lambda d: events.append(("stream", d)))
     monkeypatch.setattr(torch, "empty", lambda *_, pin_memory, **__: events.append(pin_memory))
-    pipeline.IOWorker(device, threading.Lock())
+    io_workers.IOWorker(device, threading.Lock())
     assert events == [("select", device), ("stream", device), True]
 
 

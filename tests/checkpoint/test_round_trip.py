@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 import weightpress as wp
 from tests.checkpoint.models import DOWN, Q, contents, llama, load, save
 from tests.support import DEFAULTS, VARIANTS, assert_same, label
-from weightpress.checkpoint.io.tensorfile import TensorLocation, read_header
+from weightpress.checkpoint.io.safetensors_file import read_header
+from weightpress.checkpoint.io.source import Source
 from weightpress.planning.roles import sibling_key
 
 pytestmark = pytest.mark.filterwarnings("ignore:(Pruning|Stock|vLLM)")
@@ -129,8 +130,12 @@ def test_a_bare_file_with_odd_tensors(tmp_path, out):
     }
     save_file(tensors, tmp_path / "é x.safetensors")
     wp.compress(tmp_path / "é x.safetensors", out, "int4", group_size=None)
-    locations = read_header(out / "model.safetensors").values()
-    assert all(location.offset % location.spec.dtype.itemsize == 0 for location in locations)
+    data = (out / "model.safetensors").read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    header, specs = json.loads(data[8:start]), read_header(out / "model.safetensors")
+    assert all(
+        (start + header[k]["data_offsets"][0]) % s.dtype.itemsize == 0 for k, s in specs.items()
+    )
     wp.decompress(out / "model.safetensors", tmp_path / "dense")
     tensors["weight"] = wp.decode(wp.encode(tensors["weight"], "int4", group_size=None))
     assert_same(load_file(tmp_path / "dense" / "model.safetensors"), tensors)
@@ -168,7 +173,7 @@ def test_config_as_windows_saves_it(encoding, src, out, tmp_path):
 
 def test_inspect_and_a_dry_run_read_no_data(src, out, tmp_path, monkeypatch):
     written = wp.compress(src, out, "int4")
-    monkeypatch.delattr(TensorLocation, "read")
+    monkeypatch.delattr(Source, "read")
     assert wp.inspect(out).nbytes == written.nbytes
     assert wp.compress(src, tmp_path / "dry", "int4", dry_run=True).nbytes == written.nbytes
     assert not (tmp_path / "dry").exists()

@@ -12,7 +12,7 @@ import weightpress as wp
 from tests.checkpoint.models import DOWN, Q, contents, llama, load, save
 from tests.support import run_python
 from weightpress import selftest
-from weightpress.checkpoint.io.tensorfile import TensorLocation
+from weightpress.checkpoint.io.safetensors_file import TensorLocation
 from weightpress.formats.base import Spec
 from weightpress.formats.fp8 import Fp8
 from weightpress.formats.int_packed import Int4
@@ -58,9 +58,8 @@ def test_the_four_commands(cli, src, out, tmp_path):
         ("--group-size 128", ["192", "64 fits"]),
         ("--group-size 32 --option group_size=64", ["given twice"]),
         ("--format fp8 --group-size 64", ["unknown option 'group_size' for fp8"]),
-        ("--activations int8", ["need the format int8-plain"]),
-        ("--activations int4", ["'int8' or 'fp8'"]),
-        ("--format fp8 --option strategy=block --activations fp8", ["K = 192", "channel"]),
+        ("--format nf4 --activations int8", ["need int4 or int8 weights, got nf4"]),
+        ("--activations int4", ["one of 'int8', 'fp8'"]),
         ("--ignore (", ["not a regular expression"]),
         ("--ignore .", ["no weight that int4 can compress"]),
         ("--max-shard-size big", ["like 5GB", "'big'"]),

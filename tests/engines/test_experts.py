@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 import weightpress as wp
 from tests.checkpoint.models import load, save
 from tests.engines.live import assert_close, logits, small, stock
+from tests.support import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:(Stock|vLLM|transformers)")
 MOE = {"num_experts_per_tok": 2, "num_key_value_heads": 2, "intermediate_size": 64}
@@ -64,8 +65,9 @@ def test_experts_stay_packed(kind, format, fused, tmp_path, out):
     assert experts.down.prepared.format == (format or "mxfp4")
     assert all(parameter.ndim < 3 for parameter in model.parameters())
     assert_close(logits(model), logits(stock(tmp_path / "dense", dtype=torch.float32)))
-    with pytest.raises(wp.WeightpressError, match="cannot be saved"):
-        model.save_pretrained(tmp_path / "saved")
+    wp.load_model(out).save_pretrained(tmp_path / "saved")
+    wp.decompress(tmp_path / "saved", tmp_path / "again")
+    assert_same(load(tmp_path / "again")[0], load(tmp_path / "dense")[0])
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import torch
 
 import weightpress as wp
 from tests.engines.live import assert_close, logits, small, transformers
-from weightpress.engines._hub_kernels import without_hub_kernels
+from weightpress.planning.hub_kernels import without_hub_kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore:(Stock|vLLM|transformers may)")
 hub_kernels = pytest.importorskip("transformers.integrations.hub_kernels")

@@ -130,8 +130,11 @@ def test_a_mamba_mixer_keeps_the_weights_that_it_reads(tmp_path, out):
     model = small("mamba", time_step_rank=32)
     model.save_pretrained(tmp_path / "src")
     wp.compress(tmp_path / "src", out, "int8")
+    tensors, config = load(tmp_path / "src")  # by names alone, as others do, all four are packed
+    wp.compress(save(tmp_path / "bare", tensors, {}), all_four := tmp_path / "four", "int8")
+    save(all_four, load(all_four)[0], config | load(all_four)[1])
     expected = logits(model)
-    for packed in (wp.load_model(out), wp.pack_model(model, "int8")):
+    for packed in (wp.load_model(out), wp.load_model(all_four), wp.pack_model(model, "int8")):
         assert len(packed_layers(packed)) == 2
         assert_close(logits(packed), expected)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support import FLOATS, VARIANTS, assert_same, awkward, decode, encode, label
-from weightpress.checkpoint.dialects import compressed_tensors as ct
+from weightpress.checkpoint.dialects.compressed_tensors import config_groups as ct
 from weightpress.formats.common.scaled import ScaledFormat
 
 pytest.importorskip("compressed_tensors")

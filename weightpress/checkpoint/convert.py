@@ -1,33 +1,28 @@
 """`convert`: a quantized checkpoint in, the same weights as current compressed-tensors out."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 
 import torch
 
-from weightpress._version import __version__
 from weightpress.backends import Backend
 from weightpress.bits import same_bits
 from weightpress.checkpoint.decompress import write_dense
-from weightpress.checkpoint.dialects import compressed_tensors
 from weightpress.checkpoint.dialects.compressed_tensors import formats as ct_formats
-from weightpress.checkpoint.dialects.loader_compatibility import loader_warnings
-from weightpress.checkpoint.dialects.settings import model_dtype
-from weightpress.checkpoint.io.shards import DEFAULT_SIZE
-from weightpress.checkpoint.io.source import Json, Location
-from weightpress.checkpoint.io.tensorfile import TensorLocation
-from weightpress.checkpoint.reader import PRODUCER, Checkpoint, dense_config, open_checkpoint
+from weightpress.checkpoint.dialects.manifest import make_conversion_manifest
+from weightpress.checkpoint.io.container import DEFAULT_SIZE
+from weightpress.checkpoint.io.safetensors_file import TensorLocation
+from weightpress.checkpoint.io.source import Location
+from weightpress.checkpoint.reader import Checkpoint, open_checkpoint
 from weightpress.checkpoint.report import Progress, Report
+from weightpress.checkpoint.runner.io_workers import IOWorker
 from weightpress.checkpoint.runner.output import open_output
-from weightpress.checkpoint.runner.pipeline import IOWorker
-from weightpress.checkpoint.weights import StoredWeight, module_of, naming, place
+from weightpress.checkpoint.stored_weight import StoredWeight
 from weightpress.errors import InputError, WeightpressError
-from weightpress.formats.base import FLOATS, Format, Spec, dtype_name
 from weightpress.formats.registry import make_format
 from weightpress.ops import decode
-from weightpress.planning import roles
-from weightpress.planning.conversion import recode, target_of
+from weightpress.planning.conversion import recode
+from weightpress.planning.conversion_plan import plan_conversion
 
 
 def convert(
@@ -61,15 +56,19 @@ def convert(
     ) as output:
         checkpoint = open_checkpoint(src)
         options = {"format": format, "group_size": group_size, "settings": checkpoint.digest}
-        output.begin(checkpoint.source, {"command": "convert", **options})
-        planned = _plan(checkpoint, format, group_size)
-        config, remarks = _configure(checkpoint, planned)
-        output.warn(remarks)
-        errors = output.write(planned, config, partial(_move, checkpoint, output.backend))
-    return output.report(planned, errors)
+        source, before = checkpoint.source, checkpoint.weights
+        output.begin(source, {"command": "convert", **options})
+        plan = plan_conversion([*before.values()], checkpoint.packed, format, group_size)
+        if not plan.packed:
+            raise InputError(f"{source.name} holds no quantized weight; use compress")
+        manifest = make_conversion_manifest(plan, source.config, before, checkpoint.config)
+        output.warn(manifest.warnings)
+        write = partial(_write, checkpoint, output.backend)
+        errors = output.write(manifest.weights, manifest.config, write)
+    return output.report(manifest.weights, errors)
 
 
-def _move(
+def _write(
     checkpoint: Checkpoint,
     backend: Backend,
     weight: StoredWeight,
@@ -77,84 +76,14 @@ def _move(
     locations: Mapping[str, TensorLocation],
 ) -> float:
     if weight.format is None:
-        return write_dense(checkpoint, weight.name, worker, locations, backend)
-    before = checkpoint.packed(checkpoint.weights[weight.name], worker.fetch)
+        return write_dense(checkpoint, backend, weight, worker, locations)
+    before = checkpoint.packed(checkpoint.weights[weight.name], worker.device)
     with worker.turn:
         after = recode(before, weight.format)
         if not same_bits(decode(after, backend=backend), decode(before, backend=backend)):
             raise WeightpressError(f"tensor {weight.name} would not decode as it did")
     for part, tensor in after.tensors.items():
         worker.store(locations[weight.keys[part]], tensor)
-    for key in weight.stored.keys() - weight.keys.values():
-        worker.copy(checkpoint.source.locations[key], locations[key])
+    for key in weight.extras:
+        locations[key].write(checkpoint.source.read(key))
     return 0.0
-
-
-def _plan(checkpoint: Checkpoint, name: str | None, group_size: int | None) -> list[StoredWeight]:
-    targets: dict[str, tuple[Format, torch.dtype]] = {}
-    for weight in checkpoint.weights.values():
-        if weight.format is None:
-            continue
-        packed = checkpoint.packed(weight)
-        with naming(f"cannot convert {weight.name}"):
-            if not (found := target_of(packed, name, group_size)):
-                continue
-            if weight.transposed or weight.stacked:
-                raise InputError("compressed-tensors holds only the weights of linear layers")
-        targets[weight.name] = found
-    if not targets:
-        raise InputError(f"{checkpoint.source.name} holds no quantized weight; use compress")
-
-    # Layers that engines fuse must agree on having zero points.
-    offset = {
-        roles.fusion_key(n)
-        for n, (format, _) in targets.items()
-        if format.options.get("symmetric") is False
-    }
-    planned = []
-    for weight in checkpoint.weights.values():
-        if weight.name not in targets:
-            planned.append(StoredWeight.dense(weight.name, weight.spec))
-            continue
-        format, scales = targets[weight.name]
-        if roles.fusion_key(weight.name) in offset and "symmetric" in format.options:
-            format = type(format)(**format.options | {"symmetric": False})
-        parts = format.specs(Spec(weight.spec.shape, scales))
-        new = place(weight.name, weight.spec, format, parts)
-        for key, spec in weight.stored.items():  # such as the scales of static activations
-            if key not in weight.keys.values() and spec.numel:
-                new.stored[key] = spec
-        planned.append(replace(new, activations=weight.activations))
-    return planned
-
-
-def _configure(checkpoint: Checkpoint, planned: list[StoredWeight]) -> tuple[Json, list[str]]:
-    """OUT's config.json, and the warnings about it."""
-    model, packed = checkpoint.source.config, [weight for weight in planned if weight.format]
-    groups, declared_for = {}, compressed_tensors.declared_activations(checkpoint.config)
-    for weight in packed:
-        assert weight.format is not None
-        module = module_of(weight.name) or ""
-        if checkpoint.config["quant_method"] == compressed_tensors.METHOD:
-            declared = declared_for(module)
-        else:
-            with naming(f"cannot convert {weight.name}"):
-                declared = compressed_tensors.dynamic_activations(weight.activations)
-        groups[module] = compressed_tensors.describe_group(weight.format, declared)
-    remarks = loader_warnings(planned, model, stock=True)
-
-    dense = ((weight.name, weight.spec) for weight in planned if not weight.format)
-    config = compressed_tensors.write_groups(groups, roles.ignore_list(dense, model), model)
-    config["producer"] = {"name": f"{PRODUCER} convert", "version": __version__}
-    scales = [weight.stored[weight.keys["weight_scale"]].dtype for weight in packed]
-    if scales != (dtypes := [weight.spec.dtype for weight in packed]):
-        if len(set(dtypes)) > 1:
-            raise InputError("the weights differ in dtype, and their scales cannot say so")
-        config["producer"]["dtype"] = dtype_name(dtypes[0])
-    loaded = model_dtype(model, {})
-    for dtype in sorted({d for d in scales if d in FLOATS and d != loaded}, key=str):
-        remarks.append(
-            f"The scales are {dtype_name(dtype)}, which stock loaders round to the model's dtype."
-            f" To keep every weight, load it in {dtype_name(dtype)}, not {dtype_name(loaded)}."
-        )
-    return {**dense_config(checkpoint.source), "quantization_config": config}, remarks

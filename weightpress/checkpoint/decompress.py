@@ -1,18 +1,20 @@
 """`decompress`: a compressed checkpoint in, an ordinary dense one out."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 
 from weightpress.backends import Backend
-from weightpress.checkpoint.io.shards import DEFAULT_SIZE
+from weightpress.checkpoint.dialects.manifest import dense_config
+from weightpress.checkpoint.io.container import DEFAULT_SIZE
+from weightpress.checkpoint.io.safetensors_file import TensorLocation
 from weightpress.checkpoint.io.source import Location
-from weightpress.checkpoint.io.tensorfile import TensorLocation
-from weightpress.checkpoint.reader import Checkpoint, dense_config, open_checkpoint
+from weightpress.checkpoint.reader import Checkpoint, open_checkpoint
 from weightpress.checkpoint.report import Progress, Report
+from weightpress.checkpoint.runner.io_workers import IOWorker
 from weightpress.checkpoint.runner.output import open_output
-from weightpress.checkpoint.runner.pipeline import IOWorker
-from weightpress.checkpoint.weights import StoredWeight
+from weightpress.checkpoint.stored_weight import StoredWeight
 from weightpress.errors import InputError
 from weightpress.ops import decode
 
@@ -43,30 +45,25 @@ def decompress(
         output.begin(source, {"command": "decompress", "settings": checkpoint.digest})
         if not any(weight.format for weight in weights):
             output.warn([f"{source.name} holds no compressed weight, so the output is a copy."])
-
-        def work(
-            weight: StoredWeight, worker: IOWorker, locations: Mapping[str, TensorLocation]
-        ) -> float:
-            return write_dense(checkpoint, weight.name, worker, locations, output.backend)
-
-        dense = [StoredWeight.dense(weight.name, weight.spec) for weight in weights]
-        output.write(dense, dense_config(source), work)
+        dense = [StoredWeight(weight.name, weight.spec) for weight in weights]
+        write = partial(write_dense, checkpoint, output.backend)
+        output.write(dense, dense_config(source.config), write)
     return output.report(dense, {})
 
 
 def write_dense(
     checkpoint: Checkpoint,
-    name: str,
+    backend: Backend,
+    target: StoredWeight,
     worker: IOWorker,
     locations: Mapping[str, TensorLocation],
-    backend: Backend,
 ) -> float:
-    weight = checkpoint.weights[name]
+    weight = checkpoint.weights[target.name]
     if weight.format is None:
-        worker.copy(checkpoint.source.locations[name], locations[name])
-    else:
-        packed = checkpoint.packed(weight, worker.fetch)
-        with worker.turn:
-            dense = weight.orient(decode(packed, backend=backend))
-        worker.store(locations[name], dense)
+        locations[weight.name].write(checkpoint.source.read(weight.name))
+        return 0.0
+    packed = checkpoint.packed(weight, worker.device)
+    with worker.turn:
+        dense = weight.orient(decode(packed, backend=backend))
+    worker.store(locations[weight.name], dense)
     return 0.0

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from weightpress.bits import same_bits, tiles
-from weightpress.checkpoint.weights import StoredWeight
 from weightpress.formats.base import FLOATS, dtype_name
+from weightpress.planning.plan import ModelWeight
 
 # Called with the bytes of dense weights done so far, and their total.
 Progress = Callable[[int, int], object]
@@ -63,7 +63,7 @@ class Report:
 
 
 def describe(
-    weight: StoredWeight, error: float | None = None, problem: str | None = None
+    weight: ModelWeight, error: float | None = None, problem: str | None = None
 ) -> TensorReport:
     format, spec = weight.format, weight.spec
     return TensorReport(
@@ -80,7 +80,7 @@ def describe(
     )
 
 
-def tracked(weights: Iterable[StoredWeight], progress: Progress | None) -> Iterator[StoredWeight]:
+def tracked(weights: Iterable[ModelWeight], progress: Progress | None) -> Iterator[ModelWeight]:
     """Yield each weight, and report progress around it."""
     weights = list(weights)
     done, total = 0, sum(weight.spec.nbytes for weight in weights)

@@ -17,12 +17,12 @@ from weightpress.checkpoint.report import (
     relative_error,
     tracked,
 )
-from weightpress.checkpoint.weights import StoredWeight
 from weightpress.errors import InputError
 from weightpress.formats.base import Spec, Tensors
 from weightpress.ops import decode
 from weightpress.packed import Packed
-from weightpress.planning.shared_scales import sharing
+from weightpress.planning.encoding import PlanEncoder
+from weightpress.planning.plan import ModelWeight
 
 
 def verify(
@@ -44,27 +44,20 @@ def verify(
     if not checkpoint.weights.keys() & source.specs.keys():
         raise InputError(f"{checkpoint.source.name} and {source.name} share no tensor name")
 
-    def load(weight: StoredWeight) -> torch.Tensor:
-        """The matrix that `compress` encoded."""
-        assert weight.format is not None
-        matrix, pruning = weight.orient(source.locations[weight.name].read()), checkpoint.pruning
-        return pruning.apply(matrix, weight.format, "torch") if pruning else matrix
+    def load(weight: ModelWeight) -> torch.Tensor:
+        return weight.orient(source.read(weight.name))
 
     paired = [w for w in checkpoint.weights.values() if source.specs.get(w.name) == w.spec]
-    format_of = sharing(paired, load)
-
-    def encode_again(weight: StoredWeight) -> Tensors:
-        return format_of(weight).encode(load(weight))
-
+    encoder = PlanEncoder(paired, load, checkpoint.pruning, "torch")
     rows, notes = [], []
     for weight in tracked(checkpoint.weights.values(), progress):
-        if weight.name in source.locations:
-            original = source.locations[weight.name].read()
-            rows.append(_compare(checkpoint, weight, original, encode_again, backend, device))
+        if weight.name in source.specs:
+            original = source.read(weight.name)
+            rows.append(_compare(checkpoint, weight, original, encoder, backend, device))
         else:
             rows.append(describe(weight, problem="the source has no such tensor"))
     for name in sorted(source.specs.keys() - checkpoint.weights.keys()):
-        rows.append(describe(StoredWeight(name, source.specs[name]), problem="it is missing"))
+        rows.append(_missing(name, source.specs[name]))
 
     if not checkpoint.ours:
         # Other tools add and drop tied copies and buffers.
@@ -75,11 +68,15 @@ def verify(
     return Report(tuple(rows), backend, str(device), tuple(notes))
 
 
+def _missing(name: str, spec: Spec) -> TensorReport:
+    return dataclasses.replace(describe(ModelWeight(name, spec), problem="it is missing"), nbytes=0)
+
+
 def _compare(
     checkpoint: Checkpoint,
-    weight: StoredWeight,
+    weight: ModelWeight,
     original: torch.Tensor,
-    encode_again: Callable[[StoredWeight], Tensors],
+    encoder: PlanEncoder,
     backend: Backend,
     device: torch.device,
 ) -> TensorReport:
@@ -97,7 +94,7 @@ def _compare(
         return describe(weight, problem=str(error).removeprefix(f"tensor {weight.name}: "))
     matrix, problem = weight.orient(original), None
     if checkpoint.ours:
-        problem = _differences(packed, lambda: encode_again(weight))
+        problem = _differences(packed, lambda: encoder.encode(weight, matrix).tensors)
     decoded = decode(packed.to(device), backend=backend)
     return describe(weight, relative_error(decoded, matrix), problem)
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import weightpress as wp
-from weightpress.checkpoint.io.shards import DEFAULT_SIZE
+from weightpress.checkpoint.io.container import DEFAULT_SIZE
 from weightpress.checkpoint.runner.process_group import launched_as_ranks, leads
 from weightpress.cli import page, render
 from weightpress.cli.flags import (

@@ -14,7 +14,7 @@ from weightpress.cli import render
 from weightpress.cli.flags import BackendFlag, DeviceFlag, JsonFlag
 from weightpress.engines import _text
 from weightpress.engines._layers import weight_bytes
-from weightpress.engines._models import import_transformers
+from weightpress.engines.load_model import import_transformers
 from weightpress.errors import InputError
 
 ModelArgument = Annotated[str, typer.Argument(help="A model folder or a Hub id, packed or dense.")]

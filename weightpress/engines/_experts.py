@@ -9,12 +9,6 @@ from weightpress.nn.experts import GroupedLinear, forward_experts
 from weightpress.stacks import Stack
 
 
-def is_experts(module: Any) -> bool:
-    """Whether it computes as transformers' interchangeable implementations of experts do."""
-    known = all(hasattr(module, name) for name in ("has_gate", "has_bias", "is_transposed"))
-    return known and not getattr(module, "has_post_expert_norm", False)
-
-
 def _first(module: Any) -> str:
     return "gate_up_proj" if module.has_gate else "up_proj"
 
@@ -26,7 +20,10 @@ def sizes_of(module: Any) -> tuple[int, int, int]:
 
 
 class ModelExperts(torch.nn.Module):
-    """It keeps the original, emptied, for its activation. `room` tells `device_map` its size."""
+    """A block of packed experts. It keeps the original module, emptied, for its activation.
+
+    Until `fill`, the buffer `room` tells `device_map` how much memory the block will take.
+    """
 
     original: Any
     room: torch.Tensor
@@ -42,13 +39,22 @@ class ModelExperts(torch.nn.Module):
         room = torch.empty(nbytes, dtype=torch.uint8, device="meta")
         self.register_buffer("room", room, persistent=False)
 
+    @property
+    def transposed(self) -> bool:
+        """Whether the dense model holds [experts, K, N]."""
+        return bool(self.original.is_transposed)
+
+    def projections(self) -> dict[str, GroupedLinear]:
+        """The packed layers, by the names of the parameters that they replace."""
+        return {_first(self.original): self.first, "down_proj": self.down}
+
     def fill(self, first: Stack, down: Stack, activations: str | None, backend: Backend) -> None:
         del self.room
         self.first = GroupedLinear(first, activations, backend)
         self.down = GroupedLinear(down, activations, backend)
 
     def forward(self, hidden_states: torch.Tensor, *routing: Any, **named: Any) -> torch.Tensor:
-        # Models differ in what they call these two.
+        # Models differ in the names and the order of these two arguments.
         topk_ids, topk_weights = sorted((*routing, *named.values()), key=torch.is_floating_point)
         gate = self.original._apply_gate if self.original.has_gate else self.original.act_fn
         biases = getattr(self, self._biases[0]), getattr(self, self._biases[1])

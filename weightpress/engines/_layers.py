@@ -1,4 +1,4 @@
-"""What loading a model and packing a live one share."""
+"""The packed modules that `load_model` and `pack_model` put into a model. Pickles name them."""
 
 import itertools
 from typing import Any, NamedTuple
@@ -6,21 +6,22 @@ from typing import Any, NamedTuple
 import torch
 
 from weightpress.backends import Backend
-from weightpress.checkpoint.dialects import native
-from weightpress.checkpoint.io.source import Json
-from weightpress.checkpoint.weights import StoredWeight, key_of
 from weightpress.errors import InputError
-from weightpress.formats.base import Spec
 from weightpress.matmul import linear
 from weightpress.matmul.dispatch import ACTIVATIONS
 from weightpress.nn.embedding import Embedding
 from weightpress.nn.linear import Linear
-from weightpress.packed import Packed
+from weightpress.packed import Packed, from_tensors
+from weightpress.planning.modules import is_conv1d, is_linear, tied_parameters
+from weightpress.planning.names import key_of
+from weightpress.planning.plan import ModelWeight
+from weightpress.prepared import prepare
 
 DECLARED = "auto"  # as `activations`: whatever the checkpoint declares
 
 
-def activations_of(weight: StoredWeight, asked: str | None) -> str | None:
+def activations_of(weight: ModelWeight, asked: str | None) -> str | None:
+    """The kind that a loaded layer uses, when the caller has `asked` for this one."""
     if asked != DECLARED:
         return asked
     if weight.activations not in (None, *ACTIVATIONS):
@@ -32,19 +33,46 @@ def activations_of(weight: StoredWeight, asked: str | None) -> str | None:
 
 
 class ModelLinear(Linear, torch.nn.Linear):  # type: ignore[misc]
-    """Has the empty `weight` of our checkpoints. Model code also reads its dtype and device.
+    """A packed linear layer with an empty `weight`, whose dtype and device model code reads.
 
     It is a `torch.nn.Linear` so that PEFT will wrap it.
     """
 
-    def __init__(self, *args: Any, dtype: torch.dtype, transposed: bool, **options: Any) -> None:
-        super().__init__(*args, **options)
+    def __init__(
+        self, packed: Packed, like: Any, transposed: bool, activations: str | None, backend: Backend
+    ) -> None:
+        """`like` is the module that this one replaces, and gives the bias and the dtype."""
+        super().__init__(
+            packed, like._parameters.get("bias"), activations=activations, backend=backend
+        )
         self.transposed = transposed
-        self.register_buffer("weight", torch.empty(0, dtype=dtype, device=self._prepared.device))
+        self.register_buffer(
+            "weight", torch.empty(0, dtype=like.weight.dtype, device=packed.device)
+        )
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Stored state dicts have a W8A8 layer as `int8`, where the plan chooses `int8-plain`."""
+        ours, layer = f"{prefix}packed.", self._prepared
+        if (
+            layer.format == "int8-plain"
+            and {f"{ours}weight_{p}" for p in ("packed", "scale")} <= state.keys()
+        ):
+            tensors = {k.removeprefix(ours): t for k, t in state.items() if k.startswith(ours)}
+            groups, symmetric = (
+                tensors["weight_scale"].shape[-1],
+                "weight_zero_point" not in tensors,
+            )
+            options = {
+                "group_size": self.in_features // groups if groups > 1 else None,
+                "symmetric": symmetric,
+            }
+            packed = from_tensors("int8", tensors, shape=layer.shape, dtype=layer.dtype, **options)
+            self._hold(prepare(packed.to(layer.device), backend=self.backend))
+        super()._load_from_state_dict(state, prefix, *rest)
 
 
 class ModelEmbedding(Embedding):
-    """Has an empty `weight`, as `ModelLinear` does, whose dtype is that of its output."""
+    """A packed token embedding. Its output has the dtype of its empty `weight`."""
 
     weight: torch.Tensor
     transposed, activations = False, None
@@ -64,7 +92,7 @@ class ModelEmbedding(Embedding):
 
 
 class TiedHead(torch.nn.Module):
-    """Multiplies by an embedding's table. Only the embedding moves or saves that."""
+    """An output head that multiplies by an embedding's packed table, which the embedding owns."""
 
     embedding: ModelEmbedding
 
@@ -97,52 +125,9 @@ def token_table(model: Any) -> TokenTable | None:
         return None
     name, *others = [n for n, m in model.named_modules(remove_duplicate=False) if m is table]
     key = key_of(name, "weight")
-    tied = {k for k, p in model.named_parameters(remove_duplicate=False) if p is table.weight}
-    if table.weight.is_meta:  # transformers has yet to tie them
-        for pair in getattr(model, "all_tied_weights_keys", {}).items():
-            if key in pair:
-                tied.update(pair)
-    heads = sorted(k.rpartition(".")[0] for k in tied - {key})
+    heads = sorted(k.rpartition(".")[0] for k in tied_parameters(model).get(key, ()) if k != key)
     fits = all(is_linear(h) and not is_conv1d(h) for h in map(model.get_submodule, heads))
     return TokenTable(name, heads) if fits and not others else None
-
-
-def is_conv1d(module: torch.nn.Module) -> bool:
-    """GPT-2's linear layer, whose weight is [K, N]."""
-    return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
-
-
-def is_linear(module: torch.nn.Module) -> bool:
-    """Whether the module computes `x @ W.T + bias` and no more, so that ours can take its place."""
-    kind = type(module)
-    plain = kind.forward is torch.nn.Linear.forward or kind.__name__ == "FalconLinear"
-    has_weight = isinstance(module._parameters.get("weight"), torch.Tensor)
-    return (plain or is_conv1d(module)) and has_weight
-
-
-def read_by_parents(model: torch.nn.Module) -> set[torch.nn.Module]:
-    """The layers that are not only called: their parents use their weights too."""
-    read: set[torch.nn.Module] = set()
-    for module in model.modules():
-        if isinstance(module, torch.nn.MultiheadAttention | torch.nn.TransformerEncoderLayer):
-            read.update(module.children())
-        elif hasattr(module, "A_log"):  # a Mamba mixer
-            read.update(m for name, m in module.named_children() if name in ("dt_proj", "x_proj"))
-    return read
-
-
-def describe_layers(layers: dict[str, ModelLinear | ModelEmbedding]) -> Json:
-    """The `quantization_config` under which their state dicts make a checkpoint of ours."""
-    weights = []
-    for name, layer in layers.items():
-        prepared = layer._prepared
-        N, K = prepared.shape
-        spec = Spec((K, N) if layer.transposed else (N, K), prepared.dtype)
-        key, format = key_of(name, "weight"), prepared._format
-        weights.append(
-            StoredWeight(key, spec, format, layer.transposed, activations=layer.activations)
-        )
-    return native.write_config(weights)
 
 
 def weight_bytes(model: torch.nn.Module) -> int:

@@ -12,7 +12,7 @@ import torch
 
 from weightpress.checkpoint.io.source import Location, open_source
 from weightpress.checkpoint.report import Progress
-from weightpress.engines._models import import_transformers
+from weightpress.engines.load_model import import_transformers
 from weightpress.errors import InputError, WeightpressError
 
 _MARKS = {

@@ -1,4 +1,4 @@
-"""`compress --prune`: zero the smallest weights of each compressed layer."""
+"""The option `prune`: zero the smallest weights of each compressed layer."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,10 +1,10 @@
-"""What the user should know about a selection: sizes that are guesses, and requests in vain."""
+"""What the user should know about a plan: sizes that are only bounds, and requests in vain."""
 
 from collections.abc import Sequence
 
-from weightpress.checkpoint.weights import StoredWeight
 from weightpress.formats.base import Format
 from weightpress.formats.stacked import Stacked
+from weightpress.planning.plan import ModelWeight
 from weightpress.planning.request import Request, matches
 
 
@@ -17,21 +17,21 @@ def unmeasured(format: Format, request: Request) -> list[str]:
     return []
 
 
-def idle_patterns(request: Request, weights: Sequence[StoredWeight]) -> list[str]:
+def idle_patterns(request: Request, weights: Sequence[ModelWeight]) -> list[str]:
     idle = [
         f"ignore pattern {pattern.pattern!r} matches no tensor."
         for pattern in request.ignore
-        if not any(matches(pattern, weight.name) for weight in weights)
+        if not any(matches(pattern, weight) for weight in weights)
     ]
     return idle + [
         f"layer pattern {pattern.pattern!r} matches no tensor that is compressed."
         for pattern, _ in request.layers
-        if not any(weight.format and matches(pattern, weight.name) for weight in weights)
+        if not any(weight.format and matches(pattern, weight) for weight in weights)
     ]
 
 
 def shortfalls(
-    format: Format, weights: Sequence[StoredWeight], request: Request, measured: bool
+    format: Format, weights: Sequence[ModelWeight], request: Request, measured: bool
 ) -> list[str]:
     """Warnings about the `weights` that were meant for `format`, some of which may be dense."""
     warnings = []
@@ -53,9 +53,7 @@ def shortfalls(
     return warnings
 
 
-def _wasted_sparsity(
-    format: Format, weights: Sequence[StoredWeight], request: Request
-) -> list[str]:
+def _wasted_sparsity(format: Format, weights: Sequence[ModelWeight], request: Request) -> list[str]:
     if request.pruning and not format.sparse:
         return [f"{format.name} stores zeros like any other weight, so pruning saves no space."]
     if isinstance(format, Stacked):

@@ -1,4 +1,4 @@
-"""What the user asks of `compress`, checked as far as that is possible without the model."""
+"""What the user asks of `compress` or `pack_model`, checked as far as can be without the model."""
 
 import json
 import re
@@ -6,39 +6,43 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from weightpress.checkpoint.weights import module_of
+import torch
+
 from weightpress.errors import InputError
-from weightpress.formats.base import Format
+from weightpress.formats.base import Format, Spec
 from weightpress.formats.registry import make_format
+from weightpress.matmul.dispatch import check_activations
+from weightpress.ops import encode_as
+from weightpress.planning.names import module_of
+from weightpress.planning.plan import ModelWeight
 from weightpress.planning.pruning import TWO_OF_FOUR, Pruning
+from weightpress.prepared import prepare
 
-_ACTIVATIONS = {"int8": "int8-plain", "fp8": "fp8"}  # and the weight format that each goes with
 
-
-class Choice(NamedTuple):
+class FormatChoice(NamedTuple):
     format: Format
     sized: bool  # whether the user chose the group size
 
 
 @dataclass(frozen=True)
 class Request:
-    choice: Choice
-    layers: list[tuple[re.Pattern[str], Choice]]  # the first that matches wins
+    choice: FormatChoice
+    layers: list[tuple[re.Pattern[str], FormatChoice]]  # the first that matches wins
     activations: str | None
     ignore: list[re.Pattern[str]]
     pruning: Pruning | None
     notes: list[str]
 
     def activations_of(self, format: Format) -> str | None:
-        """As `linear` names them. Layers in a format that does not go with them have none."""
-        if _ACTIVATIONS.get(self.activations or "") != format.name:
+        """As `linear` names them. A layer that a pattern puts in another format has none."""
+        if not self.activations or format.name != self.choice.format.name:
             return None
-        return "fp8-block" if format.options["strategy"] == "block" else self.activations
+        return "fp8-block" if format.options.get("strategy") == "block" else self.activations
 
     def describe(self) -> dict[str, Any]:
-        """What a resumed job must ask for again."""
+        """The request as JSON. A job is resumed only by an equal request."""
 
-        def name(choice: Choice) -> str:
+        def name(choice: FormatChoice) -> str:
             text = str(choice.format)
             fitted = "group_size" in choice.format.options and not choice.sized
             return text.replace("size=128", "size=auto") if fitted else text
@@ -53,7 +57,7 @@ class Request:
 
 
 def parse_options(settings: Iterable[str]) -> dict[str, Any]:
-    """From texts such as `symmetric=false`."""
+    """A format's options, from texts such as `symmetric=false`."""
     options: dict[str, Any] = {}
     for setting in settings:
         key, equals, text = (part.strip() for part in setting.partition("="))
@@ -69,9 +73,10 @@ def parse_options(settings: Iterable[str]) -> dict[str, Any]:
     return options
 
 
-def matches(pattern: re.Pattern[str], name: str) -> bool:
-    """Whether it is found in the name of the tensor or of its module."""
-    return bool(pattern.search(name) or pattern.search(module_of(name) or name))
+def matches(pattern: re.Pattern[str], weight: ModelWeight) -> bool:
+    """Whether the pattern is found in a name of the tensor, or of its module."""
+    names = filter(None, (weight.name, weight.parameter))
+    return any(pattern.search(name) or pattern.search(module_of(name) or name) for name in names)
 
 
 def _pattern(text: str, role: str) -> re.Pattern[str]:
@@ -83,7 +88,7 @@ def _pattern(text: str, role: str) -> re.Pattern[str]:
         raise InputError(f"{role}: {text!r} is not a regular expression: {error}") from None
 
 
-def _choose(name: str, options: Mapping[str, Any], w8a8: bool) -> Choice:
+def _choose(name: str, options: Mapping[str, Any], w8a8: bool) -> FormatChoice:
     if options.get("mask") is not None:
         raise InputError("one mask cannot serve every layer; zero the rows first, or use prune")
     if options.get("global_scale") is not None:
@@ -91,7 +96,7 @@ def _choose(name: str, options: Mapping[str, Any], w8a8: bool) -> Choice:
     format = make_format(name, options)
     if w8a8 and name == "int8" and options.get("group_size") is None:
         format = make_format("int8-plain", {"symmetric": format.options["symmetric"]})
-    return Choice(format, "group_size" in options)
+    return FormatChoice(format, "group_size" in options)
 
 
 def make_request(
@@ -102,17 +107,15 @@ def make_request(
     prune: float | str | None,
     layers: Mapping[str, str] | None = None,
 ) -> Request:
-    if activations is not None and activations not in _ACTIVATIONS:
-        raise InputError(f"activations must be 'int8' or 'fp8', got {activations!r}")
     choice = _choose(name, options, activations == "int8")
     format = choice.format
     notes = [] if format.name == name else ["W8A8 is stored as int8-plain, with one scale per row."]
-    if activations and format.name != _ACTIVATIONS[activations]:
-        raise InputError(
-            f"{activations} activations need the format {_ACTIVATIONS[activations]}, got {format}"
-        )
+    if activations is not None:  # the matmul decides which weights they can meet
+        example = format.example(Spec((16, 128), torch.bfloat16), torch.Generator())
+        ready = prepare(encode_as(format, example, "torch"), backend="torch")
+        check_activations(ready._layout, activations)
 
-    rules = []
+    overrides = []
     if not isinstance(layers or {}, Mapping):
         raise InputError(f"layers must map patterns to formats, got {layers!r}")
     for pattern, text in (layers or {}).items():
@@ -122,14 +125,14 @@ def make_request(
             own.setdefault("group_size", options["group_size"])
         if "prune" in own:
             raise InputError("prune serves the whole model, not the layers of one pattern")
-        rules.append((_pattern(pattern, "layer"), _choose(other, own, activations == "int8")))
+        overrides.append((_pattern(pattern, "layer"), _choose(other, own, activations == "int8")))
 
     if isinstance(prune, bool) and "prune" in format.options:  # sparse24's own option
         prune = TWO_OF_FOUR if prune else None
     pruning = None if prune is None else Pruning.parse(prune)
     if pruning:
-        for chosen in (choice, *(chosen for _, chosen in rules)):
+        for chosen in (choice, *(chosen for _, chosen in overrides)):
             pruning.check_format(chosen.format)
     texts = ignore if isinstance(ignore, Iterable) and not isinstance(ignore, str) else [ignore]
     patterns = [_pattern(text, "ignore") for text in texts]
-    return Request(choice, rules, activations, patterns, pruning, notes)
+    return Request(choice, overrides, activations, patterns, pruning, notes)

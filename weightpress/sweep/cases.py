@@ -10,17 +10,18 @@ import torch
 
 from weightpress.autotune.search import Checker
 from weightpress.autotune.space import Config, Job
-from weightpress.checkpoint.experts import count_experts, find_blocks
 from weightpress.checkpoint.io.source import Location
 from weightpress.checkpoint.reader import open_checkpoint
-from weightpress.checkpoint.weights import StoredWeight
 from weightpress.errors import InputError
 from weightpress.formats.base import FLOATS, Format, Spec
 from weightpress.matmul import dispatch, grouped
 from weightpress.matmul.jobs import matmul_job
 from weightpress.ops import decode_job, encode_as, encode_job
 from weightpress.planning import roles
-from weightpress.planning.planner import choose_weights
+from weightpress.planning.experts import count_experts, find_blocks
+from weightpress.planning.inventory import inventory_of_files
+from weightpress.planning.plan import ModelWeight
+from weightpress.planning.planner import make_plan
 from weightpress.planning.request import Request
 from weightpress.prepared import prepare
 from weightpress.stacks import padded
@@ -71,12 +72,13 @@ def model_cases(
 ) -> list[Case]:
     """A compressed model's layers in their own formats, or a dense one's as `request` has them."""
     checkpoint = open_checkpoint(src, headers_only=True)
-    weights, config = list(checkpoint.weights.values()), checkpoint.source.config
+    weights: Sequence[ModelWeight] = list(checkpoint.weights.values())
+    config, name = checkpoint.source.config, checkpoint.source.name
     if request:
-        dense = replace(checkpoint.source, specs={weight.name: weight.spec for weight in weights})
-        weights = choose_weights(dense, request, None).weights
+        inventory = inventory_of_files(name, {w.name: w.spec for w in weights}, config)
+        weights = make_plan(inventory, request, None).weights
 
-    def matmuls(parts: list[StoredWeight], experts: int = 0, routes: int = 1) -> list[Case]:
+    def matmuls(parts: list[ModelWeight], experts: int = 0, routes: int = 1) -> list[Case]:
         """Of the matrix that `parts` join into. Each token goes to `routes` experts."""
         first, N = parts[0], sum(part.matrix.shape[0] for part in parts)
         assert first.format is not None
@@ -87,7 +89,7 @@ def model_cases(
 
     cases, blocks = [], find_blocks(weights).values()
     routed = {weight.name for block in blocks for weight in block.weights}
-    families: dict[tuple[str, ...], list[StoredWeight]] = defaultdict(list)
+    families: dict[tuple[str, ...], list[ModelWeight]] = defaultdict(list)
     for weight in weights:
         if weight.format and len(weight.matrix.shape) == 2 and weight.spec.dtype in FLOATS:
             cases += shape_cases(weight.format, weight.matrix, (), None)

@@ -12,7 +12,7 @@ import torch
 import weightpress as wp
 from tests.checkpoint.models import Q, llama, load, save
 from tests.support import DEFAULTS, assert_same, example, label
-from weightpress.checkpoint.io import tensorfile
+from weightpress.checkpoint.io import safetensors_file
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 JUNK = [None, True, -1, 0, 3, 2**40, 2**70, 1.5]
@@ -52,7 +52,7 @@ def test_a_header_that_lies(change, message, src):
 
 
 def test_the_limits(src, monkeypatch):
-    monkeypatch.setattr(tensorfile, "MOST_TENSORS", 10)
+    monkeypatch.setattr(safetensors_file, "MOST_TENSORS", 10)
     with pytest.raises(wp.WeightpressError, match=r"safetensors lists 20 tensors.* limit is 10"):
         wp.inspect(src)
     (src / "model.safetensors").write_bytes((1 << 40).to_bytes(8, "little") + b"{}")

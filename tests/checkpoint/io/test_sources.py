@@ -1,6 +1,7 @@
 """Checkpoints as they really arrive."""
 
 import json
+import zipfile
 
 import pytest
 import torch
@@ -38,11 +39,21 @@ def test_pytorch_model_bin(kind, src, out, clean):
             torch.save({k: t for k, t in tensors.items() if homes[k] == home}, src / home)
     else:
         torch.save(tensors, src / "pytorch_model.bin", _use_new_zipfile_serialization=kind == "zip")
-    assert {location.held is None for location in open_source(src).locations.values()} == {
-        kind != "legacy"
-    }
+    assert bool(open_source(src).reader._held) == (kind == "legacy")
     assert_compresses_to(clean, src, out)
     assert not list(out.glob("pytorch*"))
+
+
+def test_a_pytorch_model_bin_that_was_zipped_again(src, tmp_path, out, clean):
+    torch.save(load(src)[0], tmp_path / "plain.bin")
+    (src / "model.safetensors").unlink()
+    with (
+        zipfile.ZipFile(tmp_path / "plain.bin") as plain,
+        zipfile.ZipFile(src / "pytorch_model.bin", "w", zipfile.ZIP_DEFLATED) as again,
+    ):
+        for name in plain.namelist():
+            again.writestr(name, plain.read(name))
+    assert_compresses_to(clean, src, out)
 
 
 def test_a_hub_cache_of_links_in_a_path_with_accents(src, tmp_path, clean):

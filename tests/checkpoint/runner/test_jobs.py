@@ -11,14 +11,16 @@ import time
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import weightpress as wp
 from tests.checkpoint.children import Child, after_writes, signal_at
 from tests.checkpoint.models import DOWN, Q, contents, llama, load, save
 from tests.support import assert_same, run_python
-from weightpress.checkpoint.io import shards, tensorfile
-from weightpress.checkpoint.runner import pipeline
-from weightpress.checkpoint.weights import StoredWeight
+from weightpress.checkpoint.io import container, safetensors_file
+from weightpress.checkpoint.runner import io_workers
+from weightpress.checkpoint.runner.process_group import partition
+from weightpress.checkpoint.stored_weight import StoredWeight
 from weightpress.formats.base import Spec
 
 pytestmark = [
@@ -54,14 +56,15 @@ def unfinished(start, src, out):
     return out
 
 
-def test_memory_follows_the_largest_tensor(start, tmp_path, full):
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+def test_memory_follows_the_largest_tensor(file, start, tmp_path, full):
     weight, peaks = torch.randn(2048, 2048, generator=torch.manual_seed(0)).bfloat16(), []
-    sizes, limit = ((25, 250), 256e6) if full else ((8, 24), 60e6)  # 8 MB each
+    sizes, limit = ((25, 250), 256e6) if full else ((10, 26), 60e6)  # 8 MB each
     for count in sizes:
         (src := tmp_path / str(count)).mkdir()
-        specs = {f"layers.{i}.fc.weight": Spec.of(weight) for i in range(count)}
-        for location in tensorfile.create(src / "model.safetensors", specs).values():
-            location.write(weight)
+        tensors = {f"layers.{i}.fc.weight": weight.clone() for i in range(count)}
+        (torch.save if file.endswith(".bin") else save_file)(tensors, src / file)
+        del tensors
         packed, peaks = tmp_path / f"{count}-packed", [*peaks, []]
         for command in (
             ("compress", src, packed, "--format", "int8"),
@@ -76,21 +79,21 @@ def test_memory_follows_the_largest_tensor(start, tmp_path, full):
 
 
 def test_reading_computing_and_writing_overlap():
-    weights = [StoredWeight.dense(str(i), Spec((1,), torch.int8)) for i in range(3)]
+    weights = [StoredWeight(str(i), Spec((1,), torch.int8)) for i in range(3)]
     meeting = threading.Barrier(3, timeout=30)
 
     def work(weight, worker):
         with worker.turn if weight.name == "1" else threading.Lock():
             return meeting.wait()
 
-    results = list(pipeline.stream(weights, work, torch.device("cpu"), "triton"))
+    results = list(io_workers.stream(weights, work, torch.device("cpu"), "triton"))
     assert [weight for weight, _ in results] == weights
     assert {result for _, result in results} == {0, 1, 2}
 
 
 def test_the_way_through_buffers_gives_the_same_bytes(src, out, whole, monkeypatch, device):
-    monkeypatch.setattr(pipeline, "CHUNK", 1000)
-    monkeypatch.setattr(pipeline.IOWorker, "direct", False)
+    monkeypatch.setattr(io_workers, "CHUNK", 1000)
+    monkeypatch.setattr(io_workers.IOWorker, "direct", False)
     wp.compress(src, out, "int4", max_shard_size=40_000, device=device)
     assert contents(out) == whole
 
@@ -119,9 +122,11 @@ def test_a_full_disk(start, src, out, whole, monkeypatch):
     assert job.wait() == 1
     assert "No space left" in job.text
     assert "finished shards are kept" in job.text
-    written, write = set(), tensorfile.TensorLocation.write_bytes
+    written, write = set(), safetensors_file.TensorLocation.write_bytes
     monkeypatch.setattr(
-        tensorfile.TensorLocation, "write_bytes", lambda s, *a: written.add(s.path) or write(s, *a)
+        safetensors_file.TensorLocation,
+        "write_bytes",
+        lambda s, *a: written.add(s.path) or write(s, *a),
     )
     report = wp.compress(src, out, "int4", max_shard_size=40_000)
     assert contents(out) == whole
@@ -243,12 +248,8 @@ def test_one_ranks_bad_weight_is_every_ranks_error(start, tmp_path, out):
 
 
 def test_a_shard_stays_on_one_machine_and_the_work_is_even():
-    batches = [
-        [StoredWeight.dense(f"{s}.{i}", Spec((8,), torch.int8)) for i in range(4)] for s in "abcd"
-    ]
-    dealt = [
-        [w.name for w in shards.partition(batches, [[0, 1], [2, 3]], rank)] for rank in range(4)
-    ]
+    batches = [[StoredWeight(f"{s}.{i}", Spec((8,), torch.int8)) for i in range(4)] for s in "abcd"]
+    dealt = [[w.name for w in partition(batches, [[0, 1], [2, 3]], rank)] for rank in range(4)]
     assert sorted(itertools.chain(*dealt)) == [w.name for batch in batches for w in batch]
     assert ["".join(name[0] for name in names) for names in dealt] == ["aacc"] * 2 + ["bbdd"] * 2
 
@@ -257,11 +258,11 @@ def test_a_shard_stays_on_one_machine_and_the_work_is_even():
     ("text", "size"), [("5GB", 5e9), ("1.5 gb", 1.5e9), ("2MiB", 2 << 20), ("10k", 1e4), (77, 77)]
 )
 def test_shard_sizes(text, size):
-    assert shards.parse_size(text) == size
+    assert container.parse_size(text) == size
 
 
 def test_no_shard_is_above_the_limit(src, out):
     wp.decompress(src, out, max_shard_size=70_000)
-    held = [tensorfile.read_header(path).values() for path in out.glob("*.safetensors")]
-    assert max(sum(location.spec.nbytes for location in locations) for locations in held) <= 70_000
+    held = [safetensors_file.read_header(path).values() for path in out.glob("*.safetensors")]
+    assert max(sum(spec.nbytes for spec in specs) for specs in held) <= 70_000
     assert_same(load(out)[0], load(src)[0])

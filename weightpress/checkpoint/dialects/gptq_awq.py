@@ -1,60 +1,97 @@
-"""GPTQ and AWQ checkpoints: their `quantization_config` and their tensor names."""
+"""GPTQ and AWQ checkpoints, as AutoGPTQ, GPTQModel and AutoAWQ write them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from weightpress.checkpoint.dialects.settings import json_object, noted_dtype, require_setting
+from weightpress.checkpoint.dialects.dialect import (
+    WritableDialect,
+    find_parts,
+    refuse_strays,
+    restore_conv1d,
+)
+from weightpress.checkpoint.dialects.module_patterns import (
+    dense_modules,
+)
+from weightpress.checkpoint.dialects.settings import (
+    json_object,
+    noted_dtype,
+    require_setting,
+)
+from weightpress.checkpoint.io.filenames import QUANTIZER_CONFIGS
 from weightpress.checkpoint.io.source import Json, Source, read_json
-from weightpress.checkpoint.weights import StoredWeight, key_of, naming, parts_of, place
-from weightpress.errors import InputError
+from weightpress.checkpoint.stored_weight import StoredWeight, place
+from weightpress.errors import InputError, error_context
 from weightpress.formats.awq import Awq
 from weightpress.formats.base import FLOATS, Spec
 from weightpress.formats.gptq import Gptq
+from weightpress.planning.names import key_of, module_of
+from weightpress.planning.plan import ModelWeight
 
-# Where the quantizers keep their settings too, and older ones only.
-SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _ALIASES = {"w_bit": "bits", "q_group_size": "group_size"}
 _IN_BLOCK = re.compile(r"\.\d+\.(.*)")
 
 
 def side_config(source: Source) -> Json:
     """The settings in a file of the quantizer's own, if the tensors are that quantizer's."""
-    for name, method in SIDE_FILES.items():
+    for name, method in QUANTIZER_CONFIGS.items():
         if name in source.side_files and any(key.endswith("qweight") for key in source.specs):
             settings = read_json(source.side_files[name])
             return {"quant_method": method} | {_ALIASES.get(k, k): v for k, v in settings.items()}
     return {}
 
 
-def write_config(format: Gptq | Awq, packed: Sequence[str], dense: Sequence[str]) -> Json:
-    """`packed` and `dense` are the modules of each kind whose weights are matrices."""
-    config: Json = {"quant_method": format.name, "bits": format.bits}
-    config["group_size"] = format.group_size or -1
-    spared = [module for module in dense if _IN_BLOCK.search(module)]
-    if not isinstance(format, Gptq):
-        skipped = [*spared, "lm_head"] if spared else None
-        return config | {"zero_point": True, "version": "gemm", "modules_to_not_convert": skipped}
-    stored = "gptq" if format.version == 1 else "gptq_v2"
-    config |= {"sym": format.symmetric, "desc_act": False, "checkpoint_format": stored}
-    if spared:  # transformers reads the first, and GPTQModel and vLLM the second
-        inner = {found[1] for module in packed if (found := _IN_BLOCK.search(module))}
-        config["modules_in_block_to_quantize"] = [sorted(inner)]
-        config["dynamic"] = {f"-:{re.escape(module)}$": {} for module in spared}
-    return config
+class _GptqOrAwq(WritableDialect):
+    def read(self, source: Source, config: Json) -> list[StoredWeight]:
+        weights = []
+        _format_of(config)  # so that a fault of the whole config does not blame the first module
+        for key in source.specs:
+            module, _, last = key.rpartition(".")
+            if last == "qweight":
+                with error_context(f"module {module}"):
+                    format = _format_of(config | _overrides(config, module))
+                    parts = find_parts(source.specs, module, format.specs(Spec((0, 0), FLOATS[0])))
+                    name, spec = key_of(module, "weight"), _spec_of(parts, config)
+                weights.append(place(ModelWeight(name, spec, format, parts=parts)))
+        return refuse_strays(restore_conv1d(weights, source), source, self.method)
+
+    def can_write(self, packed: Sequence[ModelWeight]) -> bool:
+        format, kinds = packed[0].format, {(w.format, w.activations) for w in packed}
+        return format is not None and format.name == self.method and kinds == {(format, None)}
+
+    def write_config(self, weights: Sequence[ModelWeight], model: Json) -> Json:
+        format = next(w.format for w in weights if isinstance(w.format, Gptq | Awq))
+        config: Json = {"quant_method": self.method, "bits": format.bits}
+        config["group_size"] = format.group_size or -1
+        spared = [module for module in dense_modules(weights) if _IN_BLOCK.search(module)]
+        if not isinstance(format, Gptq):
+            skipped = [*spared, "lm_head"] if spared else None
+            return config | {
+                "zero_point": True,
+                "version": "gemm",
+                "modules_to_not_convert": skipped,
+            }
+        stored = "gptq" if format.version == 1 else "gptq_v2"
+        config |= {"sym": format.symmetric, "desc_act": False, "checkpoint_format": stored}
+        if spared:  # transformers reads the first, and GPTQModel and vLLM the second
+            packed = (module_of(weight.name) or "" for weight in weights if weight.format)
+            inner = {found[1] for module in packed if (found := _IN_BLOCK.search(module))}
+            config["modules_in_block_to_quantize"] = [sorted(inner)]
+            config["dynamic"] = {f"-:{re.escape(module)}$": {} for module in spared}
+        return config
+
+    def loader_warnings(self, weights: Sequence[ModelWeight], model: Json) -> Iterator[str]:
+        yield from super().loader_warnings(weights, model)
+        format = next(weight.format for weight in weights if weight.format)
+        if isinstance(format, Gptq) and not (format.symmetric and format.bits in (4, 8)):
+            yield "vLLM takes GPTQ only if it is symmetric, in 4 or 8 bits."
 
 
-def read(source: Source, config: Json) -> list[StoredWeight]:
-    weights = []
-    _format_of(config)  # what is wrong with the whole is no fault of the first module
-    for key in source.specs:
-        module, _, last = key.rpartition(".")
-        if last == "qweight":
-            with naming(f"module {module}"):
-                format = _format_of(config | _overrides(config, module))
-                parts = parts_of(source.specs, module, format.specs(Spec((0, 0), FLOATS[0])))
-                spec = _spec_of(parts, config)
-                weights.append(place(key_of(module, "weight"), spec, format, parts))
-    return weights
+class AutoGptq(_GptqOrAwq):
+    method = "gptq"
+
+
+class AutoAwq(_GptqOrAwq):
+    method = "awq"
 
 
 def _format_of(config: Json) -> Gptq | Awq:

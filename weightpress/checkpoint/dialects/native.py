@@ -1,53 +1,103 @@
-"""Our own checkpoint layout, `quant_method: "weightpress"`, for what no stock loader reads rightly.
+"""Our own dialect, `quant_method: "weightpress"`, for what no stock loader reads rightly.
 
 A packed module stores `<module>.packed.<name>` and an empty `<module>.weight`. Without that, a
 loader that does not know the method would fill the layer with random weights and carry on.
 Experts that are fused in 3-D have no module each, so their tensor's whole name stands for both.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from weightpress.checkpoint.dialects.dialect import (
+    WritableDialect,
+)
 from weightpress.checkpoint.io.source import Json, Source
-from weightpress.checkpoint.weights import StoredWeight, key_of, module_of, naming
-from weightpress.errors import InputError
+from weightpress.checkpoint.stored_weight import StoredWeight, place
+from weightpress.errors import InputError, error_context
 from weightpress.formats.base import Spec, dtype_name
 from weightpress.formats.registry import make_format
+from weightpress.planning.names import key_of, module_of
+from weightpress.planning.plan import ModelWeight
 
-METHOD = "weightpress"
-VERSION = 1
+_VERSION = 1
 _FIELDS = {"format": str, "options": dict, "shape": list, "dtype": str, "transposed": bool}
 
 
-def _owner(weight: StoredWeight) -> str:
-    return weight.name if weight.stacked else module_of(weight.name) or ""
+class Native(WritableDialect):
+    method = "weightpress"
 
+    def read(self, source: Source, config: Json) -> list[StoredWeight]:
+        version, layers = config.get("format_version"), config.get("layers")
+        if type(version) is not int or version != _VERSION:
+            raise InputError(
+                f"format_version is {version!r}, and this weightpress reads only {_VERSION}; "
+                "upgrade it"
+            )
+        if not isinstance(layers, dict):
+            raise InputError(f"layers must map modules to their formats, got {layers!r}")
+        parts: dict[str, dict[str, Spec]] = {}
+        for key, spec in source.specs.items():
+            module, marker, part = f".{key}".rpartition(".packed.")
+            if marker and ("." not in part or module[1:] in layers):
+                parts.setdefault(module[1:], {})[part] = spec
+        for module in parts.keys() - layers.keys():
+            if is_packed(source, key_of(module, "packed.")):
+                raise InputError(f"module {module} is stored packed, but layers does not list it")
 
-def place(weight: StoredWeight, parts: dict[str, Spec]) -> StoredWeight:
-    """The weight, with the names under which its format's tensors are stored."""
-    keys = {part: key_of(_owner(weight), f"packed.{part}") for part in parts}
-    stored = {keys[part]: parts[part] for part in parts}
-    return replace(weight, keys=keys, stored={weight.name: Spec((0,), weight.spec.dtype), **stored})
+        weights = []
+        for module, layer in layers.items():
+            with error_context(f"layer {module}"):
+                weight = self.place(_read_layer(module, layer, parts.get(module, {})))
+                if weight.name not in source.specs or source.specs[weight.name].shape != (0,):
+                    raise InputError(f"needs an empty tensor {weight.name}")
+            weights.append(weight)
+        return weights
 
+    def can_write(self, packed: Sequence[ModelWeight]) -> bool:
+        return True
 
-def write_config(weights: Sequence[StoredWeight]) -> Json:
-    layers = {
-        _owner(weight): {
-            "format": weight.format.name,
-            "options": weight.format.plain_options,
-            "shape": list(weight.matrix.shape),
-            "dtype": dtype_name(weight.spec.dtype),
-            "transposed": weight.transposed,
-            **({"experts": weight.spec.shape[0]} if weight.stacked else {}),
-            **({"activations": weight.activations} if weight.activations else {}),
+    def place(self, weight: ModelWeight) -> StoredWeight:
+        stored = place(weight, key_of(_owner(weight), "packed."))
+        return replace(stored, extras={weight.name: Spec((0,), weight.spec.dtype)})
+
+    def write_config(self, weights: Sequence[ModelWeight], model: Json) -> Json:
+        layers = {
+            _owner(weight): {
+                "format": weight.format.name,
+                "options": weight.format.plain_options,
+                "shape": list(weight.matrix.shape),
+                "dtype": dtype_name(weight.spec.dtype),
+                "transposed": weight.transposed,
+                **({"experts": weight.spec.shape[0]} if weight.stacked else {}),
+                **({"activations": weight.activations} if weight.activations else {}),
+            }
+            for weight in weights
+            if weight.format
         }
-        for weight in weights
-        if weight.format
-    }
-    return {"quant_method": METHOD, "format_version": VERSION, "layers": layers}
+        return {"quant_method": self.method, "format_version": _VERSION, "layers": layers}
+
+    def loader_warnings(self, weights: Sequence[ModelWeight], model: Json) -> Iterator[str]:
+        packed = [weight for weight in weights if weight.format]
+        kinds = {w.format.name: None for w in packed if w.format}
+        kinds |= {f"{w.activations} activations": None for w in packed if w.activations}
+        what = " with ".join(kinds)
+        if any(weight.stacked for weight in packed):
+            what = "packed experts that are fused in 3-D"
+        elif any(weight.transposed for weight in packed):
+            what = "GPT-2's Conv1D layers"
+        yield (
+            f"Stock transformers and vLLM have no correct reader for {what}, so the output is "
+            "marked for weightpress and they will refuse it. `wp.load_model` runs it, and "
+            "`weightpress decompress` restores an ordinary checkpoint."
+        )
+
+
+def _owner(weight: ModelWeight) -> str:
+    """The weight's key in the config's `layers`."""
+    return weight.name if weight.stacked else module_of(weight.name) or ""
 
 
 def is_packed(source: Source, key: str) -> bool:
@@ -57,35 +107,7 @@ def is_packed(source: Source, key: str) -> bool:
     return bool(marker) and placeholder is not None and placeholder.shape == (0,)
 
 
-def read(source: Source, config: Json) -> list[StoredWeight]:
-    """The packed weights."""
-    version, layers = config.get("format_version"), config.get("layers")
-    if type(version) is not int or version != VERSION:
-        raise InputError(
-            f"format_version is {version!r}, and this weightpress reads only {VERSION}; upgrade it"
-        )
-    if not isinstance(layers, dict):
-        raise InputError(f"layers must map modules to their formats, got {layers!r}")
-    parts: dict[str, dict[str, Spec]] = {}
-    for key, spec in source.specs.items():
-        module, marker, part = f".{key}".rpartition(".packed.")
-        if marker and ("." not in part or module[1:] in layers):
-            parts.setdefault(module[1:], {})[part] = spec
-    for module in parts.keys() - layers.keys():
-        if is_packed(source, key_of(module, "packed.")):
-            raise InputError(f"module {module} is stored packed, but layers does not list it")
-
-    weights = []
-    for module, layer in layers.items():
-        with naming(f"layer {module}"):
-            weight = _read_layer(module, layer, parts.get(module, {}))
-            if weight.name not in source.specs or source.specs[weight.name].shape != (0,):
-                raise InputError(f"needs an empty tensor {weight.name}")
-        weights.append(weight)
-    return weights
-
-
-def _read_layer(owner: str, layer: Any, parts: dict[str, Spec]) -> StoredWeight:
+def _read_layer(owner: str, layer: Any, parts: dict[str, Spec]) -> ModelWeight:
     for key, wanted in _FIELDS.items():
         if not isinstance(layer, dict) or not isinstance(layer.get(key), wanted):
             raise InputError(f"needs {key} to be a JSON {wanted.__name__}, got {layer!r}")
@@ -105,5 +127,6 @@ def _read_layer(owner: str, layer: Any, parts: dict[str, Spec]) -> StoredWeight:
             raise InputError(f"experts must be a number that divides N = {N}, got {experts!r}")
         N //= experts
         name, spec = owner, Spec((experts, K, N) if transposed else (experts, N, K), dtype)
-    weight = place(StoredWeight(name, spec, format, transposed, stacked=bool(experts)), parts)
-    return replace(weight, activations=str(kind) if (kind := layer.get("activations")) else None)
+    activations = str(kind) if (kind := layer.get("activations")) else None
+    weight = ModelWeight(name, spec, format, transposed, stacked=bool(experts), parts=parts)
+    return replace(weight, activations=activations)

@@ -1,4 +1,4 @@
-"""Values of a config that every method reads alike."""
+"""Values of a config that every dialect reads alike."""
 
 from typing import Any
 

@@ -1,58 +1,81 @@
 """Checkpoints that are only read: DeepSeek's fp8 (`fp8`) and gpt-oss's experts (`mxfp4`)."""
 
-from dataclasses import replace
-
 import torch
 
-from weightpress.checkpoint.dialects.settings import model_dtype, require_setting
+from weightpress.checkpoint.dialects.dialect import (
+    Dialect,
+    refuse_strays,
+    restore_conv1d,
+)
+from weightpress.checkpoint.dialects.settings import (
+    model_dtype,
+    require_setting,
+)
 from weightpress.checkpoint.io.source import Json, Source
-from weightpress.checkpoint.weights import StoredWeight, key_of, naming, place
-from weightpress.errors import InputError
+from weightpress.checkpoint.stored_weight import StoredWeight, place
+from weightpress.errors import InputError, error_context
 from weightpress.formats.base import Spec
 from weightpress.formats.fp8 import Fp8
 from weightpress.formats.microscaled import Mxfp4
+from weightpress.planning.names import key_of
+from weightpress.planning.plan import ModelWeight
 
 
-def read_fp8(source: Source, config: Json) -> list[StoredWeight]:
-    """The block comes from the config. The shapes would mislead where the last one is ragged."""
-    require_setting(config, "fmt", "e4m3")
-    block, scheme = config.get("weight_block_size"), config.get("activation_scheme") or "dynamic"
-    if block is None:
-        format, activations = Fp8(strategy="tensor"), "fp8"
-    elif isinstance(block, list) and [type(n) is int and n > 0 for n in block] == [True, True]:
-        format = Fp8(strategy=f"{block[0]}x{block[1]}")
-        activations = "fp8-block" if block[1] == 128 else f"activations in groups of {block[1]}"
-    else:
-        raise InputError(f"weight_block_size must be two positive integers, got {block!r}")
-    activations = activations if scheme == "dynamic" else f"{scheme} activations"
+class DeepSeekFp8(Dialect):
+    method = "fp8"
 
-    weights, dtype = [], model_dtype(source.config, config)
-    for key, scale in source.specs.items():
-        module, _, last = key.rpartition(".")
-        if last in ("weight_scale_inv", "weight_scale"):
-            name = key_of(module, "weight")
-            if (codes := source.specs.get(name)) is None or len(codes.shape) != 2:
-                raise InputError(f"tensor {key} needs a matrix {name}, got {codes}")
-            weight = place(name, Spec(codes.shape, dtype), format, {"weight": codes, last: scale})
-            extras = [key_of(module, part) for part in ("input_scale", "activation_scale")]
-            weight.stored.update({e: source.specs[e] for e in extras if e in source.specs})
-            weights.append(replace(weight, activations=activations))
-    return weights
+    def read(self, source: Source, config: Json) -> list[StoredWeight]:
+        """The block size comes from the config, since ragged blocks make shapes mislead."""
+        require_setting(config, "fmt", "e4m3")
+        block, scheme = (
+            config.get("weight_block_size"),
+            config.get("activation_scheme") or "dynamic",
+        )
+        if block is None:
+            format, activations = Fp8(strategy="tensor"), "fp8"
+        elif isinstance(block, list) and [type(n) is int and n > 0 for n in block] == [True, True]:
+            format = Fp8(strategy=f"{block[0]}x{block[1]}")
+            activations = "fp8-block" if block[1] == 128 else f"activations in groups of {block[1]}"
+        else:
+            raise InputError(f"weight_block_size must be two positive integers, got {block!r}")
+        activations = activations if scheme == "dynamic" else f"{scheme} activations"
+
+        weights, dtype = [], model_dtype(source.config, config)
+        for key, scale in source.specs.items():
+            module, _, last = key.rpartition(".")
+            if last in ("weight_scale_inv", "weight_scale"):
+                name = key_of(module, "weight")
+                if (codes := source.specs.get(name)) is None or len(codes.shape) != 2:
+                    raise InputError(f"tensor {key} needs a matrix {name}, got {codes}")
+                parts, spec = {"weight": codes, last: scale}, Spec(codes.shape, dtype)
+                weight = place(
+                    ModelWeight(name, spec, format, parts=parts, activations=activations)
+                )
+                weights.append(
+                    weight.with_extras(source.specs, ("input_scale", "activation_scale"))
+                )
+        return refuse_strays(restore_conv1d(weights, source), source, self.method)
 
 
-def read_mxfp4(source: Source, config: Json) -> list[StoredWeight]:
-    """The dense model holds [experts, K, N]."""
-    weights, dtype = [], model_dtype(source.config, config)
-    for key, blocks in source.specs.items():
-        if key.endswith(("_blocks", ".blocks")):
-            name, keys = key[:-7], {"blocks": key, "scales": key[:-6] + "scales"}
-            with naming(f"tensor {key}"):
-                if keys["scales"] not in source.specs:
-                    raise InputError(f"missing tensor {keys['scales']}")
-                if len(blocks.shape) != 4 or blocks != Spec((*blocks.shape[:3], 16), torch.uint8):
-                    raise InputError(f"needs uint8 [experts, N, K / 32, 16], got {blocks}")
-            experts, N, groups, _ = blocks.shape
-            stored = {part: source.specs[part] for part in keys.values()}
-            spec = Spec((experts, 32 * groups, N), dtype)
-            weights.append(StoredWeight(name, spec, Mxfp4(), True, keys, stored, stacked=True))
-    return weights
+class GptOssMxfp4(Dialect):
+    method = "mxfp4"
+
+    def read(self, source: Source, config: Json) -> list[StoredWeight]:
+        """The dense model holds [experts, K, N]."""
+        weights, dtype = [], model_dtype(source.config, config)
+        for key, blocks in source.specs.items():
+            if key.endswith(("_blocks", ".blocks")):
+                prefix = key.removesuffix("blocks")
+                with error_context(f"tensor {key}"):
+                    if (scales := source.specs.get(f"{prefix}scales")) is None:
+                        raise InputError(f"missing tensor {prefix}scales")
+                    if blocks.shape[3:] != (16,) or blocks.dtype != torch.uint8:
+                        raise InputError(f"needs uint8 [experts, N, K / 32, 16], got {blocks}")
+                experts, N, groups, _ = blocks.shape
+                spec, parts = (
+                    Spec((experts, 32 * groups, N), dtype),
+                    {"blocks": blocks, "scales": scales},
+                )
+                weight = ModelWeight(prefix[:-1], spec, Mxfp4(), True, stacked=True, parts=parts)
+                weights.append(place(weight, prefix))
+        return refuse_strays(weights, source, self.method)

@@ -12,6 +12,8 @@ INDEX = ".safetensors.index.json"
 PICKLED = "pytorch_model.bin"
 WEIGHTS_INDEX, PICKLED_INDEX = "model" + INDEX, PICKLED + ".index.json"
 STANDARD = (WEIGHTS, WEIGHTS_INDEX, PICKLED, PICKLED_INDEX)
+# Where quantizers keep their settings beside config.json, and older ones instead of it.
+QUANTIZER_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 PARTIAL, JOB = ".weightpress-partial", "job.json"  # an unfinished output
 
 _ANY_WEIGHTS = re.compile(

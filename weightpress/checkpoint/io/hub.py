@@ -13,7 +13,7 @@ from weightpress.checkpoint.io.filenames import (
     pick_weights,
     side_files,
 )
-from weightpress.checkpoint.io.tensorfile import parse_spec
+from weightpress.checkpoint.io.safetensors_file import parse_spec
 from weightpress.errors import InputError, WeightpressError
 from weightpress.formats.base import Spec
 

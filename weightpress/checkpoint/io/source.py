@@ -4,11 +4,13 @@ import hashlib
 import json
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from weightpress.checkpoint.io import hub, pickled
+import torch
+
+from weightpress.checkpoint.io import hub, torch_file
 from weightpress.checkpoint.io.filenames import (
     CONFIG,
     JOB,
@@ -17,16 +19,11 @@ from weightpress.checkpoint.io.filenames import (
     pick_weights,
     side_files,
 )
-from weightpress.checkpoint.io.tensorfile import (
-    TensorLocation,
-    read_header,
-    refuse_pointer,
-    require_count,
-)
+from weightpress.checkpoint.io.safetensors_file import refuse_pointer, require_count
+from weightpress.checkpoint.io.tensor_reader import TensorReader
 from weightpress.errors import InputError
 from weightpress.formats.base import Spec
 
-_PICKLES = (".bin", ".pt", ".pth")
 Location = str | os.PathLike[str]
 Json = dict[str, Any]
 MOST_JSON_BYTES = 300_000_000
@@ -34,20 +31,24 @@ MOST_JSON_BYTES = 300_000_000
 
 @dataclass(frozen=True)
 class Source:
-    """A checkpoint's config and headers. Only one that is on disk has slots and side files."""
+    """A checkpoint's config and headers. One that is not on disk has no paths or side files."""
 
     name: str
     config: Json
     specs: dict[str, Spec]
-    locations: dict[str, TensorLocation] = field(default_factory=dict)
-    side_files: dict[str, Path] = field(default_factory=dict)  # tokenizer and so on
+    paths: dict[str, Path] = field(default_factory=dict)  # the file that holds each tensor
+    side_files: dict[str, Path] = field(default_factory=dict)  # the tokenizer and so on
     folder: Path | None = None
+    reader: TensorReader = field(default_factory=TensorReader)
+    headers_only: bool = False  # the caller wants no weight read
+
+    def read(self, name: str) -> torch.Tensor:
+        """One tensor, on the CPU."""
+        return self.reader.read(self.paths[name], name)
 
     def stamps(self) -> Json:
-        """For each file that the output depends on, something that any change to it changes."""
-        files = {
-            path: path.stat() for path in {location.path for location in self.locations.values()}
-        }
+        """A fingerprint of each file that the output depends on, which any change to it alters."""
+        files = {path: path.stat() for path in set(self.paths.values())}
         stamps: Json = {
             path.name: [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
             for path, stat in sorted(files.items())
@@ -60,18 +61,18 @@ def open_source(src: Location, *, headers_only: bool = False) -> Source:
     name = os.fspath(src)
     path = Path(os.path.expanduser(name))
     if name and path.is_dir():
-        return _open_folder(name, path)
-    if path.is_file():
-        if path.name in STANDARD and (path.parent / CONFIG).is_file():
-            return _open_folder(name, path.parent, path.name)
-        locations = _read_weights(path)
-        return Source(name, {}, _specs(locations), locations)
-    if not isinstance(src, str) or not _could_be_hub_id(name):
+        source = _open_folder(name, path)
+    elif path.is_file():
+        beside_config = path.name in STANDARD and (path.parent / CONFIG).is_file()
+        source = _open_folder(name, path.parent, path.name) if beside_config else _open(name, path)
+    elif not isinstance(src, str) or not _could_be_hub_id(name):
         raise InputError(f"source {name} does not exist")
-    if headers_only and (remote := hub.read_headers(name)):
+    elif headers_only and (remote := hub.read_headers(name)):
         config, specs = remote
-        return Source(name, read_json(config) if config else {}, specs)
-    return _open_folder(name, hub.download(name))
+        source = Source(name, read_json(config) if config else {}, specs)
+    else:
+        source = _open_folder(name, hub.download(name))
+    return replace(source, headers_only=headers_only)
 
 
 def read_json(path: Path) -> Json:
@@ -90,7 +91,7 @@ def read_json(path: Path) -> Json:
 
 
 def _could_be_hub_id(name: str) -> bool:
-    is_file = name.endswith((".safetensors", *_PICKLES))
+    is_file = name.endswith((".safetensors", *torch_file.SUFFIXES))
     return not is_file and bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name))
 
 
@@ -126,56 +127,49 @@ def _list_files(folder: Path) -> list[str]:
 
 
 def _open_folder(name: str, folder: Path, chosen: str | None = None) -> Source:
-    if (folder / PARTIAL / JOB).exists():
+    if (folder / PARTIAL / JOB).exists() and not (folder / CONFIG).exists():
         raise InputError(f"{name} is an unfinished output; run its command again to finish it")
     folder = _snapshot(folder)
     files = _list_files(folder)
-    locations = _read_weights(folder / (chosen or pick_weights(name, files)))
+    source = _open(name, folder / (chosen or pick_weights(name, files)))
     config = read_json(folder / CONFIG) if CONFIG in files else {}
     others = {file: folder / file for file in side_files(files)}
     for path in others.values():
         _require_file(path)
     # `torch.save` lists a tied head beside its embedding, and safetensors leaves it out.
-    head = config.get("tie_word_embeddings", True) and locations.get("lm_head.weight")
-    if head and head.spec.numel and sum(_place(s) == _place(head) for s in locations.values()) > 1:
-        del locations["lm_head.weight"]
-    return Source(name, config, _specs(locations), locations, others, folder)
+    head = "lm_head.weight"
+    home = config.get("tie_word_embeddings", True) and source.paths.get(head)
+    if home and source.specs[head].numel and source.reader.is_alias(home, head):
+        del source.specs[head], source.paths[head]
+    return replace(source, config=config, side_files=others, folder=folder)
 
 
-def _place(location: TensorLocation) -> object:
-    held = location.held
-    return location[:4], None if held is None else (held.data_ptr(), held.stride())
+def _open(name: str, path: Path) -> Source:
+    """From one file of weights, or from an index of shards."""
+    source = Source(name, {}, {})
+    homes = _read_index(path) if path.name.endswith(".index.json") else None
+    for home in [path.name] if homes is None else sorted(set(homes.values())):
+        _require_file(file := path.parent / home)
+        refuse_pointer(file)
+        for key, spec in source.reader.specs(file).items():
+            if key not in source.specs or (homes and homes.get(key) == home):
+                source.specs[key], source.paths[key] = spec, file
+        require_count(path, len(source.specs))
+    for key, home in (homes or {}).items():
+        if key not in source.specs:
+            raise InputError(f"{path} lists tensor {key}, but {home} does not hold it")
+    return source
 
 
-def _read_file(path: Path) -> dict[str, TensorLocation]:
-    _require_file(path)
-    return pickled.read_locations(path) if path.suffix in _PICKLES else read_header(path)
-
-
-def _read_weights(path: Path) -> dict[str, TensorLocation]:
-    return _read_shards(path) if path.name.endswith(".index.json") else _read_file(path)
-
-
-def _read_shards(index: Path) -> dict[str, TensorLocation]:
+def _read_index(index: Path) -> dict[str, str]:
+    """Each tensor's shard."""
     homes = read_json(index).get("weight_map")
     if not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
         raise InputError(f"{index} needs a weight_map from tensor names to file names")
     require_count(index, len(homes))
-    locations: dict[str, TensorLocation] = {}
     for home in sorted(set(homes.values())):
         if Path(home).is_absolute() or ".." in Path(home).parts:
             raise InputError(f"{index} points outside its folder, to {home}")
         if not os.path.lexists(index.parent / home):
             raise InputError(f"{index} lists the shard {home}, which is missing")
-        for name, location in _read_file(index.parent / home).items():
-            if name not in locations or homes.get(name) == home:
-                locations[name] = location
-        require_count(index, len(locations))
-    for name, home in homes.items():
-        if name not in locations:
-            raise InputError(f"{index} lists tensor {name}, but {home} does not hold it")
-    return locations
-
-
-def _specs(locations: dict[str, TensorLocation]) -> dict[str, Spec]:
-    return {name: location.spec for name, location in locations.items()}
+    return homes

@@ -18,6 +18,7 @@ from typing import Any
 
 import filelock
 
+from weightpress.checkpoint.io.container import MODEL_FILES
 from weightpress.checkpoint.io.filenames import JOB, PARTIAL
 from weightpress.checkpoint.io.source import Json, Location
 from weightpress.errors import InputError, WeightpressError
@@ -35,7 +36,7 @@ def _resolve(out: Location) -> Path:
     return path
 
 
-def _require_free(path: Path) -> None:
+def _require_empty(path: Path) -> None:
     """Nothing may be there but an empty folder or an unfinished job."""
     if all((path / PARTIAL / name).exists() for name in (JOB, _PUBLISHING)):
         return
@@ -55,14 +56,18 @@ def sync(path: Path) -> None:
 class Journal:
     """Any rank may read it and add records. One opens, publishes and closes it."""
 
-    def __init__(self, out: Location) -> None:
-        self.out = _resolve(out)
+    def __init__(self, out: Location, overwrite: bool) -> None:
+        self.out, self.overwrite = _resolve(out), overwrite
         self.folder = self.out / PARTIAL
         if not self.folder.exists():  # else `open` looks, once it has the lock
-            _require_free(self.out)
+            self._require_free()
         self._made = [path for path in (self.out, *self.out.parents) if not path.exists()]
         self._lock = filelock.FileLock(self.folder / _LOCK)
         self.ours = False
+
+    def _require_free(self) -> None:
+        if not self.overwrite:
+            _require_empty(self.out)
 
     def read(self, name: str) -> Any:
         try:
@@ -78,7 +83,8 @@ class Journal:
 
     @property
     def has_progress(self) -> bool:
-        return any(self.folder.glob("*.done"))
+        """Whether the hidden folder holds finished work, which must outlive a failure."""
+        return any(self.folder.glob("*.done")) or (self.folder / _PUBLISHING).exists()
 
     def open(self, job: Json) -> None:
         """Take OUT for this job, and keep what an earlier run of the same one has finished."""
@@ -88,7 +94,7 @@ class Journal:
         except filelock.Timeout:
             raise WeightpressError(f"another job is writing to {self.out}") from None
         earlier, job = self.read(JOB), json.loads(json.dumps(job))
-        if isinstance(earlier, dict) and earlier != job and self.has_progress:
+        if isinstance(earlier, dict) and earlier != job and any(self.folder.glob("*.done")):
             raise InputError(
                 f"{self.out} holds an unfinished job, and {_change(earlier, job)}. "
                 f"To start again, delete {self.out}"
@@ -96,17 +102,17 @@ class Journal:
         self.ours = earlier != job  # finished work is not ours to discard while OUT may be refused
         if earlier != job:
             self._clear()
-        _require_free(self.out)
+        self._require_free()
         self.ours = True
         self.write(JOB, job)
 
     def record(self, draft: Path, end: int, errors: dict[str, float]) -> None:
-        """These weights are whole, and lie before `end` in the draft."""
+        """Note that the weights named in `errors` are on disk, before byte `end` of the draft."""
         sync(draft)
         self.write(f"{uuid.uuid4().hex}.done", {"draft": draft.name, "end": end, "errors": errors})
 
     def finished(self, drafts: dict[Path, str]) -> dict[str, float]:
-        """The recorded weights of the drafts that are still whole, or have their names in OUT."""
+        """The error of each recorded weight whose draft is still whole, or already lies in OUT."""
         sizes = {}
         for draft, name in drafts.items():
             there = [path for path in (draft, self.out / name) if path.exists()]
@@ -122,12 +128,15 @@ class Journal:
         return errors
 
     def publish(self, files: Sequence[tuple[Path, str]]) -> None:
-        """Give each its name in OUT, in this order. An earlier run may have moved some."""
+        """Move each file to its name in OUT, in this order. An earlier run may have moved some."""
         try:
-            _require_free(self.out)
+            self._require_free()
         except InputError as error:  # which would discard the finished work
             raise WeightpressError(str(error)) from None
         self.write(_PUBLISHING, True)
+        if self.overwrite:  # config.json first, so that a mix of two models is never a model
+            for name in sorted(filter(MODEL_FILES.fullmatch, os.listdir(self.out))):
+                (self.out / name).unlink()
         for path, name in files:
             if path.exists():
                 (self.out / name).parent.mkdir(parents=True, exist_ok=True)

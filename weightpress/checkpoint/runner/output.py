@@ -1,8 +1,6 @@
-"""Writes OUT. It is no model until it is whole, and an interrupted job goes on where it stopped."""
+"""The one writer of checkpoints. OUT appears whole or not at all, and a job can be resumed."""
 
 import hashlib
-import json
-import shutil
 import time
 import uuid
 import warnings
@@ -16,22 +14,20 @@ import torch
 
 from weightpress._version import __version__
 from weightpress.backends import Backend, resolve_backend
-from weightpress.checkpoint.dialects import gptq_awq
-from weightpress.checkpoint.io import shards, tensorfile
-from weightpress.checkpoint.io.filenames import CONFIG, WEIGHTS_INDEX
+from weightpress.checkpoint.io import container
+from weightpress.checkpoint.io.safetensors_file import TensorLocation, refuse_pointer
 from weightpress.checkpoint.io.source import Json, Location, Source
-from weightpress.checkpoint.io.tensorfile import TensorLocation
 from weightpress.checkpoint.report import Progress, Report, describe
-from weightpress.checkpoint.runner import pipeline
+from weightpress.checkpoint.runner import io_workers
+from weightpress.checkpoint.runner.io_workers import IOWorker
 from weightpress.checkpoint.runner.journal import Journal, sync
-from weightpress.checkpoint.runner.pipeline import IOWorker
-from weightpress.checkpoint.runner.process_group import ProcessGroup, join_process_group
-from weightpress.checkpoint.weights import StoredWeight
+from weightpress.checkpoint.runner.process_group import ProcessGroup, join_process_group, partition
+from weightpress.checkpoint.stored_weight import StoredWeight
 from weightpress.errors import InputError, WeightpressError
 
-Result = TypeVar("Result")
-# Fills the slots of one weight, and returns its error.
-Work = Callable[[StoredWeight, IOWorker, Mapping[str, TensorLocation]], float]
+Finding = TypeVar("Finding")
+# Writes one weight to its locations, and returns its relative error.
+WriteWeight = Callable[[StoredWeight, IOWorker, Mapping[str, TensorLocation]], float]
 
 
 class Output:
@@ -41,14 +37,14 @@ class Output:
 
     def __init__(
         self,
-        out: Location,
+        journal: Journal,
         group: ProcessGroup,
         limit: int,
         backend: Backend,
         device: torch.device | str | None,
         progress: Progress | None,
     ) -> None:
-        self.journal, self.group, self._limit = Journal(out), group, limit
+        self.journal, self.group, self._limit = journal, group, limit
         self.device = group.device(device)
         self.backend = resolve_backend(backend, self.device)
         self._notes: list[str] = []
@@ -59,7 +55,7 @@ class Output:
         """`options` are all that the bytes depend on, beside the source and the shard size."""
         for name, path in source.side_files.items():
             if name.endswith((".json", ".model", ".txt", ".jinja", ".tiktoken")):
-                tensorfile.refuse_pointer(path)
+                refuse_pointer(path)
         self.source, self._stamps = source, source.stamps()
         options = {"version": __version__, **options, "max_shard_size": self._limit}
 
@@ -96,6 +92,7 @@ class Output:
         raise WeightpressError(f"{self.journal.out} is not the folder that rank 0 writes to")
 
     def _agree(self, facts: Any) -> str:
+        """A digest of `facts`, which must be the same on every rank."""
         digest = hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
         if len(set(self.group.gather(lambda: digest))) > 1:
             raise WeightpressError("the ranks differ in their options, source or weightpress")
@@ -104,12 +101,12 @@ class Output:
     def _stream(
         self,
         ours: Sequence[StoredWeight],
-        work: Callable[[StoredWeight, IOWorker], Result],
+        work: Callable[[StoredWeight, IOWorker], Finding],
         done: int,
         total: int,
-    ) -> Generator[tuple[StoredWeight, Result], None, None]:
+    ) -> Generator[tuple[StoredWeight, Finding], None, None]:
         self._progress(done, total)
-        with closing(pipeline.stream(ours, work, self.device, self.backend)) as results:
+        with closing(io_workers.stream(ours, work, self.device, self.backend)) as results:
             for weight, result in results:
                 yield weight, result
                 self._progress(done + self.group.advance(weight.spec.nbytes), total)
@@ -120,7 +117,7 @@ class Output:
         """What `look` finds in each weight, as JSON. A job looks only once."""
         found: Json | None = self.group.lead(lambda: self.journal.read("sizes.json"))
         if found is None:
-            ours = shards.partition([weights], [range(self.group.size)], self.group.rank)
+            ours = partition([weights], [range(self.group.size)], self.group.rank)
             total = sum(weight.spec.nbytes for weight in weights)
             parts = self.group.gather(
                 lambda: {w.name: result for w, result in self._stream(ours, look, 0, total)}
@@ -129,12 +126,14 @@ class Output:
             self.group.lead(lambda: self.journal.write("sizes.json", found))
         return found
 
-    def write(self, weights: Sequence[StoredWeight], config: Json, work: Work) -> dict[str, float]:
+    def write(
+        self, weights: Sequence[StoredWeight], config: Json, work: WriteWeight
+    ) -> dict[str, float]:
         """Run `work` on each weight that is not yet on disk, publish OUT, and give the errors."""
-        cut = shards.cut(weights, self._limit)
+        shards = container.split_into_shards(weights, self._limit)
         # With this in their names, the drafts are safe from the stragglers of another job.
-        digest = self._agree([config, self.group.lead(lambda: self._stamps), cut])
-        drafts = {self.journal.folder / f"{digest}-{i}.draft": s for i, s in enumerate(cut)}
+        digest = self._agree([config, self.group.lead(lambda: self._stamps), shards])
+        drafts = {self.journal.folder / f"{digest}-{i}.draft": s for i, s in enumerate(shards)}
         names = {draft: shard.name for draft, shard in drafts.items()}
         errors = self.group.lead(lambda: self.journal.finished(names))
         if self.group.size > 1:
@@ -148,15 +147,15 @@ class Output:
         return errors | {name: error for part in parts for name, error in part.items()}
 
     def _fill(
-        self, drafts: dict[Path, shards.Shard], finished: dict[str, float], work: Work
+        self, drafts: dict[Path, container.Shard], finished: dict[str, float], work: WriteWeight
     ) -> dict[str, float]:
         homes = {w.name: draft for draft, shard in drafts.items() for w in shard.weights}
         left = [[w for w in s.weights if w.name not in finished] for s in drafts.values()]
-        ours = shards.partition(left, self.group.machines, self.group.rank)
+        ours = partition(left, self.group.machines, self.group.rank)
         open_weights = Counter(homes[weight.name] for weight in ours)
         locations: dict[str, TensorLocation] = {}
         for draft in open_weights:
-            locations |= tensorfile.create(draft, drafts[draft].specs)
+            locations |= drafts[draft].allocate(draft)
 
         total = sum(weight.spec.nbytes for shard in drafts.values() for weight in shard.weights)
         done = total - sum(weight.spec.nbytes for batch in left for weight in batch)
@@ -170,28 +169,17 @@ class Output:
                 errors[draft][weight.name] = error
                 filled = (locations[key] for key, spec in weight.stored.items() if spec.nbytes)
                 ends[draft] = max([ends[draft], *(s.offset + s.spec.nbytes for s in filled)])
-                if len(errors[draft]) == open_weights[draft]:
+                if len(errors[draft]) == open_weights[draft] and not self.journal.overwrite:
                     self.journal.record(draft, ends[draft], errors[draft])
-        now = self.source.stamps()  # a chmod or a new link changes only the last of a file's three
+        now = self.source.stamps()  # size and mtime, not ctime: a chmod or a new link is harmless
         if any(now[name][:2] != stamp[:2] for name, stamp in self._stamps.items()):
             raise InputError(f"{self.source.name} changed while it was being read")
         return {name: error for part in errors.values() for name, error in part.items()}
 
-    def _publish(self, drafts: dict[Path, shards.Shard], config: Json) -> None:
-        """Loaders look for the index and config.json, so those come last."""
-        folder, files, cut = self.journal.folder, [], list(drafts.values())
-        for number, (name, path) in enumerate(self.source.side_files.items()):
-            if name not in gptq_awq.SIDE_FILES:  # those describe the source's weights
-                files.append((shutil.copyfile(path, folder / f"{number}.copy"), name))
-        files += [(draft, shard.name) for draft, shard in drafts.items()]
-        texts = {WEIGHTS_INDEX: len(cut) > 1 and shards.index(cut), CONFIG: config}
-        for number, (name, content) in enumerate(texts.items()):
-            if content:
-                path = folder / f"{number}.text"
-                path.write_bytes(json.dumps(content, indent=2).encode() + b"\n")
-                files.append((path, name))
+    def _publish(self, drafts: dict[Path, container.Shard], config: Json) -> None:
+        files = container.stage(self.journal.folder, drafts, config, self.source.side_files)
         for path, _ in files:
-            if path not in drafts:
+            if path.exists():  # an earlier run may have moved it
                 sync(path)
         self.journal.publish(files)
 
@@ -201,15 +189,23 @@ def open_output(
     out: Location,
     *,
     max_shard_size: int | str,
-    distributed: bool,
-    backend: Backend,
-    device: torch.device | str | None,
-    progress: Progress | None,
+    distributed: bool = False,
+    backend: Backend = "torch",
+    device: torch.device | str | None = "cpu",
+    progress: Progress | None = None,
+    overwrite: bool = False,
 ) -> Iterator[Output]:
-    """Bad input leaves nothing behind. Any other failure keeps the finished shards."""
-    limit = shards.parse_size(max_shard_size)
+    """Bad input leaves nothing behind. Any other failure keeps the finished shards.
+
+    With `overwrite`, OUT may hold files. A model among them stays until the new one is whole, and
+    the job is not resumable.
+    """
+    limit = container.parse_size(max_shard_size)
     with join_process_group(distributed) as group:
-        output, keep = Output(out, group, limit, backend, device, progress), False
+        output, keep = (
+            Output(Journal(out, overwrite), group, limit, backend, device, progress),
+            False,
+        )
         try:
             yield output
         except BaseException as error:

@@ -3,7 +3,7 @@
 import os
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -12,11 +12,12 @@ import torch
 import torch.distributed as dist
 
 from weightpress.backends import resolve_device
+from weightpress.checkpoint.stored_weight import StoredWeight
 from weightpress.errors import BackendError, InputError, WeightpressError
 
-Result = TypeVar("Result")
+RankResult = TypeVar("RankResult")
 
-_BEAT = 0.2  # seconds
+_HEARTBEAT = 0.2  # seconds
 _SILENCE = timedelta(seconds=60)  # after which a rank counts as dead, though its socket is open
 
 
@@ -29,11 +30,13 @@ def launched_as_ranks() -> bool:
 
 
 def leads() -> bool:
-    """Whether this is the process that speaks for a command."""
+    """Whether this process prints a command's results: rank 0, or the only one."""
     return not launched_as_ranks() or os.environ["RANK"] == "0"
 
 
 class ProcessGroup:
+    """Runs a step on all ranks together, so that the failure of one stops them all."""
+
     def __init__(self, group: Any = None) -> None:
         self._group = group
         self.rank: int = group.rank() if group else 0
@@ -57,13 +60,13 @@ class ProcessGroup:
         self._own += amount
         return self._own + self._others
 
-    def lead(self, work: Callable[[], Result]) -> Result:
-        """Rank 0 does `work`, and all get its result."""
+    def lead(self, work: Callable[[], RankResult]) -> RankResult:
+        """Run `work` on rank 0, and give every rank its result."""
         results: list[Any] = self.gather(work if self.rank == 0 else lambda: None)
-        result: Result = results[0]
+        result: RankResult = results[0]
         return result
 
-    def gather(self, work: Callable[[], Result]) -> list[Result]:
+    def gather(self, work: Callable[[], RankResult]) -> list[RankResult]:
         """Each rank's result of `work`. If one fails or dies, all raise."""
         self._own = self._others = 0
         if self.size == 1:
@@ -94,10 +97,10 @@ class ProcessGroup:
         return [result for result, _ in outcomes]
 
     def _watch(self, finished: threading.Event, outcome: list[Any], outcomes: list[Any]) -> None:
-        """A dead rank is noticed only in a collective, so one runs every beat."""
+        """A dead rank is noticed only in a collective, so one runs at every heartbeat."""
         try:
             while True:
-                ended, own = finished.wait(_BEAT), self._own
+                ended, own = finished.wait(_HEARTBEAT), self._own
                 sums = torch.tensor([own, ended, ended and outcome[0][1]], device="cpu")
                 dist.all_reduce(sums, group=self._group)
                 self._others, self._halted = int(sums[0]) - own, bool(sums[2])
@@ -113,7 +116,7 @@ class ProcessGroup:
 
 @contextmanager
 def join_process_group(distributed: bool) -> Iterator[ProcessGroup]:
-    """With `distributed`, of all ranks of the process group, which is started if need be."""
+    """This process alone, or with `distributed` all ranks. Starts torch's group if need be."""
     if not distributed:
         yield ProcessGroup()
         return
@@ -132,3 +135,22 @@ def join_process_group(distributed: bool) -> Iterator[ProcessGroup]:
     finally:
         with suppress(RuntimeError):
             dist.destroy_process_group(None if ours else group)
+
+
+def partition(
+    batches: Sequence[Sequence[StoredWeight]], machines: Sequence[Sequence[int]], rank: int
+) -> list[StoredWeight]:
+    """One rank's weights. A batch stays on one machine, whose ranks divide it.
+
+    Network file systems can lose writes that two machines make to one page of a file.
+    """
+    loads = {other: 0 for ranks in machines for other in ranks}
+    ours = []
+    for batch in batches:
+        ranks = min(machines, key=lambda ranks: sum(map(loads.__getitem__, ranks)) / len(ranks))
+        for weight in batch:
+            chosen = min(ranks, key=loads.__getitem__)
+            loads[chosen] += weight.spec.nbytes
+            if chosen == rank:
+                ours.append(weight)
+    return ours

@@ -72,9 +72,9 @@ class _Compressor(ABC):
 
         An uncompressed tensor is left out if its name contains one of `params_to_skip_load`.
         """
-        slots = open_source(Path(path_to_model_or_tensors)).locations
+        source = open_source(Path(path_to_model_or_tensors))
         yield from self._restore(
-            slots, lambda name: slots[name].read().to(device), params_to_skip_load or ()
+            source.specs, lambda name: source.read(name).to(device), params_to_skip_load or ()
         )
 
     def decompress_from_state_dict(self, state_dict: Mapping[str, torch.Tensor]) -> _Weights:

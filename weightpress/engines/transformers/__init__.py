@@ -1,24 +1,24 @@
 """Import this module, and `from_pretrained` loads checkpoints marked `quant_method: "weightpress"`.
 
-Their weights stay packed. Nothing else here is public.
+Their weights stay packed, and `save_pretrained` writes a packed model as `compress` would. Nothing
+else here is public.
 """
 
 import functools
+import inspect
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from weightpress.checkpoint.dialects import native
+from weightpress.checkpoint.dialects.native import Native
+from weightpress.checkpoint.io.container import DEFAULT_SIZE
 from weightpress.checkpoint.reader import open_checkpoint
-from weightpress.checkpoint.weights import key_of
-from weightpress.engines._experts import ModelExperts
-from weightpress.engines._layers import DECLARED, ModelEmbedding, ModelLinear, describe_layers
+from weightpress.engines._layers import DECLARED
 from weightpress.engines.transformers._loading import ModelLoader
+from weightpress.engines.transformers._saving import PackedModule, save_packed
 from weightpress.errors import BackendError, InputError
 
 __all__: list[str] = []
@@ -27,15 +27,15 @@ __all__: list[str] = []
 _HOOK = "_adjust_missing_and_unexpected_keys"
 
 
-@register_quantization_config(native.METHOD)
+@register_quantization_config(Native.method)
 class _Config(QuantizationConfigMixin):  # type: ignore[misc]
     """Carries the JSON. The checkpoint's reader checks it."""
 
     def __init__(self, **fields: Any) -> None:
-        self.__dict__.update(fields, quant_method=native.METHOD)
+        self.__dict__.update(fields, quant_method=Native.method)
 
 
-@register_quantizer(native.METHOD)
+@register_quantizer(Native.method)
 class _Quantizer(HfQuantizer):  # type: ignore[misc]
     requires_calibration = True  # so it refuses a dense checkpoint, which `pack_model` serves
     is_trainable = True  # adapters over the packed layers are
@@ -52,7 +52,7 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         if not checkpoint_files:
             raise InputError("a packed model must be loaded from its files, not from a state dict")
         checkpoint = open_checkpoint(Path(checkpoint_files[0]).parent)
-        ours = {location.path.name for location in checkpoint.source.locations.values()}
+        ours = {path.name for path in checkpoint.source.paths.values()}
         if other := {Path(file).name for file in checkpoint_files if "safetensors" in file} - ours:
             raise InputError(f"transformers chose {min(other)}, but weightpress reads {min(ours)}")
         options = getattr(self.quantization_config, "loading", {})
@@ -66,39 +66,45 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
             loading.finish(info)
 
         setattr(model, _HOOK, finish)
+        self._prune = checkpoint.pruning.amount if checkpoint.pruning else None
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         if _HOOK in vars(model):
             raise BackendError("transformers finished without a step that packed weights need")
-        _mark(model)
+        mark_packed(model, self._prune)
 
 
-def _mark(model: Any) -> None:
-    """Make the model's config describe the packed layers that it has now, if any."""
-    layers = {}
-    for name, layer in model.named_modules():
-        if isinstance(layer, ModelLinear | ModelEmbedding):
-            keys = revert_weight_conversion(model, {key_of(name, "weight"): torch.empty(0)})
-            layers[next(iter(keys)).removesuffix(".weight")] = layer
-    quantizer = _Quantizer(_Config(**describe_layers(layers)))
-    if layers:
+def mark_packed(model: Any, prune: float | str | None = None) -> bool:
+    """Tell transformers whether the model has packed layers now, and return that."""
+    earlier = getattr(model.config, "quantization_config", None)
+    quantizer = _Quantizer(_Config(prune=prune or getattr(earlier, "prune", None)))
+    if is_packed := any(isinstance(module, PackedModule) for module in model.modules()):
         model.config.quantization_config = quantizer.quantization_config
         model.hf_quantizer, model.is_quantized = quantizer, True
-        model.quantization_method = native.METHOD
-    elif isinstance(getattr(model.config, "quantization_config", None), _Config):
+        model.quantization_method = Native.method
+    elif isinstance(earlier, _Config):
         quantizer.remove_quantization_config(model)
+    return is_packed
 
 
-_save_pretrained = PreTrainedModel.save_pretrained
+_stock_save = PreTrainedModel.save_pretrained
 
 
-@functools.wraps(_save_pretrained)
-def _save_described(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """Only now is it known which model is saved: models and their parts share one config."""
-    if any(isinstance(module, ModelExperts) for module in model.modules()):
-        raise InputError("packed experts cannot be saved again; keep the checkpoint they came from")
-    _mark(model)
-    return _save_pretrained(model, *args, **kwargs)
+@functools.wraps(_stock_save)
+def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+    # A model and its parts share one config, so only the model that is saved can be asked.
+    if not mark_packed(model) or getattr(model, "_hf_peft_config_loaded", False):
+        return _stock_save(model, *args, **kwargs)  # of the latter, it saves only the adapter
+    given = inspect.signature(_stock_save).bind(model, *args, **kwargs).arguments
+    if given.get("variant") or given.get("distributed_checkpoint"):
+        raise InputError("a packed model cannot be saved as a variant or a distributed checkpoint")
+    if getattr(model, "should_save_on_this_rank", bool)(given.get("is_main_process", True)):
+        folder, size = given["save_directory"], given.get("max_shard_size", DEFAULT_SIZE)
+        save_packed(model, folder, size, given.get("save_original_format", True))
+        if given.get("push_to_hub"):
+            options = {"repo_id": Path(folder).name, **given.get("kwargs", {})}
+            model.push_to_hub(token=given.get("token"), max_shard_size=size, **options)
+    return None
 
 
-PreTrainedModel.save_pretrained = _save_described
+PreTrainedModel.save_pretrained = _save_pretrained

@@ -6,7 +6,7 @@ import torch
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-from weightpress.checkpoint.dialects.native import METHOD
+from weightpress.checkpoint.dialects.native import Native
 from weightpress.engines.vllm import require_served
 from weightpress.formats.base import FLOATS
 
@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from weightpress.engines.vllm._loading import VllmLoader
 
 
-@register_quantization_config(METHOD)
+@register_quantization_config(Native.method)
 class WeightpressConfig(QuantizationConfig):  # type: ignore[misc]
-    """It travels to the workers, and each opens the checkpoint for itself."""
+    """vLLM sends this to its workers, and each opens the checkpoint for itself."""
 
     def __init__(self) -> None:
         require_served()
@@ -29,7 +29,7 @@ class WeightpressConfig(QuantizationConfig):  # type: ignore[misc]
         return vars(self) | {"loading": None}
 
     def get_name(self) -> str:
-        return METHOD
+        return Native.method
 
     def get_supported_act_dtypes(self) -> list[torch.dtype]:
         return list(FLOATS)
@@ -50,7 +50,7 @@ class WeightpressConfig(QuantizationConfig):  # type: ignore[misc]
     def override_quantization_method(
         cls, hf_quant_cfg: Any, user_quant: str | None, *_: Any, **__: Any
     ) -> str | None:
-        return METHOD if user_quant == METHOD else None
+        return Native.method if user_quant == Native.method else None
 
     def maybe_update_config(
         self, model_name: str, hf_config: Any = None, revision: str | None = None

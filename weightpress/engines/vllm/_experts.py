@@ -1,17 +1,18 @@
-"""Routed experts in vLLM, split by their inner size or dealt out whole."""
+"""Routed experts in vLLM, under tensor parallelism or expert parallelism."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch.nn import functional
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
-from weightpress.checkpoint.experts import ExpertBlock, ExpertShard
-from weightpress.checkpoint.weights import naming
+from weightpress.engines._expert_stacks import ExpertShard, stack_block, stray_tensors
 from weightpress.engines._layers import activations_of
-from weightpress.engines.vllm._layers import Reader, empty_weight
-from weightpress.errors import InputError
+from weightpress.engines.vllm._layers import PackedReader, empty_weight
+from weightpress.errors import InputError, error_context
 from weightpress.nn.experts import GroupedLinear, forward_experts
+from weightpress.planning.experts import ExpertBlock
 
 
 def _silu(y: torch.Tensor) -> torch.Tensor:
@@ -20,7 +21,7 @@ def _silu(y: torch.Tensor) -> torch.Tensor:
 
 
 def _gpt_oss(y: torch.Tensor) -> torch.Tensor:
-    """Its gate and up rows alternate."""
+    """gpt-oss's activation, whose gate and up rows alternate."""
     gate, up = y[:, ::2].clamp(max=7), y[:, 1::2].clamp(-7, 7)
     return gate * torch.sigmoid(1.702 * gate) * (up + 1)
 
@@ -39,7 +40,7 @@ def can_serve(layer: Any) -> bool:
 
 
 class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
-    def __init__(self, moe: Any, reader: Reader, block: ExpertBlock) -> None:
+    def __init__(self, moe: Any, reader: PackedReader, block: ExpertBlock) -> None:
         super().__init__(moe)
         self._reader, self.block = reader, block
 
@@ -49,7 +50,7 @@ class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
 
-    def _share(self, layer: Any) -> ExpertShard:
+    def _shard(self, layer: Any) -> ExpertShard:
         parallel, inner = self.moe.moe_parallel_config, self.moe.intermediate_size_per_partition
         whole, start = inner * parallel.tp_size, inner * parallel.tp_rank
         self.block.require_shapes(layer.global_num_experts, layer.hidden_size, whole, True)
@@ -62,28 +63,30 @@ class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
             experts = sorted((n for n, at in enumerate(places) if at >= 0), key=places.__getitem__)
         return ExpertShard(experts, rows, (start, start + inner))
 
-    def _bias(self, name: str, like: torch.Tensor, share: ExpertShard) -> torch.Tensor | None:
-        location = self._reader.checkpoint.source.locations.get(f"{self.block.name}.{name}_bias")
-        return location and location.read()[list(share.experts)].to(like)
+    def _bias(self, name: str, like: torch.Tensor, shard: ExpertShard) -> torch.Tensor | None:
+        source, key = self._reader.checkpoint.source, f"{self.block.name}.{name}_bias"
+        return source.read(key)[list(shard.experts)].to(like) if key in source.specs else None
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if hasattr(layer, "first"):
             return
         (checkpoint, backend, asked, _), like = self._reader, layer.w13_weight
-        with naming(f"experts {self.block.name}"):
-            if strays := self.block.strays(checkpoint):
+        with error_context(f"experts {self.block.name}"):
+            if strays := stray_tensors(self.block, checkpoint):
                 raise InputError(f"unexpected tensor {strays[0]}")
-            share, kind = self._share(layer), activations_of(self.block.weights[0], asked)
-            stacks = self.block.load(checkpoint, like.device, backend, share)
+            shard, kind = self._shard(layer), activations_of(self.block.weights[0], asked)
+            stacks = stack_block(
+                self.block, partial(checkpoint.packed, device=like.device), backend, shard
+            )
             layer.first, layer.down = (GroupedLinear(stack, kind, backend) for stack in stacks)
-            first, down = (self._bias(name, like, share) for name in ("gate_up_proj", "down_proj"))
+            first, down = (self._bias(name, like, shard) for name in ("gate_up_proj", "down_proj"))
             if self.moe.has_bias and (first is None or down is None):
                 raise InputError("missing tensor gate_up_proj_bias or down_proj_bias")
         if first is not None:
-            first = torch.cat([first[:, start:stop] for start, stop in share.rows], 1)
+            first = torch.cat([first[:, start:stop] for start, stop in shard.rows], 1)
         layer.register_buffer("first_bias", first, persistent=False)
         # The ranks' results are summed, so only one adds this.
-        layer.register_buffer("down_bias", None if share.columns[0] else down, persistent=False)
+        layer.register_buffer("down_bias", None if shard.columns[0] else down, persistent=False)
 
         def forward(x: torch.Tensor) -> torch.Tensor:
             routes = torch.arange(len(x) * layer.top_k, device=x.device).view(len(x), -1)

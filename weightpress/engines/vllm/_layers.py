@@ -12,18 +12,18 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from weightpress.backends import Backend
 from weightpress.checkpoint.reader import Checkpoint
-from weightpress.checkpoint.weights import StoredWeight, naming
+from weightpress.checkpoint.stored_weight import StoredWeight
 from weightpress.engines._layers import activations_of
 from weightpress.engines._parallel import JoinedLinear, cut_columns
 from weightpress.engines._warm_up import warm_up
-from weightpress.errors import InputError
+from weightpress.errors import InputError, error_context
 from weightpress.matmul.dispatch import LARGEST_BUCKET
 from weightpress.nn.linear import Linear
 from weightpress.nn.lookup import look_up
 from weightpress.prepared import Prepared, prepare
 
 
-class Reader(NamedTuple):
+class PackedReader(NamedTuple):
     checkpoint: Checkpoint
     backend: Backend
     activations: str | None
@@ -49,7 +49,7 @@ class LinearMethod(LinearMethodBase):  # type: ignore[misc]
     So in each weight's place vLLM loads a probe with no data, which must arrive untouched.
     """
 
-    def __init__(self, reader: Reader, weights: list[StoredWeight]) -> None:
+    def __init__(self, reader: PackedReader, weights: list[StoredWeight]) -> None:
         self._reader, self.weights = reader, weights
         self._awaited: dict[int, torch.Tensor] = {}
 
@@ -98,7 +98,7 @@ class LinearMethod(LinearMethodBase):  # type: ignore[misc]
         if hasattr(layer, "packed"):
             return
         reader, device = self._reader, layer.weight.device
-        with naming(f"tensor {self.weights[0].name}"):
+        with error_context(f"tensor {self.weights[0].name}"):
             if self._awaited:
                 raise InputError(
                     "vLLM rearranges it for this model, which a packed weight does not allow; "
@@ -127,7 +127,7 @@ class TableMethod(QuantizeMethodBase):  # type: ignore[misc]
     """An embedding, a head, or both over the same bytes."""
 
     @classmethod
-    def install(cls, reader: Reader, weight: StoredWeight, layers: list[Any]) -> None:
+    def install(cls, reader: PackedReader, weight: StoredWeight, layers: list[Any]) -> None:
         first = layers[0]
         if list(weight.spec.shape) != (needed := [first.org_vocab_size, first.embedding_dim]):
             raise InputError(f"tensor {weight.name} is {weight.spec}, but the model needs {needed}")

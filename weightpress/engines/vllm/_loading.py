@@ -22,14 +22,15 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.models.utils import is_pp_missing_parameter
 
 from weightpress._version import __version__
-from weightpress.checkpoint.experts import find_blocks
 from weightpress.checkpoint.io import hub
 from weightpress.checkpoint.reader import open_checkpoint
-from weightpress.checkpoint.weights import StoredWeight
+from weightpress.checkpoint.stored_weight import StoredWeight
 from weightpress.engines._layers import DECLARED
 from weightpress.engines.vllm._experts import ExpertsMethod, can_serve
-from weightpress.engines.vllm._layers import LinearMethod, Reader, TableMethod
+from weightpress.engines.vllm._layers import LinearMethod, PackedReader, TableMethod
 from weightpress.errors import InputError
+from weightpress.planning.experts import find_blocks
+from weightpress.planning.planner import packs_embeddings
 
 Named = Iterable[tuple[str, torch.Tensor]]
 _PLAIN = (
@@ -50,7 +51,7 @@ class VllmLoader:
         if unknown := options.keys() - {"backend", "activations"}:
             raise InputError(f"weightpress has the options backend and activations, not {unknown}")
         checkpoint = open_checkpoint(path)
-        self._reader = Reader(
+        self._reader = PackedReader(
             checkpoint,
             options.get("backend", "auto"),
             options.get("activations", DECLARED),
@@ -101,7 +102,7 @@ class VllmLoader:
         return method
 
     def _take_tables(self, model: torch.nn.Module) -> set[str]:
-        """Embeddings and heads. Many models give those no quantization config to ask."""
+        """Pack embeddings and heads, for which many models never call `get_quant_method`."""
         tables = [(n, m) for n, m in model.named_modules() if isinstance(m, VocabParallelEmbedding)]
         stored = set(map(self._rename, self._reader.checkpoint.weights))
         held = [name for name, _ in tables if f"{name}.weight" in stored]
@@ -114,13 +115,13 @@ class VllmLoader:
         for group in sharers.values():
             weight = next(filter(None, (self._find(name) for name, _ in group)), None)
             heads = all(isinstance(table, ParallelLMHead) for _, table in group)
-            if weight and weight.format and (heads or weight.format.name == "lossless"):
+            if weight and weight.format and (heads or packs_embeddings(weight.format)):
                 TableMethod.install(self._reader, weight, [table for _, table in group])
                 taken.add(weight.name)
         return taken
 
     def feed(self, model: torch.nn.Module, stored: Named) -> Iterator[tuple[str, torch.Tensor]]:
-        """What vLLM is to load, in place of all that is `stored`."""
+        """The tensors that vLLM's own loading gets, in place of the `stored` ones."""
         checkpoint, taken = self._reader.checkpoint, self._take_tables(model)
         withheld = {key for weight in self._weights.values() for key in weight.stored}
         blocks = tuple(f"{m.block.name}." for m in self._methods if isinstance(m, ExpertsMethod))

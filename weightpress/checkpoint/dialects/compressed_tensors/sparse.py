@@ -5,18 +5,24 @@ became `t.compressed` and so on, whatever the config's targets said.
 """
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from weightpress.checkpoint.dialects.dialect import (
+    find_parts,
+)
 from weightpress.checkpoint.io.source import Source
-from weightpress.checkpoint.weights import StoredWeight, key_of, naming
-from weightpress.errors import InputError
+from weightpress.checkpoint.stored_weight import StoredWeight, place
+from weightpress.errors import InputError, error_context
 from weightpress.formats.base import Format, Spec
 from weightpress.formats.bitmask import Bitmask
 from weightpress.formats.registry import FORMATS
 from weightpress.formats.sparse24 import Sparse24
 from weightpress.formats.stacked import Stacked
+from weightpress.planning.names import key_of
+from weightpress.planning.plan import ModelWeight
 
 _STORAGES: dict[str, Format] = {"sparse-bitmask": Bitmask(), "sparse-24-bitmask": Sparse24()}
 _MARKS = ("compressed", "bitmask")
@@ -44,7 +50,7 @@ def read(source: Source, stored: Any) -> dict[str, StoredWeight]:
     weights = {}
     for prefix in prefixes:
         name = prefix if old_names else key_of(prefix, "weight")
-        with naming(f"tensor {name}"):
+        with error_context(f"tensor {name}"):
             if name in source.specs:
                 raise InputError("it is stored twice, dense and sparse")
             if name.endswith(("weight_scale", "weight_packed")):
@@ -55,17 +61,14 @@ def read(source: Source, stored: Any) -> dict[str, StoredWeight]:
 
 def _weight(source: Source, name: str, prefix: str, format: Format) -> StoredWeight:
     keys = {part: key_of(prefix, part) for part in format.specs(Spec((0, 0), torch.int8))}
-    for key in keys.values():
-        if key not in source.specs:
-            raise InputError(f"missing tensor {key}")
-    values, mask = source.specs[keys["compressed"]], source.specs[keys["bitmask"]]
+    found = find_parts(source.specs, "", keys.values())
+    parts = {part: found[key] for part, key in keys.items()}
+    values, mask = parts["compressed"], parts["bitmask"]
     known, step = (values, 2) if isinstance(format, Sparse24) else (mask, 8)
     if not known.shape:
         raise InputError(f"needs tensors of rank 1 or more, got {values} and {mask}")
     spec = Spec((*known.shape[:-1], known.shape[-1] * step), values.dtype)
-    return StoredWeight(
-        name, spec, format, False, keys, {k: source.specs[k] for k in keys.values()}
-    )
+    return place(ModelWeight(name, spec, format, parts=parts), key_of(prefix, ""))
 
 
 def stack(codes: StoredWeight, quantized: StoredWeight) -> StoredWeight:
@@ -75,10 +78,8 @@ def stack(codes: StoredWeight, quantized: StoredWeight) -> StoredWeight:
     wanted = (codes.format, type(quantized.format))
     for cls in FORMATS.values():
         if issubclass(cls, Stacked) and (cls.storage, cls.quantizer_class) == wanted:
-            keys = {part: key for part, key in quantized.keys.items() if part != "weight"}
-            stored = {key: quantized.stored[key] for key in keys.values()}
+            parts = {part: spec for part, spec in quantized.parts.items() if part != "weight"}
+            keys = {part: quantized.keys[part] for part in parts} | codes.keys
             format = cls(**quantized.format.options)
-            return StoredWeight(
-                codes.name, quantized.spec, format, False, keys | codes.keys, stored | codes.stored
-            )
+            return replace(quantized, format=format, parts=parts | codes.parts, keys=keys)
     raise InputError(f"weightpress cannot read {quantized.format} stored as {codes.format}")

@@ -13,20 +13,20 @@ from typing import Any, TypeVar
 import torch
 
 from weightpress.backends import Backend
-from weightpress.checkpoint.io.tensorfile import TensorLocation, as_bytes, from_bytes
-from weightpress.checkpoint.weights import StoredWeight
+from weightpress.checkpoint.io.safetensors_file import TensorLocation, as_bytes
+from weightpress.checkpoint.stored_weight import StoredWeight
 from weightpress.errors import WeightpressError
 
-Result = TypeVar("Result")
+WorkResult = TypeVar("WorkResult")
 
 CHUNK = 16 << 20  # bytes that pass through a thread's buffer at once
 _IN_FLIGHT = (64 << 20, 2 << 30)  # bounds on three times the largest weight
 
 
 class IOWorker:
-    """One thread's way between files and the device. Make it in that thread.
+    """One thread's stream and pinned buffer. Make it in that thread.
 
-    Hold `turn` to compute.
+    `turn` limits how many threads compute at once: hold it around encoding and decoding.
     """
 
     def __init__(self, device: torch.device, turn: AbstractContextManager[Any]) -> None:
@@ -43,33 +43,14 @@ class IOWorker:
     def direct(self) -> bool:
         return self.device.type == "cpu"
 
-    def _chunks(self, nbytes: int) -> Iterator[tuple[int, torch.Tensor]]:
-        return ((at, self._buffer[: nbytes - at]) for at in range(0, nbytes, CHUNK))
-
-    def fetch(self, location: TensorLocation) -> torch.Tensor:
-        if self.direct or not location.plain:
-            return location.read().to(self.device)
-        data = torch.empty(location.spec.nbytes, dtype=torch.uint8, device=self.device)
-        for at, chunk in self._chunks(len(data)):
-            location.read_bytes(at, chunk)
-            data[at : at + CHUNK].copy_(chunk)
-        return from_bytes(data, location.spec)
-
     def store(self, location: TensorLocation, tensor: torch.Tensor) -> None:
+        """Write a tensor. From a GPU it passes through the pinned buffer, a chunk at a time."""
         if self.direct:
             location.write(tensor)
             return
         data = as_bytes(tensor, location.spec)
-        for at, chunk in self._chunks(len(data)):
-            location.write_bytes(at, chunk.copy_(data[at : at + CHUNK]))
-
-    def copy(self, source: TensorLocation, target: TensorLocation) -> None:
-        if not source.plain:
-            target.write(source.read())
-            return
-        for at, chunk in self._chunks(source.spec.nbytes):
-            source.read_bytes(at, chunk)
-            target.write_bytes(at, chunk)
+        for at in range(0, len(data), CHUNK):
+            location.write_bytes(at, self._buffer[: len(data) - at].copy_(data[at : at + CHUNK]))
 
 
 @contextmanager
@@ -86,10 +67,10 @@ def out_of_memory_handler(weight: StoredWeight) -> Iterator[None]:
 
 def stream(
     weights: Sequence[StoredWeight],
-    work: Callable[[StoredWeight, IOWorker], Result],
+    work: Callable[[StoredWeight, IOWorker], WorkResult],
     device: torch.device,
     backend: Backend,
-) -> Generator[tuple[StoredWeight, Result], None, None]:
+) -> Generator[tuple[StoredWeight, WorkResult], None, None]:
     """Each weight with its result, in order. Close the iterator to stop the threads."""
     cores, local = torch.get_num_threads(), threading.local()
     # The reference works in small tiles, which several threads do better apart than together.
@@ -104,7 +85,7 @@ def stream(
     # tile anew, and the page faults take longer than the arithmetic.
     torch.empty(CHUNK, dtype=torch.uint8, device="cpu")
 
-    def run(weight: StoredWeight) -> Result:
+    def run(weight: StoredWeight) -> WorkResult:
         if not hasattr(local, "worker"):
             torch.get_num_threads()  # a thread's first use of torch would undo the next line
             torch.set_num_threads(cores // computing)
@@ -112,7 +93,7 @@ def stream(
         with local.worker.stream, out_of_memory_handler(weight):
             return work(weight, local.worker)
 
-    pending: deque[tuple[StoredWeight, Future[Result]]] = deque()
+    pending: deque[tuple[StoredWeight, Future[WorkResult]]] = deque()
     pool = ThreadPoolExecutor(threads, "weightpress")
     try:
         for weight in weights:

@@ -1,0 +1,120 @@
+"""The `config_groups` of compressed-tensors: which modules have which format and activations."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+from weightpress.checkpoint.dialects.compressed_tensors import formats
+from weightpress.checkpoint.dialects.module_patterns import (
+    aliases,
+)
+from weightpress.checkpoint.dialects.settings import (
+    json_object,
+)
+from weightpress.checkpoint.io.source import Json
+from weightpress.errors import InputError
+from weightpress.formats.base import Format
+from weightpress.planning.roles import is_expert
+
+_EXPERTS = r"re:(.*\.)?experts\.\d+\..*"
+_SIDES = ("input_activations", "output_activations")
+
+
+def dynamic_activations(kind: str | None) -> Json:
+    """A group's fields for activations of a kind that `linear` takes."""
+    if kind not in (None, "int8", "fp8", "fp8-block"):
+        raise InputError(f"it declares {kind}, which weightpress cannot write")
+    if kind is None:
+        return dict.fromkeys(_SIDES)
+    inputs = {"num_bits": 8, "type": "int" if kind == "int8" else "float", "symmetric": True}
+    if kind == "fp8-block":
+        inputs |= {"strategy": "group", "group_size": 128}
+    else:
+        inputs |= {"strategy": "token"}
+    return {"input_activations": inputs | {"dynamic": True}, "output_activations": None}
+
+
+def declared_activations(config: Json) -> Callable[[str], Json]:
+    """A function from a module to the fields of its group that describe activations."""
+    group_of = group_finder(quantized_groups(config))
+    return lambda module: {side: group_of(module).get(side) for side in _SIDES}
+
+
+def describe_group(format: Format, activations: Json) -> Json:
+    weights = {**formats.describe(format), "dynamic": False}
+    return {"format": formats.NAMES[format.name], "weights": weights, **activations}
+
+
+def write_groups(modules: Mapping[str, Json], ignore: Sequence[str], model: Json) -> Json:
+    """The config for modules that are each described by `describe_group`."""
+    groups: list[Json] = []
+    for group in modules.values():
+        if group not in groups:
+            groups.append(group)
+    of_experts = {groups.index(g) for name, g in modules.items() if is_expert(f"{name}.")}
+    named = {}
+    for number, group in enumerate(groups):
+        members = [module for module in modules if modules[module] == group]
+        targets = list(dict.fromkeys(a for module in members for a in aliases(module, model)))
+        if of_experts == {number}:  # transformers finds the experts' group only by such a pattern
+            targets = [t for t in targets if not re.search(r"experts\\?\.\d", t)] + [_EXPERTS]
+        named[f"group_{number}"] = {"targets": targets if len(groups) > 1 else ["Linear"], **group}
+    kinds = {group["format"] for group in groups}
+    return {
+        "format": kinds.pop() if len(kinds) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": named,
+        "ignore": list(ignore),
+    }
+
+
+def quantized_groups(config: Json) -> list[Json]:
+    named = json_object(config.get("config_groups") or {}, "config_groups")
+    return [group for name, group in named.items() if json_object(group, name).get("weights")]
+
+
+def parse_activations(group: Json) -> str | None:
+    """What a config group declares: our name for it, or else a description."""
+    inputs = group.get("input_activations")
+    if group.get("output_activations"):
+        return "quantized outputs"
+    if not inputs:
+        return None
+    if not isinstance(inputs, dict) or not inputs.get("dynamic"):
+        return "static activations"
+    kind = {"int": "int8", "float": "fp8"}.get(str(inputs.get("type", "int")))
+    plain = inputs["dynamic"] is True and inputs.get("symmetric", True)
+    if kind and plain and inputs.get("num_bits", 8) == 8:
+        if inputs.get("strategy") == "token":
+            return kind
+        if (kind, inputs.get("strategy"), inputs.get("group_size")) == ("fp8", "group", 128):
+            return "fp8-block"
+    fields = ("num_bits", "type", "symmetric", "strategy")
+    return "activations with " + ", ".join(f"{key}={inputs.get(key)}" for key in fields)
+
+
+def group_finder(groups: list[Json]) -> Callable[[str], Json]:
+    """Finds the config group of a quantized module: by its name, else a pattern, else by class."""
+    named: dict[str, Json] = {}
+    for group in groups:
+        if not isinstance(targets := group.get("targets"), list):
+            raise InputError(f"targets must be a list, got {targets!r}")
+        for target in targets:
+            if not isinstance(target, str):
+                raise InputError(f"targets must be strings, got {target!r}")
+            named.setdefault(target, group)
+    patterns = []
+    for target in [target for target in named if target.startswith("re:")]:
+        try:
+            patterns.append((re.compile(target[3:]), named[target]))
+        except re.error as error:
+            raise InputError(f"target {target} is not a regular expression: {error}") from None
+    classes = [target for target in ("Linear", *named) if re.fullmatch(r"[A-Z]\w*", target)]
+    general = next((named[target] for target in classes if target in named), None)
+
+    def group_of(module: str) -> Json:
+        matching = (group for pattern, group in patterns if pattern.match(module))
+        if group := named.get(module) or next(matching, general):
+            return group
+        raise InputError("its weight is stored quantized, but no config group targets it")
+
+    return group_of

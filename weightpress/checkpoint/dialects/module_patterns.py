@@ -1,0 +1,50 @@
+"""How a quantization config names modules, so that transformers finds them once it has loaded."""
+
+import re
+from collections.abc import Iterable
+
+from weightpress.checkpoint.io.source import Json
+from weightpress.planning.names import module_of
+from weightpress.planning.plan import ModelWeight
+
+_TEXT_BLOCK = re.compile(r"(?:model\.|language_model\.)+(layers\..*)")
+# Linear layers that share the embedding's weight, so that no file lists them.
+_TIED_HEADS = (
+    r"re:(.*\.)?(\w*lm_head(\.decoder)?|predictions\.decoder|vocab_projector|proj_out"
+    r"|output_projection)$|decoder$"
+)
+
+
+def is_causal_lm(config: Json) -> bool:
+    return bool(re.search("ForCausalLM|LMHeadModel", str(config.get("architectures"))))
+
+
+def dense_modules(weights: Iterable[ModelWeight]) -> list[str]:
+    """The modules whose weights are matrices and stay dense."""
+    matrices = (w.name for w in weights if not w.format and len(w.spec.shape) == 2)
+    return [module for name in matrices if (module := module_of(name))]
+
+
+def ignore_list(weights: Iterable[ModelWeight], config: Json) -> list[str]:
+    """The dense modules. A dense Linear that a config fails to list loads with random weights."""
+    modules = []
+    for name, spec in ((weight.name, weight.spec) for weight in weights if not weight.format):
+        if len(spec.shape) == 2 and (module := module_of(name)) is not None:
+            modules.append(module)
+        elif len(spec.shape) == 3 and "experts" in name:
+            modules.append(name.rpartition(".")[0])
+    heads = [_TIED_HEADS] if _may_be_renamed(config) else []
+    return sorted({"lm_head", *heads, *(n for module in modules for n in aliases(module, config))})
+
+
+def _may_be_renamed(config: Json) -> bool:
+    return not is_causal_lm(config) and "architectures" in config
+
+
+def aliases(module: str, config: Json) -> list[str]:
+    """Names or patterns that match the module, also in a model class that nests it otherwise."""
+    if not _may_be_renamed(config):  # `AutoModel` drops the first part
+        return [module, module.removeprefix("model.")] if ".layers." in module else [module]
+    if text := _TEXT_BLOCK.fullmatch(module):
+        return [rf"re:(.*\.)?(model|language_model)\.{re.escape(text[1])}$"]
+    return [rf"re:(.*\.)?{re.escape(module)}$"]

@@ -1,0 +1,89 @@
+"""The container of every checkpoint that weightpress writes: a folder of safetensors shards.
+
+Headers come first, then the tensors in any order, from any thread or rank. The files lie in a
+staging folder under names that no loader takes, until the caller publishes them.
+"""
+
+import json
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from pathlib import Path
+from typing import NamedTuple
+
+from weightpress.checkpoint.io import safetensors_file
+from weightpress.checkpoint.io.filenames import CONFIG, QUANTIZER_CONFIGS, WEIGHTS, WEIGHTS_INDEX
+from weightpress.checkpoint.io.safetensors_file import TensorLocation
+from weightpress.checkpoint.io.source import Json
+from weightpress.checkpoint.stored_weight import StoredWeight
+from weightpress.errors import InputError
+from weightpress.formats.base import Spec
+
+DEFAULT_SIZE = "5GB"
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)\s*(?:([KMGT])(I?))?B?")
+# The files that hold a model, which a new model in the same folder must not leave behind.
+MODEL_FILES = re.compile(r"config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+class Shard(NamedTuple):
+    name: str
+    weights: list[StoredWeight]
+
+    @property
+    def specs(self) -> dict[str, Spec]:
+        return {key: spec for weight in self.weights for key, spec in weight.stored.items()}
+
+    def allocate(self, draft: Path) -> dict[str, TensorLocation]:
+        """Write the header to `draft`, and say where each tensor belongs."""
+        return safetensors_file.create(draft, self.specs)
+
+
+def parse_size(size: int | str) -> int:
+    if match := _SIZE.fullmatch(str(size).strip().upper()):
+        unit = (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " ")
+        if nbytes := int(Fraction(match[1]) * unit):
+            return nbytes
+    raise InputError(f"the shard size must be like 5GB, 500MiB or a number of bytes, got {size!r}")
+
+
+def split_into_shards(weights: Sequence[StoredWeight], limit: int) -> list[Shard]:
+    """A weight's tensors stay together, so one above the limit gets a shard to itself."""
+    runs: list[list[StoredWeight]] = [[]]
+    filled = 0
+    for weight in weights:
+        if filled and filled + weight.nbytes > limit:
+            runs.append([])
+            filled = 0
+        runs[-1].append(weight)
+        filled += weight.nbytes
+    if len(runs) == 1:
+        return [Shard(WEIGHTS, runs[0])]
+    return [
+        Shard(f"model-{number:05}-of-{len(runs):05}.safetensors", run)
+        for number, run in enumerate(runs, 1)
+    ]
+
+
+def stage(
+    folder: Path, drafts: Mapping[Path, Shard], config: Json, side_files: Mapping[str, Path]
+) -> list[tuple[Path, str]]:
+    """Write the other files to `folder` too, and list every file with its final name.
+
+    Loaders look for the index and config.json, so those come last.
+    """
+    files = [
+        (shutil.copyfile(path, folder / f"{number}.copy"), name)
+        for number, (name, path) in enumerate(side_files.items())
+        if name not in QUANTIZER_CONFIGS  # which describe the source's weights
+    ]
+    files += [(draft, shard.name) for draft, shard in drafts.items()]
+    homes = {key: shard.name for shard in drafts.values() for key in shard.specs}
+    total = sum(weight.nbytes for shard in drafts.values() for weight in shard.weights)
+    index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(homes.items()))}
+    for name, content in {WEIGHTS_INDEX: len(drafts) > 1 and index, CONFIG: config}.items():
+        if content:
+            path = folder / f"{len(files)}.text"
+            path.write_bytes(json.dumps(content, indent=2).encode() + b"\n")
+            files.append((path, name))
+    return files

@@ -1,0 +1,67 @@
+"""`load_model`: a checkpoint in, a transformers model with packed layers out."""
+
+import importlib.util
+import sys
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from weightpress.backends import Backend, resolve_backend, resolve_device
+from weightpress.checkpoint.dialects.manifest import dense_config
+from weightpress.checkpoint.dialects.native import Native
+from weightpress.checkpoint.io.source import Location
+from weightpress.checkpoint.reader import open_checkpoint
+from weightpress.engines._layers import DECLARED
+from weightpress.errors import BackendError, InputError, error_context
+from weightpress.formats.base import FLOATS
+from weightpress.matmul.dispatch import ACTIVATIONS
+from weightpress.planning.architectures import load_config, named_class
+from weightpress.planning.hub_kernels import without_hub_kernels
+
+
+def import_transformers() -> Any:
+    """transformers, with our plugin registered."""
+    if not all(map(importlib.util.find_spec, ("transformers", "accelerate"))):
+        raise BackendError('this needs transformers: pip install "weightpress[transformers]"')
+    importlib.import_module("weightpress.engines.transformers")
+    return sys.modules["transformers"]
+
+
+def load_model(
+    path: Location,
+    *,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+    backend: Backend = "auto",
+    activations: str | None = "auto",
+    use_kernels: bool = False,
+) -> Any:
+    """A transformers model whose compressed linear layers stay packed.
+
+    `dtype` is that of the dense tensors and the activations, by default the checkpoint's.
+    `activations="auto"` follows the checkpoint. `use_kernels` lets transformers download kernels
+    from the Hub for the other layers, and run them.
+    """
+    if dtype is not None and dtype not in FLOATS:
+        raise InputError(f"dtype must be torch.bfloat16, float16 or float32, got {dtype!r}")
+    if activations not in (choices := (DECLARED, None, *ACTIVATIONS)):
+        known = ", ".join(map(repr, choices))
+        raise InputError(f"activations must be one of {known}, got {activations!r}")
+    device = resolve_device(device)
+    resolve_backend(backend, device)
+    transformers, source = import_transformers(), open_checkpoint(path).source
+    with error_context(source.name):
+        config = load_config(dense_config(source.config))
+    # Whatever the checkpoint's dialect, this hands the load to our plugin.
+    loading = {"backend": backend, "activations": activations}
+    config.quantization_config = {"quant_method": Native.method, "loading": loading}
+    with nullcontext() if use_kernels else without_hub_kernels(config, device):
+        return (named_class(config) or transformers.AutoModelForCausalLM).from_pretrained(
+            source.folder,
+            config=config,
+            dtype=dtype or "auto",
+            device_map={"": device},
+            use_kernels=use_kernels,
+            trust_remote_code=False,
+        )

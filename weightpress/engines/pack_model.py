@@ -1,0 +1,140 @@
+"""`pack_model`: carries out the plan of `compress` on a live model, in place."""
+
+import functools
+import importlib
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+
+from weightpress.backends import Backend
+from weightpress.engines._expert_stacks import stack_block
+from weightpress.engines._experts import ModelExperts
+from weightpress.engines._layers import ModelEmbedding, ModelLinear, TiedHead, token_table
+from weightpress.errors import InputError, error_context
+from weightpress.formats.base import Spec
+from weightpress.packed import Packed
+from weightpress.planning.encoding import PlanEncoder, measure
+from weightpress.planning.experts import find_blocks
+from weightpress.planning.inventory import inventory_of_model, is_transformers_model
+from weightpress.planning.modules import is_linear
+from weightpress.planning.names import key_of
+from weightpress.planning.plan import ModelWeight, Plan
+from weightpress.planning.planner import make_plan
+from weightpress.planning.request import Request, make_request
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+def pack_model(
+    model: Model,
+    format: str,
+    *,
+    activations: str | None = None,
+    ignore: str | Sequence[str] = (),
+    layers: Mapping[str, str] | None = None,
+    prune: float | str | None = None,
+    backend: Backend = "auto",
+    **options: Any,
+) -> Model:
+    """Replace the layers that `compress` would pack, in place. On an error none is replaced."""
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(f"pack_model needs a torch.nn.Module, got {type(model).__name__}")
+    request = make_request(format, options, activations, ignore, prune, layers)
+    plan, matrix = plan_model(model, request, backend), _matrix_reader(model)
+    encoder = PlanEncoder(plan.weights, matrix, request.pruning, backend)
+
+    def encode(weight: ModelWeight) -> Packed:
+        with error_context(f"tensor {weight.name}"):
+            return encoder.encode(weight, matrix(weight))
+
+    new: dict[str, torch.nn.Module] = {}
+    for weight in plan.packed:
+        if not weight.experts_module:
+            new |= _packed_modules(model, weight, encode(weight), backend)
+    blocks = find_blocks(w for w in plan.weights if w.experts_module).values()
+    stacks = [(block.weights[0], stack_block(block, encode, backend)) for block in blocks]
+    for warning in plan.warnings:
+        warnings.warn(warning, stacklevel=2)
+
+    for weight, (first, down) in stacks:  # from here on the model changes
+        name = _owner(weight)
+        new[name] = experts = ModelExperts(model.get_submodule(name), 0)
+        experts.fill(first, down, weight.activations, backend)
+    for name, module in new.items():
+        _hand_over_hooks(model.get_submodule(name), module)
+        model.set_submodule(name, module.train(model.training))
+    if new and is_transformers_model(model):
+        importlib.import_module("weightpress.engines.transformers").mark_packed(model, plan.prune)
+    return model
+
+
+def plan_model(model: torch.nn.Module, request: Request, backend: Backend) -> Plan:
+    """As for the model's files, except that a layer that no module of ours can replace is dense."""
+    parameters = (
+        item for item in model.named_parameters() if not torch.nn.parameter.is_lazy(item[1])
+    )
+    inventory = inventory_of_model(model, {name: Spec.of(tensor) for name, tensor in parameters})
+    table, matrix = token_table(model), _matrix_reader(model)
+
+    def obstacle(weight: ModelWeight) -> str | None:
+        module = model.get_submodule(path := _owner(weight))
+        is_table = table and key_of(table.name, "weight") in (weight.parameter, *weight.tied)
+        fits = is_table or (not weight.tied and (weight.experts_module or is_linear(module)))
+        own_forward = "forward" in vars(module) and not hasattr(module, "_hf_hook")
+        if path and fits and not own_forward and ".lora_" not in f".{path}":
+            return None
+        return "no packed module can take its place"
+
+    def sizes(weights: list[ModelWeight]) -> dict[str, dict[str, Spec] | None]:
+        return {w.name: measure(w, matrix(w), request.pruning, backend) for w in weights}
+
+    weights = [replace(weight, reason=obstacle(weight)) for weight in inventory.weights]
+    return make_plan(inventory._replace(weights=weights), request, sizes)
+
+
+def _owner(weight: ModelWeight) -> str:
+    return weight.parameter.rpartition(".")[0]
+
+
+def _matrix_reader(model: Any) -> Callable[[ModelWeight], torch.Tensor]:
+    @functools.lru_cache(1)
+    def split_experts(parameter: str) -> Any:
+        from transformers.core_model_loading import revert_weight_conversion
+
+        return revert_weight_conversion(model, {parameter: model.get_parameter(parameter).detach()})
+
+    def matrix(weight: ModelWeight) -> torch.Tensor:
+        tensor = model.get_parameter(weight.parameter).detach()
+        is_one_expert = tensor.ndim > len(weight.spec.shape)
+        return weight.orient(
+            split_experts(weight.parameter)[weight.name] if is_one_expert else tensor
+        )
+
+    return matrix
+
+
+def _packed_modules(
+    model: torch.nn.Module, weight: ModelWeight, packed: Packed, backend: Backend
+) -> dict[str, torch.nn.Module]:
+    """The modules that take over a weight: a linear layer, or an embedding and its tied heads."""
+    old = model.get_submodule(name := _owner(weight))
+    if is_linear(old) and not weight.tied:
+        with error_context(f"tensor {weight.name}"):
+            return {name: ModelLinear(packed, old, weight.transposed, weight.activations, backend)}
+    table = token_table(model)
+    assert table is not None
+    embedding = ModelEmbedding(packed, model.get_submodule(table.name), backend)
+    biases = {head: model.get_submodule(head)._parameters["bias"] for head in table.heads}
+    return {table.name: embedding} | {h: TiedHead(embedding, bias) for h, bias in biases.items()}
+
+
+def _hand_over_hooks(old: torch.nn.Module, new: torch.nn.Module) -> None:
+    """Give `new` the hooks of `old`, in the same tables, so that their handles still work."""
+    for name, value in vars(old).items():
+        if name.startswith(("_forward_", "_backward_", "_is_full_backward")):
+            vars(new)[name] = value
+    if hasattr(old, "_hf_hook"):  # it moves the inputs of a model that is spread over devices
+        importlib.import_module("accelerate.hooks").add_hook_to_module(new, old._hf_hook)

@@ -1,0 +1,60 @@
+"""Encodes weights as a plan says: pruned first, and with any scale that fused layers share."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+import torch
+
+from weightpress.backends import Backend
+from weightpress.errors import NotSparseError, error_context
+from weightpress.formats.base import Format, Spec
+from weightpress.ops import encode_as
+from weightpress.packed import Packed
+from weightpress.planning.plan import ModelWeight
+from weightpress.planning.pruning import Pruning
+from weightpress.planning.roles import sibling_key
+
+
+def measure(
+    weight: ModelWeight, matrix: torch.Tensor, pruning: Pruning | None, backend: Backend
+) -> dict[str, Spec] | None:
+    """The tensors that encoding this matrix gives, or None if it is not sparse enough."""
+    assert weight.format is not None
+    try:
+        with error_context(f"tensor {weight.name}"):
+            pruned = pruning.apply(matrix, weight.format, backend) if pruning else matrix
+            return weight.format.measure(pruned)
+    except NotSparseError:
+        return None
+
+
+class PlanEncoder:
+    """`load` gives a weight's matrix. It is called only for formats that share a scale."""
+
+    def __init__(
+        self,
+        weights: Iterable[ModelWeight],
+        load: Callable[[ModelWeight], torch.Tensor],
+        pruning: Pruning | None,
+        backend: Backend,
+    ) -> None:
+        self._load, self._pruning, self._backend = load, pruning, backend
+        self._siblings: dict[tuple[str, ...], list[ModelWeight]] = defaultdict(list)
+        self._formats: dict[tuple[object, ...], Format] = {}
+        for weight in weights:
+            if weight.format:
+                self._siblings[sibling_key(weight.name)].append(weight)
+
+    def _pruned(self, matrix: torch.Tensor, format: Format) -> torch.Tensor:
+        return self._pruning.apply(matrix, format, self._backend) if self._pruning else matrix
+
+    def encode(self, weight: ModelWeight, matrix: torch.Tensor) -> Packed:
+        format, siblings = weight.format, self._siblings[sibling_key(weight.name)]
+        assert format is not None
+        key = siblings[0].name, format
+        if len(siblings) > 1 and key not in self._formats:
+            matrices = (self._pruned(self._load(sibling), format) for sibling in siblings)
+            self._formats[key] = format.with_shared_scale(matrices)
+        return encode_as(
+            self._formats.get(key, format), self._pruned(matrix, format), self._backend
+        )

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import weightpress as wp
+from tests.checkpoint.models import llama, save
 from tests.engines.live import assert_close, logits, small, transformers
+from tests.support import run_python
 from weightpress.planning.hub_kernels import without_hub_kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore:(Stock|vLLM|transformers may)")
@@ -53,6 +55,21 @@ def test_a_layer_cannot_fetch_one_as_it_is_built(fetched):
     with without_hub_kernels(config, torch.device("cpu")), pytest.raises(OSError, match="use_kern"):
         transformers.models.rwkv.modeling_rwkv.load_wkv_cuda_kernel(16)
     assert fetched == []
+
+
+@pytest.mark.parametrize("call", ["compress(src, src + '-int8', 'int8')", "load_model(src)"])
+def test_a_model_cannot_fetch_one_as_it_is_imported(call, tmp_path):
+    config = {"architectures": ["GPTNeoForCausalLM"], "model_type": "gpt_neo", "num_layers": 2}
+    config |= {"attention_types": [[["global"], 2]], "hidden_size": 32, "vocab_size": 96}
+    code = f"""if True:
+        import contextlib, sys, kernels, weightpress
+        kernels.get_kernel, src = lambda name, **_: print("fetched", name), sys.argv[1]
+        with contextlib.suppress(weightpress.WeightpressError):  # the tensors are a Llama's
+            weightpress.{call}
+        print("transformers.models.gpt_neo.modeling_gpt_neo" in sys.modules)
+    """
+    run = run_python("-c", code, save(tmp_path / "src", llama()[0], config))
+    assert run.stdout == "True\n", run.stderr
 
 
 def test_a_model_that_needs_one_is_refused_on_a_gpu():

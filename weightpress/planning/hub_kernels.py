@@ -1,6 +1,7 @@
 """Keeps transformers from downloading kernels from the Hub, and running them, as a model loads."""
 
 import importlib
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -29,12 +30,16 @@ def _refuse(repository: str, *_: Any, **__: Any) -> NoReturn:
 
 @contextmanager
 def without_hub_kernels(config: Any, device: torch.device) -> Iterator[None]:
-    """Covers what `use_kernels=False` does not: config.json's choices, and layers such as RWKV's,
-    which fetch a kernel as they are built and use torch if that fails.
+    """Covers what `use_kernels=False` does not: config.json's choices, and models that fetch a
+    kernel as they are imported (GPT-Neo) or built (RWKV), and use torch if that fails.
     """
     if config.model_type == "mra" and device.type == "cuda":  # its attention would give zeros
         raise InputError("MRA's attention needs a kernel from the Hub; pass use_kernels=True")
     _use_built_in_implementations(config)
     hub_kernels = importlib.import_module("transformers.integrations.hub_kernels")
-    with mock.patch.object(hub_kernels, "get_kernel", _refuse):
+    package = sys.modules.get("kernels", hub_kernels)  # some callers go straight to it
+    with (
+        mock.patch.object(hub_kernels, "get_kernel", _refuse),
+        mock.patch.object(package, "get_kernel", _refuse, create=True),
+    ):
         yield

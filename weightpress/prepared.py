@@ -1,4 +1,4 @@
-"""A weight in a compute layout."""
+"""`Prepared`: a weight in a compute layout, with its cuts, joins and pickles."""
 
 import copy
 import importlib.util
@@ -28,29 +28,29 @@ class Prepared:
     """
 
     def __init__(
-        self, contents: QuantizedWeight, format: Format, dtype: torch.dtype, kernels: bool
+        self, quantized: QuantizedWeight, format: Format, dtype: torch.dtype, use_kernels: bool
     ) -> None:
-        self._format, self._dtype, self._groups = format, dtype, contents.groups
-        with launching_on(contents.device):
-            self._layout, parts = to_compute_layout(contents, kernels)
+        self._format, self._dtype, self._groups = format, dtype, quantized.groups
+        with launching_on(quantized.device):
+            self._layout, parts = to_compute_layout(quantized, use_kernels)
         self._key, self._edited = self._layout.key, False
-        self._hold(parts)
+        self._set_tensors(parts)
 
-    def _hold(self, parts: LayoutTensors) -> None:
+    def _set_tensors(self, parts: LayoutTensors) -> None:
         self._parts, self._tensors = parts, list(parts.values())
         if self.device.type == "cuda":
             workspace.reserve(self.device)
 
-    def _holding(self, parts: LayoutTensors) -> "Prepared":
+    def _with_tensors(self, parts: LayoutTensors) -> "Prepared":
         """The same weight in these copies of its tensors."""
-        twin = object.__new__(Prepared)
-        vars(twin).update(vars(self))
-        twin._hold(parts)
-        return twin
+        other = object.__new__(Prepared)
+        vars(other).update(vars(self))
+        other._set_tensors(parts)
+        return other
 
-    def _remade(self, contents: QuantizedWeight) -> "Prepared":
-        """A cut or a join, which runs in torch."""
-        result = Prepared(contents, self._format, self._dtype, False)
+    def _from_edit(self, quantized: QuantizedWeight) -> "Prepared":
+        """Prepare the result of a cut or a join. Only torch can repack its lazily read codes."""
+        result = Prepared(quantized, self._format, self._dtype, False)
         result._edited = True
         return result
 
@@ -85,7 +85,7 @@ class Prepared:
         """The same weight on another device."""
         if not isinstance(device, torch.device | str | int):
             raise InputError(f"Prepared.to needs a device, got {device!r}")
-        return self._holding({name: tensor.to(device) for name, tensor in self._parts.items()})
+        return self._with_tensors({name: tensor.to(device) for name, tensor in self._parts.items()})
 
     def to_packed(self) -> Packed:
         """The weight in a storage format: its own, unless a cut or a join has outgrown that."""
@@ -103,10 +103,10 @@ class Prepared:
         if not 0 <= first <= first + length <= size:
             raise InputError(f"narrow: start {start} and length {length} do not fit in {size}")
         cut = slicing.cut_columns if dim else slicing.cut_rows
-        return self._remade(cut(self._quantized(), first, first + length))
+        return self._from_edit(cut(self._quantized(), first, first + length))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Prepared":
-        return self._holding(copy.deepcopy(self._parts, memo))
+        return self._with_tensors(copy.deepcopy(self._parts, memo))
 
     def __reduce__(self) -> tuple[Any, ...]:
         callers = traceback.walk_stack(inspect.currentframe())
@@ -127,9 +127,9 @@ def prepare(packed: Packed, *, backend: Backend = "auto") -> Prepared:
         raise InputError(f"prepare needs a Packed, got {type(packed).__name__}")
     if len(packed.shape) != 2 or not packed.dtype.is_floating_point or packed.device.type == "meta":
         raise InputError(f"prepare needs a float weight [N, K] that holds data, got {packed}")
-    kernels = resolve_backend(backend, packed.device) == "triton"
-    contents = packed._format.to_quantized(packed._tensors, packed._weight, kernels)
-    return Prepared(contents, packed._format, packed.dtype, kernels)
+    use_kernels = resolve_backend(backend, packed.device) == "triton"
+    quantized = packed._format.to_quantized(packed._tensors, packed._weight, use_kernels)
+    return Prepared(quantized, packed._format, packed.dtype, use_kernels)
 
 
 def _unpickle(packed: Packed) -> Prepared:
@@ -141,11 +141,11 @@ def cat(parts: Iterable[Prepared], dim: int = 0) -> Prepared:
     """Join weights along N (`dim` 0) or K (1). Each keeps its codes and scales."""
     parts = require_alike(parts, dim := _axis(dim), "cat")
     join = slicing.join_columns if dim else slicing.join_rows
-    return parts[0]._remade(join([part._quantized() for part in parts]))
+    return parts[0]._from_edit(join([part._quantized() for part in parts]))
 
 
 def require_alike(parts: Iterable[Prepared], dim: int, caller: str) -> list[Prepared]:
-    """The parts, if they can be joined along `dim`."""
+    """The parts as a list. Raises unless they can be joined along `dim`."""
     if not isinstance(parts, Iterable):
         raise InputError(f"{caller} needs a sequence of Prepared, got {type(parts).__name__}")
     parts = list(parts)
@@ -155,12 +155,15 @@ def require_alike(parts: Iterable[Prepared], dim: int, caller: str) -> list[Prep
 
     def kind(part: Prepared) -> str:
         layout = part._layout
-        words = [layout.storage, "asymmetric" * layout.zeros, layout.element]
-        if (bits := getattr(part._format, "bits", 8)) not in (4, 8):  # narrower than its element
+        words = [layout.storage, "asymmetric" * layout.has_zeros, layout.element]
+        if (bits := getattr(part._format, "bits", 8)) not in (
+            4,
+            8,
+        ):  # narrower than the element that holds it
             words[-1] = f"int{bits}"
-        if part.format == "lossless":  # which may have fallen back on plain bits
+        if part.format == "lossless":  # its storage may have fallen back to "plain"
             words[0] = part.format
-        words += [f"with {layout.scale} scales"] if layout.scale else []
+        words += [f"with {layout.scale_type} scales"] if layout.scale_type else []
         words += [f"from {dtype_name(part.dtype)} on {part.device}"]
         return " ".join(filter(None, words)) + f", {'KN'[dim]} = {part.shape[1 - dim]}"
 

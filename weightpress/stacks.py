@@ -1,4 +1,4 @@
-"""The experts of a layer in one compute layout: the rows of each in turn, padded to sixteens."""
+"""The experts of a layer in one compute layout: their rows in turn, in whole row blocks."""
 
 import copy
 import operator
@@ -60,6 +60,7 @@ class Stack:
 
 
 def padded(N: int) -> int:
+    """The rows that an expert takes in a stack: N, rounded up to a row block of 16."""
     return 16 * cdiv(N, 16)
 
 
@@ -70,7 +71,7 @@ def stack(experts: Iterable[Prepared]) -> Stack:
 
 
 def stack_quantized(like: Prepared, experts: Sequence[Sequence[QuantizedWeight]]) -> Stack:
-    """Each expert is the rows of its parts in turn."""
+    """Stack experts, each given as parts to join along N. `like` gives the format and dtype."""
     heights = {sum(part.N for part in parts) for parts in experts}
     if len(heights) > 1 or not (N := min(heights)):
         raise InputError(f"stack needs experts with one N above 0, got N = {sorted(heights)}")
@@ -79,4 +80,4 @@ def stack_quantized(like: Prepared, experts: Sequence[Sequence[QuantizedWeight]]
     rows: list[QuantizedWeight] = []
     for parts in experts:
         rows += [*parts, *[slicing.cut_rows(parts[0], 0, 1)] * (-N % 16)]
-    return Stack(like._remade(slicing.join_rows(rows)), len(experts), N)
+    return Stack(like._from_edit(slicing.join_rows(rows)), len(experts), N)

@@ -1,8 +1,8 @@
-"""Addressing shared by the kernels.
+"""Index arithmetic and tensor shuffles that the kernels share.
 
-A *piece* is a stretch of one row: a group, or an *octet* of eight weights. Kernels number the
-pieces of a matrix in row-major order and give each program a run of consecutive ones, so no lane
-idles whatever K is, and a flat grid serves every shape.
+A *piece* is a stretch of one row: a quantization group, or a *vector* of 8 weights. Kernels number
+the pieces of a matrix in row-major order and give each program consecutive pieces. So no lane idles
+whatever K is, and a 1-D grid serves every shape.
 """
 
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ class Matrix(NamedTuple):
     stride_k: Any
 
     def flat(self) -> "Matrix":
-        """Contiguous rows of whole pieces as a single row, which needs no division to address."""
+        """View contiguous rows of whole pieces as one row, which needs no division to address."""
         return Matrix(self.ptr, None, None, 1)
 
 
@@ -32,7 +32,7 @@ def as_matrix(tensor: torch.Tensor) -> Matrix:
 
 
 def vector_default_config(matrix: Matrix) -> Config:
-    """Four octets to a thread; or one, where each element takes an access and an address."""
+    """Four vectors for each thread; or one, if the matrix does not allow vectorized access."""
     tensor = matrix.ptr
     sizes = (tensor.data_ptr(), matrix.K or 0, matrix.stride_n or 0)
     vectors = matrix.stride_k == 1 and all(size % 16 == 0 for size in sizes)
@@ -40,7 +40,7 @@ def vector_default_config(matrix: Matrix) -> Config:
 
 
 def vector_space() -> list[Config]:
-    """The search space of a kernel whose programs each take a run of OCTETS octets."""
+    """The search space of a kernel whose programs each take OCTETS vectors of 8 weights."""
     return [
         config
         for config in combinations(OCTETS=(128, 256, 512, 1024, 2048), num_warps=(2, 4, 8))
@@ -50,10 +50,11 @@ def vector_space() -> list[Config]:
 
 @triton.jit
 def count_from(first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """COUNT numbers of pieces. A constant `first` would fold away, and the hints with it.
+    """`first + arange(COUNT)`, with hints that keep adjacent pieces in different threads.
 
-    The hints hide that they are consecutive. Otherwise a thread would load the codes or scales of
-    several adjacent pieces at once, and hand them to their owners through shared memory.
+    The hints hide that the numbers are consecutive. Otherwise a thread would load the codes or
+    scales of several adjacent pieces at once, and pass them to their owners through shared memory.
+    `first` must not be a constant, which would be folded away together with the hints.
     """
     return tl.multiple_of(tl.max_contiguous(first + tl.arange(0, COUNT), 1), 1)
 
@@ -66,20 +67,20 @@ def run_of(program: tl.tensor, COUNT: tl.constexpr, INDEX: tl.constexpr) -> tl.t
 
 @triton.jit
 def octets_of(start: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """The octets of pieces that begin at `start`, one to a thread as in `count_from`."""
+    """The numbers of the vectors in pieces that begin at `start`, hinted as in `count_from`."""
     within = tl.arange(0, start.shape[0] * WIDTH // 8) % (WIDTH // 8)
     return tl.multiple_of(tl.max_contiguous(repeat(start >> 3, WIDTH // 8) + within, 1), 1)
 
 
 @triton.jit
 def backwards() -> tl.tensor:
-    """This program's number from the end. A second pass starts with what the first left in L2."""
+    """The program id, reversed, so that a second pass starts with what the first left in L2."""
     return tl.num_programs(0) - 1 - tl.program_id(0)
 
 
 @triton.jit
 def locate(piece: tl.tensor, per_row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Each piece's row, and its number within that row."""
+    """`divmod(piece, per_row)`: each piece's row, and its number within that row."""
     # Unsigned division takes half the instructions.
     UNSIGNED: tl.constexpr = tl.uint32 if piece.dtype == tl.int32 else tl.uint64
     row = (piece.to(UNSIGNED) // tl.cast(per_row, UNSIGNED)).to(piece.dtype)
@@ -94,18 +95,19 @@ def columns(start: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def repeat(x: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
-    """Each element of a vector, TIMES in a row."""
+    """`torch.repeat_interleave` for a 1-D tensor."""
     return tl.reshape(tl.broadcast_to(x[:, None], x.shape[0], TIMES), x.shape[0] * TIMES)
 
 
 @triton.constexpr_function
 def _ending(shape: Any, dropped: int, *sizes: int) -> tuple[int, ...]:
+    """`shape` with its last `dropped` sizes replaced by `sizes`."""
     return (*shape[: len(shape) - dropped], *sizes)
 
 
 @triton.jit
 def stack(items: tl.tuple) -> tl.tensor:
-    """1, 2, 4 or 8 tensors along a new last axis."""
+    """Stack 1, 2, 4 or 8 tensors along a new last axis."""
     SHAPE: tl.constexpr = _ending(items[0].shape, 0, len(items))
     for _ in tl.static_range(3):
         if len(items) > 1:
@@ -149,7 +151,7 @@ def entry(matrix: Matrix, row: tl.tensor, k: tl.tensor) -> tl.tensor:
 def tile(
     matrix: Matrix, row: tl.tensor, start: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """[pieces, WIDTH]: pointers to `matrix[row[i], start[i] + j]`, and which of them exist."""
+    """[pieces, WIDTH]: pointers to `matrix[row[i], start[i] + j]`, and their mask."""
     k = columns(start, WIDTH)
     mask = tl.broadcast_to(inside[:, None], k.shape)
     if matrix.K is not None:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Constants(dict[str, str]):
-    """A subclass's fields are numbers, dtypes and jit functions.
+    """The base of a bundle of constexprs, whose fields are numbers, dtypes and jit functions.
 
     It is a dict only because Triton writes constexprs as JSON when a compile hook is installed, as
     vLLM and profilers do. It still hashes and compares by identity.
@@ -27,4 +27,4 @@ class Constants(dict[str, str]):
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}_{self.cache_key}"  # Triton files kernels under this
+        return f"{type(self).__name__}_{self.cache_key}"  # part of Triton's cache key

@@ -1,4 +1,4 @@
-"""The host side of every launch: its driver and GPU, its options, and the types of its data."""
+"""The host side of every launch: the driver, the GPU's properties, and launch options."""
 
 from collections.abc import Iterable
 from contextlib import nullcontext
@@ -9,18 +9,18 @@ import torch
 import triton
 import triton.language as tl
 
+from weightpress.bits import INTEGERS
 from weightpress.errors import BackendError
 
 Tensors = dict[str, torch.Tensor]
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 INT32_SAFE = 2**31 - 2**20  # the margin covers lanes of the last program that lie past the end
 
-# `Launcher` uses a private interface, which these versions share.
+# `FastLauncher` uses a private interface, which these versions share.
 _KNOWN_TRITON = triton.__version__.split(".")[:2] in [["3", minor] for minor in "6789"]
 _KNOBS = triton.knobs.runtime
 
-instead: Any = None  # takes the place of every launch while `offline` compiles
+compile_instead: Any = None  # replaces every launch while `offline.compiling` is active
 
 
 def require_driver(device: torch.device) -> None:
@@ -50,20 +50,20 @@ def describe_driver() -> str:
 
 
 def launch(kernel: Any, programs: int, args: tuple[Any, ...], **options: Any) -> Any:
-    """Launch on a flat grid. Fusing a multiply into an add would change bytes, so it is off."""
+    """Launch on a 1-D grid. FMA fusion is off, because it would change encoded bytes."""
     options["enable_fp_fusion"] = False
-    if instead is not None:
-        return instead(kernel, programs, args, options)
+    if compile_instead is not None:
+        return compile_instead(kernel, programs, args, options)
     # The interpreter computes with numpy, which would warn about lanes that are masked off.
     with numpy.errstate(all="ignore") if triton.knobs.runtime.interpret else nullcontext():
         return kernel[(programs,)](*args, **options)
 
 
-class Launcher:
+class FastLauncher:
     """A kernel with fixed options, which from its second launch on skips Triton's dispatch.
 
-    That saves more host time than a small matmul runs for. Every launch must therefore agree in
-    what Triton specializes on: dtypes, Nones, and the alignment of pointers and integers.
+    That dispatch takes longer than a small matmul. In return, all launches must agree in what
+    Triton specializes on: dtypes, Nones, and the alignment of pointers and integers.
     """
 
     def __init__(self, kernel: Any, **options: Any) -> None:
@@ -87,41 +87,40 @@ class Launcher:
             self._compiled, self._run = compiled, compiled.run
 
 
-class Machine(NamedTuple):
-    """What a rule needs to know of a GPU."""
+class DeviceProperties(NamedTuple):
+    """What a default configuration needs to know of a GPU."""
 
-    processors: int
+    processors: int  # SMs, or compute units
     shared: int  # bytes of shared memory for one program
     fp8: bool  # whether `words.dot` multiplies e4m3 without widening it
     wgmma: bool  # whether it is a Hopper, which multiplies a left operand straight from registers
 
 
-def current_machine() -> Machine:
-    """The current device. The interpreter takes an H100's paths."""
+def device_properties() -> DeviceProperties:
+    """The properties of the current device. The interpreter passes for an H100."""
     if triton.knobs.runtime.interpret:
-        return Machine(132, 227 << 10, True, True)
+        return DeviceProperties(132, 227 << 10, True, True)
     driver = triton.runtime.driver.active
     facts = driver.utils.get_device_properties(driver.get_current_device())
     target = driver.get_current_target()
     fp8 = target.backend == "cuda" and target.arch >= 89
-    return Machine(facts["multiprocessor_count"], facts["max_shared_mem"], fp8, target.arch == 90)
+    processors, shared = facts["multiprocessor_count"], facts["max_shared_mem"]
+    return DeviceProperties(processors, shared, fp8, target.arch == 90)
 
 
 def index_type(count: int, tensors: Iterable[torch.Tensor]) -> tl.dtype:
     """The cheapest integer type that can count to `count` and reach every element of `tensors`."""
     for tensor in tensors:
-        reach = sum(
-            n * step for n, step in zip(tensor.shape, tensor.stride(), strict=True) if n > 1
-        )
-        count = max(count, reach)
+        axes = zip(tensor.shape, tensor.stride(), strict=True)
+        count = max(count, sum(size * stride for size, stride in axes if size > 1))
     return tl.int32 if count < INT32_SAFE else tl.int64
 
 
 def integers(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory as integers; of a 16-byte element, the first of its two."""
+    """View a tensor as integers of the same width. complex128 gives its real parts."""
     if tensor.element_size() == 16:
         tensor = torch.view_as_real(tensor)[..., 0]
-    return tensor.view(_INTEGERS[tensor.element_size()])
+    return tensor.view(INTEGERS[tensor.element_size()])
 
 
 def cdiv(a: int, b: int) -> int:

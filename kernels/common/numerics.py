@@ -1,7 +1,7 @@
 """Conversions and arithmetic that are exact on every target.
 
-Only this file and `words` know the hardware. Each PTX form stands beside a portable twin, which
-serves AMD, older NVIDIA cards and Triton's interpreter (whose own bf16 and fp8 casts are wrong).
+Inline PTX belongs here and in `words`. Each use has a portable fallback, which serves AMD, older
+NVIDIA cards and Triton's interpreter (whose own bf16 and fp8 casts are wrong).
 """
 
 import triton
@@ -18,7 +18,7 @@ def has_ptx(major: int, minor: int) -> bool:
 
 @triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
-    """bf16, fp16 or fp32 as fp32."""
+    """Convert bf16, fp16 or fp32 to fp32."""
     if x.dtype == tl.bfloat16:
         wide = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     else:
@@ -59,7 +59,7 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 def round_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Round fp32 to the nearest value of DTYPE and keep it in fp32."""
     if has_ptx(8, 0) and tl.bfloat16 == DTYPE:
-        # A pair whose low half is zero already is the fp32 form of its high half.
+        # A bf16x2 whose low half is zero has the same bits as the fp32 of its high half.
         x = tl.inline_asm_elementwise(
             "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [x], tl.float32, is_pure=True, pack=1
         )
@@ -88,7 +88,7 @@ def divide(w: tl.tensor, s: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def quotient(w: tl.tensor, s: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """What `divide` rounds."""
+    """`w / s` in fp32, exact enough for `divide` to round it to DTYPE correctly."""
     if has_ptx(8, 0) and tl.bfloat16 == DTYPE:
         # A quotient of 8-bit significands lies 2**-17 or more from every bf16 tie, and this
         # product is off by under 2**-22. The boost keeps the reciprocal of a subnormal finite.
@@ -156,7 +156,7 @@ def difference(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def to_e4m3(x: tl.tensor) -> tl.tensor:
-    """fp32 as the bytes of float8_e4m3fn, saturating at 448, ties to even."""
+    """Convert fp32 to the bytes of float8_e4m3fn, saturating at 448, ties to even."""
     if has_ptx(8, 9):
         code = tl.inline_asm_elementwise(
             """{
@@ -183,7 +183,7 @@ def to_e4m3(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def from_e4m3(code: tl.tensor) -> tl.tensor:
-    """The bytes of float8_e4m3fn as fp32."""
+    """Convert the bytes of float8_e4m3fn to fp32."""
     if has_ptx(8, 9):
         x = tl.inline_asm_elementwise(
             """{
@@ -224,7 +224,7 @@ def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def popcount(x: tl.tensor) -> tl.tensor:
-    """The set bits of each uint32, as int32."""
+    """The number of set bits in each uint32, as int32."""
     if has_ptx(2, 0):
         count = tl.inline_asm_elementwise(
             "popc.b32 $0, $1;", "=r,r", [x], tl.int32, is_pure=True, pack=1

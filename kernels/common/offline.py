@@ -1,4 +1,4 @@
-"""Compiles kernels for a named GPU without one, and reads what the machine code needs."""
+"""Compiles kernels for a named GPU that need not be present, and reads their resource usage."""
 
 import re
 import subprocess
@@ -16,7 +16,7 @@ from weightpress.kernels.common import launch
 
 
 class _Driver:
-    """As much of one as compiling takes."""
+    """As much of a Triton driver as compiling needs."""
 
     def __init__(self, target: Target) -> None:
         self.target, self.utils = target, self
@@ -30,7 +30,7 @@ class _Driver:
         return GPUTarget("hip", self.target.name, 64 if self.target.name.startswith("gfx9") else 32)
 
     def get_current_device(self) -> Target:
-        return self.target  # Triton only files its kernels under this
+        return self.target  # Triton uses this only as the key of a cache
 
     def get_current_stream(self, device: Target) -> int:
         return 0
@@ -41,7 +41,7 @@ class _Driver:
 
 @contextmanager
 def compiling(target: Target) -> Iterator[list[Any]]:
-    """Launches only compile, and are listed. The process keeps the driver for good."""
+    """Make launches only compile, and list their kernels. The stub driver stays active after."""
     triton.runtime.driver.set_active(_Driver(target))
     kernels: list[Any] = []
 
@@ -51,21 +51,21 @@ def compiling(target: Target) -> Iterator[list[Any]]:
             if isinstance(tensor, torch.Tensor) and (tensor.ndim == 1 or tensor.numel() < 1 << 16):
                 tensor.fill_(tensor.dtype == torch.int64)
 
-    launch.instead = compile_only
+    launch.compile_instead = compile_only
     try:
         yield kernels
     finally:
-        launch.instead = None
+        launch.compile_instead = None
 
 
 def current_target() -> Target:
     """The current GPU, for another process to compile for."""
     backend, _, arch = launch.describe_driver().partition(" ")
-    return Target(f"sm_{arch}" if backend == "cuda" else arch, *launch.current_machine()[:2])
+    return Target(f"sm_{arch}" if backend == "cuda" else arch, *launch.device_properties()[:2])
 
 
 def build_launcher(kernel: Any) -> None:
-    """Triton 3.6 also runs a C compiler for each signature at its first launch, and caches that."""
+    """Fill Triton 3.6's cache of C launchers, which it would else compile at the first launch."""
     if triton.__version__.startswith("3.6.") and "cubin" in kernel.asm:
         from triton.backends.nvidia.driver import CudaLauncher
 
@@ -89,6 +89,7 @@ def resources(kernel: Any) -> Resources:
 
 
 def dump(kernel: Any, flag: str) -> str:
+    """The output of `cuobjdump` with this flag, for a compiled kernel."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()

@@ -1,4 +1,4 @@
-"""Turns the counts of a variable-size format's runs into the offsets where they start."""
+"""An exclusive prefix sum, which turns a sparse format's counts into offsets."""
 
 import torch
 import triton
@@ -27,7 +27,7 @@ def scan_counts(
 
 
 def starts_of(counts: torch.Tensor) -> torch.Tensor:
-    """int64 [n + 1]: the sum of the `counts` (int32, below 2**19) before each, then their total."""
+    """The exclusive prefix sum of int32 `counts` (each below 2**19), then their total: int64."""
     total = counts.numel()
     starts = counts.new_empty(total + 1, dtype=torch.int64)
     launch(scan_counts, total // _BLOCK + 1, (counts, starts, total), BLOCK=_BLOCK, num_warps=16)

@@ -1,6 +1,7 @@
-"""Operations on uint32 words that hold four bytes or a *pair* of 16-bit floats, and the dots.
+"""Operations on uint32 words, and the dot with its helpers.
 
-As in `numerics`, each PTX form stands beside a portable twin.
+A word holds a *quad* of four bytes, or a *pair* of 16-bit floats (CUDA's `half2`). As in
+`numerics`, each use of inline PTX has a portable fallback.
 """
 
 from collections.abc import Callable
@@ -18,12 +19,12 @@ def _interpreted_range(start: Any, stop: Any, num_stages: int) -> range:
     return range(start.handle.data.item(), stop.handle.data.item())
 
 
-# A loop that the compiler can pipeline. Triton 3.6's interpreter cannot run its own.
-pipelined = _interpreted_range if _INTERPRETED else tl.range
+# `tl.range`, which Triton 3.6's interpreter cannot run to a runtime bound.
+pipelined_range = _interpreted_range if _INTERPRETED else tl.range
 
 
 def _inline(function: Callable[..., object]) -> Any:
-    """The interpreter takes longer to enter a jit function than to run a short one."""
+    """`triton.jit`, except in the interpreter, where entering a jit function is slow."""
     return function if _INTERPRETED else triton.jit(function)
 
 
@@ -34,10 +35,10 @@ def word(x: tl.tensor) -> tl.tensor:
 
 @_inline
 def permute(a: tl.tensor, b: tl.tensor, selector: tl.tensor, SIGNS: tl.constexpr = 0) -> tl.tensor:
-    """Byte i is the byte of (a, b) that nibble i of `selector` numbers.
+    """PTX's `prmt`: nibble i of `selector` picks byte i of the result, 0-3 from a, 4-7 from b.
 
-    The bytes that SIGNS marks with 0xFF, whose nibbles must be 8 more, are filled with their sign.
-    Elsewhere a nibble above 7 gives junk.
+    A nibble with 8 added fills the byte with the sign of the byte that it picks. SIGNS must have
+    0xFF in just those bytes, for the fallback's sake.
     """
     a, b, selector = word(a), word(b), word(selector)
     if has_ptx(2, 0):
@@ -73,7 +74,7 @@ def and_xor(x: tl.tensor, MASK: tl.constexpr, FLIP: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def add_byte(total: tl.tensor, quad: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
-    """`total` plus one byte of a word. As a dot product it spares the ALU, the busiest pipe."""
+    """`total` plus byte BYTE of a word. As a `dp4a` it spares the ALU, the busiest pipe."""
     if has_ptx(6, 1):
         operands = [quad, held(1 << 8 * BYTE), word(total)]
         total = tl.inline_asm_elementwise(
@@ -86,7 +87,7 @@ def add_byte(total: tl.tensor, quad: tl.tensor, BYTE: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def high_half(x: tl.tensor) -> tl.tensor:
-    """`x >> 16`, likewise."""
+    """`x >> 16`, as a `dp2a`, which spares the ALU."""
     if has_ptx(6, 1):
         x = tl.inline_asm_elementwise(
             "dp2a.lo.u32.u32 $0, $1, $2, 0;", "=r,r,r", [x, held(0x100)], tl.uint32, True, 1
@@ -98,14 +99,14 @@ def high_half(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def advance(pointer: tl.tensor, count: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
-    """A pointer `count` times BYTES further on; likewise, as a multiply-add, not two shifts."""
+    """`pointer` plus `count * BYTES` bytes, as one multiply-add in place of two shifts."""
     moved = pointer.to(tl.pointer_type(tl.uint8)) + word(count).to(tl.uint64) * held(BYTES)
     return moved.to(tl.pointer_type(pointer.dtype.element_ty))
 
 
 @triton.jit
 def smaller_halves(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """The minimum of each unsigned half."""
+    """The minimum of two words in each unsigned 16-bit half."""
     b = word(b)
     if has_ptx(9, 0):
         c = tl.inline_asm_elementwise("min.u16x2 $0, $1, $2;", "=r,r,r", [a, b], tl.uint32, True, 1)
@@ -116,7 +117,7 @@ def smaller_halves(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def held(VALUE: tl.constexpr) -> tl.tensor:
-    """A constant that stays in a register. If ptxas knew it, it would set it anew for each use."""
+    """A constant that ptxas cannot see, so keeps in a register and does not rematerialize."""
     value = word(VALUE)
     if has_ptx(2, 0):
         value = tl.inline_asm_elementwise(
@@ -137,8 +138,8 @@ def held(VALUE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def twice(pair: tl.tensor, HIGH: tl.constexpr) -> tl.tensor:
-    """One half of a word in both halves. As an operand of arithmetic on pairs it costs nothing."""
+def broadcast_half(pair: tl.tensor, HIGH: tl.constexpr) -> tl.tensor:
+    """One half of a word, copied to both halves. As an operand of pair arithmetic it is free."""
     half = (pair >> 16 * HIGH).to(tl.uint16)
     if has_ptx(2, 0):
         pair = tl.inline_asm_elementwise(
@@ -150,7 +151,7 @@ def twice(pair: tl.tensor, HIGH: tl.constexpr) -> tl.tensor:
 
 
 @_inline
-def halves(pair: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def split_pair(pair: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     low, high = pair.to(tl.uint16), (pair >> 16).to(tl.uint16)
     return low.to(DTYPE, bitcast=True), high.to(DTYPE, bitcast=True)
 
@@ -162,7 +163,7 @@ def pair_of(low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """`a * b + c` on pairs. The product must be exact in fp32. The twin rounds the sum twice."""
+    """`a * b + c` on pairs. The product must be exact in fp32. The fallback rounds twice."""
     b, c = word(b), word(c)
     if has_ptx(8, 0) and tl.bfloat16 == DTYPE:
         d = tl.inline_asm_elementwise(
@@ -173,7 +174,7 @@ def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor, DTYPE: tl.constexpr) -> tl.te
             "fma.rn.f16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.uint32, True, 1
         )
     else:
-        x, y, z = halves(a, DTYPE), halves(b, DTYPE), halves(c, DTYPE)
+        x, y, z = split_pair(a, DTYPE), split_pair(b, DTYPE), split_pair(c, DTYPE)
         low = narrow(widen(x[0]) * widen(y[0]) + widen(z[0]), DTYPE)
         d = pair_of(low, narrow(widen(x[1]) * widen(y[1]) + widen(z[1]), DTYPE))
     return d
@@ -181,7 +182,7 @@ def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor, DTYPE: tl.constexpr) -> tl.te
 
 @triton.jit
 def subtract_pairs(a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """For pairs of small integers."""
+    """`a - b`, for pairs that hold small integers."""
     return _fma(word(b), 0xBF80BF80 if tl.bfloat16 == DTYPE else 0xBC00BC00, a, DTYPE)
 
 
@@ -198,13 +199,13 @@ def scale_pairs(a: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """
     bits = scale.to(tl.uint32, bitcast=True)
     rest = scale - (bits & 0xFFFF0000).to(tl.float32, bitcast=True)
-    small = multiply_pairs(a, twice(rest.to(tl.uint32, bitcast=True), 1), tl.bfloat16)
-    return _fma(a, twice(bits, 1), small, tl.bfloat16)
+    small = multiply_pairs(a, broadcast_half(rest.to(tl.uint32, bitcast=True), 1), tl.bfloat16)
+    return _fma(a, broadcast_half(bits, 1), small, tl.bfloat16)
 
 
 @triton.jit
 def e4m3_pair(quad: tl.tensor, HIGH: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """The low or the high two bytes of a word, as a pair."""
+    """Convert the low or the high two e4m3 bytes of a word to a pair."""
     if has_ptx(8, 9):
         two = (quad >> 16 * HIGH).to(tl.uint16)
         pair = tl.inline_asm_elementwise(
@@ -216,7 +217,7 @@ def e4m3_pair(quad: tl.tensor, HIGH: tl.constexpr, DTYPE: tl.constexpr) -> tl.te
         # A NaN has become 480. Only that overflows when multiplied by 140, and infinity * 0 is NaN.
         pair = _fma(multiply_pairs(pair, 0x58605860, tl.float16), 0, pair, tl.float16)
     if tl.bfloat16 == DTYPE:
-        low, high = halves(pair, tl.float16)
+        low, high = split_pair(pair, tl.float16)
         low, high = widen(low).to(tl.uint32, bitcast=True), widen(high).to(tl.uint32, bitcast=True)
         pair = permute(low, high, 0x7632)
     return pair
@@ -224,6 +225,7 @@ def e4m3_pair(quad: tl.tensor, HIGH: tl.constexpr, DTYPE: tl.constexpr) -> tl.te
 
 @triton.jit
 def bytes_of(quad: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    """The four bytes of a word, lowest first."""
     if has_ptx(2, 0):
         # Where the compiler sees how the word was made, it computes each byte apart and packs them.
         quad = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [quad], tl.uint32, True, 1)
@@ -246,7 +248,7 @@ def _select(index: tl.tensor, TABLE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def look_up(index: tl.tensor, TABLE: tl.constexpr) -> tl.tensor:
+def shuffle_lookup(index: tl.tensor, TABLE: tl.constexpr) -> tl.tensor:
     """`TABLE[index % 16]` in fp32. Each lane of a warp holds an entry, and a shuffle reads it."""
     if has_ptx(3, 0):
         lane = tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.uint32, True, 1)
@@ -296,7 +298,7 @@ def protect_operands() -> None:
 
 @triton.jit
 def load_operand(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """The right operand of `dot`. A cast after the load would take it through registers."""
+    """Load the right operand of `dot`. A cast after the load would take it through registers."""
     if pointers.dtype.element_ty == tl.uint8 and has_ptx(8, 9):
         tile = tl.load(pointers.to(tl.pointer_type(tl.float8e4nv)), mask, 0.0)
     else:

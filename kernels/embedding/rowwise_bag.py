@@ -15,7 +15,7 @@ def _wide(x: tl.tensor) -> tl.tensor:
     return x if x.dtype == tl.float64 else widen(x)
 
 
-@triton.jit(do_not_specialize=["N", "kept", "bounds", "total"])
+@triton.jit(do_not_specialize=["N", "kept", "num_offsets", "num_indices"])
 def reduce_bags(
     out_ptr: tl.tensor,
     table_ptr: tl.tensor,
@@ -25,29 +25,30 @@ def reduce_bags(
     weights_ptr: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
-    kept: tl.tensor,
-    bounds: tl.tensor,  # entries of offsets
-    total: tl.tensor,  # entries of indices
+    kept: tl.tensor,  # the rows that the table stores
+    num_offsets: tl.tensor,
+    num_indices: tl.tensor,
     MODE: tl.constexpr,
     WIDTH: tl.constexpr,
-    STEP: tl.constexpr,
+    STEP: tl.constexpr,  # the unrolling of the loop over a bag
 ) -> None:
+    """Reduce WIDTH columns of one bag, in fp32 or wider. A pruned row counts as zeros."""
     blocks = tl.cdiv(K, WIDTH)
     bag = (tl.program_id(0) // blocks).to(tl.int64)
     k = tl.program_id(0) % blocks * WIDTH + tl.arange(0, WIDTH)
     start = tl.maximum(tl.load(offsets_ptr + bag).to(tl.int64), 0)
-    end = tl.where(bag + 1 < bounds, tl.load(offsets_ptr + bag + 1, bag + 1 < bounds), total)
-    end = tl.minimum(end.to(tl.int64), total)
+    has_next = bag + 1 < num_offsets
+    end = tl.where(has_next, tl.load(offsets_ptr + bag + 1, has_next), num_indices)
+    end = tl.minimum(end.to(tl.int64), num_indices)
 
     result = _wide(tl.zeros((WIDTH,), out_ptr.dtype.element_ty))
     i = start
     while i < end:
-        # The loads of a step overlap. The sum keeps the order of the bag whatever STEP is.
+        # The unrolled loads overlap. The sum keeps the order of the bag whatever STEP is.
         for j in tl.static_range(STEP):
             inside = i + j < end
-            slot, stored = slot_of(
-                mapping_ptr, tl.load(indices_ptr + i + j, inside), inside, N, kept
-            )
+            index = tl.load(indices_ptr + i + j, inside)
+            slot, stored = slot_of(mapping_ptr, index, inside, N, kept)
             length = tl.where(stored, K, 0)
             x = _wide(tl.load(table_ptr + slot.to(tl.int64) * K + k, k < length, 0.0))
             if weights_ptr is not None:
@@ -60,7 +61,7 @@ def reduce_bags(
         i += STEP
 
     if MODE == "max":
-        result += 0.0  # which of two zeros won must not show
+        result += 0.0  # turns -0.0 into +0.0, so that the order of equal zeros cannot show
     elif MODE == "mean":
         count = tl.maximum(end - start, 1).to(result.dtype)
         result = result / count if result.dtype == tl.float64 else tl.math.div_rn(result, count)
@@ -83,19 +84,9 @@ def job(
 
     def run(config: Config) -> torch.Tensor:
         width = min(power_of_two(K), 256 * config["num_warps"])
-        launch(
-            reduce_bags,
-            bags * cdiv(K, width),
-            (out, table, mapping, indices, offsets, weights),
-            N=len(mapping),
-            K=K,
-            kept=len(table),
-            bounds=len(offsets),
-            total=len(indices),
-            MODE=mode,
-            WIDTH=width,
-            **config,
-        )
+        args = (out, table, mapping, indices, offsets, weights)
+        sizes = (len(mapping), K, len(table), len(offsets), len(indices))
+        launch(reduce_bags, bags * cdiv(K, width), args + sizes, MODE=mode, WIDTH=width, **config)
         return out
 
     def space() -> list[Config]:

@@ -1,9 +1,13 @@
-"""How each kind of code in the compute layouts becomes numbers, with no conversion.
+"""Converts the codes of each element type to numbers, mostly by bit tricks in place of `cvt`.
 
-A `pair` function gives weights (P, 0) and (P, 1) of each octet, less the zero point, in a 16-bit
-float dtype. A `quad` function gives four weights as bytes for the 8-bit tensor cores. Integers are
-in two's complement, so that a field of zeros is the weight 0 in every kind that may be sparse. A
-`wide` function gives the two weights of a pair in fp32, for a kind that 16 bits cannot hold.
+The functions take the words of a vector, which the package's docstring draws, and are of 3 kinds:
+
+    *_pair   weights (P, 0) and (P, 1) less the zero point, as two 16-bit floats in a word
+    *_wide   the same two weights in fp32, for an element type that 16 bits cannot hold
+    *_quad   four weights as the bytes of a word, for the 8-bit tensor cores
+
+Integer codes are in two's complement. So in each element type that may be sparse, the all-zero code
+that a loader gives for a missing weight is the weight 0.
 """
 
 import triton
@@ -14,9 +18,9 @@ from weightpress.kernels.common.words import (
     e4m3_pair,
     held,
     high_half,
-    look_up,
     multiply_pairs,
     permute,
+    shuffle_lookup,
     subtract_pairs,
     word,
 )
@@ -27,7 +31,8 @@ _NF4_LEVELS = tl.constexpr(LEVELS)
 
 @triton.jit
 def int4_pair(words: tl.tuple, P: tl.constexpr, zero: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    # Weight (p, h) is nibble p + 4 h. In the last bits of 128.0 or 1024.0, a unit is worth 1.
+    # Weight (p, h) is nibble p + 4 h. The last mantissa bit of bf16 128.0 and of fp16 1024.0 is
+    # worth 1, so code + 8 is placed there, and that float plus 8 is subtracted.
     EIGHT: tl.constexpr = 0x43084308 if tl.bfloat16 == DTYPE else 0x64086408
     offset = word(EIGHT) if zero is None else and_xor(zero * 0x10001, 0x000F000F, EIGHT)
     return subtract_pairs(and_xor(words[0] >> 4 * P, 0x000F000F, EIGHT), offset, DTYPE)
@@ -37,11 +42,14 @@ def int4_pair(words: tl.tuple, P: tl.constexpr, zero: tl.tensor, DTYPE: tl.const
 def e2m1_tiny_pair(
     words: tl.tuple, P: tl.constexpr, zero: tl.tensor, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    """The bits moved astride those of DTYPE, where they are worth 2**-126 or 2**-14 of the code."""
+    """The weights times 2**-126 in bf16, or times 2**-14 in fp16.
+
+    The code's two exponent bits become DTYPE's lowest, and its mantissa bit DTYPE's highest.
+    """
     if tl.bfloat16 == DTYPE:
         nibbles = words[0] >> 8 * (P // 2)
         pair = (nibbles & (0x000F000F << 4 * (P % 2))) * (0x1040 >> 4 * (P % 2)) & 0x81C081C0
-    else:  # they fit in a byte, so four are moved at once
+    else:  # the bits all land in fp16's high byte, so four codes are moved at once
         sizes, signs = (words[0] >> 3, words[0]) if P % 2 else (words[0] << 1, words[0] << 4)
         quad = signs & 0x80808080 | sizes & 0x0E0E0E0E
         pair = permute(quad, 0, 0x3414 if P // 2 else 0x2404)
@@ -56,8 +64,9 @@ def e2m1_pair(words: tl.tuple, P: tl.constexpr, zero: tl.tensor, DTYPE: tl.const
 
 @triton.jit
 def _signed_bytes(quad: tl.tensor, SELECTOR: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """The two int8 that SELECTOR picks from a word, as a pair."""
     if tl.bfloat16 == DTYPE:
-        # bf16 has room for seven bits. The sign bit turns the 128 to subtract into 256.
+        # bf16's mantissa takes the low seven bits. The sign bit makes the subtrahend 256, not 128.
         spread = permute(quad, 0x43, SELECTOR)
         pair = subtract_pairs(spread & 0xFF7FFF7F, spread & 0xFF80FF80, DTYPE)
     else:
@@ -80,13 +89,13 @@ def fp8_pair(words: tl.tuple, P: tl.constexpr, zero: tl.tensor, DTYPE: tl.conste
 
 @triton.jit
 def raw_pair(words: tl.tuple, P: tl.constexpr, zero: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """The first two planes, zipped."""
+    """Codes that are floats already: the bytes of the first two planes, zipped."""
     return permute(words[P // 2], words[2 + P // 2], 0x7362 if P % 2 else 0x5140)
 
 
 @triton.jit
 def _floats(lower: tl.tensor, upper: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """From a pair of their low halves and a pair of their high ones."""
+    """Two fp32, from a word with their low 16 bits and a word with their high 16 bits."""
     first, second = permute(lower, upper, 0x5410), permute(lower, upper, 0x7632)
     return first.to(tl.float32, bitcast=True), second.to(tl.float32, bitcast=True)
 
@@ -99,15 +108,17 @@ def raw_wide(words: tl.tuple, P: tl.constexpr) -> tl.tuple:
 @triton.jit
 def nf4_wide(words: tl.tuple, P: tl.constexpr) -> tl.tuple:
     """Weight (p, h) is nibble 2 p + h. Levels rounded to 16 bits would bias long sums."""
-    return look_up(words[0] >> 8 * P, _NF4_LEVELS), look_up(words[0] >> 8 * P + 4, _NF4_LEVELS)
+    return shuffle_lookup(words[0] >> 8 * P, _NF4_LEVELS), shuffle_lookup(
+        words[0] >> 8 * P + 4, _NF4_LEVELS
+    )
 
 
 @triton.jit
 def _selectors(codes: tl.tensor, HIGH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """For four nibbles: their places in a table of eight, and their choices between two tables."""
-    places = codes & 0x77777777
-    tops = codes + places * held(0xFFFFFFFF)  # a multiply-add spares the ALU
-    return high_half(places) if HIGH else places, (tops >> 1 + 16 * HIGH) + 0x3210
+    """`permute` selectors for four nibbles: an index into 8 bytes, and a choice of two tables."""
+    indices = codes & 0x77777777
+    tops = codes + indices * held(0xFFFFFFFF)  # a multiply-add spares the ALU
+    return high_half(indices) if HIGH else indices, (tops >> 1 + 16 * HIGH) + 0x3210
 
 
 @triton.jit

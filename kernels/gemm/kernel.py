@@ -1,7 +1,6 @@
-"""The fused matmul `x @ W.T + bias` over any compute layout, and the kernel that decodes one.
+"""The fused matmul, and a kernel that dequantizes a whole weight with the same tile decoders.
 
-The weight is the left operand, because only that one may come from registers. So a program computes
-a tile of the transposed result, and the tokens lie on the side that may be narrow.
+The package's docstring draws the grid and the layout of a block.
 """
 
 import triton
@@ -9,255 +8,256 @@ import triton.language as tl
 
 from weightpress.kernels.common.addressing import locate
 from weightpress.kernels.common.numerics import narrow, widen
-from weightpress.kernels.common.words import dot, load_operand, pipelined, protect_operands
-from weightpress.kernels.gemm.outliers import add_exceptions, put_exceptions
-from weightpress.kernels.gemm.split_k import add_up, hand_in
+from weightpress.kernels.common.words import dot, load_operand, pipelined_range, protect_operands
+from weightpress.kernels.gemm.outliers import add_outliers, insert_outliers
+from weightpress.kernels.gemm.split_k import reduce_partials, store_partial
 from weightpress.kernels.gemm.tile_decoder import (
     byte_tiles,
-    divisor_tile,
     float_tile,
+    global_scale_tile,
     load_scales,
     scale_tile,
 )
-from weightpress.kernels.gemm.tile_loads import Place
+from weightpress.kernels.gemm.tile_loads import TileCoord
 
 
 @triton.jit
-def _activations(
+def _load_x(
     x_ptr: tl.tensor,
     rows: tl.tensor,
-    wanted: tl.tensor,
+    m_mask: tl.tensor,
     k: tl.tensor,
     K: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """[WIDTH, tokens]. K is None for rows that are padded to whole steps."""
+    """Load the [WIDTH, tokens] tile of x.T at column `k`. K is None if it needs no mask."""
     columns = tl.arange(0, WIDTH)[:, None]
     if K is not None:
-        wanted &= columns < K - k
-    return load_operand(x_ptr + tl.cast(k, tl.uint32) + (rows + columns), wanted)
+        m_mask &= columns < K - k
+    return load_operand(x_ptr + tl.cast(k, tl.uint32) + (rows + columns), m_mask)
 
 
 @triton.jit
-def _route(
+def _find_expert(
     ends_ptr: tl.tensor,
     M: tl.tensor,
-    across: tl.tensor,
+    pid_m: tl.tensor,
     EXPERTS: tl.constexpr,
-    LISTED: tl.constexpr,
+    EXPERTS_POW2: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The expert of a tile of tokens, its first token, and the end of that expert's tokens.
+    """For tile `pid_m`: its expert, its first token, and the end of that expert's tokens.
 
-    Tokens past the last end have the expert EXPERTS. A tile past all tokens is empty.
+    Each expert starts a new tile. Tokens past the last end get the expert number EXPERTS, and a
+    tile past all tokens gets an empty range.
     """
-    e = tl.arange(0, LISTED)
+    e = tl.arange(0, EXPERTS_POW2)
     ends = tl.where(e < EXPERTS, tl.load(ends_ptr + e, e < EXPERTS, 0), M)
     starts = tl.load(ends_ptr + e - 1, (e > 0) & (e <= EXPERTS), 0)
     ends = tl.minimum(tl.maximum(ends, 0), M).to(tl.int32)
     starts = tl.minimum(tl.maximum(starts, 0), M).to(tl.int32)
     tiles = tl.where(e <= EXPERTS, tl.cdiv(tl.maximum(ends - starts, 0), TOKENS), 0)
-    rest = across - (tl.cumsum(tiles, 0) - tiles)
-    here = (rest >= 0) & (rest < tiles)
-    first = tl.sum(tl.where(here, starts + rest * TOKENS, 0))
+    local_tile = pid_m - (tl.cumsum(tiles, 0) - tiles)
+    here = (local_tile >= 0) & (local_tile < tiles)
+    first = tl.sum(tl.where(here, starts + local_tile * TOKENS, 0))
     return tl.sum(tl.where(here, e, 0)), first, tl.sum(tl.where(here, ends, 0))
 
 
 @triton.jit(
-    do_not_specialize=["M", "pitch", "columns", "octets", "stored", "steps"],
+    do_not_specialize=["M", "x_stride", "m_tiles", "k_vectors", "stored", "k_tiles"],
     do_not_specialize_on_alignment=["bias_ptr", "counters_ptr", "ends_ptr"],
 )
-def multiply(
+def fused_matmul(
     x_ptr: tl.tensor,
-    x_scales_ptr: tl.tensor,  # [M], or [steps, M] if X_BLOCKS; None for float activations
+    x_scales_ptr: tl.tensor,  # [M], or [k_tiles, M] if X_BLOCK_SCALES; None for float x
     bias_ptr: tl.tensor,
     y_ptr: tl.tensor,
-    parts_ptr: tl.tensor,  # see `splits`
+    partials_ptr: tl.tensor,  # this and the counters are the workspace of `split_k`
     counters_ptr: tl.tensor,
     M: tl.tensor,
-    pitch: tl.tensor,  # of x, in units of 16 bytes
+    x_stride: tl.tensor,  # between rows of x, in units of 16 bytes
     ends_ptr: tl.tensor,  # where each expert's tokens end, or None for one weight
-    columns: tl.tensor,  # no fewer than the tiles of tokens; None if one is always enough
-    codes_ptr: tl.tensor,
+    m_tiles: tl.tensor,  # of the grid; None if one is enough for every M of the bucket
+    codes_ptr: tl.tensor,  # from here to `row_map_ptr`, see `layout.TENSOR_NAMES`
     masks_ptr: tl.tensor,
     starts_ptr: tl.tensor,
-    exceptions_ptr: tl.tensor,
+    outliers_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     zeros_ptr: tl.tensor,
-    divisors_ptr: tl.tensor,
-    places_ptr: tl.tensor,  # the column of y for each row, if only the first `stored` have weights
-    N: tl.tensor,  # of one expert. Each starts a fragment of the weight
-    octets: tl.tensor,  # K / 8, or None if x has whole steps
+    global_scale_ptr: tl.tensor,
+    row_map_ptr: tl.tensor,
+    N: tl.tensor,  # of one expert. Each expert starts a new row block
+    k_vectors: tl.tensor,  # K / 8, or None if the rows of x are whole K tiles
     stored: tl.tensor,
-    steps: tl.tensor,
+    k_tiles: tl.tensor,
     DECODER: tl.constexpr,
     EXPERTS: tl.constexpr,
-    LISTED: tl.constexpr,  # a power of two above EXPERTS
-    X_BLOCKS: tl.constexpr,
-    INDEX: tl.constexpr,  # reaches across the TOKENS rows of x that one program reads
-    STAGES: tl.constexpr,  # given to the loop, it also covers loads that feed no dot
+    EXPERTS_POW2: tl.constexpr,  # a power of two above EXPERTS
+    X_BLOCK_SCALES: tl.constexpr,
+    INDEX: tl.constexpr,  # an integer type wide enough for offsets within TOKENS rows of x
+    STAGES: tl.constexpr,  # num_stages. Set on the loop, it also covers loads that feed no dot
     ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
-    SPLITS: tl.constexpr,  # at most `steps`
-    LATE: tl.constexpr,  # whether each step's product is scaled, instead of its weights
+    SPLITS: tl.constexpr,  # at most `k_tiles`
+    LATE: tl.constexpr,  # whether to scale each K tile's product, instead of its weights
 ) -> None:
+    """Compute one [ROWS, TOKENS] tile of y.T, or one split of that tile along K."""
     X: tl.constexpr = x_ptr.dtype.element_ty
     tile, split = locate(tl.program_id(0), SPLITS)
-    down, across = tile, tl.zeros_like(tile)
-    if columns is not None:
-        down, across = locate(tile, columns)
+    pid_n, pid_m = tile, tl.zeros_like(tile)
+    if m_tiles is not None:
+        pid_n, pid_m = locate(tile, m_tiles)
     token, UNIT = tl.arange(0, TOKENS)[None, :], 128 // X.primitive_bitwidth
-    first, last, left, right = down * (ROWS // 16), (stored - 1) >> 4, across * TOKENS, M
+    first, last = pid_n * (ROWS // 16), (stored - 1) >> 4  # row blocks, as in `TileCoord`
+    m_start, m_end = pid_m * TOKENS, M
     if ends_ptr is not None:
-        expert, left, right = _route(ends_ptr, M, across, EXPERTS, LISTED, TOKENS)
-        if left >= right:
+        expert, m_start, m_end = _find_expert(ends_ptr, M, pid_m, EXPERTS, EXPERTS_POW2, TOKENS)
+        if m_start >= m_end:
             return
-        if expert == EXPERTS:
-            lines = (down * ROWS + tl.arange(0, ROWS))[:, None]
-            blank = narrow(tl.zeros((ROWS, TOKENS), tl.float32), y_ptr.dtype.element_ty)
-            unrouted = (lines < N) & (left + token < right)
-            tl.store(y_ptr + (left + token).to(tl.int64) * N + lines, blank, unrouted)
+        if expert == EXPERTS:  # unrouted tokens give zeros
+            n_range = (pid_n * ROWS + tl.arange(0, ROWS))[:, None]
+            zeros = narrow(tl.zeros((ROWS, TOKENS), tl.float32), y_ptr.dtype.element_ty)
+            unrouted = (n_range < N) & (m_start + token < m_end)
+            tl.store(y_ptr + (m_start + token).to(tl.int64) * N + n_range, zeros, unrouted)
             return
         first += expert * tl.cdiv(N, 16)
         if bias_ptr is not None:
             bias_ptr += expert * N
-    m = left + token
-    wanted = m < right
-    x_ptr += left.to(tl.int64) * pitch * UNIT
-    rows = token.to(INDEX) * pitch * UNIT
-    K = None if octets is None else octets * 8
+    m = m_start + token
+    m_mask = m < m_end
+    x_ptr += m_start.to(tl.int64) * x_stride * UNIT
+    rows = token.to(INDEX) * x_stride * UNIT
+    K = None if k_vectors is None else k_vectors * 8
 
     # Sums of int8 products are exact, so they stay integers unless a scale comes in between.
-    WHOLE: tl.constexpr = tl.int8 == X and DECODER.GROUP == 0
-    total = tl.zeros((ROWS, TOKENS), tl.int32 if WHOLE else tl.float32)
-    begin, end = steps * split // SPLITS, steps * (split + 1) // SPLITS
-    if places_ptr is not None:
+    INT_ACC: tl.constexpr = tl.int8 == X and DECODER.GROUP == 0
+    acc = tl.zeros((ROWS, TOKENS), tl.int32 if INT_ACC else tl.float32)
+    begin, end = k_tiles * split // SPLITS, k_tiles * (split + 1) // SPLITS
+    if row_map_ptr is not None:  # a tile of pruned rows runs the loop only once
         end = tl.where(first <= last, end, begin + 1)
-    # Wide tiles of bytes are bound by shared memory, through which Triton's pipeliner would pass
-    # their scales. Loaded a step ahead, these stay in registers.
-    AHEAD: tl.constexpr = DECODER.quad is not None and DECODER.GROUP == 128 and TOKENS >= 128
-    if AHEAD:
-        coming = load_scales(scales_ptr, Place(first, last, begin, steps), 0, DECODER, ROWS)
+    # Wide 8-bit tiles are bound by shared memory, through which Triton's pipeliner would pass the
+    # scales. Loaded by hand one K tile ahead, the scales stay in registers.
+    PRELOAD: tl.constexpr = DECODER.quad is not None and DECODER.GROUP == 128 and TOKENS >= 128
+    if PRELOAD:
+        first_coord = TileCoord(first, last, begin, k_tiles)
+        next_scales = load_scales(scales_ptr, first_coord, 0, DECODER, ROWS)
     # If the loop might not run, ptxas waits for each tensor-core instruction before the next.
     tl.assume(begin < end)
-    for step in pipelined(begin, end, num_stages=STAGES):
+    for k_tile in pipelined_range(begin, end, num_stages=STAGES):
         protect_operands()
-        place = Place(first, last, step, steps)
-        words = DECODER.fetch(codes_ptr, masks_ptr, starts_ptr, place, ROWS, DECODER.WORDS, STAGES)
+        coord = TileCoord(first, last, k_tile, k_tiles)
+        words = DECODER.load(codes_ptr, masks_ptr, starts_ptr, coord, ROWS, DECODER.WORDS, STAGES)
         if LATE:
-            w = float_tile(words, None, zeros_ptr, place, DECODER, X)
-            x = _activations(x_ptr, rows, wanted, step * 128, K, 128)
-            scales = scale_tile(load_scales(scales_ptr, place, 0, DECODER, ROWS), DECODER, TOKENS)
-            total = tl.fma(dot(w, x, tl.zeros_like(total)), scales, total)
+            w = float_tile(words, None, zeros_ptr, coord, DECODER, X)
+            x = _load_x(x_ptr, rows, m_mask, k_tile * 128, K, 128)
+            scales = scale_tile(load_scales(scales_ptr, coord, 0, DECODER, ROWS), DECODER, TOKENS)
+            acc = tl.fma(dot(w, x, tl.zeros_like(acc)), scales, acc)
         elif DECODER.quad is None:
-            w = float_tile(words, scales_ptr, zeros_ptr, place, DECODER, X)
-            total = dot(w, _activations(x_ptr, rows, wanted, step * 128, K, 128), total)
+            w = float_tile(words, scales_ptr, zeros_ptr, coord, DECODER, X)
+            acc = dot(w, _load_x(x_ptr, rows, m_mask, k_tile * 128, K, 128), acc)
         else:
-            if AHEAD:
-                following = Place(first, last, tl.minimum(step + 1, steps - 1), steps)
-                loaded, coming = coming, load_scales(scales_ptr, following, 0, DECODER, ROWS)
-            tiles = byte_tiles(words, zeros_ptr, place, DECODER, X)
+            if PRELOAD:
+                next_coord = TileCoord(first, last, tl.minimum(k_tile + 1, k_tiles - 1), k_tiles)
+                scale_words = next_scales
+                next_scales = load_scales(scales_ptr, next_coord, 0, DECODER, ROWS)
+            tiles = byte_tiles(words, zeros_ptr, coord, DECODER, X)
             for i in tl.static_range(len(tiles)):
-                k = step * 128 + i * (128 // len(tiles))
-                x = _activations(x_ptr, rows, wanted, k, None, 128 // len(tiles))
-                if WHOLE:
-                    total = dot(tiles[i], x, total)
+                k = k_tile * 128 + i * (128 // len(tiles))
+                x = _load_x(x_ptr, rows, m_mask, k, None, 128 // len(tiles))
+                if INT_ACC:
+                    acc = dot(tiles[i], x, acc)
                 else:
-                    # This also keeps fp8 sums out of the tensor cores' short accumulator.
+                    # Starting from zero also keeps long fp8 sums out of the tensor cores'
+                    # accumulator, which has fewer bits than fp32.
                     empty = tl.zeros((ROWS, TOKENS), tl.int32 if tl.int8 == X else tl.float32)
-                    part = dot(tiles[i], x, empty).to(tl.float32)
+                    product = dot(tiles[i], x, empty).to(tl.float32)
                     factor = tl.full((1, 1), 1, tl.float32)
                     if DECODER.GROUP > 0:
-                        if not AHEAD:
-                            loaded = load_scales(scales_ptr, place, i, DECODER, ROWS)
-                        factor *= scale_tile(loaded, DECODER, TOKENS)
-                    if X_BLOCKS:
-                        factor *= tl.load(x_scales_ptr + tl.cast(step, tl.int64) * M + m, wanted)
-                    total = tl.fma(part, factor, total)
+                        if not PRELOAD:
+                            scale_words = load_scales(scales_ptr, coord, i, DECODER, ROWS)
+                        factor *= scale_tile(scale_words, DECODER, TOKENS)
+                    if X_BLOCK_SCALES:
+                        factor *= tl.load(x_scales_ptr + tl.cast(k_tile, tl.int64) * M + m, m_mask)
+                    acc = tl.fma(product, factor, acc)
 
-    if exceptions_ptr is not None:
-        total = add_exceptions(
-            total,
-            exceptions_ptr,
-            x_ptr + rows,
-            wanted,
-            16 * first,
-            stored,
-            steps,
-            begin,
-            end,
-            ends_ptr is None,
+    if outliers_ptr is not None:
+        x_rows, top = x_ptr + rows, 16 * first
+        acc = add_outliers(
+            acc, outliers_ptr, x_rows, m_mask, top, stored, k_tiles, begin, end, ends_ptr is None
         )
-    y = total.to(tl.float32)
+
+    # The epilogue: scales of whole rows and of tokens, split-K, and the bias.
+    y = acc.to(tl.float32)
     if DECODER.GROUP == 0 and scales_ptr is not None:
-        y *= scale_tile(
-            load_scales(scales_ptr, Place(first, last, 0, 1), 0, DECODER, ROWS), DECODER, TOKENS
-        )
-    if x_scales_ptr is not None and not X_BLOCKS:
-        y *= tl.load(x_scales_ptr + m, wanted) * DECODER.UNIT
+        row_scales = load_scales(scales_ptr, TileCoord(first, last, 0, 1), 0, DECODER, ROWS)
+        y *= scale_tile(row_scales, DECODER, TOKENS)
+    if x_scales_ptr is not None and not X_BLOCK_SCALES:
+        y *= tl.load(x_scales_ptr + m, m_mask) * DECODER.UNIT
     elif DECODER.UNIT != 1:
         y *= DECODER.UNIT
-    if divisors_ptr is not None:
-        y *= divisor_tile(divisors_ptr, Place(first, last, 0, 1), ROWS, TOKENS)
+    if global_scale_ptr is not None:
+        y *= global_scale_tile(global_scale_ptr, TileCoord(first, last, 0, 1), ROWS, TOKENS)
 
     if SPLITS > 1:
-        parts_ptr += tile.to(tl.int64) * (SPLITS * ROWS * TOKENS)
-        if not hand_in(y, parts_ptr, counters_ptr + tile, split, right - left, SPLITS):
+        partials_ptr += tile.to(tl.int64) * (SPLITS * ROWS * TOKENS)
+        if not store_partial(y, partials_ptr, counters_ptr + tile, split, m_end - m_start, SPLITS):
             return
-        y = add_up(parts_ptr, right - left, ROWS, TOKENS, SPLITS)
+        y = reduce_partials(partials_ptr, m_end - m_start, ROWS, TOKENS, SPLITS)
 
-    n = (down * ROWS + tl.arange(0, ROWS))[:, None]
+    n = (pid_n * ROWS + tl.arange(0, ROWS))[:, None]
     column = n
-    if places_ptr is not None:
-        y, column = tl.where(n < stored, y, 0.0), tl.load(places_ptr + n, n < N, 0)
+    if row_map_ptr is not None:
+        y, column = tl.where(n < stored, y, 0.0), tl.load(row_map_ptr + n, n < N, 0)
     if bias_ptr is not None:
         y += widen(tl.load(bias_ptr + column, n < N))
     y = narrow(y, y_ptr.dtype.element_ty)
-    tl.store(y_ptr + m.to(tl.int64) * N + column, y, (n < N) & wanted)
+    tl.store(y_ptr + m.to(tl.int64) * N + column, y, (n < N) & m_mask)
 
 
-@triton.jit(do_not_specialize=["N", "stored", "steps"])
-def expand(
+@triton.jit(do_not_specialize=["N", "stored", "k_tiles"])
+def dequantize_weight(
     out_ptr: tl.tensor,
     codes_ptr: tl.tensor,
     masks_ptr: tl.tensor,
     starts_ptr: tl.tensor,
-    exceptions_ptr: tl.tensor,
+    outliers_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     zeros_ptr: tl.tensor,
-    divisors_ptr: tl.tensor,
-    places_ptr: tl.tensor,
-    order_ptr: tl.tensor,
+    global_scale_ptr: tl.tensor,
+    row_map_ptr: tl.tensor,
+    perm_ptr: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
     stored: tl.tensor,
-    steps: tl.tensor,
+    k_tiles: tl.tensor,
     DECODER: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
+    """Write ROWS rows of one K tile to the dense [N, K], in their original positions."""
     DTYPE: tl.constexpr = out_ptr.dtype.element_ty
-    down, step = locate(tl.program_id(0), steps)
-    place = Place(down * (ROWS // 16), (stored - 1) >> 4, step, steps)
-    words = DECODER.fetch(codes_ptr, masks_ptr, starts_ptr, place, ROWS, DECODER.WORDS, 0)
+    pid_n, k_tile = locate(tl.program_id(0), k_tiles)
+    coord = TileCoord(pid_n * (ROWS // 16), (stored - 1) >> 4, k_tile, k_tiles)
+    words = DECODER.load(codes_ptr, masks_ptr, starts_ptr, coord, ROWS, DECODER.WORDS, 0)
     if DECODER.GROUP == 0 and scales_ptr is not None:
-        w = float_tile(words, scales_ptr, zeros_ptr, place, DECODER, tl.float32)
-        w *= scale_tile(load_scales(scales_ptr, place, 0, DECODER, ROWS), DECODER, 128)
+        w = float_tile(words, scales_ptr, zeros_ptr, coord, DECODER, tl.float32)
+        w *= scale_tile(load_scales(scales_ptr, coord, 0, DECODER, ROWS), DECODER, 128)
         w = narrow(w, DTYPE)
-    elif divisors_ptr is not None:
-        w = float_tile(words, scales_ptr, zeros_ptr, place, DECODER, tl.float32, divisors_ptr)
+    elif global_scale_ptr is not None:
+        w = float_tile(words, scales_ptr, zeros_ptr, coord, DECODER, tl.float32, global_scale_ptr)
         w = narrow(w, DTYPE)
     elif DECODER.wide is not None:
-        w = narrow(float_tile(words, scales_ptr, zeros_ptr, place, DECODER, tl.float32), DTYPE)
+        w = narrow(float_tile(words, scales_ptr, zeros_ptr, coord, DECODER, tl.float32), DTYPE)
     else:
-        w = float_tile(words, scales_ptr, zeros_ptr, place, DECODER, DTYPE)
+        w = float_tile(words, scales_ptr, zeros_ptr, coord, DECODER, DTYPE)
 
-    n, k = (down * ROWS + tl.arange(0, ROWS))[:, None], (step * 128 + tl.arange(0, 128))[None, :]
-    if exceptions_ptr is not None:
-        cell = down * ROWS // 128 * steps + step
-        w = put_exceptions(w, exceptions_ptr, cell, cell, n, k)
+    n = (pid_n * ROWS + tl.arange(0, ROWS))[:, None]
+    k = (k_tile * 128 + tl.arange(0, 128))[None, :]
+    if outliers_ptr is not None:
+        cell = pid_n * ROWS // 128 * k_tiles + k_tile
+        w = insert_outliers(w, outliers_ptr, cell, cell, n, k)
     row = n
-    if places_ptr is not None:
-        w, row = tl.where(n < stored, w, tl.zeros_like(w)), tl.load(places_ptr + n, n < N, 0)
-    if order_ptr is not None:
-        k = tl.load(order_ptr + k)
+    if row_map_ptr is not None:
+        w, row = tl.where(n < stored, w, tl.zeros_like(w)), tl.load(row_map_ptr + n, n < N, 0)
+    if perm_ptr is not None:
+        k = tl.load(perm_ptr + k)
     tl.store(out_ptr + row.to(tl.int64) * K + k, w, (n < N) & (k < K))

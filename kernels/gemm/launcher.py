@@ -1,219 +1,193 @@
-"""The host side of the fused matmul. All that can be is settled once, in a `GemmPlan`."""
+"""The host side of the fused matmul.
 
+A small matmul runs for less time than Python takes to plan it, so the work is done in stages:
+
+    GemmSpec        once for a layout, a dtype and a kind of activations: picks the tile decoder
+    GemmPlan        once for a configuration and a bucket of M: holds the compiled kernels
+    GemmPlan.bind   once for a shape and strides of x: computes the grid
+    the Runner      on every call: allocates y and launches
+"""
+
+import operator
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from weightpress.autotune.space import Config
+from weightpress.bits import cdiv
 from weightpress.kernels.common.launch import (
-    Launcher,
-    cdiv,
-    current_machine,
+    FastLauncher,
+    device_properties,
     index_type,
     launch,
     power_of_two,
 )
 from weightpress.kernels.gemm import configs, workspace
-from weightpress.kernels.gemm.activations import stage
-from weightpress.kernels.gemm.kernel import expand, multiply
-from weightpress.kernels.gemm.tile_decoder import BYTES, Decoder, decoder
-
-Parts = tuple[Any, ...]  # `layouts.layout.PARTS`, with None for those that a layout lacks
-Run = Callable[[torch.Tensor, torch.Tensor | None, list[torch.Tensor], Any], torch.Tensor]
-
-_BYTE_DTYPES = {"int8": torch.int8, "fp8": torch.uint8}
+from weightpress.kernels.gemm.activations import copy_activations
+from weightpress.kernels.gemm.kernel import dequantize_weight, fused_matmul
+from weightpress.kernels.gemm.layout import TENSOR_NAMES, ComputeLayout, Runner
+from weightpress.kernels.gemm.tile_decoder import make_decoder
 
 
-class LayoutParams(NamedTuple):
-    """A compute layout as the kernels see it. `ComputeLayout` explains the fields."""
-
-    storage: str
-    element: str
-    group: int
-    scale: str
-    zeros: bool
-    permuted: bool
-    N: int
-    K: int
-    stored: int
-    steps: int
-    fast_scales: bool
-
-    def decoder(self, dtype: torch.dtype, activations: str | None) -> Decoder:
-        kind = (self.storage, self.element, self.group, self.scale, self.zeros, self.fast_scales)
-        return decoder(*kind, str(dtype).removeprefix("torch."), activations)
-
-
-def decode(weight: LayoutParams, parts: Parts, dtype: torch.dtype) -> torch.Tensor:
-    """The dense [N, K]. The weight must not be empty."""
-    out: torch.Tensor = parts[0].new_empty((weight.N, weight.K), dtype=dtype)
-    args = (out, *parts, weight.N, weight.K, weight.stored, weight.steps)
-    programs = cdiv(weight.N, 64) * weight.steps
+def decode(layout: ComputeLayout, tensors: list[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+    """Dequantize a weight, which must not be empty, to a dense [N, K]."""
+    out = tensors[0].new_empty((layout.N, layout.K), dtype=dtype)
+    pointers = map(layout.named(tensors).get, TENSOR_NAMES)
+    args = (out, *pointers, layout.N, layout.K, layout.stored, layout.k_tiles)
+    programs, exact = cdiv(layout.N, 64) * layout.k_tiles, make_decoder(layout, torch.float32, None)
     with torch.cuda.device(out.device) if out.is_cuda else nullcontext():
-        exact = weight.decoder(torch.float32, None)
-        launch(expand, programs, args, DECODER=exact, ROWS=64, num_warps=4)
+        launch(dequantize_weight, programs, args, DECODER=exact, ROWS=64, num_warps=4)
     return out
 
 
-class Experts(NamedTuple):
-    """A weight's rows as those of several, each padded to a multiple of 16."""
+class GemmSpec:
+    """A matmul apart from M and the configuration.
 
-    number: int
-    N: int
-
-
-class Product:
-    """One weight's layout, with activations of one dtype and quantization."""
+    For a stack of `experts`, `N` counts the rows of one expert. For a single weight, `experts` is 0
+    and `N` is the layout's.
+    """
 
     def __init__(
         self,
-        weight: LayoutParams,
+        layout: ComputeLayout,
         dtype: torch.dtype,
         activations: str | None,
-        experts: Experts | None = None,
+        experts: int,
+        N: int,
     ) -> None:
-        self.experts = experts
-        self.weight, self.dtype, self.machine = weight, dtype, current_machine()
-        self.kind = activations and activations.removesuffix("-block")
-        self.blocks = self.kind != activations
-        # Where the 8-bit tensor cores cannot serve, the rounded activations travel as floats.
-        self.bytes = (
-            self.kind is not None
-            and weight.group not in (8, 16)
-            and weight.scale != "e8m0"
-            and (self.kind == "int8" or self.machine.fp8)
-            and (weight.element, self.kind, weight.zeros) in BYTES
-        )
-        self.decoder = weight.decoder(dtype, self.kind if self.bytes else None)
-        self.x_bytes = 1 if self.bytes else dtype.itemsize
-        self.sources = [multiply, stage, self.decoder]
+        self.layout, self.experts, self.N, self.gpu = layout, experts, N, device_properties()
+        self.x_kind = activations and activations.removesuffix("-block")  # "int8", "fp8" or None
+        self.x_block_scales = self.x_kind != activations
+        supported = self.x_kind == "int8" or self.gpu.fp8
+        self.decoder = make_decoder(layout, dtype, self.x_kind if supported else None)
+        # Where the 8-bit tensor cores cannot serve, x is rounded to 8 bits and scaled back.
+        self.mma_8bit = self.decoder.quad is not None
+        byte = torch.int8 if self.x_kind == "int8" else torch.uint8
+        self.x_dtype = byte if self.mma_8bit else dtype  # as the matmul reads x
+        self.sources = [fused_matmul, copy_activations, self.decoder]
 
-    def task(self, M: int) -> configs.Task:
-        weight = self.weight
-        bits = 4 * self.decoder.WORDS
-        codes = {"plain": 16 * bits, "2:4": 8 * bits + 16, "bitmask": 32 * bits + 96}
-        codes["lossless"] = 12 * bits + 16
-        entries = (weight.scale != "") + (weight.scale == "float32") + weight.zeros
-        slots = 128 // weight.group if weight.group else 1
-        task = configs.Task(
+    def problem(self, M: int) -> configs.GemmProblem:
+        layout, decoder = self.layout, self.decoder
+        bits, group_size = layout.element_type.bits, layout.group_size
+        code_bytes = {"plain": 16 * bits, "2:4": 8 * bits + 16, "bitmask": 32 * bits + 96}
+        code_bytes["lossless"] = 12 * bits + 16
+        words = (layout.scale_type != "") + (layout.scale_type == "float32") + layout.has_zeros
+        groups = 128 // group_size if group_size else 1
+        problem = configs.GemmProblem(
             M=M,
-            rows=weight.stored,
-            steps=weight.steps,
+            rows=layout.stored,
+            k_tiles=layout.k_tiles,
             code_bits=bits,
-            row_bytes=codes[weight.storage] + 8 * entries * slots,
-            gathers=weight.storage == "bitmask",
-            crowded=weight.zeros or self.decoder.pair is None,
-            x_bytes=self.x_bytes,
-            two_sums=self.bytes and (self.kind == "fp8" or weight.group > 0),
-            may_decode=self.kind is None,
-            may_scale_late=weight.group == 128 and not self.bytes and self.decoder.wide is None,
-            machine=self.machine,
+            row_bytes=code_bytes[layout.storage] + 8 * words * groups,
+            gathers=layout.storage == "bitmask",
+            register_heavy=layout.has_zeros or decoder.pair is None,
+            x_bytes=self.x_dtype.itemsize,
+            two_accumulators=self.mma_8bit and (self.x_kind == "fp8" or group_size > 0),
+            may_decode=self.x_kind is None and not self.experts,
+            may_scale_late=group_size == 128 and not self.mma_8bit and decoder.wide is None,
+            gpu=self.gpu,
         )
-        if self.experts is None:
-            return task
-        busy = min(self.experts.number, M)
-        each = max(power_of_two(cdiv(M, busy)), 16)
-        return task._replace(M=each, rows=self.experts.N, may_decode=False, busy=busy)
+        if not self.experts:
+            return problem
+        active = min(self.experts, M)
+        per_expert = max(power_of_two(cdiv(M, active)), 16)
+        return problem._replace(M=per_expert, rows=self.N, active_experts=active)
 
 
 class GemmPlan:
-    """A product under one schedule, for any M of a bucket. Nothing in it may be empty.
+    """A `GemmSpec` under one configuration, for any M of a bucket. M, N and K must not be 0.
 
-    `regular` says that x is aligned to 16 bytes and has contiguous rows of whole octets, under
-    2**22 elements apart.
+    `aligned` says that x starts on a 16-byte boundary, that its rows are contiguous and under 2**22
+    elements apart, and that K and the row stride are multiples of 8. Any other x is copied first.
     """
 
-    def __init__(self, product: Product, config: Config, bucket: int, regular: bool) -> None:
-        self._product, self._config, self._regular = product, config, regular
-        self._few = bucket <= min(config.get("TOKENS", 0), 64)
-        self._experts, self._N = product.experts or (0, product.weight.N)
-        self._multiply = Launcher(
-            multiply,
-            DECODER=product.decoder,
-            EXPERTS=self._experts,
-            LISTED=power_of_two(self._experts + 1),
+    def __init__(self, spec: GemmSpec, config: Config, bucket: int, aligned: bool) -> None:
+        self._spec, self._config, self._aligned = spec, config, aligned
+        self._one_m_tile = bucket <= min(config.get("TOKENS", 0), 64)
+        self._matmul = FastLauncher(
+            fused_matmul,
+            DECODER=spec.decoder,
+            EXPERTS=spec.experts,
+            EXPERTS_POW2=power_of_two(spec.experts + 1),
             STAGES=config.get("num_stages"),
-            INDEX=index_type(256 * 128 * product.weight.steps, ()),
-            X_BLOCKS=product.bytes and product.blocks,
+            INDEX=index_type(256 * 128 * spec.layout.k_tiles, ()),
+            X_BLOCK_SCALES=spec.mma_8bit and spec.x_block_scales,
             **{"LATE": 0, **config},
         )
-        self._width = min(power_of_two(128 * product.weight.steps), 4096)
-        self._stage = self._stager()
+        self._copy_width = min(power_of_two(128 * spec.layout.k_tiles), 4096)
+        self._copy = self._copy_launcher()
 
-    def bind(self, like: torch.Tensor, spread: Callable[[Any], Parts]) -> Run:
-        """The function of x, the bias, the weight and the experts' ends, for an x like this one.
+    def bind(self, like: torch.Tensor) -> Runner:
+        """The function that multiplies any x with the shape, strides and alignment of `like`.
 
-        That is [M, K], or else contiguous. The bias and the ends are contiguous. `spread` makes
-        `Parts` of the weight's tensors and a None after them.
+        `like` is [M, K], or else contiguous. The bias and the experts' ends must be contiguous.
         """
+        spec, layout, matmul = self._spec, self._spec.layout, self._matmul
         if self._config == configs.DECODE_FIRST:
-            return lambda x, bias, tensors, _: self._decode_first(x, bias, spread((*tensors, None)))
-        product, weight, multiply = self._product, self._product.weight, self._multiply
-        index, shape, M = like.get_device(), (*like.shape[:-1], self._N), like.shape[:-1].numel()
-        pitch, stride = like.stride() if like.ndim == 2 else (weight.K, 1)
-        octets, copy = weight.K // 8 if weight.K % 128 else None, None
-        if product.kind is not None or weight.permuted or not self._regular:
-            copy = self._bind_stage(M, pitch, stride, like.dtype)
-            pitch, octets = 128 * weight.steps, None
-        pitch = pitch * product.x_bytes >> 4
+            linear = torch.nn.functional.linear
+            return lambda x, bias, tensors, _: linear(x, decode(layout, tensors, x.dtype), bias)
+        index, shape, M = like.get_device(), (*like.shape[:-1], spec.N), like.shape[:-1].numel()
+        stride_m, stride_k = like.stride() if like.ndim == 2 else (layout.K, 1)
+        k_vectors, copy = layout.K // 8 if layout.K % 128 else None, None
+        if spec.x_kind is not None or layout.permuted or not self._aligned:
+            copy = self._bind_copy(M, stride_m, stride_k)
+            stride_m, k_vectors = 128 * layout.k_tiles, None
+        x_stride = stride_m * spec.x_dtype.itemsize >> 4
 
         rows, tokens, splits = (self._config[name] for name in ("ROWS", "TOKENS", "SPLITS"))
-        columns = None if self._few else cdiv(M, tokens)
-        if self._experts:  # each, and the tokens of none, may leave a tile partly filled
-            columns = (M + min(self._experts + 1, M) * (tokens - 1)) // tokens
-        tiles = cdiv(self._N, rows) * (columns or 1)
-        programs, sizes = tiles * splits, (self._N, octets, weight.stored, weight.steps)
+        m_tiles = None if self._one_m_tile else cdiv(M, tokens)
+        if spec.experts:  # each expert, and the unrouted tokens, may leave a tile partly filled
+            m_tiles = (M + min(spec.experts + 1, M) * (tokens - 1)) // tokens
+        tiles = cdiv(spec.N, rows) * (m_tiles or 1)
+        programs, sizes = tiles * splits, (spec.N, k_vectors, layout.stored, layout.k_tiles)
+        # From the layout's tensors and a None after them, this picks an entry for each name.
+        names = layout.names
+        pick = operator.itemgetter(*(names.index(n) if n in names else -1 for n in TENSOR_NAMES))
 
         def run(x: torch.Tensor, bias: Any, tensors: list[torch.Tensor], ends: Any) -> torch.Tensor:
             if index >= 0 and index != torch._C._cuda_getDevice():
                 with torch.cuda.device(index):
                     return run(x, bias, tensors, ends)
             y, stream = x.new_empty(shape), workspace.stream_of(index)
-            parts, scales, counters, sums = spread((*tensors, None)), None, None, None
+            weight, scales, counters, partials = pick((*tensors, None)), None, None, None
             if copy is not None:
-                x, scales = copy(x, parts[-1], stream)
+                x, scales = copy(x, weight[-1], stream)  # `perm` is last, and only the copy uses it
             if splits > 1:
-                counters, sums = workspace.borrow(index, stream, tiles, programs * rows * tokens)
-            args = (x, scales, bias, y, sums, counters, M, pitch, ends, columns)
-            multiply(programs, stream, args + parts[:-1] + sizes)
+                floats = programs * rows * tokens
+                counters, partials = workspace.borrow(index, stream, tiles, floats)
+            args = (x, scales, bias, y, partials, counters, M, x_stride, ends, m_tiles)
+            matmul(programs, stream, args + weight[:-1] + sizes)
             return y
 
         return run
 
-    def _decode_first(self, x: torch.Tensor, bias: Any, parts: Parts) -> torch.Tensor:
-        dense = decode(self._product.weight, parts, x.dtype)
-        return torch.nn.functional.linear(x, dense, bias)
-
-    def _stager(self) -> Launcher:
-        product = self._product
-        kind = (product.weight.element, str(product.kind), product.weight.zeros)
-        return Launcher(
-            stage,
-            UNIT=8 if self._regular else 1,
-            KIND=product.kind,
-            BLOCKS=product.blocks,
-            SHUFFLE=BYTES[kind].order if product.bytes else None,
-            WIDTH=self._width,
-            num_warps=max(self._width // 512, 1),
+    def _copy_launcher(self) -> FastLauncher:
+        return FastLauncher(
+            copy_activations,
+            UNIT=8 if self._aligned else 1,
+            KIND=self._spec.x_kind,
+            BLOCK_SCALES=self._spec.x_block_scales,
+            X_ORDER=self._spec.decoder.X_ORDER,
+            WIDTH=self._copy_width,
+            num_warps=max(self._copy_width // 512, 1),
         )
 
-    def _bind_stage(
-        self, M: int, pitch: int, stride: int, dtype: torch.dtype
-    ) -> Callable[[torch.Tensor, Any, int], tuple[torch.Tensor, torch.Tensor | None]]:
-        product, K, steps = self._product, self._product.weight.K, self._product.weight.steps
-        dtype = _BYTE_DTYPES[str(product.kind)] if product.bytes else dtype
-        count = steps * M if product.blocks else M
-        shares = min(cdiv(128 * steps, self._width), cdiv(product.machine.processors, M))
-        # Triton specializes on the strides and alignment of an irregular x.
-        launcher, pitch = (self._stage, pitch >> 3) if self._regular else (self._stager(), pitch)
+    def _bind_copy(self, M: int, stride_m: int, stride_k: int) -> Callable[..., Any]:
+        """The function that gives x as the matmul reads it, and its scales if it is 8-bit."""
+        spec, K, k_tiles = self._spec, self._spec.layout.K, self._spec.layout.k_tiles
+        scale_count = k_tiles * M if spec.x_block_scales else M
+        per_token = min(cdiv(128 * k_tiles, self._copy_width), cdiv(spec.gpu.processors, M))
+        # Triton specializes on the strides and alignment of an unaligned x, so none is shared.
+        launcher = self._copy if self._aligned else self._copy_launcher()
+        stride_m >>= 3 if self._aligned else 0
 
-        def copy(x: torch.Tensor, order: Any, stream: int) -> tuple[torch.Tensor, Any]:
-            staged = x.new_empty(M * 128 * steps, dtype=dtype)
-            scales = x.new_empty(count, dtype=torch.float32) if product.bytes else None
-            args = (x, staged, scales, M, pitch, stride, order, K, steps, shares)
-            launcher(M * shares, stream, args)
-            return staged, scales
+        def copy(x: torch.Tensor, perm: Any, stream: int) -> tuple[torch.Tensor, Any]:
+            out = x.new_empty(M * 128 * k_tiles, dtype=spec.x_dtype)
+            scales = x.new_empty(scale_count, dtype=torch.float32) if spec.mma_8bit else None
+            args = (x, out, scales, M, stride_m, stride_k, perm, K, k_tiles, per_token)
+            launcher(M * per_token, stream, args)
+            return out, scales
 
         return copy

@@ -1,4 +1,7 @@
-"""Kernels that turn stored codes into a compute layout. They run once, when a weight is loaded."""
+"""Kernels that repack stored codes into a compute layout. They run when a weight is loaded.
+
+They give the same bytes as `interleave.py` and `bitmask.py` in `layouts/tensor_core/`.
+"""
 
 import functools
 from dataclasses import dataclass
@@ -8,9 +11,10 @@ import torch
 import triton
 import triton.language as tl
 
+from weightpress.bits import cdiv
 from weightpress.kernels.common.addressing import locate
 from weightpress.kernels.common.constants import Constants
-from weightpress.kernels.common.launch import cdiv, launch
+from weightpress.kernels.common.launch import launch
 from weightpress.kernels.common.numerics import popcount
 from weightpress.kernels.common.scan import starts_of
 from weightpress.kernels.common.words import word
@@ -20,19 +24,21 @@ _ONES = tl.constexpr(0x11111111)
 
 
 class StoredCodes(NamedTuple):
-    """Stored fields of `bits`, each no wider than it is to become."""
+    """Where a kernel finds a format's codes: unsigned fields of `bits` each, 8 at the most."""
 
     data: torch.Tensor  # uint8
     bits: int
-    add: int  # makes a field two's complement
-    pitch: int  # the bits of a row, or what `position` takes in their place
-    position: Any = None  # (n, k, N, pitch, layout, bits) -> the number of field (n, k)
+    add: int  # added to a field, it gives two's complement
+    pitch: int  # the bits from one row to the next, or an argument for `position`
+    # For fields that are not in row-major order, a jit function that gives the index of field
+    # (n, k). Its arguments are (n, k, N, pitch, layout, bits).
+    position: Any = None
     layout: str = ""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _Addressing(Constants):
-    """The fields of these names in a `StoredCodes`."""
+    """`position` and `layout` of a `StoredCodes`, as one constexpr."""
 
     position: Any
     LAYOUT: str
@@ -41,65 +47,65 @@ class _Addressing(Constants):
 _addressing = functools.cache(_Addressing)
 
 
-@triton.jit(do_not_specialize=["N", "width", "pitch", "add", "steps", "total"])
-def weave_words(
+@triton.jit(do_not_specialize=["N", "width", "pitch", "add", "k_tiles", "total"])
+def interleave_words(
     out_ptr: tl.tensor,
     data_ptr: tl.tensor,
-    table_ptr: tl.tensor,  # [fields of a word, WORDS]: where each lies in a block [16, STEP]
-    order_ptr: tl.tensor,
+    table_ptr: tl.tensor,  # from `interleave.table`: the source in its block of each field
+    perm_ptr: tl.tensor,
     N: tl.tensor,
     width: tl.tensor,
     pitch: tl.tensor,
     add: tl.tensor,
-    steps: tl.tensor,
+    k_tiles: tl.tensor,
     total: tl.tensor,
     FIELDS: tl.constexpr,  # an `_Addressing`
-    STORED: tl.constexpr,
-    BITS: tl.constexpr,
-    WORDS: tl.constexpr,
+    STORED: tl.constexpr,  # the bits of a stored field
+    BITS: tl.constexpr,  # the bits of a field in `out`, no fewer
+    WORDS: tl.constexpr,  # of a block
     BLOCK: tl.constexpr,
 ) -> None:
-    STEP: tl.constexpr = WORDS * 2 // BITS
+    """Gather the fields of BLOCK output words."""
+    TILE_WIDTH: tl.constexpr = WORDS * 2 // BITS
     i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    fragment, step = locate((i // WORDS).to(tl.int32), steps)
+    row_block, k_tile = locate((i // WORDS).to(tl.int32), k_tiles)
     LAYOUT: tl.constexpr = FIELDS.LAYOUT  # Triton 3.6 cannot pass a bare string on
     out = tl.zeros((BLOCK,), tl.uint32)
     for f in tl.static_range(32 // BITS):
         cell = tl.load(table_ptr + f * WORDS + i % WORDS)
-        n, k = fragment.to(tl.int64) * 16 + cell // STEP, step.to(tl.int64) * STEP + cell % STEP
-        if order_ptr is not None:
-            k = tl.load(order_ptr + k).to(tl.int64)
+        n = row_block.to(tl.int64) * 16 + cell // TILE_WIDTH
+        k = k_tile.to(tl.int64) * TILE_WIDTH + cell % TILE_WIDTH
+        if perm_ptr is not None:
+            k = tl.load(perm_ptr + k).to(tl.int64)
         inside = (n < N) & (k < width)
         if FIELDS.position is None:
             bit = n * pitch + k * STORED
             beyond = bit + 8
         elif 8 % STORED == 0:
             bit = FIELDS.position(n, k, N, pitch, LAYOUT, STORED) * STORED
-        else:  # its two bytes need not be neighbours
+        else:  # a field may straddle two bytes, which need not be neighbours
             bit = FIELDS.position(n, k * STORED, N, pitch, LAYOUT, 1)
             beyond = FIELDS.position(n, k * STORED + STORED - 1, N, pitch, LAYOUT, 1)
         stored, shift = tl.load(data_ptr + (bit >> 3), inside).to(tl.int32), (bit & 7).to(tl.int32)
         if 8 % STORED != 0:
-            stored |= (
-                tl.load(data_ptr + (beyond >> 3), inside & (shift > 8 - STORED), 0).to(tl.int32)
-                << 8
-            )
+            rest = tl.load(data_ptr + (beyond >> 3), inside & (shift > 8 - STORED), 0)
+            stored |= rest.to(tl.int32) << 8
         field = (stored >> shift & ((1 << STORED) - 1)) + add
         out |= word(tl.where(inside, field & ((1 << BITS) - 1), 0)) << f * BITS
     tl.store(out_ptr + i, out, i < total)
 
 
-def weave(
+def interleave(
     source: StoredCodes,
     shape: tuple[int, int],
     table: torch.Tensor,
-    order: torch.Tensor | None,
+    perm: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
-    """Fill `out`, int32 [fragments, steps, words], with the fields [N, width] of `source`."""
-    args = (out, source.data, table, order, *shape, source.pitch, source.add, out.shape[1])
+    """Fill `out`, int32 [row blocks, K tiles, words], with the fields [N, width] of `source`."""
+    args = (out, source.data, table, perm, *shape, source.pitch, source.add, out.shape[1])
     launch(
-        weave_words,
+        interleave_words,
         cdiv(out.numel(), _BLOCK),
         (*args, out.numel()),
         FIELDS=_addressing(source.position, source.layout),
@@ -112,31 +118,32 @@ def weave(
 
 
 @triton.jit
-def _weights(
-    dense_ptr: tl.tensor, i: tl.tensor, j: tl.tensor, N: tl.tensor, K: tl.tensor, steps: tl.tensor
+def _load_vectors(
+    dense_ptr: tl.tensor, i: tl.tensor, j: tl.tensor, N: tl.tensor, K: tl.tensor, k_tiles: tl.tensor
 ) -> tl.tensor:
-    """[masks, 8]: octet j of the lanes that own mask words `i`."""
-    fragment, step = locate(i // 64, steps)
+    """[mask words, 8]: vector j of the lanes that own the mask words `i`."""
+    row_block, k_tile = locate(i // 64, k_tiles)
     e = tl.arange(0, 8)[None, :]
-    n = (fragment * 16 + i % 64 // 4)[:, None]
-    k = (step * 128 + j * 32 + i % 4 * 2)[:, None] + e // 2 * 8 + e % 2
+    n = (row_block * 16 + i % 64 // 4)[:, None]
+    k = (k_tile * 128 + j * 32 + i % 4 * 2)[:, None] + e // 2 * 8 + e % 2
     return tl.load(dense_ptr + n.to(tl.int64) * K + k, (n < N) & (k < K), 0)
 
 
-@triton.jit(do_not_specialize=["N", "K", "steps", "total"])
+@triton.jit(do_not_specialize=["N", "K", "k_tiles", "total"])
 def mark_weights(
     dense_ptr: tl.tensor,
     masks_ptr: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
-    steps: tl.tensor,
+    k_tiles: tl.tensor,
     total: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Set a bit in each lane's mask for each of its nonzero weights."""
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     mask = tl.zeros((BLOCK,), tl.uint32)
     for j in tl.static_range(4):
-        kept = word(_weights(dense_ptr, i, j, N, K, steps) != 0)
+        kept = word(_load_vectors(dense_ptr, i, j, N, K, k_tiles) != 0)
         mask |= tl.sum(kept << word(4 * tl.arange(0, 8) + j)[None, :], 1)
     tl.store(masks_ptr + i, mask, i < total)
 
@@ -150,7 +157,10 @@ def pad_runs(
     runs: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Mark zeros until no octet spans three chunks. That is serial along the lanes of a run."""
+    """Mark zeros as kept until no vector spans three chunks, and count the chunks of each run.
+
+    A lane's padding depends on all the lanes before it, so the loop over lanes is serial.
+    """
     run = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     j = word(tl.arange(0, 4))[None, :]
     used, previous = tl.zeros((BLOCK, 4), tl.int32), tl.zeros((BLOCK, 4), tl.uint32)
@@ -171,7 +181,7 @@ def pad_runs(
     tl.store(chunks_ptr + run, tl.sum(chunks, 1), run < runs)
 
 
-@triton.jit(do_not_specialize=["N", "K", "steps", "total"])
+@triton.jit(do_not_specialize=["N", "K", "k_tiles", "total"])
 def gather_weights(
     dense_ptr: tl.tensor,
     masks_ptr: tl.tensor,
@@ -180,35 +190,34 @@ def gather_weights(
     bytes_ptr: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
-    steps: tl.tensor,
+    k_tiles: tl.tensor,
     total: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Copy the marked weights to their chunks."""
     PLANES: tl.constexpr = dense_ptr.dtype.element_ty.primitive_bitwidth // 8
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     mask = word(tl.load(masks_ptr + i, i < total, 0))
-    start, offsets = (
-        tl.load(starts_ptr + i // 32, i < total),
-        tl.load(offsets_ptr + i // 32, i < total),
-    )
+    start = tl.load(starts_ptr + i // 32, i < total)
+    offsets = tl.load(offsets_ptr + i // 32, i < total)
     for j in range(4):
         kept = ((mask[:, None] >> word(4 * tl.arange(0, 8) + j)[None, :]) & 1).to(tl.int32)
         before = tl.cumsum(tl.reshape(kept, BLOCK // 32, 256), 1)
         before = tl.reshape(before, BLOCK, 8) - kept
         chunk = (start + ((offsets >> 8 * j) & 0xFF))[:, None] + before // 4
-        weights = _weights(dense_ptr, i, j, N, K, steps).to(tl.int32)
+        weights = _load_vectors(dense_ptr, i, j, N, K, k_tiles).to(tl.int32)
         for plane in tl.static_range(PLANES):
             byte = (weights >> 8 * plane).to(tl.uint8)
             tl.store(bytes_ptr + (chunk * PLANES + plane) * 4 + before % 4, byte, kept != 0)
 
 
-def compact(dense: torch.Tensor, steps: int) -> tuple[torch.Tensor, ...]:
-    """`layouts.compact.compact` for a contiguous matrix of integers."""
+def compact(dense: torch.Tensor, k_tiles: int) -> tuple[torch.Tensor, ...]:
+    """`bitmask.compact` with kernels, for a contiguous matrix of integers."""
     N, K = dense.shape
-    runs = 2 * cdiv(N, 16) * steps
+    runs = 2 * cdiv(N, 16) * k_tiles
     marks, masks = (dense.new_empty((runs, 32), dtype=torch.int32) for _ in range(2))
     offsets, chunks = (dense.new_empty(runs, dtype=torch.int32) for _ in range(2))
-    sizes, programs = (N, K, steps, masks.numel()), cdiv(masks.numel(), 256)
+    sizes, programs = (N, K, k_tiles, masks.numel()), cdiv(masks.numel(), 256)
     launch(mark_weights, programs, (dense, marks, *sizes), BLOCK=256, num_warps=8)
     launch(pad_runs, cdiv(runs, 128), (marks, masks, offsets, chunks, runs), BLOCK=128, num_warps=4)
     starts = starts_of(chunks)

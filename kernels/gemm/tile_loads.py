@@ -1,14 +1,11 @@
-"""How each storage of the compute layouts gives a program its words of codes.
+"""Loads the codes of one K tile, with one function for each storage.
 
-A weight is cut into *blocks* of a 16-row *fragment* by a 128-column *step*. A warp takes a block,
-and lane `4 g + t` its rows g and g + 8, the two *halves*. A fetch returns words [lanes, j, half].
-Word j holds the *octet* of columns `32 j + 8 p + 2 t + h`, for p < 4 and h < 2. That is what the
-lane needs to feed a tensor core, so no weight changes threads. Every load has the lanes as its
-first axis, because the compiler then deals them out to threads in just that way. STAGES is the
-depth of the loop's pipeline, or 0 outside a loop.
+Each `load_*` returns a tuple of WORDS tensors [lanes, j, half], which hold a lane's vectors as the
+package's docstring draws them. The sparse storages are expanded, with zero codes for the missing
+weights. STAGES is the depth of the loop's pipeline, or 0 outside a loop.
 
-With 4-bit codes that is one word. Wider codes are split into *planes* of one byte, lowest first,
-and each plane into two *quads*: weight (p, h) is byte `2 (p % 2) + h` of quad `p // 2`.
+Every load has the lanes as its first axis. Triton then gives each lane's data to one thread, and no
+weight changes threads before the dot.
 """
 
 from typing import Any, NamedTuple
@@ -20,41 +17,41 @@ from weightpress.kernels.common.addressing import count_from
 from weightpress.kernels.common.words import add_byte, advance, high_half, permute, prefetch, word
 
 
-class Place(NamedTuple):
-    """Where a program is in a weight."""
+class TileCoord(NamedTuple):
+    """The blocks that a program is working on."""
 
-    first: Any  # its first fragment
-    last: Any  # the weight's last fragment, which stands in for any beyond it
-    step: Any
-    steps: Any
-
-
-@triton.jit
-def blocks(place: Place, fragment: tl.tensor) -> tl.tensor:
-    """The numbers of the blocks of these of the program's fragments."""
-    return word(tl.minimum(place.first + fragment, place.last) * place.steps + place.step)
+    first: Any  # the program's first row block
+    last: Any  # the weight's last row block, which is read in place of any beyond it
+    k_tile: Any
+    k_tiles: Any
 
 
 @triton.jit
-def lanes_of(place: Place, ROWS: tl.constexpr) -> tl.tensor:
-    """The lanes of a program, one to a thread."""
-    return count_from(place.step * 0, 2 * ROWS)
+def block_index(coord: TileCoord, row_block: tl.tensor) -> tl.tensor:
+    """The index in the weight of a block. `row_block` counts from the program's first."""
+    return word(tl.minimum(coord.first + row_block, coord.last) * coord.k_tiles + coord.k_tile)
 
 
 @triton.jit
-def plain(
+def lane_ids(coord: TileCoord, ROWS: tl.constexpr) -> tl.tensor:
+    """0 to 2 * ROWS, which is 32 lanes for each row block, with each lane in one thread."""
+    return count_from(coord.k_tile * 0, 2 * ROWS)
+
+
+@triton.jit
+def load_plain(
     codes_ptr: tl.tensor,
     masks_ptr: tl.tensor,
     starts_ptr: tl.tensor,
-    place: Place,
+    coord: TileCoord,
     ROWS: tl.constexpr,
     WORDS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> tl.tuple:
-    """A block is [word of an octet, half, lane, j]."""
+    """A block is int32 [word of a vector, half, lane, j]."""
     lane = tl.arange(0, 2 * ROWS)[:, None]
     codes_ptr += lane % 32 * 4 + tl.arange(0, 4)[None, :]
-    codes_ptr += blocks(place, lane // 32).to(tl.int64) * (256 * WORDS)
+    codes_ptr += block_index(coord, lane // 32).to(tl.int64) * (256 * WORDS)
     words: tl.tuple = ()
     for i in tl.static_range(WORDS):
         upper, lower = tl.load(codes_ptr + 256 * i), tl.load(codes_ptr + (256 * i + 128))
@@ -63,22 +60,24 @@ def plain(
 
 
 @triton.jit
-def two_of_four(
+def load_2_4(
     codes_ptr: tl.tensor,
     masks_ptr: tl.tensor,
     starts_ptr: tl.tensor,
-    place: Place,
+    coord: TileCoord,
     ROWS: tl.constexpr,
     WORDS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> tl.tuple:
-    """Lanes t and t ^ 1 share each four, and so the word that holds the values of two fours.
+    """2:4 sparsity with codes of a byte or more.
 
-    A lane's two mask bits alone say which of them it takes: in the first half of a four a lone
-    weight is the first value, and in the second half the second.
+    Lanes t and t ^ 1 each own two columns of a 2:4 group, so both load the word that holds the kept
+    values of two groups. A lane's two mask bits alone say which values it takes. With both bits set
+    it takes both. With one bit set, the even lane takes the group's first value and the odd lane
+    the second.
     """
-    lane, j = lanes_of(place, ROWS), tl.arange(0, 4)[None, :]
-    masks_ptr += lane % 32 + blocks(place, lane // 32).to(tl.int64) * 64
+    lane, j = lane_ids(coord, ROWS), tl.arange(0, 4)[None, :]
+    masks_ptr += lane % 32 + block_index(coord, lane // 32).to(tl.int64) * 64
     table = tl.where(lane % 2 == 0, 0x10044044, 0x10144144)[:, None]
     selectors: tl.tuple = ()
     for half in tl.static_range(2):
@@ -86,9 +85,9 @@ def two_of_four(
         bits = (mask >> word(j // 2 * 16 + j % 2 * 2)) & 0x3333
         selectors += (permute(table, 0, bits) + 0x22002200,)
 
-    couple = tl.arange(0, ROWS)[:, None]
-    codes_ptr += couple % 16 * 4 + j
-    codes_ptr += blocks(place, couple // 16).to(tl.int64) * (128 * WORDS)
+    lane_pair = tl.arange(0, ROWS)[:, None]
+    codes_ptr += lane_pair % 16 * 4 + j
+    codes_ptr += block_index(coord, lane_pair // 16).to(tl.int64) * (128 * WORDS)
     words: tl.tuple = ()
     for i in tl.static_range(WORDS):
         both: tl.tuple = ()
@@ -101,23 +100,25 @@ def two_of_four(
 
 
 @triton.jit
-def two_nibbles_of_four(
+def load_2_4_nibbles(
     codes_ptr: tl.tensor,
     masks_ptr: tl.tensor,
     starts_ptr: tl.tensor,
-    place: Place,
+    coord: TileCoord,
     ROWS: tl.constexpr,
     WORDS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> tl.tuple:
-    """As `two_of_four`. A word's low half has the first values of four fours, and its high half
-    the second ones. So a lane that has both weights of a four finds them in place.
+    """As `load_2_4`, for 4-bit codes.
+
+    A word's low 16 bits hold the first values of four 2:4 groups, and its high 16 bits the second
+    values. So a lane that owns both values of a group finds them where a dense word has them.
     """
-    lane, j = lanes_of(place, ROWS), tl.arange(0, 4)[None, :]
-    masks_ptr += lane % 32 + blocks(place, lane // 32).to(tl.int64) * 64
-    couple = tl.arange(0, ROWS)[:, None]
-    codes_ptr += couple % 16 * 4 + j + blocks(place, couple // 16).to(tl.int64) * 128
-    near = tl.where(lane % 2 == 0, 0x1010, 0x3232)[:, None]  # the half that a lone weight is in
+    lane, j = lane_ids(coord, ROWS), tl.arange(0, 4)[None, :]
+    masks_ptr += lane % 32 + block_index(coord, lane // 32).to(tl.int64) * 64
+    lane_pair = tl.arange(0, ROWS)[:, None]
+    codes_ptr += lane_pair % 16 * 4 + j + block_index(coord, lane_pair // 16).to(tl.int64) * 128
+    near = tl.where(lane % 2 == 0, 0x1010, 0x3232)[:, None]  # where this lane's lone values are
     both: tl.tuple = ()
     for half in tl.static_range(2):
         kept = ((word(tl.load(masks_ptr + 32 * half))[:, None] >> word(j)) & 0x11111111) * 15
@@ -129,30 +130,35 @@ def two_nibbles_of_four(
 
 
 @triton.jit
-def lossless(
+def load_lossless(
     codes_ptr: tl.tensor,
     masks_ptr: tl.tensor,
     starts_ptr: tl.tensor,
-    place: Place,
+    coord: TileCoord,
     ROWS: tl.constexpr,
     WORDS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> tl.tuple:
-    """See `layouts/tensor_core/lossless.py`. Outliers come out as their base."""
-    words = plain(codes_ptr, None, None, place, ROWS, 2, STAGES)
-    nibbles = plain(masks_ptr, None, None, place, ROWS, 1, STAGES)[0]
+    """Rebuild both byte planes of bf16. `layouts/tensor_core/lossless.py` has the tensors.
+
+    An outlier comes out as a placeholder, which `outliers.py` corrects.
+    """
+    words = load_plain(codes_ptr, None, None, coord, ROWS, 2, STAGES)
+    nibbles = load_plain(masks_ptr, None, None, coord, ROWS, 1, STAGES)[0]
     lane = tl.arange(0, 2 * ROWS)[:, None]
-    four = tl.load(starts_ptr + lane // 4 % 4 + blocks(place, lane // 32).to(tl.int64) * 4)
+    bases = tl.load(starts_ptr + lane // 4 % 4 + block_index(coord, lane // 32).to(tl.int64) * 4)
     upper = lane // 16 % 2 * 0x1111
-    base = tl.join(permute(four, 0, upper), permute(four, 0, upper + 0x2222))
+    base = tl.join(permute(bases, 0, upper), permute(bases, 0, upper + 0x2222))
     for q in tl.static_range(2):
         words += (((nibbles >> 4 * q) & 0x07070707) + base | (nibbles << 4 - 4 * q) & 0x80808080,)
     return words
 
 
 @triton.jit
-def _chunk(codes_ptr: tl.tensor, chunk: tl.tensor, NEXT: tl.constexpr, PLANES: tl.constexpr) -> Any:
-    """A word for each plane of a chunk, or of the one after it."""
+def _load_chunk(
+    codes_ptr: tl.tensor, chunk: tl.tensor, NEXT: tl.constexpr, PLANES: tl.constexpr
+) -> Any:
+    """Load chunk number `chunk + NEXT`: a word for each plane."""
     codes_ptr = advance(codes_ptr, chunk, 4 * PLANES)
     if PLANES == 1:
         planes: tl.tuple = (tl.load(codes_ptr + NEXT),)
@@ -166,21 +172,26 @@ def _chunk(codes_ptr: tl.tensor, chunk: tl.tensor, NEXT: tl.constexpr, PLANES: t
 
 
 @triton.jit
-def _run(codes_ptr: tl.tensor, mask: tl.tensor, start: tl.tensor, PLANES: tl.constexpr) -> tl.tuple:
-    """The quads of each lane's four octets, in the order [j, plane, quad]."""
-    sums: tl.tuple = ()  # nibble e counts an octet's weights up to e
+def _load_run(
+    codes_ptr: tl.tensor, mask: tl.tensor, start: tl.tensor, PLANES: tl.constexpr
+) -> tl.tuple:
+    """Gather the quads of each lane's four vectors in one run, in the order [j, plane, quad]."""
+    sums: tl.tuple = ()  # nibble e counts a vector's marked weights up to and including e
     for j in tl.static_range(4):
         sums += (((mask >> j) & 0x11111111) * 0x11111111,)
     tops = permute(permute(sums[0], sums[1], 0x73), permute(sums[2], sums[3], 0x73), 0x5410)
     counts = tl.reshape((tops >> 4) & 0x0F0F0F0F, mask.shape[0] // 32, 32)
     before = tl.reshape(tl.cumsum(counts, 1) - counts, mask.shape[0])
-    chunks = ((before >> 2) & 0x3F3F3F3F) + word(start >> 32)  # a byte for each octet
+    chunks = ((before >> 2) & 0x3F3F3F3F) + word(start >> 32)  # a byte for each vector
     skips = before & 0x03030303
 
     quads: tl.tuple = ()
     for j in tl.static_range(4):
         chunk = add_byte(word(start), chunks, j)
-        first, second = _chunk(codes_ptr, chunk, 0, PLANES), _chunk(codes_ptr, chunk, 1, PLANES)
+        first, second = (
+            _load_chunk(codes_ptr, chunk, 0, PLANES),
+            _load_chunk(codes_ptr, chunk, 1, PLANES),
+        )
         selectors = sums[j] * 16 + add_byte(0, skips, j) * 0x11111111
         even, odd = mask << (7 - j), mask << (3 - j)
         kept = (permute(even, odd, 0xD9C8, 0xFFFFFFFF), permute(even, odd, 0xFBEA, 0xFFFFFFFF))
@@ -191,25 +202,25 @@ def _run(codes_ptr: tl.tensor, mask: tl.tensor, start: tl.tensor, PLANES: tl.con
 
 
 @triton.jit
-def bitmask(
+def load_bitmask(
     codes_ptr: tl.tensor,
     masks_ptr: tl.tensor,
     starts_ptr: tl.tensor,
-    place: Place,
+    coord: TileCoord,
     ROWS: tl.constexpr,
     WORDS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> tl.tuple:
-    """See `layouts/tensor_core/bitmask.py`. Each thread reads one element."""
-    thread = lanes_of(place, ROWS)
-    block, lane = blocks(place, thread // 32).to(tl.int64), thread % 32
+    """Unstructured sparsity. `layouts/tensor_core/bitmask.py` has the tensors."""
+    thread = lane_ids(coord, ROWS)
+    block, lane = block_index(coord, thread // 32).to(tl.int64), thread % 32
     masks_ptr, starts_ptr = masks_ptr + lane + block * 64, starts_ptr + block * 2
-    upper = _run(codes_ptr, word(tl.load(masks_ptr)), tl.load(starts_ptr), WORDS // 2)
-    lower = _run(codes_ptr, word(tl.load(masks_ptr + 32)), tl.load(starts_ptr + 1), WORDS // 2)
+    upper = _load_run(codes_ptr, word(tl.load(masks_ptr)), tl.load(starts_ptr), WORDS // 2)
+    lower = _load_run(codes_ptr, word(tl.load(masks_ptr + 32)), tl.load(starts_ptr + 1), WORDS // 2)
 
-    # The gathers depend on the masks, which the compiler therefore never loads ahead of time.
+    # The gathers depend on the masks, so Triton does not pipeline every load. Prefetch by hand.
     if STAGES > 1:
-        ahead = tl.minimum(STAGES + 1, place.steps - 1 - place.step)
+        ahead = tl.minimum(STAGES + 1, coord.k_tiles - 1 - coord.k_tile)
         prefetch(masks_ptr + lane + 64 * ahead, True)
         prefetch(starts_ptr + 2 * ahead, True)
     elif STAGES == 1:
@@ -227,6 +238,6 @@ def bitmask(
 
 @triton.jit
 def stack_four(items: tl.tuple, FIRST: tl.constexpr, STRIDE: tl.constexpr) -> tl.tensor:
-    """Four items of a tuple, stacked along two new last axes."""
+    """Stack `items[FIRST::STRIDE]`, four tensors, along two new last axes of size 2."""
     even = tl.join(items[FIRST], items[FIRST + 2 * STRIDE])
     return tl.join(even, tl.join(items[FIRST + STRIDE], items[FIRST + 3 * STRIDE]))

@@ -12,7 +12,6 @@ from weightpress.kernels.embedding import rowwise_bag
 from weightpress.kernels.embedding.lossless_lookup import job as lookup_job
 from weightpress.kernels.gemm import launcher
 from weightpress.kernels.pruning import block_norm
-from weightpress.layouts.tensor_core.layout import PARTS
 from weightpress.layouts.tensor_core.repacking import to_compute_layout
 from weightpress.matmul.jobs import matmul_job
 from weightpress.sweep import cases
@@ -48,7 +47,7 @@ def rearrange(name):
 
 
 def matmul(name, options, M, K, dtype, activations, N=4096, encoded=None):
-    """The weight claims N rows, so that the schedule is that of a real layer. Nothing runs."""
+    """The weight claims N rows, so that the configuration is that of a real layer. Nothing runs."""
     format, dtype = make_format(name, options), getattr(torch, dtype)
     weight = format.example(
         Spec((16, K), getattr(torch, encoded) if encoded else dtype), torch.manual_seed(0)
@@ -76,12 +75,10 @@ def tuned(operation, name, activations):
 def repack(name):
     format = make_format(name, {})
     packed = wp.encode(format.example(Spec((16, 256), torch.bfloat16), torch.manual_seed(0)), name)
-    contents = format.to_quantized(packed.tensors, packed._weight, False)
+    quantized = format.to_quantized(packed.tensors, packed._weight, False)
 
     def run(_):
-        layout, parts = to_compute_layout(contents, True)
-        launcher.decode(
-            launcher.LayoutParams(*layout), [parts.get(part) for part in PARTS], torch.bfloat16
-        )
+        layout, parts = to_compute_layout(quantized, True)
+        launcher.decode(layout, list(parts.values()), torch.bfloat16)
 
     return [Job(None, None, {}, list, run, [])]

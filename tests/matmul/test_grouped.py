@@ -52,7 +52,7 @@ def test_each_expert_multiplies_its_rows(format, case, device):
     check(format, *case[:2], device, case[2])
 
 
-def test_exceptions_of_experts_that_straddle_bands(device):
+def test_outliers_of_experts_that_straddle_bands(device):
     check(make_format("lossless", {}), (1, 2, 1), (112, 128), device)
 
 
@@ -73,8 +73,12 @@ def test_8_bit_activations(device):
 
 
 def test_it_is_one_launch(device, monkeypatch):
-    stack, calls, run = experts_of(INT4, 4, (32, 256))[0].to(device), [], launch.Launcher.__call__
-    monkeypatch.setattr(launch.Launcher, "__call__", lambda *a: calls.append(a) or run(*a))
+    stack, calls, run = (
+        experts_of(INT4, 4, (32, 256))[0].to(device),
+        [],
+        launch.FastLauncher.__call__,
+    )
+    monkeypatch.setattr(launch.FastLauncher, "__call__", lambda *a: calls.append(a) or run(*a))
     x, offsets = example(INT4, (4, 256)).to(device), torch.arange(5, device=device)
     y = wp.grouped_linear(x, stack, offsets, backend="triton")
     assert len(calls) == 1
@@ -134,7 +138,7 @@ def test_stack_needs_weights_of_one_kind_and_shape():
 
 @pytest.mark.parametrize("format", DEFAULTS, ids=label)
 def test_tensor_parallel_ranks_sum_to_the_whole(format):
-    """The cuts fall inside groups, and inside the fours of 2:4."""
+    """The cuts fall inside groups of scales, and inside 2:4 groups."""
     packed = wp.encode(example(format, (32, 384)), format.name)
     whole, x, total = wp.prepare(packed), example(INT4, (3, 384), torch.float32), 0
     for start, length in [(0, 70), (70, 201), (271, 113)]:

@@ -226,10 +226,10 @@ def test_a_bias_that_is_no_plain_parameter():
 
 @pytest.mark.parametrize(("name", "moves"), [("mxfp4", True), ("mxfp8", False)])
 def test_loading_stays_in_place_unless_a_graph_would_misread_the_scales(name, moves):
-    usual, large = (wp.Linear(wp.encode(random(16, 64) * size, name)) for size in (1, 3000))
-    small_state, large_state = usual.state_dict(), large.state_dict()
-    before = [usual._codes, large._codes]
-    usual.load_state_dict(large_state)
+    small, large = (wp.Linear(wp.encode(random(16, 64) * size, name)) for size in (1, 3000))
+    small_state, large_state = small.state_dict(), large.state_dict()
+    before = [small._codes, large._codes]
+    small.load_state_dict(large_state)
     large.load_state_dict(small_state)
-    assert (usual._codes is not before[0], large._codes is before[1]) == (moves, True)
+    assert (small._codes is not before[0], large._codes is before[1]) == (moves, True)
     assert_same(large.state_dict(), small_state)

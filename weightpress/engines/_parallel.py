@@ -1,4 +1,4 @@
-"""One rank's part of a layer that an engine has fused and split."""
+"""Tensor parallelism: one rank's shard of a layer that an engine has fused and split."""
 
 import contextlib
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from weightpress.prepared import Prepared, cat
 
 
 def cut_columns(whole: Prepared, start: int, length: int) -> tuple[Prepared, tuple[int, int]]:
-    """These columns; and for 2:4, how many more on each side complete a four."""
+    """A shard along K, widened to whole 2:4 groups, and the columns added on each side."""
     unit = 4 if whole._layout.storage == "2:4" else 1
     left, right = start % unit, -(start + length) % unit
     if length == whole.shape[1]:
@@ -22,16 +22,19 @@ def cut_columns(whole: Prepared, start: int, length: int) -> tuple[Prepared, tup
     return whole.narrow(1, start - left, left + length + right), (left, right)
 
 
-def _share_an_order(parts: Sequence[Prepared]) -> bool:
-    """Joining columns that are shuffled differently would give each a scale of its own."""
-    orders = [part._parts.get("perm") for part in parts]
-    if orders[0] is None or any(order is None for order in orders):
-        return all(order is None for order in orders)
-    return all(order is not None and torch.equal(order, orders[0]) for order in orders)
+def _share_perm(parts: Sequence[Prepared]) -> bool:
+    """Whether all parts permute their columns alike. If not, joined groups would be tiny."""
+    perms = [part._parts.get("perm") for part in parts]
+    if perms[0] is None or any(perm is None for perm in perms):
+        return all(perm is None for perm in perms)
+    return all(perm is not None and torch.equal(perm, perms[0]) for perm in perms)
 
 
 class JoinedLinear(torch.nn.Module):
-    """The rows of all parts: in one launch if they are of a kind, else in one each."""
+    """A fused layer, such as QKV: one launch if its parts can be concatenated, else one for each.
+
+    `margins` are the columns that `cut_columns` added, for which x is padded with zeros.
+    """
 
     def __init__(
         self,
@@ -41,7 +44,7 @@ class JoinedLinear(torch.nn.Module):
         backend: Backend,
     ) -> None:
         super().__init__()
-        if len(parts) > 1 and len(set(activations)) == 1 and _share_an_order(parts):
+        if len(parts) > 1 and len(set(activations)) == 1 and _share_perm(parts):
             with contextlib.suppress(InputError):
                 parts = [cat(parts)]
         pairs = zip(parts, activations, strict=False)

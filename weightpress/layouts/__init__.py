@@ -1,1 +1,1 @@
-"""Compute layouts: weights as the matmul wants them. They are never stored."""
+"""Compute layouts: weights repacked as a device's matmul wants them. They are never stored."""

@@ -1,7 +1,8 @@
-"""Runs a matmul on real tensors: checks them, and picks the reference or a tuned plan.
+"""Runs a matmul on real tensors: checks them, and picks the reference or a tuned kernel.
 
-A call is filed under all that the checks and the launch depend on, so the next one like it skips
-them. Its plan, which holds the compiled kernels, is shared by all M of a bucket.
+Two caches keep the host's work small. `runners` is keyed by all that the checks and the launch
+depend on, so a repeated call skips both. `_plans` holds the compiled kernels, which all M of a
+bucket share.
 """
 
 import functools
@@ -14,25 +15,26 @@ from weightpress.autotune.lookup import choose
 from weightpress.backends import launching_on, resolve_backend
 from weightpress.errors import InputError
 from weightpress.formats.base import FLOATS, Spec
-from weightpress.layouts.tensor_core.layout import ComputeLayout, parse
+from weightpress.kernels.gemm.layout import ComputeLayout, Runner, parse
 from weightpress.matmul import reference
-from weightpress.matmul.jobs import Runner, Tensors, Tunable, matmul_job, spreader
+from weightpress.matmul.jobs import Tunable, matmul_job
 
 if TYPE_CHECKING:
     from weightpress.kernels.gemm.launcher import GemmPlan
 
 Signature = tuple[Any, ...]
 
-# The elements that each kind of activations can meet.
+# The element types of the weights that each kind of activations can be used with.
 ACTIVATIONS = {"int8": ("int4", "int8"), "fp8": ("int4", "fp8"), "fp8-block": ("int4", "fp8")}
 LARGEST_BUCKET = 8192
-_MOST_RUNNERS = 16384
+_MAX_RUNNERS = 16384
 
 runners: dict[Signature, Runner] = {}
 _plans: dict[Signature, "GemmPlan"] = {}
 
 
 def bucket_of(M: int) -> int:
+    """M rounded up to a power of two from 16 to LARGEST_BUCKET. 0 stays 0."""
     return M and min(1 << (M - 1 | 15).bit_length(), LARGEST_BUCKET)
 
 
@@ -65,19 +67,23 @@ def check(
         )
     if bias is not None and (bias.shape != (layout.N,) or bias.dtype not in FLOATS):
         raise InputError(f"bias must be a float tensor [{layout.N}], got {Spec.of(bias)}")
-    for role, tensor in (("x", x), ("bias", bias)):
-        if tensor is not None and tensor.device != device:
-            raise InputError(f"{role} must be on {device} like the weight, got {tensor.device}")
+    check_device(device, x=x, bias=bias)
     check_activations(layout, activations)
 
 
-def signature_of(x: torch.Tensor, bias: torch.Tensor | None, tensors: Tensors) -> Signature:
-    of_bias = None if bias is None else (bias.shape, bias.stride(), bias.dtype, bias.device)
-    return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, of_bias, tensors[0].device
+def check_device(device: torch.device, **tensors: torch.Tensor | None) -> None:
+    for role, tensor in tensors.items():
+        if tensor is not None and tensor.device != device:
+            raise InputError(f"{role} must be on {device} like the weight, got {tensor.device}")
 
 
-def remember(signature: Signature, run: Runner) -> Runner:
-    if len(runners) >= _MOST_RUNNERS:
+def signature_of(x: torch.Tensor, bias: torch.Tensor | None, weight: torch.Tensor) -> Signature:
+    bias_key = None if bias is None else (bias.shape, bias.stride(), bias.dtype, bias.device)
+    return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, bias_key, weight.device
+
+
+def cache_runner(signature: Signature, run: Runner) -> Runner:
+    if len(runners) >= _MAX_RUNNERS:
         runners.clear()
     runners[signature] = run
     return run
@@ -86,22 +92,22 @@ def remember(signature: Signature, run: Runner) -> Runner:
 def multiply(
     x: torch.Tensor,
     bias: torch.Tensor | None,
-    tensors: Tensors,
+    tensors: list[torch.Tensor],
     key: str,
     activations: str | None,
     backend: str,
 ) -> torch.Tensor:
-    signature = (signature_of(x, bias, tensors), key, activations, backend)
+    signature = (signature_of(x, bias, tensors[0]), key, activations, backend)
     run = runners.get(signature)
     if run is None:
-        run = remember(signature, _settle(x, bias, tensors, key, activations, backend))
+        run = cache_runner(signature, _make_runner(x, bias, tensors, key, activations, backend))
     return run(x, bias, tensors, None)
 
 
-def _settle(
+def _make_runner(
     x: torch.Tensor,
     bias: torch.Tensor | None,
-    tensors: Tensors,
+    tensors: list[torch.Tensor],
     key: str,
     activations: str | None,
     backend: str,
@@ -110,11 +116,11 @@ def _settle(
     check(x, bias, tensors[0].device, layout, activations)
     if resolve_backend(backend, x.device) == "torch" or not (M and layout.K and layout.stored):
         return lambda x, bias, tensors, _: reference.multiply(
-            x, reference.contents(layout, tensors), bias, activations
+            x, reference.quantized_weight(layout, tensors), bias, activations
         )
     if (x.ndim != 2 and not x.is_contiguous()) or (bias is not None and not bias.is_contiguous()):
 
-        def as_matrix(x: torch.Tensor, bias: Any, tensors: Tensors, _: None) -> torch.Tensor:
+        def as_matrix(x: torch.Tensor, bias: Any, tensors: Any, _: None) -> torch.Tensor:
             bias = None if bias is None else bias.contiguous()
             y = multiply(x.reshape(M, layout.K), bias, tensors, key, activations, backend)
             return y.view(*x.shape[:-1], layout.N)
@@ -122,7 +128,7 @@ def _settle(
         return as_matrix
     bucket = bucket_of(M)
     job = functools.partial(matmul_job, x, bias, tensors, layout, activations, bucket)
-    return tuned_plan((key, activations, bucket), x, bias, job).bind(x, spreader(layout))
+    return tuned_plan((key, activations, bucket), x, bias, job).bind(x)
 
 
 def tuned_plan(
@@ -131,24 +137,23 @@ def tuned_plan(
     bias: torch.Tensor | None,
     make_job: Callable[[bool], Tunable],
 ) -> "GemmPlan":
-    """`make_job` is told whether x is regular, as `GemmPlan` defines it."""
+    """The cached plan for a case. `make_job` is told whether x is `aligned`; see `GemmPlan`."""
     K = x.shape[-1]
-    pitch, stride = x.stride() if x.ndim == 2 else (K, 1)
-    regular = stride == 1 and not ((K | pitch) & 7 or x.data_ptr() & 15 or pitch >> 22)
-    case += (x.device, x.dtype, regular, None if bias is None else bias.dtype)
+    stride_m, stride_k = x.stride() if x.ndim == 2 else (K, 1)
+    aligned = stride_k == 1 and not ((K | stride_m) & 7 or x.data_ptr() & 15 or stride_m >> 22)
+    case += (x.device, x.dtype, aligned, None if bias is None else bias.dtype)
     if case not in _plans:
         with launching_on(x.device):
-            job, right, planner = make_job(regular)
-            _plans[case] = planner(choose(job, right))
+            job, checker, planner = make_job(aligned)
+            _plans[case] = planner(choose(job, checker))
     return _plans[case]
 
 
-def decode(tensors: Tensors, key: str, dtype: torch.dtype, backend: str) -> torch.Tensor:
-    """The dense weight, which a gradient needs."""
+def decode(tensors: list[torch.Tensor], key: str, dtype: torch.dtype, backend: str) -> torch.Tensor:
+    """Dequantize a prepared weight to a dense one, which the gradient of x needs."""
     layout, device = parse(key), tensors[0].device
     if resolve_backend(backend, device) == "torch" or not (layout.K and layout.stored):
-        return reference.decode(reference.contents(layout, tensors), dtype)
+        return reference.decode(reference.quantized_weight(layout, tensors), dtype)
     from weightpress.kernels.gemm import launcher
 
-    parts = spreader(layout)((*tensors, None))
-    return launcher.decode(launcher.LayoutParams(**layout._asdict()), parts, dtype)
+    return launcher.decode(layout, tensors, dtype)

@@ -1,4 +1,7 @@
-"""`grouped_linear` and its operator: every expert of a layer in one launch."""
+"""`grouped_linear` and its operator: a grouped GEMM over all experts of a layer, in one launch.
+
+The rows of x are sorted by expert, and `ends[e]` is where the rows of expert e end.
+"""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,15 +11,15 @@ import torch
 from weightpress.backends import Backend, require_backend, resolve_backend
 from weightpress.errors import InputError
 from weightpress.formats.base import FLOATS, Spec
-from weightpress.layouts.tensor_core.layout import parse
+from weightpress.kernels.gemm.layout import Runner, parse
 from weightpress.matmul import dispatch, reference
-from weightpress.matmul.jobs import Runner, matmul_job, spreader
+from weightpress.matmul.jobs import matmul_job
 from weightpress.matmul.operator import autocast, is_direct
 from weightpress.packed import require_tensor
 from weightpress.stacks import Stack, padded
 
 
-class _Call(NamedTuple):
+class _GroupedArgs(NamedTuple):
     """The operator's arguments."""
 
     x: torch.Tensor
@@ -30,14 +33,14 @@ class _Call(NamedTuple):
 
 
 def bucket_of(M: int) -> int:
-    """Even a few rows matter, because they decide how many experts are busy."""
+    """M rounded up to a power of two. Even a small M matters: it bounds the active experts."""
     return M and 1 << (M - 1).bit_length()
 
 
-def _check(call: _Call) -> None:
-    x, ends, bias, layout = call.x, call.ends, call.bias, parse(call.key)
-    device, shape = call.tensors[0].device, (layout.N // padded(call.N), call.N)
-    dispatch.check(x, None, device, layout._replace(N=call.N), call.activations)
+def _check(args: _GroupedArgs) -> None:
+    x, ends, bias, layout = args.x, args.ends, args.bias, parse(args.key)
+    device, shape = args.tensors[0].device, (layout.N // padded(args.N), args.N)
+    dispatch.check(x, None, device, layout._replace(N=args.N), args.activations)
     if x.ndim != 2:
         raise InputError(f"x must be a matrix, its rows sorted by expert, got {Spec.of(x)}")
     if ends.shape != shape[:1] or ends.dtype not in (torch.int32, torch.int64):
@@ -47,9 +50,7 @@ def _check(call: _Call) -> None:
         )
     if bias is not None and (bias.shape != shape or bias.dtype not in FLOATS):
         raise InputError(f"bias must be a float tensor {list(shape)}, got {Spec.of(bias)}")
-    for role, tensor in (("offsets", ends), ("bias", bias)):
-        if tensor is not None and tensor.device != device:
-            raise InputError(f"{role} must be on {device} like the weight, got {tensor.device}")
+    dispatch.check_device(device, offsets=ends, bias=bias)
 
 
 def _multiply(
@@ -63,28 +64,27 @@ def _multiply(
     backend: str,
 ) -> torch.Tensor:
     ends, bias = ends.contiguous(), None if bias is None else bias.contiguous()
-    of_ends = (ends.shape, ends.dtype, ends.device)
-    signature = (dispatch.signature_of(x, bias, tensors), of_ends, key, N, activations, backend)
+    ends_key = (ends.shape, ends.dtype, ends.device)
+    signature = (dispatch.signature_of(x, bias, tensors[0]), ends_key, key, N, activations, backend)
     run = dispatch.runners.get(signature)
     if run is None:
-        call = _Call(x, ends, bias, tensors, key, N, activations, backend)
-        run = dispatch.remember(signature, _settle(call))
-    if x.is_cpu:  # where looking costs nothing
-        reference.spans(ends, len(x))
+        args = _GroupedArgs(x, ends, bias, tensors, key, N, activations, backend)
+        run = dispatch.cache_runner(signature, _make_runner(args))
+    if x.is_cpu:  # only there can `ends` be validated without waiting for a device
+        reference.expert_ranges(ends, len(x))
     return run(x, bias, tensors, ends)
 
 
-def _settle(call: _Call) -> Runner:
-    _check(call)
-    x, ends, bias, tensors, key, N, activations, backend = call
+def _make_runner(args: _GroupedArgs) -> Runner:
+    _check(args)
+    x, ends, bias, tensors, key, N, activations, backend = args
     layout, bucket = parse(key), bucket_of(len(x))
     if resolve_backend(backend, x.device) == "torch" or not x.numel():
         return lambda x, bias, tensors, ends: reference.multiply_experts(
-            x, ends, reference.contents(layout, tensors), N, bias, activations
+            x, ends, reference.quantized_weight(layout, tensors), N, bias, activations
         )
     job = partial(matmul_job, x, bias, tensors, layout, activations, bucket, experts=(ends, N))
-    plan = dispatch.tuned_plan((key, N, activations, ends.dtype, bucket), x, bias, job)
-    return plan.bind(x, spreader(layout))
+    return dispatch.tuned_plan((key, N, activations, ends.dtype, bucket), x, bias, job).bind(x)
 
 
 _operator = torch.library.custom_op("weightpress::grouped_linear", _multiply, mutates_args=())
@@ -92,20 +92,20 @@ _operator = torch.library.custom_op("weightpress::grouped_linear", _multiply, mu
 
 @_operator.register_fake
 def _fake(*arguments: Any) -> torch.Tensor:
-    _check(call := _Call(*arguments))
-    return call.x.new_empty(call.x.shape[0], call.N)
+    _check(args := _GroupedArgs(*arguments))
+    return args.x.new_empty(args.x.shape[0], args.N)
 
 
 @torch.library.custom_op("weightpress::grouped_gradient", mutates_args=())
 def _gradient(
     grad: torch.Tensor, ends: torch.Tensor, tensors: list[torch.Tensor], key: str
 ) -> torch.Tensor:
-    """Decodes one expert at a time."""
-    of_x = grad.new_zeros(len(grad), parse(key).K)
-    stack = reference.contents(parse(key), tensors)
-    for _, tokens, weight in reference.busy_experts(ends, len(grad), stack, grad.shape[1]):
-        of_x[tokens] = grad[tokens] @ reference.decode(weight, grad.dtype)
-    return of_x
+    """The gradient of x, with one expert dequantized at a time."""
+    grad_x = grad.new_zeros(len(grad), parse(key).K)
+    stack = reference.quantized_weight(parse(key), tensors)
+    for _, tokens, weight in reference.active_experts(ends, len(grad), stack, grad.shape[1]):
+        grad_x[tokens] = grad[tokens] @ reference.decode(weight, grad.dtype)
+    return grad_x
 
 
 @_gradient.register_fake
@@ -113,25 +113,25 @@ def _fake_gradient(grad: torch.Tensor, ends: torch.Tensor, tensors: Any, key: st
     return grad.new_empty(grad.shape[0], parse(key).K)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    call = _Call(*inputs)
-    ctx.key, ctx.bias_dtype = call.key, None if call.bias is None else call.bias.dtype
-    ctx.save_for_backward(call.ends, *call.tensors)
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    args = _GroupedArgs(*inputs)
+    ctx.key, ctx.bias_dtype = args.key, None if args.bias is None else args.bias.dtype
+    ctx.save_for_backward(args.ends, *args.tensors)
 
 
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-    (ends, *tensors), of_x, of_bias = ctx.saved_tensors, None, None
+    (ends, *tensors), grad_x, grad_bias = ctx.saved_tensors, None, None
     if ctx.needs_input_grad[0]:
-        of_x = _gradient(grad, ends, tensors, ctx.key)
+        grad_x = _gradient(grad, ends, tensors, ctx.key)
     if ctx.needs_input_grad[2]:
         tokens = torch.arange(grad.shape[0], device=grad.device)
         sums = grad.new_zeros(len(ends) + 1, grad.shape[1], dtype=torch.float32)
         sums = sums.index_add(0, (tokens[:, None] >= ends).sum(1), grad.float())
-        of_bias = sums[:-1].to(ctx.bias_dtype)
-    return of_x, None, of_bias, [None] * len(tensors), None, None, None, None
+        grad_bias = sums[:-1].to(ctx.bias_dtype)
+    return grad_x, None, grad_bias, [None] * len(tensors), None, None, None, None
 
 
-_operator.register_autograd(_backward, setup_context=_remember)
+_operator.register_autograd(_backward, setup_context=_setup_context)
 
 
 def grouped_linear(
@@ -163,7 +163,7 @@ def grouped_linear(
 def run(
     x: torch.Tensor, ends: torch.Tensor, bias: torch.Tensor | None, *weight: Any
 ) -> torch.Tensor:
-    """The arguments are those of a `_Call`."""
+    """Call the operator, or go around the dispatcher. The arguments are a `_GroupedArgs`."""
     x = autocast(x)
     y: torch.Tensor = (_multiply if is_direct(x, bias) else _operator)(x, ends, bias, *weight)
     return y

@@ -1,4 +1,4 @@
-"""The torch operator `weightpress::linear`, and the way around it for plain eager calls."""
+"""`linear`, the torch operator `weightpress::linear`, and the fast path for plain eager calls."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch.autograd import forward_ad
 
 from weightpress.backends import Backend, require_backend
 from weightpress.errors import InputError
-from weightpress.layouts.tensor_core.layout import parse
+from weightpress.kernels.gemm.layout import parse
 from weightpress.matmul import dispatch
 from weightpress.packed import Packed, require_tensor
 from weightpress.prepared import Prepared, prepare
@@ -34,14 +34,8 @@ _decode = torch.library.custom_op("weightpress::decode", dispatch.decode, mutate
 
 
 @_multiply.register_fake
-def _fake_multiply(
-    x: torch.Tensor,
-    bias: torch.Tensor | None,
-    tensors: list[torch.Tensor],
-    key: str,
-    activations: str | None,
-    backend: str,
-) -> torch.Tensor:
+def _fake_multiply(*arguments: Any) -> Any:
+    x, bias, tensors, key, activations, _ = arguments
     layout = parse(key)
     dispatch.check(x, bias, tensors[0].device, layout, activations)
     return x.new_empty((*x.shape[:-1], layout.N))
@@ -54,7 +48,7 @@ def _fake_decode(
     return tensors[0].new_empty((parse(key).N, parse(key).K), dtype=dtype)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     _, bias, tensors, ctx.key, _, ctx.backend = inputs
     ctx.bias_dtype = None if bias is None else bias.dtype
     ctx.save_for_backward(*tensors)
@@ -62,15 +56,15 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
 
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
     """The rounding of 8-bit activations passes gradients straight through."""
-    tensors, of_x, of_bias = list(ctx.saved_tensors), None, None
+    tensors, grad_x, grad_bias = list(ctx.saved_tensors), None, None
     if ctx.needs_input_grad[0]:
-        of_x = grad @ _decode(tensors, ctx.key, grad.dtype, ctx.backend)
+        grad_x = grad @ _decode(tensors, ctx.key, grad.dtype, ctx.backend)
     if ctx.needs_input_grad[1]:
-        of_bias = grad[None].sum(list(range(grad.ndim)), dtype=torch.float32).to(ctx.bias_dtype)
-    return of_x, of_bias, [None] * len(tensors), None, None, None
+        grad_bias = grad[None].sum(list(range(grad.ndim)), dtype=torch.float32).to(ctx.bias_dtype)
+    return grad_x, grad_bias, [None] * len(tensors), None, None, None
 
 
-_multiply.register_autograd(_backward, setup_context=_remember)
+_multiply.register_autograd(_backward, setup_context=_setup_context)
 
 
 def linear(
@@ -101,6 +95,7 @@ def call(
     activations: str | None,
     backend: str,
 ) -> torch.Tensor:
+    """`linear` for a layout's tensors and key, which is how the modules hold a weight."""
     if not (isinstance(x, torch.Tensor) and (bias is None or isinstance(bias, torch.Tensor))):
         raise InputError(
             f"x and bias must be tensors, got {type(x).__name__}, {type(bias).__name__}"
@@ -123,7 +118,7 @@ def autocast(x: torch.Tensor) -> torch.Tensor:
 
 
 def is_direct(x: torch.Tensor, bias: torch.Tensor | None) -> bool:
-    """Whether a call can go around the dispatcher, which costs more than a small matmul."""
+    """Whether a call can skip torch's dispatcher, which costs more than a small matmul."""
     if torch.compiler.is_compiling():
         return False
     if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
@@ -134,7 +129,7 @@ def is_direct(x: torch.Tensor, bias: torch.Tensor | None) -> bool:
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    """Whether its memory holds its values, and nothing tracks it."""
+    """Whether a kernel can read the tensor's memory as it is, and autograd does not track it."""
     if tensor.layout is not torch.strided or tensor.is_nested:
         require_tensor(tensor, "the input of linear")
     tracked = tensor.requires_grad and torch.is_grad_enabled()

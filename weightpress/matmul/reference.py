@@ -1,4 +1,4 @@
-"""The matmul in torch, which decodes a bounded slab of the weight at a time."""
+"""The reference matmul in torch. It dequantizes one bounded slab of the weight's rows at a time."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -6,32 +6,31 @@ from itertools import pairwise
 import torch
 
 from weightpress.errors import InputError
-from weightpress.layouts.tensor_core.layout import ComputeLayout
+from weightpress.kernels.gemm.layout import ComputeLayout
 from weightpress.layouts.tensor_core.repacking import to_quantized
+from weightpress.quant.elements import ELEMENTS
 from weightpress.quant.slicing import cut_rows
 from weightpress.quant.weight import QuantizedWeight
 from weightpress.stacks import padded
 
-_MOST = {"int8": 127.0, "fp8": 448.0}
 
-
-def contents(layout: ComputeLayout, tensors: list[torch.Tensor]) -> QuantizedWeight:
-    return to_quantized(layout, dict(zip(layout.names, tensors, strict=True)))
+def quantized_weight(layout: ComputeLayout, tensors: list[torch.Tensor]) -> QuantizedWeight:
+    return to_quantized(layout, layout.named(tensors))
 
 
 def round_activations(x: torch.Tensor, activations: str) -> torch.Tensor:
-    """[M, K] in fp32, as 8 bits hold it with a scale for each token, or for each 128 of a token."""
+    """Fake-quantize x [M, K] to fp32, with a dynamic scale per token or per 128 elements."""
     kind, (M, K) = activations.removesuffix("-block"), x.shape
     wide = x.float()
     if not wide.numel():
         return wide
     if kind != activations:
         wide = torch.nn.functional.pad(wide, (0, -K % 128)).reshape(-1, 128)
-    largest = wide.abs().amax(1, keepdim=True).clamp(min=2.0**-100)
-    most = torch.full_like(largest, _MOST[kind])
-    scaled = wide * (most / largest)
+    amax = wide.abs().amax(1, keepdim=True).clamp(min=2.0**-100)
+    qmax = torch.full_like(amax, ELEMENTS[kind].max)
+    scaled = wide * (qmax / amax)
     codes = scaled.round() if kind == "int8" else scaled.to(torch.float8_e4m3fn).float()
-    return (codes * (largest / most)).reshape(M, -1)[:, :K]
+    return (codes * (amax / qmax)).reshape(M, -1)[:, :K]
 
 
 def multiply(
@@ -47,19 +46,19 @@ def multiply(
     return (y if bias is None else y + bias).to(x.dtype).view(*x.shape[:-1], weight.N)
 
 
-def spans(ends: torch.Tensor, M: int) -> list[tuple[int, int]]:
-    """Each expert's first token, and the end of its tokens."""
+def expert_ranges(ends: torch.Tensor, M: int) -> list[tuple[int, int]]:
+    """The (start, end) of the tokens of each expert. This reads `ends` on the host."""
     found = list(pairwise([0, *ends.tolist()]))
     if any(not start <= end <= M for start, end in found):
         raise InputError(f"offsets must rise from 0 to at most {M}, got {ends}")
     return found
 
 
-def busy_experts(
+def active_experts(
     ends: torch.Tensor, M: int, stack: QuantizedWeight, N: int
 ) -> Iterator[tuple[int, slice, QuantizedWeight]]:
-    """Each that has tokens: its number, those, and its weight."""
-    for number, (start, end) in enumerate(spans(ends, M)):
+    """For each expert that has tokens: its number, its rows of x, and its weight."""
+    for number, (start, end) in enumerate(expert_ranges(ends, M)):
         if start < end:
             top = number * padded(N)
             yield number, slice(start, end), cut_rows(stack, top, top + N)
@@ -74,7 +73,7 @@ def multiply_experts(
     activations: str | None,
 ) -> torch.Tensor:
     y = x.new_zeros(len(x), N)
-    for number, tokens, weight in busy_experts(ends, len(x), stack, N):
+    for number, tokens, weight in active_experts(ends, len(x), stack, N):
         y[tokens] = multiply(x[tokens], weight, None if bias is None else bias[number], activations)
     return y
 

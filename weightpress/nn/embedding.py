@@ -22,7 +22,7 @@ _MODES = ("sum", "mean", "max")
 
 
 class _Table(torch.nn.Module):
-    """The stored tensors. A state dict may keep other rows, so loading replaces them."""
+    """A `rowwise` table. Loading replaces its buffers: a state dict may keep other rows."""
 
     weight: torch.Tensor
     mapping: torch.Tensor
@@ -49,13 +49,15 @@ class _Table(torch.nn.Module):
             given = self.tensors | given
             dense = Spec((len(self.mapping), self.weight.shape[1]), given["weight"].dtype)
             wrap(rowwise.Rowwise(index_dtype=given["mapping"].dtype), given, dense)
-            for name, tensor in self.tensors.items():  # new ones: a Packed may share the old
+            for name, tensor in self.tensors.items():  # not in place: a Packed may share them
                 setattr(self, name, tensor.new_empty(given[name].shape))
             state = state | {prefix + name: tensor for name, tensor in given.items()}
         super()._load_from_state_dict(state, prefix, *rest)
 
 
 class _Lookup(torch.nn.Module):
+    """What `Embedding` and `EmbeddingBag` share: the table, and the checks of indices."""
+
     _formats: tuple[str, ...] = ("rowwise",)
 
     def __init__(self, packed: Packed, backend: Backend) -> None:
@@ -83,7 +85,7 @@ class _Lookup(torch.nn.Module):
 
     def _indices(self, input: torch.Tensor) -> torch.Tensor:
         indices = self._integers(input, "input")
-        if indices.numel() and _may_read(indices):
+        if indices.numel() and _may_sync(indices):
             low, high = torch.stack(indices.aminmax()).tolist()
             if low < 0 or high >= self.num_embeddings:
                 raise InputError(
@@ -92,8 +94,11 @@ class _Lookup(torch.nn.Module):
         return indices
 
 
-def _may_read(tensor: torch.Tensor) -> bool:
-    """A graph capture allows no read. The kernels then treat a stray index as a pruned row."""
+def _may_sync(tensor: torch.Tensor) -> bool:
+    """Whether the host may read the tensor to check it, which graph capture forbids.
+
+    Unchecked, an index outside the table counts as a pruned row.
+    """
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
@@ -178,9 +183,9 @@ class EmbeddingBag(_Lookup):
         offsets = self._integers(given, "offsets")
         if len(offsets) < self.include_last_offset:
             raise InputError("include_last_offset needs at least one offset")
-        if len(offsets) and _may_read(offsets):
-            steps = offsets.diff(append=offsets.new_full((1,), len(input)))
-            if (offsets[0] != 0) | (steps < 0).any():
+        if len(offsets) and _may_sync(offsets):
+            lengths = offsets.diff(append=offsets.new_full((1,), len(input)))
+            if (offsets[0] != 0) | (lengths < 0).any():
                 raise InputError(f"offsets must rise from 0 to at most {len(input)}, got {given}")
         return offsets, len(offsets) - self.include_last_offset
 
@@ -207,19 +212,19 @@ def _reduce(
     mode: str,
     out: torch.Tensor,
 ) -> None:
-    """The reference: each bag in its own order, in fp32 or wider, rounded once."""
+    """The reference: each bag is reduced in order, in fp32 or wider, and rounded once."""
     wide = torch.promote_types(out.dtype, torch.float32)
     counts = offsets.diff(append=offsets.new_full((1,), len(indices)))[: len(out)]
     for bags, cols in tiles(out):
         table = {**tensors, "weight": tensors["weight"][:, cols]}
         result = torch.zeros_like(out[bags, cols], dtype=wide)
-        for step in range(int(counts[bags].max())):
-            live = (counts[bags] > step).nonzero()[:, 0]
-            places, rows = offsets[bags][live] + step, result[live]
-            rowwise.look_up(table, rows, indices[places])
+        for i in range(int(counts[bags].max())):
+            live = (counts[bags] > i).nonzero()[:, 0]
+            positions, rows = offsets[bags][live] + i, result[live]
+            rowwise.look_up(table, rows, indices[positions])
             if weights is not None:
-                rows *= weights[places, None]
-            if step and mode == "max":
+                rows *= weights[positions, None]
+            if i and mode == "max":
                 result[live] = torch.maximum(result[live], rows)
             else:
                 result[live] += rows

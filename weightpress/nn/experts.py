@@ -1,4 +1,4 @@
-"""The routed experts of a layer, packed."""
+"""The routed experts of a mixture-of-experts layer, computed from packed weights."""
 
 from collections.abc import Callable
 
@@ -12,6 +12,8 @@ from weightpress.stacks import Stack
 
 
 class GroupedLinear(Holder):
+    """One projection of all experts, as a module around `grouped_linear`."""
+
     _prefix = "packed."
 
     def __init__(self, stack: Stack, activations: str | None, backend: Backend) -> None:
@@ -41,15 +43,15 @@ def forward_experts(
     down: GroupedLinear,
     biases: tuple[torch.Tensor | None, torch.Tensor | None],
 ) -> torch.Tensor:
-    """The sum over each token's `topk_ids` experts, with no host read.
+    """The weighted sum of `down(gate(first(x)))` over each token's experts, with no host sync.
 
-    A number that is no expert's, as for one on another rank, adds nothing.
+    An id that is out of range, as for an expert on another rank, adds nothing.
     """
-    count, each = first.experts, topk_ids.shape[1]
-    numbers, order = torch.where(topk_ids < 0, count, topk_ids).flatten().sort(stable=True)
-    experts = torch.arange(count, device=x.device, dtype=numbers.dtype)
-    ends = torch.searchsorted(numbers, experts, right=True, out_int32=True)
-    y = down(gate(first(x[order // each], ends, biases[0])), ends, biases[1])
-    y = torch.empty_like(y).index_copy(0, order, y).view(-1, each, down.out_features)
+    count, top_k = first.experts, topk_ids.shape[1]
+    expert_ids, order = torch.where(topk_ids < 0, count, topk_ids).flatten().sort(stable=True)
+    experts = torch.arange(count, device=x.device, dtype=expert_ids.dtype)
+    ends = torch.searchsorted(expert_ids, experts, right=True, out_int32=True)
+    y = down(gate(first(x[order // top_k], ends, biases[0])), ends, biases[1])
+    y = torch.empty_like(y).index_copy(0, order, y).view(-1, top_k, down.out_features)
     total: torch.Tensor = (y * topk_weights[..., None]).sum(1)
     return total.to(x.dtype)

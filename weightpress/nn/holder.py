@@ -1,4 +1,4 @@
-"""A module that holds a weight in a compute layout."""
+"""The base of modules that keep a prepared weight: its moves, state dicts and pickles."""
 
 import contextlib
 from collections.abc import Callable
@@ -14,10 +14,10 @@ from weightpress.prepared import Prepared, prepare
 
 
 def _wrap(like: Prepared, tensors: dict[str, torch.Tensor], spec: Spec) -> Packed:
-    """Stored tensors for a weight like this one, which may hold no data yet."""
+    """Validate a state dict's tensors in the format of `like`, which may be on the meta device."""
     formats = [like._format]
-    if like._edited and like._layout.scale and like.device.type != "meta":
-        # After a cut or a join, `to_packed` may have chosen a kindred format.
+    if like._edited and like._layout.scale_type and like.device.type != "meta":
+        # After a cut or a join, `to_packed` may have chosen one of the fallback formats.
         formats = list(like.to_packed()._format.fallback_formats())
     for format in formats:
         with contextlib.suppress(InputError):
@@ -26,9 +26,10 @@ def _wrap(like: Prepared, tensors: dict[str, torch.Tensor], spec: Spec) -> Packe
 
 
 class Holder(torch.nn.Module):
-    """The compute layout lives in buffers that no state dict shows.
+    """Keeps a compute layout in non-persistent buffers, so that the layout moves with the module.
 
-    A state dict holds the storage format instead, each tensor's name after `_prefix`.
+    A state dict has the storage format instead, with `_prefix` before each tensor's name. Pickles
+    name this class and its instance attributes, so those cannot be renamed.
     """
 
     _prefix: ClassVar[str] = ""
@@ -38,10 +39,11 @@ class Holder(torch.nn.Module):
         require_backend(backend)
         self.backend = backend
         self._names: list[str] = []
-        self._hold(packed if isinstance(packed, Prepared) else prepare(packed, backend=backend))
+        prepared = packed if isinstance(packed, Prepared) else prepare(packed, backend=backend)
+        self._set_weight(prepared)
         self._shared = isinstance(packed, Prepared)  # whether its memory is also the caller's
 
-    def _hold(self, prepared: Prepared) -> None:
+    def _set_weight(self, prepared: Prepared) -> None:
         for name in self._names:
             delattr(self, name)
         self._prepared, self._key = prepared, prepared._key
@@ -51,8 +53,8 @@ class Holder(torch.nn.Module):
 
     @property
     def prepared(self) -> Prepared:
-        """The weight."""
-        return self._prepared._holding({name[1:]: getattr(self, name) for name in self._names})
+        """The weight, in the module's current buffers."""
+        return self._prepared._with_tensors({name[1:]: getattr(self, name) for name in self._names})
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         before = {name: getattr(self, name) for name in self._names}
@@ -96,31 +98,31 @@ class Holder(torch.nn.Module):
         super()._load_from_state_dict(others, prefix, metadata, strict, missing, unexpected, errors)
 
     def _replace(self, old: Prepared, new: Prepared) -> None:
-        """In place if that can be, because a captured graph reads the old addresses."""
+        """Take a new weight, in place if possible: a captured graph reads the old addresses."""
 
-        def room(prepared: Prepared) -> object:
+        def footprint(prepared: Prepared) -> object:
             sizes = [tensor.shape for tensor in prepared._tensors]
             return prepared._layout._replace(fast_scales=False), prepared.device, sizes
 
-        # A graph's kernel for usual scales would misread others.
+        # A graph that captured the kernel for `fast_scales` would misread other scales.
         if (
             not self._shared
-            and room(old) == room(new)
+            and footprint(old) == footprint(new)
             and new._layout.fast_scales >= old._layout.fast_scales
         ):
             with torch.inference_mode(old._tensors[0].is_inference()):
                 for target, source in zip(old._tensors, new._tensors, strict=True):
                     target.copy_(source)
-            new = new._holding(old._parts)
-        self._hold(new)
+            new = new._with_tensors(old._parts)
+        self._set_weight(new)
         self._shared = False
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without the buffers: a `Prepared` pickles as its storage format."""
+        """Leave out the layout's buffers: the `Prepared` pickles as its storage format."""
         buffers = {name: t for name, t in self._buffers.items() if name not in self._names}
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         return state | {"_prepared": self.prepared, "_buffers": buffers, "_names": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._hold(self._prepared)
+        self._set_weight(self._prepared)

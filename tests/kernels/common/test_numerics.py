@@ -1,4 +1,4 @@
-"""The primitives over whole code spaces. Compiled, these test the PTX; interpreted, the twins."""
+"""The primitives over whole code spaces: the PTX when compiled, the fallbacks when interpreted."""
 
 import pytest
 import torch

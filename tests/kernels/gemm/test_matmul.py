@@ -53,7 +53,7 @@ def test_one_hot_rows_give_the_decoded_weight(format, dtype, device):
 
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=label)
 @pytest.mark.parametrize(
-    ("name", "scales", "usual"),
+    ("name", "scales", "fast"),
     [
         ("mxfp4", range(129), True),
         ("mxfp4", [0, 1, 120, 129, 140], False),
@@ -62,7 +62,7 @@ def test_one_hot_rows_give_the_decoded_weight(format, dtype, device):
         ("nvfp4", [0x01, 0x7F, 0xB8], False),  # NaN and -1
     ],
 )
-def test_every_fp4_code_meets_every_scale(name, scales, usual, dtype, device):
+def test_every_fp4_code_meets_every_scale(name, scales, fast, dtype, device):
     codes = torch.arange(0x10, 0x100, 0x22, dtype=torch.uint8).repeat(len(scales), 4)
     scales = torch.tensor(scales, dtype=torch.uint8)
     tensors = {"weight_packed": codes, "weight_scale": torch.stack([scales, scales.flip(0)], 1)}
@@ -71,7 +71,7 @@ def test_every_fp4_code_meets_every_scale(name, scales, usual, dtype, device):
         tensors["weight_global_scale"] = torch.ones(1)
     weight = wp.from_tensors(name, tensors, shape=(len(scales), 64), dtype=torch.bfloat16)
     ready, dense = wp.prepare(weight), wp.decode(weight, dtype=dtype)
-    assert ready._layout.fast_scales == usual
+    assert ready._layout.fast_scales == fast
     y, nan = linear(torch.eye(64, dtype=dtype), ready, None, device).T, dense.isnan().any(1)
     assert y[nan].isnan().all()
     assert torch.equal(y[~nan], dense[~nan])
@@ -199,7 +199,7 @@ def test_every_int4_code_meets_every_zero_point_in_8_bits(kind, device):
 
 
 @pytest.mark.parametrize(("name", "kind"), [("int4", "int8"), ("fp8", "fp8-block")])
-def test_wide_tiles_scale_each_step_by_its_own_scales(name, kind, device):
+def test_wide_tiles_scale_each_k_tile_by_its_own_scales(name, kind, device):
     options = {"strategy": "block"} if name == "fp8" else {}
     dense = random(20, 640) * torch.tensor([1, 4, 0.25, 2, 0.5]).repeat_interleave(128)
     weight, x = wp.encode(dense.bfloat16(), name, **options), random(100, 640)
@@ -239,9 +239,9 @@ def test_the_checker_accepts_sums_that_are_scaled_last(device):
     assert right(job.default_config)
 
 
-def test_moved_columns_are_tuned_by_their_steps():
+def test_permuted_columns_are_tuned_by_their_k_tiles():
     wider, plain = (wp.prepare(packed("int4", (16, 1000), group_size=size)) for size in (100, 128))
-    assert (str(wider._layout), wider._layout.steps) == (str(plain._layout), 10)
+    assert (str(wider._layout), wider._layout.k_tiles) == (str(plain._layout), 10)
     jobs = [
         matmul_job(random(1, 1000), None, r._tensors, r._layout, None, 16) for r in (wider, plain)
     ]
@@ -283,7 +283,7 @@ def test_later_calls_skip_tritons_dispatch(device, monkeypatch):
 
 
 def test_calls_that_differ_in_one_respect_share_no_launch(device, monkeypatch):
-    monkeypatch.setattr(dispatch, "_MOST_RUNNERS", 3)
+    monkeypatch.setattr(dispatch, "_MAX_RUNNERS", 3)
     weight, wide = packed("int4", (24, 256)), random(4, 528).to(device)
     ready, bias = wp.prepare(weight).to(device), random(48).to(device)
     calls = [(wide[:2, :256], None), (wide[:3, :256], None), (wide[::2, :256], None)]

@@ -1,14 +1,16 @@
-"""The storage "bitmask", in torch: only the nonzeros, each octet within two aligned loads.
+"""The storage "bitmask": only nonzero weights are kept, and two aligned loads reach any vector.
 
-A *run* is 8 rows of a block, which one warp decodes: lane `4 * row + t` owns four octets j.
+A *run* is one half of a block, 8 rows by 128 columns, in which lane 4 g + t owns four vectors j. A
+*chunk* is four marked weights, stored as one word for each byte plane.
 
-masks   int32 [runs, 32]       for each lane; weight e = 2 p + h of octet j is bit 4 e + j
-codes   int32 [chunks, planes] a *chunk* is four marked weights, a word for each of their bytes
-starts  int64 [runs]           the run's first chunk, and above it a byte for each j: its first
-                               chunk, counted from there
+    masks   int32 [runs, 32]        a word for each lane. Bit 4 e + j marks weight e = 2 p + h of
+                                    vector j
+    codes   int32 [chunks, planes]  the marked weights, ordered by run, j, lane and e
+    starts  int64 [runs]            the run's first chunk in the low 32 bits. Above them, a byte
+                                    for each j: its first chunk, counted from the run's
 
-Weights are ordered by run, j, lane and e. Where an octet would reach into a third chunk, the one
-before it marks some of its zeros, so that it starts a chunk instead.
+Where a vector would reach into a third chunk, the previous lane's vector marks some of its zeros as
+padding, so that the vector starts a chunk instead.
 """
 
 import torch
@@ -16,29 +18,29 @@ import torch
 from weightpress.bits import cdiv
 from weightpress.errors import InputError
 
-_LOOK_AHEAD = 2  # a kernel reads this many chunks and runs past the end, and one start more
+_LOOK_AHEAD = 2  # the kernel reads this many chunks and runs past the end, and one start more
 
 
 def _runs(dense: torch.Tensor) -> torch.Tensor:
-    """A view of a padded matrix as [fragment, step, half, j, row, t, p, h]."""
+    """View a padded matrix as [row block, K tile, half, j, g, t, p, h]."""
     return dense.view(len(dense) // 16, 2, 8, -1, 4, 4, 4, 2).permute(0, 3, 1, 4, 2, 6, 5, 7)
 
 
 def _shifts(device: torch.device) -> torch.Tensor:
-    """[j, 1, e]."""
+    """[j, 1, e]: the position of each weight's bit in a mask word."""
     return torch.arange(32, dtype=torch.int32, device=device).view(8, 1, 4).permute(2, 1, 0)
 
 
 def _slots(kept: torch.Tensor) -> torch.Tensor:
-    """[4 * runs, 256 + 3]: which weights take room, and how much more fills the last chunk."""
+    """[4 * runs, 256 + 3]: for each j of each run, the marks, then padding to a whole chunk."""
     kept = kept.reshape(-1, 256)
     spare = -kept.sum(1, keepdim=True) % 4
     return torch.cat([kept, torch.arange(3, device=kept.device) < spare], 1)
 
 
-def compact(dense: torch.Tensor, steps: int) -> tuple[torch.Tensor, ...]:
-    """The codes, masks and starts of a matrix of integers."""
-    padded = dense.new_zeros(cdiv(len(dense), 16) * 16, 128 * steps)
+def compact(dense: torch.Tensor, k_tiles: int) -> tuple[torch.Tensor, ...]:
+    """Compress a matrix of integers to (codes, masks, starts)."""
+    padded = dense.new_zeros(cdiv(len(dense), 16) * 16, 128 * k_tiles)
     padded[: len(dense), : dense.shape[1]] = dense
     weights = _runs(padded).reshape(-1, 4, 32, 8)
     counts = weights.count_nonzero(3)
@@ -65,7 +67,7 @@ def compact(dense: torch.Tensor, steps: int) -> tuple[torch.Tensor, ...]:
 
 
 def join(slabs: list[tuple[torch.Tensor, ...]]) -> dict[str, torch.Tensor]:
-    """The tensors of a layout, from those of its slabs of whole fragments."""
+    """Concatenate what `compact` gave for slabs of whole row blocks, and pad for look-ahead."""
     starts, total = [], 0
     for codes, _, relative in slabs:
         starts.append(relative + total)
@@ -81,10 +83,10 @@ def join(slabs: list[tuple[torch.Tensor, ...]]) -> dict[str, torch.Tensor]:
 
 
 def expand(
-    parts: dict[str, torch.Tensor], fragments: slice, steps: int, dtype: torch.dtype
+    parts: dict[str, torch.Tensor], row_blocks: slice, k_tiles: int, dtype: torch.dtype
 ) -> torch.Tensor:
-    """These fragments as a padded matrix of integers of `dtype`."""
-    first, last = 2 * steps * fragments.start, 2 * steps * fragments.stop
+    """Decompress some row blocks to a padded matrix of integers of `dtype`."""
+    first, last = 2 * k_tiles * row_blocks.start, 2 * k_tiles * row_blocks.stop
     kept = (parts["masks"][first:last, None, :, None] >> _shifts(parts["masks"].device)) & 1
     start, stop = (int(parts["starts"][run]) & 0xFFFFFFFF for run in (first, last))
     slots = _slots(kept.bool())
@@ -92,6 +94,6 @@ def expand(
     if stop > start:
         planes = parts["codes"][start:stop].view(torch.uint8).view(-1, dtype.itemsize, 4)
         weights.masked_scatter_(slots, planes.mT.reshape(-1).view(dtype))
-    dense = weights.new_empty(16 * (fragments.stop - fragments.start), 128 * steps)
+    dense = weights.new_empty(16 * (row_blocks.stop - row_blocks.start), 128 * k_tiles)
     _runs(dense).copy_(weights[:, :256].reshape(_runs(dense).shape))
     return dense

@@ -1,6 +1,15 @@
-"""The orders in which a compute layout keeps the fields of a block of 16 rows by 128 columns.
+"""The order of the codes and 2:4 masks within a block of 16 rows by 128 columns.
 
-Blocks follow each other along a row of blocks. `kernels/gemm/tile_loads.py` says why these orders.
+An order is a permutation of axes, each named by a letter. `kernels/gemm/__init__.py` draws why.
+
+    r           the row in the block
+    j, p, t, h  column = 32 j + 8 p + 2 t + h
+    q, a        p = 2 q + a: the quad, and the pair within it
+    b           the byte plane of a code wider than a byte
+    u, v        for the kept values of 2:4: u = t // 2 picks the 2:4 group, and v one of its values
+    J           for the masks of 2:4, the high bit of j. The letter j is then its low bit
+
+A *field* is a code of 4 bits, a byte of a wider code, or a bit of a mask.
 """
 
 import functools
@@ -10,6 +19,7 @@ from typing import NamedTuple
 import torch
 
 from weightpress.bits import cdiv, pack
+from weightpress.quant.elements import NF4
 
 
 class Interleave(NamedTuple):
@@ -18,7 +28,7 @@ class Interleave(NamedTuple):
     bits: int  # of a field
     axes: str  # a letter for each axis of a row, outermost first
     sizes: tuple[int, ...]
-    order: str  # the axes in memory, with r for the row
+    order: str  # the axes of the block in memory, outermost first
 
     @property
     def width(self) -> int:
@@ -27,52 +37,53 @@ class Interleave(NamedTuple):
 
     @property
     def words(self) -> int:
+        """The int32 words of one block."""
         return self.width * self.bits // 2
 
-    def _shuffle(self, fields: torch.Tensor) -> torch.Tensor:
+    def _permute(self, fields: torch.Tensor) -> torch.Tensor:
         blocks = fields.view(len(fields) // 16, 16, -1, *self.sizes)
-        return blocks.permute([f"FrS{self.axes}".index(axis) for axis in f"FS{self.order}"])
+        return blocks.permute([f"NrK{self.axes}".index(axis) for axis in f"NK{self.order}"])
 
-    def pack(self, fields: torch.Tensor, steps: int) -> torch.Tensor:
-        """uint8 [rows, fields] as int32 [fragments, steps, words], padded with zeros."""
-        padded = fields.new_zeros(cdiv(len(fields), 16) * 16, steps * self.width)
+    def pack(self, fields: torch.Tensor, k_tiles: int) -> torch.Tensor:
+        """Pack uint8 [rows, fields] as int32 [row blocks, K tiles, words], padded with zeros."""
+        padded = fields.new_zeros(cdiv(len(fields), 16) * 16, k_tiles * self.width)
         padded[: len(fields), : fields.shape[1]] = fields
-        packed = pack(self._shuffle(padded).reshape(-1, 16 * self.width), self.bits)
-        return packed.view(torch.int32).view(-1, steps, self.words)
+        packed = pack(self._permute(padded).reshape(-1, 16 * self.width), self.bits)
+        return packed.view(torch.int32).view(-1, k_tiles, self.words)
 
     def unpack(self, words: torch.Tensor) -> torch.Tensor:
         """The inverse of `pack`, padding included."""
-        fragments, steps, _ = words.shape
+        row_blocks, k_tiles, _ = words.shape
         stream = words.view(torch.uint8).flatten(0, 1)
         planes = [stream >> shift & ((1 << self.bits) - 1) for shift in range(0, 8, self.bits)]
         # On a CPU, this gather is several times faster than a copy through the permuted view.
-        fields = torch.cat(planes, 1).gather(1, _homes(self, words.device).expand(len(stream), -1))
-        return fields.view(fragments, steps, 16, -1).transpose(1, 2).reshape(16 * fragments, -1)
+        fields = torch.cat(planes, 1).gather(
+            1, _inverse_table(self, words.device).expand(len(stream), -1)
+        )
+        return fields.view(row_blocks, k_tiles, 16, -1).transpose(1, 2).reshape(16 * row_blocks, -1)
 
 
 @functools.cache
-def table(weave: Interleave, device: torch.device) -> torch.Tensor:
-    """int32 [fields of a word, words]: the row-major number that each field has in its block."""
-    numbers = torch.arange(16 * weave.width, dtype=torch.int32, device="cpu").view(16, -1)
-    return weave._shuffle(numbers).reshape(weave.words, -1).T.contiguous().to(device)
+def table(interleave: Interleave, device: torch.device) -> torch.Tensor:
+    """int32 [fields of a word, words]: the row-major index in its block of each packed field."""
+    numbers = torch.arange(16 * interleave.width, dtype=torch.int32, device="cpu").view(16, -1)
+    return interleave._permute(numbers).reshape(interleave.words, -1).T.contiguous().to(device)
 
 
 @functools.cache
-def _homes(weave: Interleave, device: torch.device) -> torch.Tensor:
-    """Where `unpack` has each field of a block, once it has split the bytes into planes."""
-    return table(weave, device).T.reshape(-1, 8 // weave.bits).T.flatten().argsort()
+def _inverse_table(interleave: Interleave, device: torch.device) -> torch.Tensor:
+    """For each field of a block in row-major order, its index in `unpack`'s planes."""
+    return table(interleave, device).T.reshape(-1, 8 // interleave.bits).T.flatten().argsort()
 
 
 def interleaves(storage: str, element: str, bits: int) -> tuple[Interleave, ...]:
-    """One for the codes, split into bytes `b` if they are wider; for 2:4, one for the masks."""
-    if storage == "2:4":  # u numbers the two fours that a lane's neighbours share, and v the values
-        if bits == 4:
-            return Interleave(4, "jpuv", (4, 4, 2, 2), "rujvp"), Interleave(
-                1, "jpth", (4, 4, 4, 2), "rthpj"
-            )
+    """The order of the codes, and for 2:4 also the order of the masks."""
+    if storage == "2:4" and bits == 4:
+        values = Interleave(4, "jpuv", (4, 4, 2, 2), "rujvp")
+        return values, Interleave(1, "jpth", (4, 4, 4, 2), "rthpj")
+    if storage == "2:4":
         values = Interleave(8, "jqauvb", (4, 2, 2, 2, 2, bits // 8), "bqrujav")
         return values, Interleave(1, "Jjpth", (2, 2, 4, 4, 2), "rtJpjh")
-    if bits == 4:
-        return (Interleave(4, "jpth", (4, 4, 4, 2), "rtjph" if element == "nf4" else "rtjhp"),)
-    sizes = (4, 2, 2, 4, 2, bits // 8)
-    return (Interleave(8, "jqathb", sizes, "bqrtjah"),)
+    if bits == 4:  # nf4 is looked up a nibble at a time, so its pairs need not be 16 bits apart
+        return (Interleave(4, "jpth", (4, 4, 4, 2), "rtjph" if element == NF4.name else "rtjhp"),)
+    return (Interleave(8, "jqathb", (4, 2, 2, 4, 2, bits // 8), "bqrtjah"),)

@@ -1,4 +1,4 @@
-"""From a weight's contents to its compute layout, and back."""
+"""Repacks a `QuantizedWeight` into the compute layout, and reads one back from the layout."""
 
 from dataclasses import replace
 from functools import partial
@@ -6,162 +6,173 @@ from functools import partial
 import torch
 
 from weightpress.bits import INTEGERS, cdiv
+from weightpress.kernels.gemm.layout import BYTE_SCALES, ComputeLayout
 from weightpress.layouts.tensor_core import bitmask, lossless
-from weightpress.layouts.tensor_core.interleave import Interleave, table
-from weightpress.layouts.tensor_core.layout import BYTE_SCALES, ELEMENTS, ComputeLayout, bits_of
-from weightpress.layouts.tensor_core.scales import pack_table, plan_columns, unpack_table
+from weightpress.layouts.tensor_core.interleave import Interleave, interleaves, table
+from weightpress.layouts.tensor_core.scales import pack_params, plan_columns, unpack_params
+from weightpress.quant import shared_exponents
+from weightpress.quant.elements import E2M1, ELEMENTS
 from weightpress.quant.weight import QData, QuantizedWeight, stored_qdata
 
 LayoutTensors = dict[str, torch.Tensor]
 
 
 def to_compute_layout(
-    contents: QuantizedWeight, kernels: bool
+    quantized: QuantizedWeight, use_kernels: bool
 ) -> tuple[ComputeLayout, LayoutTensors]:
-    """The layout and its tensors. Both backends give the same bytes."""
-    if contents.storage == "lossless" and contents.shared_exponents is None:
-        found = lossless.split(contents.pieces(), contents.N, contents.K, contents.device)
-        contents = replace(
-            contents, storage="lossless" if found else "plain", shared_exponents=found
-        )
-    tables = {"scales": contents.scales, "zeros": contents.zeros}
-    table_bits = sum(8 * t.element_size() for t in tables.values() if t is not None)
-    paired = bool(contents.byte_scales)
-    columns = plan_columns(contents.column_groups, bits_of(contents.element), table_bits, paired)
-    scale = "" if contents.scales is None else str(contents.scales.dtype).removeprefix("torch.")
+    """The layout and its tensors. `use_kernels` selects Triton, which gives the same bytes."""
+    N, K, bits = quantized.N, quantized.K, ELEMENTS[quantized.element].bits
+    if quantized.storage == "lossless" and quantized.shared_exponents is None:
+        found = shared_exponents.split(quantized.pieces(), N, K, quantized.device)
+        storage = "lossless" if found else "plain"  # 12 bits save nothing with many outliers
+        quantized = replace(quantized, storage=storage, shared_exponents=found)
+    group_params = {"scales": quantized.scales, "zeros": quantized.zeros}
+    param_bits = sum(8 * t.element_size() for t in group_params.values() if t is not None)
+    paired = bool(quantized.byte_scales)
+    columns = plan_columns(quantized.column_groups, bits, param_bits, paired)
+    scale = "" if quantized.scales is None else str(quantized.scales.dtype).removeprefix("torch.")
     layout = ComputeLayout(
-        contents.storage,
-        contents.element,
-        columns.group,
-        contents.byte_scales or scale,
-        contents.zeros is not None,
-        columns.order is not None,
-        contents.N,
-        contents.K,
-        contents.stored,
-        columns.steps,
-        _usual(contents),
+        quantized.storage,
+        quantized.element,
+        columns.group_size,
+        quantized.byte_scales or scale,
+        quantized.zeros is not None,
+        columns.perm is not None,
+        N,
+        K,
+        quantized.stored,
+        columns.k_tiles,
+        _has_fast_scales(quantized),
     )
     parts = {}
-    for name, entries in tables.items():
-        if entries is not None:
-            entries = entries[:, columns.slots]
-            if paired:
-                entries = entries[:, ::2].short() | entries[:, 1::2].short() << 8
-            parts[name] = pack_table(entries, columns.group << paired)
-    if contents.global_scale is not None:
-        parts["global_scale"] = pack_table(contents.global_scale, 0)
-    if contents.kept is not None:
-        dropped = contents.kept.new_ones(contents.N).index_fill_(0, contents.kept, 0)
-        parts["places"] = dropped.argsort(stable=True).int()
-    order = None
-    if columns.order is not None:
-        order = parts["perm"] = columns.order.to(contents.device)
+    for name, params in group_params.items():
+        if params is not None:
+            params = params[:, columns.slots]
+            if paired:  # two byte scales make one 16-bit param
+                params = params[:, ::2].short() | params[:, 1::2].short() << 8
+            parts[name] = pack_params(params, columns.group_size << paired)
+    if quantized.global_scale is not None:
+        parts["global_scale"] = pack_params(quantized.global_scale, 0)
+    if quantized.kept is not None:
+        dropped = quantized.kept.new_ones(N).index_fill_(0, quantized.kept, 0)
+        parts["row_map"] = dropped.argsort(stable=True).int()
+    if columns.perm is not None:
+        parts["perm"] = columns.perm.to(quantized.device)
 
     if layout.storage == "bitmask":
-        parts |= _compact(contents, layout, order, kernels)
+        parts |= _compact(quantized, layout, parts.get("perm"), use_kernels)
     else:
-        qdata, interleaves = contents.qdata, layout.interleaves
-        if narrow := contents.shared_exponents:
-            qdata = (stored_qdata(narrow.low, 8, layout.K), stored_qdata(narrow.high, 4, layout.K))
-            interleaves, parts["starts"] = lossless.WEAVES, pack_table(narrow.bases, lossless.GROUP)
-            parts["outliers"] = lossless.list_outliers(narrow)
-        for name, sheet, weave in zip(("codes", "masks"), qdata, interleaves, strict=False):
-            parts[name] = _weave(contents, layout, sheet, weave, order, kernels)
+        matrices, orders = quantized.qdata, interleaves(layout.storage, layout.element, bits)
+        if shared := quantized.shared_exponents:
+            matrices = (stored_qdata(shared.low, 8, K), stored_qdata(shared.high, 4, K))
+            orders = lossless.INTERLEAVES
+            parts["starts"] = pack_params(shared.bases, shared_exponents.GROUP)
+            parts["outliers"] = lossless.list_outliers(shared)
+        for name, qdata, order in zip(("codes", "masks"), matrices, orders, strict=False):
+            parts[name] = _interleave(
+                quantized, layout, qdata, order, parts.get("perm"), use_kernels
+            )
     return layout, {name: parts[name] for name in layout.names}
 
 
-def _usual(contents: QuantizedWeight) -> bool:
-    scales, fast_scales = contents.scales, BYTE_SCALES.get(contents.byte_scales)
-    if scales is None or fast_scales is None or contents.element != "e2m1":
+def _has_fast_scales(quantized: QuantizedWeight) -> bool:
+    scales, allowed = quantized.scales, BYTE_SCALES.get(quantized.byte_scales)
+    if scales is None or allowed is None or quantized.element != E2M1.name:
         return False
-    return not scales.numel() or all(int(bound) in fast_scales for bound in scales.aminmax())
+    return not scales.numel() or all(int(bound) in allowed for bound in scales.aminmax())
 
 
-def _unit(layout: ComputeLayout) -> int:
-    """The columns that can only move together."""
+def _column_unit(layout: ComputeLayout) -> int:
+    """How many adjacent columns a permutation must keep together: a 2:4 group, or one."""
     return 4 if layout.storage == "2:4" else 1
 
 
-def _read(
-    sheet: QData, layout: ComputeLayout, order: torch.Tensor | None, rows: slice
+def _read_permuted(
+    qdata: QData, layout: ComputeLayout, perm: torch.Tensor | None, rows: slice
 ) -> torch.Tensor:
-    fields = sheet.read(rows)
-    if order is None:
+    """The fields of some rows, in the order of the stored columns. Padding is zeros."""
+    fields = qdata.read(rows)
+    if perm is None:
         return fields
-    unit = _unit(layout)
+    unit = _column_unit(layout)
     units = torch.nn.functional.pad(fields.reshape(len(fields), layout.K // unit, -1), (0, 0, 0, 1))
-    return units[:, order[::unit] // unit].flatten(1)
+    return units[:, perm[::unit] // unit].flatten(1)
 
 
-def _weave(
-    contents: QuantizedWeight,
+def _interleave(
+    quantized: QuantizedWeight,
     layout: ComputeLayout,
-    sheet: QData,
-    weave: Interleave,
-    order: torch.Tensor | None,
-    kernels: bool,
+    qdata: QData,
+    interleave: Interleave,
+    perm: torch.Tensor | None,
+    use_kernels: bool,
 ) -> torch.Tensor:
-    shape = (cdiv(layout.stored, 16), layout.steps, weave.words)
-    words = torch.empty(shape, dtype=torch.int32, device=contents.device)
-    if kernels and words.numel():
+    shape = (cdiv(layout.stored, 16), layout.k_tiles, interleave.words)
+    words = torch.empty(shape, dtype=torch.int32, device=quantized.device)
+    if use_kernels and words.numel():
         from weightpress.kernels.gemm import repack
 
-        assert sheet.source is not None
-        assert order is None or weave.width == 128
-        fields = (layout.stored, layout.K * weave.width // 128)
-        repack.weave(sheet.source(), fields, table(weave, contents.device), order, words)
+        assert qdata.source is not None
+        assert perm is None or interleave.width == 128
+        fields = (layout.stored, layout.K * interleave.width // 128)
+        repack.interleave(qdata.source(), fields, table(interleave, quantized.device), perm, words)
     else:
-        for rows in contents.slabs():
-            slab = weave.pack(_read(sheet, layout, order, rows), layout.steps)
+        for rows in quantized.slabs():
+            slab = interleave.pack(_read_permuted(qdata, layout, perm, rows), layout.k_tiles)
             words[rows.start // 16 : cdiv(rows.stop, 16)] = slab
     return words
 
 
 def _compact(
-    contents: QuantizedWeight, layout: ComputeLayout, order: torch.Tensor | None, kernels: bool
+    quantized: QuantizedWeight, layout: ComputeLayout, perm: torch.Tensor | None, use_kernels: bool
 ) -> LayoutTensors:
-    dtype, shrink = INTEGERS[ELEMENTS[layout.element].itemsize], bitmask.compact
-    if kernels:
+    dtype, compact = INTEGERS[layout.element_type.dtype.itemsize], bitmask.compact
+    if use_kernels:
         from weightpress.kernels.gemm import repack
 
-        shrink = repack.compact
-    none = partial(torch.empty, dtype=torch.int32, device=contents.device)
-    slabs: list[tuple[torch.Tensor, ...]] = [(none(0, dtype.itemsize), none(0, 32), none(0).long())]
-    for rows in contents.slabs():
-        fields = _read(contents.qdata[0], layout, order, rows)
+        compact = repack.compact
+    empty = partial(torch.empty, dtype=torch.int32, device=quantized.device)
+    no_rows: tuple[torch.Tensor, ...] = (empty(0, dtype.itemsize), empty(0, 32), empty(0).long())
+    slabs = [no_rows]
+    for rows in quantized.slabs():
+        fields = _read_permuted(quantized.qdata[0], layout, perm, rows)
         dense = fields.reshape(-1).view(dtype).view(len(fields), -1)
-        slabs.append(shrink(dense, layout.steps))
+        slabs.append(compact(dense, layout.k_tiles))
     return bitmask.join(slabs)
 
 
 def to_quantized(
     layout: ComputeLayout, parts: LayoutTensors, groups: torch.Tensor | None = None
 ) -> QuantizedWeight:
-    """What a layout holds. Without the `groups` that it was made from, each slot is one."""
-    device, unit = parts["codes"].device, _unit(layout)
+    """Read a layout back. Its codes are unpacked only when they are asked for.
+
+    `groups` are those of the weight that the layout was made from. Without them, each slot becomes
+    a group of its own.
+    """
+    device, unit = parts["codes"].device, _column_unit(layout)
+    orders = interleaves(layout.storage, layout.element, layout.element_type.bits)
     # Where each column is stored. Padding sorts last.
-    homes = parts["perm"].argsort(stable=True)[: layout.K] if layout.permuted else None
+    inverse_perm = parts["perm"].argsort(stable=True)[: layout.K] if layout.permuted else None
 
-    def read(sheet: int, rows: slice) -> torch.Tensor:
-        fragments, weave = slice(rows.start // 16, cdiv(rows.stop, 16)), layout.interleaves[sheet]
+    def read(matrix: int, rows: slice) -> torch.Tensor:
+        row_blocks = slice(rows.start // 16, cdiv(rows.stop, 16))
         if layout.storage == "bitmask":
-            dtype = INTEGERS[ELEMENTS[layout.element].itemsize]
-            fields = bitmask.expand(parts, fragments, layout.steps, dtype).view(torch.uint8)
+            dtype = INTEGERS[layout.element_type.dtype.itemsize]
+            fields = bitmask.expand(parts, row_blocks, layout.k_tiles, dtype).view(torch.uint8)
         elif layout.storage == "lossless":
-            fields = lossless.expand(parts, fragments, layout.steps).view(torch.uint8)
+            fields = lossless.expand(parts, row_blocks, layout.k_tiles).view(torch.uint8)
         else:
-            fields = weave.unpack(parts[("codes", "masks")[sheet]][fragments])
+            fields = orders[matrix].unpack(parts[("codes", "masks")[matrix]][row_blocks])
         fields = fields[rows.start % 16 :][: rows.stop - rows.start]
-        if homes is None:
-            return fields[:, : layout.K * weave.width // 128]
-        units = fields.view(len(fields), 128 * layout.steps // unit, -1)
-        return units[:, homes[::unit] // unit].flatten(1)
+        if inverse_perm is None:
+            return fields[:, : layout.K * orders[matrix].width // 128]
+        units = fields.view(len(fields), 128 * layout.k_tiles // unit, -1)
+        return units[:, inverse_perm[::unit] // unit].flatten(1)
 
-    chosen: torch.Tensor | slice = slice(None)
-    if layout.group and layout.K:
-        slots = torch.arange(layout.K, device="cpu") if homes is None else homes.cpu()
-        slots = slots // layout.group
+    chosen: torch.Tensor | slice = slice(None)  # a slot for each group
+    if layout.group_size and layout.K:
+        slots = torch.arange(layout.K, device="cpu") if inverse_perm is None else inverse_perm.cpu()
+        slots = slots // layout.group_size
         if groups is None:
             groups, chosen = slots, slice(0, int(slots.max()) + 1)  # the rest are padding
         else:
@@ -169,29 +180,27 @@ def to_quantized(
     else:
         groups = None
 
-    kind = layout.scale if layout.scale in BYTE_SCALES else ""
-
-    def entries(name: str, dtype: torch.dtype) -> torch.Tensor:
-        if not kind:
-            return unpack_table(parts[name], dtype, layout.stored)[:, chosen]
-        both = unpack_table(parts[name], torch.int16, layout.stored)
+    def params(name: str, dtype: torch.dtype) -> torch.Tensor:
+        if not layout.byte_scales:
+            return unpack_params(parts[name], dtype, layout.stored)[:, chosen]
+        both = unpack_params(parts[name], torch.int16, layout.stored)
         if not layout.K:
             return both.new_zeros((layout.stored, 1), dtype=torch.uint8)
         return torch.stack([both, both >> 8], 2).flatten(1).to(torch.uint8)[:, chosen]
 
+    global_scale = parts.get("global_scale")
+    scale_dtype = getattr(torch, layout.scale_type, torch.uint8)  # torch has no "e8m0" or "e4m3"
     return QuantizedWeight(
         layout.storage,
         layout.element,
         layout.N,
         layout.K,
         device,
-        tuple(QData(partial(read, sheet)) for sheet in range(len(layout.interleaves))),
-        entries("scales", ELEMENTS.get(layout.scale, torch.uint8)) if layout.scale else None,
-        entries("zeros", torch.int8) if layout.zeros else None,
+        tuple(QData(partial(read, matrix)) for matrix in range(len(orders))),
+        params("scales", scale_dtype) if layout.scale_type else None,
+        params("zeros", torch.int8) if layout.has_zeros else None,
         groups,
-        parts["places"][: layout.stored].long() if "places" in parts else None,
-        kind,
-        unpack_table(parts["global_scale"], torch.float32, layout.stored)
-        if "global_scale" in parts
-        else None,
+        parts["row_map"][: layout.stored].long() if "row_map" in parts else None,
+        layout.byte_scales,
+        None if global_scale is None else unpack_params(global_scale, torch.float32, layout.stored),
     )

@@ -1,7 +1,8 @@
-"""Scales and zero points in a compute layout, and the order of columns that they call for.
+"""Scales and zero points (*params*) in a compute layout, and the order of columns they call for.
 
-A kernel gives one scale to each aligned *slot* of 8 to 128 columns. Groups that do not fall on
-such slots either repeat their scales in smaller ones, or have their columns moved and padded.
+The kernel gives one scale to each aligned *slot* of 8 to 128 columns. Where a weight's groups are
+not such slots, either each scale is repeated for several smaller slots, or the columns are permuted
+and padded until every group fills whole slots.
 """
 
 from typing import NamedTuple
@@ -11,32 +12,33 @@ import torch
 from weightpress.bits import cdiv
 
 _SIZES = (128, 64, 32, 16, 8)
-_WORTH_MOVING = 1.25  # moved columns cost a launch on each call, so they must save this factor
+_WORTH_PERMUTING = 1.25  # permuting costs a launch on each call, so it must save this factor
 
 
-class Columns(NamedTuple):
-    group: int  # the size of a slot, or 0 for one to a row
-    steps: int
-    slots: torch.Tensor  # the group of each
-    order: torch.Tensor | None  # see layout.PARTS
+class ColumnPlan(NamedTuple):
+    group_size: int  # the columns of a slot, or 0 for one slot in each row
+    k_tiles: int
+    slots: torch.Tensor  # for each slot, the weight's group that it belongs to
+    perm: torch.Tensor | None  # as in `layout.TENSOR_NAMES`; None if no column moves
 
 
-def plan_columns(groups: torch.Tensor, code_bits: int, table_bits: int, paired: bool) -> Columns:
-    """The cheapest arrangement for columns that belong to `groups`, a tensor on the CPU.
+def plan_columns(groups: torch.Tensor, code_bits: int, param_bits: int, paired: bool) -> ColumnPlan:
+    """Choose the slots that take the fewest bits. `groups`, on the CPU, has each column's group.
 
-    `paired` asks for at least two slots to a step.
+    `param_bits` are those of a scale and a zero point together. `paired` asks for at least two
+    slots in a K tile, as scales of one byte need.
     """
-    K, steps = len(groups), cdiv(len(groups), 128)
+    K, k_tiles = len(groups), cdiv(len(groups), 128)
     borders = groups.diff().nonzero()[:, 0] + 1
     sizes = _SIZES[paired:]
     if paired and not K:
-        return Columns(sizes[0], 0, groups, None)
+        return ColumnPlan(sizes[0], 0, groups, None)
     if not (len(borders) or paired):
-        return Columns(0, steps, groups[:1] if K else groups.new_zeros(1), None)
+        return ColumnPlan(0, k_tiles, groups[:1] if K else groups.new_zeros(1), None)
     counts = groups.bincount()
 
-    def cost(size: int, steps: int) -> float:
-        return steps * (code_bits + table_bits / size)
+    def cost(size: int, k_tiles: int) -> float:
+        return k_tiles * (code_bits + param_bits / size)
 
     def slots_of(size: int) -> torch.Tensor:
         return (counts + size - 1) // size
@@ -44,41 +46,44 @@ def plan_columns(groups: torch.Tensor, code_bits: int, table_bits: int, paired: 
     widths = {size: cdiv(int(slots_of(size).sum()) * size, 128) for size in sizes}
     best = min(widths, key=lambda size: cost(size, widths[size]))
     aligned = next((size for size in sizes if not (borders % size).any()), None)
-    if aligned and cost(aligned, steps) <= _WORTH_MOVING * cost(best, widths[best]):
-        return Columns(aligned, steps, _padded(groups[::aligned], aligned, steps), None)
+    if aligned and cost(aligned, k_tiles) <= _WORTH_PERMUTING * cost(best, widths[best]):
+        return ColumnPlan(aligned, k_tiles, _padded(groups[::aligned], aligned, k_tiles), None)
 
     padding = slots_of(best) * best - counts
     ids, columns = groups.sort(stable=True)
-    order = groups.new_full((128 * widths[best],), K, dtype=torch.int32)
-    order[torch.arange(K, device="cpu") + (padding.cumsum(0) - padding)[ids]] = columns.int()
+    perm = groups.new_full((128 * widths[best],), K, dtype=torch.int32)
+    perm[torch.arange(K, device="cpu") + (padding.cumsum(0) - padding)[ids]] = columns.int()
     slots = _padded(torch.repeat_interleave(slots_of(best)), best, widths[best])
-    return Columns(best, widths[best], slots, order)
+    return ColumnPlan(best, widths[best], slots, perm)
 
 
-def _padded(slots: torch.Tensor, size: int, steps: int) -> torch.Tensor:
-    return torch.cat([slots, slots[-1:].expand(steps * 128 // size - len(slots))])
+def _padded(slots: torch.Tensor, size: int, k_tiles: int) -> torch.Tensor:
+    return torch.cat([slots, slots[-1:].expand(k_tiles * 128 // size - len(slots))])
 
 
-def pack_table(entries: torch.Tensor, group: int) -> torch.Tensor:
-    """[rows, slots] as int32 [fragments, steps, lines, slots of a step].
+def pack_params(params: torch.Tensor, group_size: int) -> torch.Tensor:
+    """Pack [rows, slots] as int32 [row blocks, K tiles, lines, slots of a K tile].
 
-    A word holds as many rows as fit: its field i is row `i * lines + line` of the fragment.
+    A word holds the params of as many rows as fit: its field i is row `i * lines + line` of the row
+    block. With 16-bit scales there are 8 lines, so line g has both rows of the lanes 4 g + t.
     """
-    size, per_step = entries.element_size(), 128 // group if group else 1
-    fragments, steps = cdiv(len(entries), 16), entries.shape[1] // per_step
-    words = entries.new_empty((fragments, steps, 4 * size, per_step), dtype=torch.int32)
+    size, per_tile = params.element_size(), 128 // group_size if group_size else 1
+    row_blocks, k_tiles = cdiv(len(params), 16), params.shape[1] // per_tile
+    words = params.new_empty((row_blocks, k_tiles, 4 * size, per_tile), dtype=torch.int32)
     if words.numel():
-        padded = torch.nn.functional.pad(entries, (0, 0, 0, -len(entries) % 16))
-        _rows(words, entries.dtype).copy_(padded.reshape(_rows(words, entries.dtype).shape))
+        padded = torch.nn.functional.pad(params, (0, 0, 0, -len(params) % 16))
+        _rows(words, params.dtype).copy_(padded.reshape(_rows(words, params.dtype).shape))
     return words
 
 
-def unpack_table(words: torch.Tensor, dtype: torch.dtype, rows: int) -> torch.Tensor:
-    fragments, steps, _, per_step = words.shape
+def unpack_params(words: torch.Tensor, dtype: torch.dtype, rows: int) -> torch.Tensor:
+    """The inverse of `pack_params`."""
+    row_blocks, k_tiles, _, per_tile = words.shape
     if not words.numel():
-        return words.new_empty((rows, steps * per_step), dtype=dtype)
-    return _rows(words, dtype).reshape(16 * fragments, -1)[:rows]
+        return words.new_empty((rows, k_tiles * per_tile), dtype=dtype)
+    return _rows(words, dtype).reshape(16 * row_blocks, -1)[:rows]
 
 
 def _rows(words: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """View packed params as [row block, field, line, K tile, slot]."""
     return words.view(-1).view(dtype).view(*words.shape, -1).permute(0, 4, 2, 1, 3)

@@ -1,0 +1,91 @@
+"""What identifies a compute layout: the contract between `layouts/tensor_core/` and the kernels.
+
+This module does not import Triton.
+"""
+
+import functools
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from weightpress.quant.elements import ELEMENTS, ElementType
+
+# The scale types that take one byte, each with the bytes that e2m1's fast path accepts: e8m0 up to
+# 2.0, and e4m3 that is a number above 0. Nearly every real weight keeps to those ranges.
+BYTE_SCALES = {"e8m0": range(0x81), "e4m3": range(0x01, 0x7F)}
+
+# The tensors that a layout may have, in the order of the kernels' arguments. All are integers, so
+# that casting a module cannot touch them. The modules named are those of `layouts/tensor_core/`.
+#   codes, masks, starts  see `interleave`, `bitmask` and `lossless`
+#   outliers              see `lossless`
+#   scales, zeros         see `scales`
+#   global_scale          a float32 for each row, packed like scales. It divides e4m3 scales
+#   row_map               int32 [N]: the row number of each stored row, then of each pruned row
+#   perm                  int32 [128 * k_tiles]: the number of each stored column, or K for padding
+TENSOR_NAMES = (
+    "codes",
+    "masks",
+    "starts",
+    "outliers",
+    "scales",
+    "zeros",
+    "global_scale",
+    "row_map",
+    "perm",
+)
+
+# A matmul that is ready to run. It takes x, the bias, a layout's tensors, and the experts' ends.
+Runner = Callable[[torch.Tensor, torch.Tensor | None, list[torch.Tensor], Any], torch.Tensor]
+
+
+class ComputeLayout(NamedTuple):
+    """All that the matmul needs to know of a weight, apart from its tensors."""
+
+    storage: str  # "plain", "2:4", "bitmask" or "lossless"
+    element: str  # a key of ELEMENTS
+    group_size: int  # the stored columns that share a scale, 8 to 128; or 0 for whole rows
+    scale_type: str  # the name of a float dtype, a key of BYTE_SCALES, or "" without scales
+    has_zeros: bool  # zero points
+    permuted: bool  # whether columns are reordered, to bring each group together
+    N: int
+    K: int
+    stored: int  # the rows that are stored. The others were pruned, and are zeros
+    k_tiles: int
+    fast_scales: bool  # whether this is e2m1 whose scales all lie in their range in BYTE_SCALES
+
+    @property
+    def key(self) -> str:
+        """The layout as an argument of a torch operator. `parse` is the inverse."""
+        return json.dumps(self)
+
+    @property
+    def element_type(self) -> ElementType:
+        return ELEMENTS[self.element]
+
+    @property
+    def byte_scales(self) -> str:
+        """The type of the scales if they are bytes, else the empty string."""
+        return self.scale_type if self.scale_type in BYTE_SCALES else ""
+
+    @property
+    def names(self) -> list[str]:
+        """The TENSOR_NAMES that this layout has. Its tensors travel as a list in this order."""
+        has: tuple[object, ...] = (True, self.storage != "plain")
+        has += (self.storage in ("bitmask", "lossless"), self.storage == "lossless")
+        has += (self.scale_type, self.has_zeros, self.scale_type == "e4m3")
+        has += (self.stored < self.N, self.permuted)
+        return [name for name, present in zip(TENSOR_NAMES, has, strict=True) if present]
+
+    def named(self, tensors: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+        return dict(zip(self.names, tensors, strict=True))
+
+    def __str__(self) -> str:
+        group = f"g{self.group_size}" if self.group_size else ""
+        return ".".join(filter(None, (self.storage, self.element, group, self.byte_scales)))
+
+
+@functools.cache
+def parse(key: str) -> ComputeLayout:
+    return ComputeLayout(*json.loads(key))

@@ -1,5 +1,6 @@
 """Pickles that an earlier version wrote must open for good, so never write objects.pt anew."""
 
+import io
 import pickle
 import pickletools
 
@@ -8,6 +9,7 @@ import torch
 
 import weightpress as wp
 from tests import vectors
+from tests.matmul.cases import packed, random
 from tests.support import VARIANTS, assert_near, assert_same, example, label
 
 
@@ -34,7 +36,48 @@ def test_frozen_pickles_open():
         assert_same(objects[name](ids), stored[name])
 
 
-def test_the_legacy_format_is_refused_before_anything_is_lost(tmp_path):
-    layer = wp.Linear(wp.encode(torch.ones(4, 8), "int4"))
-    with pytest.raises(wp.WeightpressError, match="_use_new_zipfile_serialization"):
-        torch.save(layer, tmp_path / "layer.pt", _use_new_zipfile_serialization=False)
+def saved(value, **options):
+    torch.save(value, file := io.BytesIO(), **options)
+    file.seek(0)
+    return file
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_both_of_torchs_formats_load_right(zipped):
+    """The legacy loader fills tensors only after it has unpickled the objects around them."""
+    x, ends, ids = random(2, 256), torch.tensor([1, 2]), torch.tensor([[0, 5], [23, 7]])
+    ready = [wp.prepare(packed(name, (24, 256))) for name in ("int4", "bitmask", "fp8")]
+    uses = [
+        *((weight, lambda weight: wp.linear(x, weight)) for weight in ready),
+        (wp.stack(ready[:1] * 2), lambda stack: wp.grouped_linear(x, stack, ends)),
+        (wp.Linear(ready[0], random(24)), lambda layer: layer(x)),
+        (wp.Embedding(packed("lossless", (24, 256))), lambda layer: layer(ids)),
+        (wp.EmbeddingBag(packed("rowwise", (24, 256))), lambda layer: layer(ids)),
+    ]
+    for value, use in uses:
+        twin = torch.load(saved(value, _use_new_zipfile_serialization=zipped), weights_only=False)
+        assert_same(use(twin), use(value))
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_map_location_chooses_the_device(zipped, device):
+    ready = wp.prepare(packed("int4", (24, 256))).to(device)
+
+    def load(where):
+        file = saved(ready, _use_new_zipfile_serialization=zipped)
+        return torch.load(file, where, weights_only=False)
+
+    assert (load(None).device, load("cpu").device.type) == (ready.device, "cpu")
+    with pytest.raises(wp.WeightpressError, match=r"holds data, got .* on meta"):
+        load("meta")
+
+
+@pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
+def test_every_protocol_serves(protocol):
+    ready = wp.prepare(packed("int4", (24, 256)))
+    assert_same(pickle.loads(pickle.dumps(ready, protocol))._parts, ready._parts)
+
+
+def test_a_saved_weight_is_about_as_small_as_the_packed_one():
+    weight = packed("int4", (512, 1024))
+    assert len(saved(wp.prepare(weight)).getvalue()) < 1.03 * weight.nbytes

@@ -2,9 +2,8 @@
 
 import copy
 import importlib.util
-import inspect
 import operator
-import traceback
+import pickle
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -19,6 +18,8 @@ from weightpress.layouts.tensor_core.repacking import LayoutTensors, to_compute_
 from weightpress.packed import Packed
 from weightpress.quant import slicing
 from weightpress.quant.weight import QuantizedWeight
+
+_BLOCK = 1024  # bytes in each integer of a pickle, within the limit on digits of protocols 0 and 1
 
 
 class Prepared:
@@ -109,12 +110,13 @@ class Prepared:
         return self._with_tensors(copy.deepcopy(self._parts, memo))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        callers = traceback.walk_stack(inspect.currentframe())
-        if any(frame.f_code.co_name == "_legacy_save" for frame, _ in callers):
-            raise InputError(  # its loader fills the tensors only after they have been prepared
-                "a prepared weight cannot be saved with _use_new_zipfile_serialization=False"
-            )
-        return _unpickle, (self.to_packed(),)
+        # Unpickling prepares the weight at once, but torch's legacy format fills tensors only after
+        # unpickling. So the data goes into the pickle itself: as integers, because `torch.save`'s
+        # protocol 2 makes `bytes` half as large again. One tensor remains, for `map_location`.
+        data = pickle.dumps(self.to_packed().to("cpu"))
+        starts = range(0, len(data), _BLOCK)
+        blocks = [int.from_bytes(data[i : i + _BLOCK], "little") for i in starts]
+        return _unpickle_blocks, (blocks, torch.zeros(1, device=self.device))
 
     def __repr__(self) -> str:
         weight = Spec(tuple(self.shape), self._dtype)
@@ -135,6 +137,13 @@ def prepare(packed: Packed, *, backend: Backend = "auto") -> Prepared:
 def _unpickle(packed: Packed) -> Prepared:
     """Stored pickles call this by name, so it must stay here."""
     return prepare(packed, backend="auto" if importlib.util.find_spec("triton") else "torch")
+
+
+def _unpickle_blocks(blocks: list[int], like: torch.Tensor) -> Prepared:
+    """Stored pickles call this by name, so it must stay here, and `_BLOCK` must not change."""
+    data = b"".join(block.to_bytes(_BLOCK, "little") for block in blocks)
+    blocks.clear()  # the unpickler would keep them until a whole model is loaded
+    return _unpickle(pickle.loads(data).to(like.device))
 
 
 def cat(parts: Iterable[Prepared], dim: int = 0) -> Prepared:

@@ -18,7 +18,7 @@ CASES = (
 
 
 def autotune_mode() -> str:
-    """For a case that its table lacks. "fast" and "max" compile many kernels, one at a time."""
+    """How GemLite tunes a case that its table lacks. "fast" and "max" compile many kernels."""
     return os.environ.get("GEMLITE_AUTOTUNE", "default")
 
 
@@ -26,7 +26,7 @@ def autotune_mode() -> str:
 def _helpers() -> Any:
     import gemlite
 
-    gemlite.set_autotune(autotune_mode())  # this forgets the table that it loaded for the GPU
+    gemlite.set_autotune(autotune_mode())  # this drops the GPU's table, so load it again
     h100 = Path(gemlite.__file__).with_name("configs") / "h100.json"
     gemlite.load_config(gemlite.core.get_default_cache_config() or str(h100))
     return gemlite.helper
@@ -34,11 +34,11 @@ def _helpers() -> Any:
 
 def integer_codes(packed: wp.Packed) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """A grouped weight's unsigned codes, one to a byte, its scales and its zero points."""
-    contents = packed._format.to_quantized(packed.tensors, packed._weight, False)
-    middle, scales = 8 if contents.element == "int4" else 128, contents.scales
+    weight = packed._format.to_quantized(packed.tensors, packed._weight, False)
+    middle, scales = 8 if weight.element == "int4" else 128, weight.scales
     assert scales is not None
-    zeros = torch.zeros_like(scales) if contents.zeros is None else contents.zeros.to(scales)
-    codes = contents.codes(slice(0, contents.N)).int() + middle
+    zeros = torch.zeros_like(scales) if weight.zeros is None else weight.zeros.to(scales)
+    codes = weight.codes(slice(0, weight.N)).int() + middle
     return codes.to(torch.uint8), scales.to(packed.dtype), (zeros + middle).to(packed.dtype)
 
 

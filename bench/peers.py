@@ -1,7 +1,7 @@
 """The contenders. Each turns a format and a weight into its own encode and decode calls.
 
 A contender returns None for a format that it has no counterpart of, and imports its package only
-when asked, so that a missing one becomes a row that says so.
+when asked, so that a missing package becomes a row that says so.
 """
 
 from collections.abc import Callable
@@ -13,15 +13,20 @@ import torch
 import weightpress as wp
 from bench import dfloat
 from weightpress.checkpoint.dialects import compressed_tensors as ct
+from weightpress.checkpoint.dialects.compressed_tensors.formats import NAMES
 from weightpress.formats.base import Format
-from weightpress.formats.common.microscaled import Microscaled
-from weightpress.formats.common.scaled import ScaledFormat
+from weightpress.formats.fp8 import Fp8
+from weightpress.formats.int8_plain import Int8Plain
+from weightpress.formats.int_packed import PackedInt
+from weightpress.formats.microscaled import Microscaled
+from weightpress.quant.granularity import Granularity
+from weightpress.specs import Spec
 
 
 class Codec(NamedTuple):
     encode: Callable[[torch.Tensor], Any]
     decode: Callable[[Any], torch.Tensor] | None  # takes what `encode` returned
-    timed: bool = True  # whether `encode` is
+    timed: bool = True  # whether `encode` is timed
 
 
 def weightpress(format: Format, weight: torch.Tensor) -> Codec:
@@ -54,16 +59,16 @@ def compressed_tensors(format: Format, weight: torch.Tensor) -> Codec | None:
         if (kind := getattr(peer, name, None)) is None:  # gone after 0.14
             return None
         return Codec(kind.from_dense, lambda sparse: sparse.decompress().to(weight.device))
-    if not isinstance(format, ScaledFormat):
+    if not isinstance(format, PackedInt | Int8Plain | Fp8):
         return None
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationScheme
     from compressed_tensors.quantization.utils import calculate_qparams
 
     scheme = QuantizationScheme(targets=["Linear"], **ct.describe_group(format, {}))
-    compressor = BaseCompressor.get_value_from_registry(format.ct_format)
-    height, width = _block(format, weight)
-    shape = format.granularity.scale_shape(weight.shape)
+    compressor = BaseCompressor.get_value_from_registry(NAMES[format.name])
+    height, width = _block(format.quant_scheme.granularity, weight)
+    shape = format.specs(Spec.of(weight))["weight_scale"].shape
 
     def encode(w: torch.Tensor) -> Any:
         cells = w.view(len(w) // height, height, -1, width)
@@ -76,7 +81,7 @@ def compressed_tensors(format: Format, weight: torch.Tensor) -> Codec | None:
 
 
 def torchao(format: Format, weight: torch.Tensor) -> Codec | None:
-    """Its nearest scheme. The bytes are its own."""
+    """torchao's nearest scheme, whose bytes differ from ours."""
     if isinstance(format, Microscaled):
         from torchao.prototype.mx_formats import mx_tensor, nvfp4_tensor
 
@@ -84,11 +89,11 @@ def torchao(format: Format, weight: torch.Tensor) -> Codec | None:
         to_mx = partial(mx_tensor.MXTensor.to_mx, elem_dtype=kind, block_size=32)
         quantize = nvfp4_tensor.NVFP4Tensor.to_nvfp4 if format.name == "nvfp4" else to_mx
         return Codec(quantize, lambda tensor: tensor.dequantize(weight.dtype))
-    if not isinstance(format, ScaledFormat) or format.bits not in (4, 8):
+    if not isinstance(format, PackedInt | Int8Plain | Fp8) or format.bits not in (4, 8):
         return None
     from torchao import quantization as q
 
-    block = _block(format, weight)
+    block = _block(format.quant_scheme.granularity, weight)
     if format.bits == 4:
         return Codec(lambda w: q.Int4TilePackedTo4dTensor.from_hp(w, list(block)), None)
     granularity = {
@@ -96,10 +101,10 @@ def torchao(format: Format, weight: torch.Tensor) -> Codec | None:
         "block": q.PerBlock(block),
         "channel": q.PerRow(),
     }.get(format.options.get("strategy", ""), q.PerGroup(block[1]))
-    mapping = q.MappingType.ASYMMETRIC if format.has_zero_point else q.MappingType.SYMMETRIC
+    mapping = q.MappingType.SYMMETRIC if format.quant_scheme.symmetric else q.MappingType.ASYMMETRIC
 
     def encode(w: torch.Tensor) -> Any:
-        if format.ct_type == "float":
+        if isinstance(format, Fp8):
             return q.Float8Tensor.from_hp(w, granularity=granularity)
         return q.Int8Tensor.from_hp(w, granularity, mapping)
 
@@ -122,7 +127,7 @@ def dfloat11(format: Format, weight: torch.Tensor) -> Codec | None:
 
 
 def masked_scatter(format: Format, weight: torch.Tensor) -> Codec | None:
-    """With a whole byte of mask to a weight."""
+    """torch's own operators, with a byte of mask for each weight."""
     if format.name not in ("bitmask", "csr"):
         return None
     return Codec(
@@ -147,9 +152,8 @@ def index_select(format: Format, weight: torch.Tensor) -> Codec | None:
     )
 
 
-def _block(format: ScaledFormat, weight: torch.Tensor) -> tuple[int, int]:
-    rows, columns = format.granularity
-    return rows or weight.shape[0], columns or weight.shape[1]
+def _block(granularity: Granularity, weight: torch.Tensor) -> tuple[int, int]:
+    return granularity.rows or weight.shape[0], granularity.columns or weight.shape[1]
 
 
 CONTENDERS: dict[str, Callable[[Format, torch.Tensor], Codec | None]] = {

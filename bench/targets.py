@@ -1,9 +1,10 @@
 """The shapes that are measured, and the speed that each kernel aims at."""
 
 from weightpress.formats.base import Format
+from weightpress.formats.microscaled import Microscaled
 from weightpress.formats.stacked import Stacked
 
-# The first is the one that the targets are set for.
+# The targets are set for the first shape.
 SHAPES = [(8192, 28672), (4096, 4096), (14336, 4096), (4096, 14336)]
 
 _FIXED_SIZE = {"encode": 0.88, "decode": 0.90}
@@ -25,7 +26,7 @@ def target_share(format: Format, operation: str) -> float | None:
 # The matmul's aims, as speed-ups over dense cuBLAS at these M.
 TOKENS = (1, 16, 128, 2048)
 HOST_TIME = 1.5  # of an eager call, over that of `F.linear`
-EXPERTS_SHARE = 0.85  # of these, for experts against `torch._grouped_mm` at up to 16 tokens
+EXPERTS_SHARE = 0.85  # of `_SPEED_UPS`, for experts against `torch._grouped_mm` at up to 16 tokens
 _SPEED_UPS = {
     ("int4", False): (3.2, 3.1, 1.5, 0.9),
     ("int4", True): (3.2, 3.1, 2.4, 1.5),
@@ -47,10 +48,10 @@ def target_speed_up(format: Format, activations: str | None, M: int) -> float | 
 
 
 def activation_kinds(format: Format) -> list[str | None]:
-    """What a format's matmul is measured with."""
+    """The kinds of activations that a format's matmul is measured with. None is 16-bit."""
     if isinstance(format, Stacked):
         return activation_kinds(format.quantizer)
     if format.name == "fp8":
         return [None, "fp8-block" if format.options["strategy"] == "block" else "fp8"]
-    bits = getattr(format, "bits", 0) if getattr(format, "ct_type", "int") == "int" else 0
+    bits = 0 if isinstance(format, Microscaled) else getattr(format, "bits", 0)
     return [None, "int8", "fp8"] if bits == 4 else [None, "int8"] if bits == 8 else [None]

@@ -25,9 +25,14 @@ from weightpress.bits import (
     unpack,
 )
 from weightpress.errors import InputError
-from weightpress.formats.base import Format, Spec, Tensors
-from weightpress.formats.common.sparse_rows import encoded_slabs, scattered_contents
+from weightpress.formats.base import Format
+from weightpress.formats.common.sparse_rows import encoded_slabs, scattered_weight
+from weightpress.formats.common.validation import (
+    require_specs,
+    require_stored_shape,
+)
 from weightpress.quant.weight import QuantizedWeight
+from weightpress.specs import Spec, Tensors
 
 
 def _tiles(tensor: torch.Tensor, first: int = 0) -> Iterator[tuple[torch.Tensor, slice, slice]]:
@@ -72,8 +77,8 @@ class Bitmask(Format):
 
     def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
         stored = tensors["compressed"].numel() if "compressed" in tensors else 0
-        self._require_specs(tensors, self.specs(weight, stored), weight)
-        self._require_stored_shape(tensors, "shape", weight)
+        require_specs(self, tensors, self.specs(weight, stored), weight)
+        require_stored_shape(self, tensors, "shape", weight)
         mask, offsets, K = tensors["bitmask"], tensors["row_offsets"], weight.shape[-1]
         if K % 8 and (mask[..., -1] >> K % 8).any():
             raise InputError(f"{self.name}: bitmask has bits set beyond the last column, {K - 1}")
@@ -111,7 +116,7 @@ class Bitmask(Format):
         }
 
     def decode(self, tensors: Tensors, out: torch.Tensor) -> None:
-        values, start = as_integers(_values(tensors, out.dtype)), 0
+        values, start = as_integers(tensors["compressed"].to(out.dtype)), 0
         mask = tensors["bitmask"].view(-1, tensors["bitmask"].shape[-1])
         for tile, rows, cols in _tiles(out):
             kept = unpack(mask[rows], 1, cols).bool()
@@ -125,6 +130,7 @@ class Bitmask(Format):
         job = bitmask.encoder(weight, magnitude_bits(weight.dtype))
 
         def run(config: Config) -> Tensors:
+            # The kernel's offsets run through all rows, but from rank 3 the format's do not.
             tensors = job.run(config)
             starts = tensors["row_offsets"]
             counts = starts.flatten().diff(append=starts.new_full((1,), len(tensors["compressed"])))
@@ -135,36 +141,31 @@ class Bitmask(Format):
     def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
         from weightpress.kernels.codecs import bitmask
 
-        return bitmask.decoder({**tensors, "compressed": _values(tensors, out.dtype)}, out)
+        return bitmask.decoder({**tensors, "compressed": tensors["compressed"].to(out.dtype)}, out)
 
-    def to_quantized(self, tensors: Tensors, weight: Spec, kernels: bool) -> QuantizedWeight:
+    def to_quantized(self, tensors: Tensors, weight: Spec, use_kernels: bool) -> QuantizedWeight:
         values, offsets = tensors["compressed"], tensors["row_offsets"]
 
         def rows_of(rows: slice) -> Tensors:
             start = int(offsets[rows.start])
             stop = int(offsets[rows.stop]) if rows.stop < len(offsets) else len(values)
             return {
-                "compressed": values[start:stop].clone(),  # the kernels need it aligned
+                "compressed": values[start:stop].clone(),  # the kernels need aligned memory
                 "bitmask": tensors["bitmask"][rows],
                 "row_offsets": offsets[rows] - start,
             }
 
-        return scattered_contents(self, rows_of, weight, values.device, kernels)
+        return scattered_weight(self, rows_of, weight, values.device, use_kernels)
 
-    def from_quantized(self, contents: QuantizedWeight) -> tuple[Format, Tensors]:
-        slabs, total = encoded_slabs(self, contents), 0
+    def from_quantized(self, weight: QuantizedWeight) -> tuple[Format, Tensors]:
+        slabs, total = encoded_slabs(self, weight), 0
         for slab in slabs:
             slab["row_offsets"] += total
             total += len(slab["compressed"])
         tensors = {name: torch.cat([slab[name] for slab in slabs]) for name in slabs[0]}
-        shape = torch.tensor([contents.N, contents.K], device=contents.device)
+        shape = torch.tensor([weight.N, weight.K], device=weight.device)
         return self, {**tensors, "shape": shape}
 
     def example(self, weight: Spec, generator: torch.Generator) -> torch.Tensor:
         dropped = torch.rand(weight.shape, generator=generator, device=generator.device) < 0.5
         return super().example(weight, generator).masked_fill_(dropped, 0)
-
-
-def _values(tensors: Tensors, dtype: torch.dtype) -> torch.Tensor:
-    """The stored values. Only a dtype other than their own costs a copy."""
-    return tensors["compressed"].to(dtype)

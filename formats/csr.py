@@ -16,9 +16,13 @@ import torch
 from weightpress.autotune.space import Config, Job
 from weightpress.bits import as_integers, magnitude_bits, nonzero, tiles
 from weightpress.errors import InputError
-from weightpress.formats.base import Format, Spec, Tensors
-from weightpress.formats.common.sparse_rows import encoded_slabs, scattered_contents
+from weightpress.formats.base import Format
+from weightpress.formats.common.sparse_rows import encoded_slabs, scattered_weight
+from weightpress.formats.common.validation import (
+    require_specs,
+)
 from weightpress.quant.weight import QuantizedWeight
+from weightpress.specs import Spec, Tensors, require_range
 
 _INT32_MAX = 2**31 - 1
 
@@ -37,6 +41,7 @@ def rows_of(row_offsets: torch.Tensor, entries: slice) -> torch.Tensor:
 
 
 def _stretches(vector: torch.Tensor) -> Iterator[slice]:
+    """Slices of bounded length that cover a vector."""
     return (stretch for _, stretch in tiles(vector[None]))
 
 
@@ -85,7 +90,7 @@ class Csr(Format):
                 f"{self.name} needs as many column_indices as values, "
                 f"got {columns.numel()} and {stored}"
             )
-        self._require_specs(tensors, self.specs(weight, stored), weight)
+        require_specs(self, tensors, self.specs(weight, stored), weight)
         self._validate_offsets(tensors["row_offsets"], stored)
         self._validate_columns(tensors["column_indices"], tensors["row_offsets"], weight.shape[1])
         self._validate_schedule(tensors["row_indices"])
@@ -106,7 +111,7 @@ class Csr(Format):
             )
 
     def _validate_columns(self, columns: torch.Tensor, offsets: torch.Tensor, K: int) -> None:
-        self._require_range("column_indices", columns, 0, K)
+        require_range(f"{self}: column_indices", columns, range(K))
         for stretch in _stretches(columns):
             entries = slice(max(stretch.start - 1, 0), stretch.stop)
             row, column = rows_of(offsets, entries), columns[entries]
@@ -118,7 +123,7 @@ class Csr(Format):
                 )
 
     def _validate_schedule(self, order: torch.Tensor) -> None:
-        self._require_range("row_indices", order, 0, len(order))
+        require_range(f"{self}: row_indices", order, range(len(order)))
         listed = torch.zeros_like(order, dtype=torch.uint8)
         for stretch in _stretches(order):
             listed[order[stretch]] = 1
@@ -166,17 +171,17 @@ class Csr(Format):
 
         return csr.decoder({**tensors, "values": tensors["values"].to(out.dtype)}, out)
 
-    def to_quantized(self, tensors: Tensors, weight: Spec, kernels: bool) -> QuantizedWeight:
+    def to_quantized(self, tensors: Tensors, weight: Spec, use_kernels: bool) -> QuantizedWeight:
         def stored_rows(rows: slice) -> Tensors:
             offsets = tensors["row_offsets"][rows.start : rows.stop + 1]
             entries = slice(int(offsets[0]), int(offsets[-1]))
             cut = {name: tensors[name][entries].clone() for name in ("values", "column_indices")}
             return {**cut, "row_offsets": offsets - entries.start}
 
-        return scattered_contents(self, stored_rows, weight, tensors["values"].device, kernels)
+        return scattered_weight(self, stored_rows, weight, tensors["values"].device, use_kernels)
 
-    def from_quantized(self, contents: QuantizedWeight) -> tuple[Format, Tensors]:
-        slabs = encoded_slabs(self, contents)
+    def from_quantized(self, weight: QuantizedWeight) -> tuple[Format, Tensors]:
+        slabs = encoded_slabs(self, weight)
         values = torch.cat([slab["values"] for slab in slabs])
         columns = torch.cat([slab["column_indices"] for slab in slabs])
         self._check_count(len(values))

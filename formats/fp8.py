@@ -9,20 +9,20 @@ which multiplies as `weight_scale` does.
 
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 
 from weightpress.autotune.space import Job
 from weightpress.errors import InputError
-from weightpress.formats.base import Spec, Tensors
-from weightpress.formats.common.compressed_tensors import Granularity
-from weightpress.formats.common.scaled import ScaledFormat
+from weightpress.formats.common.packer import Packer
+from weightpress.formats.common.quantized import QuantizedFormat
+from weightpress.formats.common.scaled import BytePacker, scaled_params
+from weightpress.formats.common.validation import require_choice
+from weightpress.quant.elements import FP8
+from weightpress.quant.granularity import Granularity
+from weightpress.quant.scheme import Scheme
+from weightpress.specs import Spec, Tensors
 
-if TYPE_CHECKING:
-    from weightpress.kernels.codecs.scaled.codec import Codec
-
-_LARGEST = 448.0
 _STRATEGIES = {
     "channel": Granularity(1, None),
     "tensor": Granularity(None, None),
@@ -31,34 +31,26 @@ _STRATEGIES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fp8(ScaledFormat):
+class Fp8(QuantizedFormat):
     strategy: str = "channel"
 
     name = "fp8"
     bits = 8
-    ct_format = "float-quantized"
-    ct_type = "float"
     variants = ({}, {"strategy": "tensor"}, {"strategy": "block"})
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[1-9]\d{0,5}x[1-9]\d{0,5}", str(self.strategy)):
-            self._require_choice("strategy", _STRATEGIES)
+            require_choice(self, "strategy", _STRATEGIES)
         elif self.strategy == "128x128":
             object.__setattr__(self, "strategy", "block")
 
     @property
-    def granularity(self) -> Granularity:
-        return _STRATEGIES.get(self.strategy) or Granularity(*map(int, self.strategy.split("x")))
+    def quant_scheme(self) -> Scheme:
+        named = _STRATEGIES.get(self.strategy)
+        return Scheme(FP8, named or Granularity(*map(int, self.strategy.split("x"))))
 
-    @property
-    def _span(self) -> float:
-        return _LARGEST
-
-    def specs(self, weight: Spec) -> dict[str, Spec]:
-        return {
-            "weight": Spec(weight.shape, torch.float8_e4m3fn),
-            "weight_scale": Spec(self.granularity.scale_shape(weight.shape), weight.dtype),
-        }
+    def packer(self, weight: Spec) -> Packer:
+        return BytePacker(self.quant_scheme, weight)
 
     def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
         tensors = dict(tensors)
@@ -78,20 +70,13 @@ class Fp8(ScaledFormat):
         return super().encode(weight)
 
     def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
+        from weightpress.kernels.codecs.scaled import dispatch, fp8
+
         self._require_writable()
-        return super().encoder(weight)
+        params = scaled_params(self, fp8.CODEC)
+        return dispatch.encoder(params, weight, lambda: self._allocate(weight))
 
-    def _store_codes(
-        self, tensors: Tensors, rows: slice, cols: slice, scaled: torch.Tensor
-    ) -> None:
-        # compressed-tensors adds a zero point of +0, which turns a quotient of -0.0 into +0.0.
-        scaled = scaled.masked_fill(scaled == 0, 0).clamp(-_LARGEST, _LARGEST)
-        tensors["weight"][rows, cols] = scaled.to(torch.float8_e4m3fn)
+    def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
+        from weightpress.kernels.codecs.scaled import dispatch, fp8
 
-    def _load_codes(self, tensors: Tensors, rows: slice, cols: slice) -> torch.Tensor:
-        return tensors["weight"][rows, cols].float()
-
-    def _codec(self) -> "Codec":
-        from weightpress.kernels.codecs.scaled.fp8 import CODEC
-
-        return CODEC
+        return dispatch.decoder(scaled_params(self, fp8.CODEC), tensors, out)

@@ -1,4 +1,4 @@
-"""`gptq`: AutoGPTQ's layout, filled by rounding to nearest. See `transposed` for the rest.
+"""`gptq`: AutoGPTQ's layout, filled by rounding to nearest. `common/gptq_awq.py` has the rest.
 
 qweight  int32 [ceil(K b / 32), N]  each column is one stream of bits, lowest first
 scales   in the weight's dtype
@@ -8,22 +8,96 @@ Version 1 takes 1 from each zero point. As in GPTQModel, that is one subtraction
 so a zero point of 0 borrows from the next and nothing is lost; with 3 bits, each field wraps alone.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 
-from weightpress.bits import cdiv, tiles
-from weightpress.formats.base import Spec, Tensors
-from weightpress.formats.common.gptq_awq import Transposed, from_words, to_words
+from weightpress.bits import cdiv
+from weightpress.formats.common.gptq_awq import GptqAwqFormat, GptqAwqPacker
+from weightpress.formats.common.packer import Packer
+from weightpress.formats.common.validation import require_choice
+from weightpress.quant.elements import INT
+from weightpress.quant.granularity import Granularity
+from weightpress.quant.scheme import QParams, Scheme
+from weightpress.specs import Spec, Tensors, require_range
 
-if TYPE_CHECKING:
-    from weightpress.kernels.codecs.gptq_awq.layout import GptqAwqParams
+
+class GptqScheme(Scheme):
+    """AutoGPTQ's rounding, in fp32. The hint is each scale before it is rounded for storage."""
+
+    def choose_qparams(self, weight: torch.Tensor) -> QParams:
+        lo, hi = self.granularity.min_max(weight)
+        lo, hi = lo.float().clamp(max=0), hi.float().clamp(min=0)
+        if self.symmetric:
+            hi = torch.maximum(-lo, hi)
+            lo = -hi
+        steps = hi.new_full((1,), self.element.max - self.element.min)
+        empty = ((hi - lo) / steps).to(weight.dtype) == 0
+        lo, hi = lo.masked_fill(empty, -1), hi.masked_fill(empty, 1)
+        scales, zeros = (hi - lo) / steps, None
+        if not self.symmetric:
+            zeros = self.element.to_codes((-lo / scales).round() + self.element.min)
+        return QParams(Spec.of(weight), scales.to(weight.dtype), zeros, hint=scales)
+
+    def _quantize(self, w: torch.Tensor, qparams: QParams) -> torch.Tensor:
+        """The peer's quantizer rounds the weight, and its packer finds the code once more."""
+        stored, exact, low = qparams.scales, qparams.hint, self.element.min
+        scale = stored.float()
+        if exact is not None:  # a solver may have replaced scales since
+            scale = torch.where(exact.to(stored.dtype) == stored, exact, scale)
+        zero = -low if qparams.zeros is None else qparams.zeros.float() - low  # unsigned
+        code = ((w / scale).round() + zero).clamp(0, self.element.max - low)
+        total = (scale * (code - zero)).to(stored.dtype) + zero * scale
+        code = torch.where(total.isfinite(), (total / stored).round(), code)
+        return self.element.to_codes(code.add_(low))
+
+
+@dataclass(frozen=True)
+class GptqPacker(GptqAwqPacker):
+    version: int
+
+    layout = "gptq"
+
+    def specs(self) -> dict[str, Spec]:
+        N, K = self.weight.shape
+        return {
+            "qweight": Spec((cdiv(K * self.bits, 32), N), torch.int32),
+            **self._table_specs(self.weight.dtype),
+            "g_idx": Spec((K,), torch.int32),
+        }
+
+    def _streams(self, tensors: Tensors) -> torch.Tensor:
+        return tensors["qweight"].T
+
+    def write_qparams(self, tensors: Tensors, qparams: QParams) -> None:
+        super().write_qparams(tensors, qparams)
+        K, size = self.weight.shape[1], self.scheme.granularity.columns
+        if qparams.groups is None:
+            torch.arange(K, out=tensors["g_idx"]).floor_divide_(size or K or 1)
+        else:
+            tensors["g_idx"].copy_(qparams.groups)
+
+    @property
+    def _ones(self) -> int:
+        """What a word of zero points lacks: in version 1, a 1 in each field."""
+        return 0xFFFFFFFF // ((1 << self.bits) - 1) * (self.version == 1)
+
+    def _pack_zeros(self, zeros: torch.Tensor) -> torch.Tensor:
+        if self.bits == 3:
+            return self.to_words(self._wrap(zeros - int(self.version == 1)))
+        return self.to_words(zeros) - self._ones
+
+    def _unpack_zeros(self, words: torch.Tensor) -> torch.Tensor:
+        if self.bits == 3:
+            return self._wrap(super()._unpack_zeros(words) + int(self.version == 1))
+        return super()._unpack_zeros(words + self._ones)
+
+    def _wrap(self, zeros: torch.Tensor) -> torch.Tensor:
+        return (zeros + self.offset) % (2 * self.offset) - self.offset
 
 
 @dataclass(frozen=True, kw_only=True)
-class Gptq(Transposed):
+class Gptq(GptqAwqFormat):
     symmetric: bool = True
     version: int = 1
 
@@ -37,69 +111,19 @@ class Gptq(Transposed):
     )
 
     def __post_init__(self) -> None:
-        self._require_choice("bits", (2, 3, 4, 8))
-        self._require_choice("symmetric", (True, False))
-        self._require_choice("version", (1, 2))
+        require_choice(self, "bits", (2, 3, 4, 8))
+        require_choice(self, "symmetric", (True, False))
+        require_choice(self, "version", (1, 2))
         super().__post_init__()
 
-    def specs(self, weight: Spec) -> dict[str, Spec]:
-        N, K = weight.shape
-        return {
-            "qweight": Spec((cdiv(K * self.bits, 32), N), torch.int32),
-            **self._table_specs(weight, weight.dtype),
-            "g_idx": Spec((K,), torch.int32),
-        }
-
-    def _tiles(self, matrix: torch.Tensor) -> Iterator[tuple[slice, slice]]:
-        return tiles(matrix)
-
-    def _words(self, tensors: Tensors, rows: slice, cols: slice) -> torch.Tensor:
-        words = slice(cols.start * self.bits // 32, cdiv(cols.stop * self.bits, 32))
-        return tensors["qweight"].T[rows, words]
-
-    def _load_codes(self, tensors: Tensors, rows: slice, cols: slice) -> torch.Tensor:
-        return from_words(self._words(tensors, rows, cols), self.bits, cols.stop - cols.start)
-
-    def _store_codes(self, tensors: Tensors, rows: slice, cols: slice, codes: torch.Tensor) -> None:
-        self._words(tensors, rows, cols).copy_(to_words(codes, self.bits))
-
     @property
-    def _ones(self) -> int:
-        """What a word of zero points lacks."""
-        return 0xFFFFFFFF // ((1 << self.bits) - 1) * (self.version == 1)
+    def quant_scheme(self) -> Scheme:
+        return GptqScheme(INT[self.bits], Granularity(1, self.group_size), self.symmetric)
 
-    def _pack_zeros(self, zeros: torch.Tensor) -> torch.Tensor:
-        if self.bits == 3:
-            return to_words((zeros - int(self.version == 1)) & 7, 3)
-        return to_words(zeros, self.bits) - self._ones
+    def packer(self, weight: Spec) -> Packer:
+        return GptqPacker(self.quant_scheme, weight, self.version)
 
-    def _unpack_zeros(self, words: torch.Tensor, N: int) -> torch.Tensor:
-        if self.bits == 3:
-            return (from_words(words, 3, N) + int(self.version == 1)) & 7
-        return from_words(words + self._ones, self.bits, N)
-
-    def _calibrate(self, lo: torch.Tensor, hi: torch.Tensor, K: int) -> tuple[torch.Tensor, ...]:
-        dtype, lo, hi = lo.dtype, lo.float().clamp(max=0), hi.float().clamp(min=0)
-        if self.symmetric:
-            hi = torch.maximum(-lo, hi)
-            lo = -hi
-        steps = hi.new_full((1,), (1 << self.bits) - 1)
-        empty = ((hi - lo) / steps).to(dtype) == 0
-        lo, hi = lo.masked_fill(empty, -1), hi.masked_fill(empty, 1)
-        scale = (hi - lo) / steps
-        if self.symmetric:
-            return scale, torch.full_like(scale, 1 << (self.bits - 1))
-        return scale, (-lo / scale).round().minimum(steps)
-
-    def _quantize(self, w: torch.Tensor, scale: torch.Tensor, zero: torch.Tensor) -> torch.Tensor:
-        """The peer's quantizer rounds the weight, and its packer finds the code once more."""
-        code = ((w / scale).round() + zero).clamp(0, (1 << self.bits) - 1)
-        total = (scale * (code - zero)).to(w.dtype) + zero * scale
-        return torch.where(total.isfinite(), (total / scale.to(w.dtype)).round(), code)
-
-    def _scheme(self) -> "GptqAwqParams":
-        from weightpress.kernels.codecs.gptq_awq.layout import GptqAwqParams
-
-        return GptqAwqParams(
-            self.name, self.bits, self.group_size or 0, self.symmetric, self.version == 1
-        )
+    def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
+        super().validate(tensors, weight)
+        require_range(f"{self}: g_idx", tensors["g_idx"], range(len(tensors["scales"])))
+        return tensors

@@ -6,30 +6,32 @@ weight_zero_point  int8, shaped like the scale, if asymmetric
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 
-from weightpress.formats.base import Format, Spec, Tensors
-from weightpress.formats.common.compressed_tensors import Granularity
-from weightpress.formats.common.scaled import ScaledFormat, nearest_code
+from weightpress.autotune.space import Job
+from weightpress.formats.base import Format
+from weightpress.formats.common.packer import Packer
+from weightpress.formats.common.quantized import QuantizedFormat
+from weightpress.formats.common.scaled import BytePacker, scaled_params
+from weightpress.formats.common.validation import require_choice
 from weightpress.formats.int_packed import Int8
+from weightpress.quant.elements import INT
+from weightpress.quant.granularity import Granularity
+from weightpress.quant.scheme import Scheme
 from weightpress.quant.weight import QuantizedWeight
-
-if TYPE_CHECKING:
-    from weightpress.kernels.codecs.scaled.codec import Codec
+from weightpress.specs import Spec, Tensors
 
 _STRATEGIES = {"channel": Granularity(1, None), "tensor": Granularity(None, None)}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Int8Plain(ScaledFormat):
+class Int8Plain(QuantizedFormat):
     strategy: str = "channel"
     symmetric: bool = True
 
     name = "int8-plain"
     bits = 8
-    ct_format = "int-quantized"
     variants = (
         {},
         {"symmetric": False},
@@ -38,32 +40,26 @@ class Int8Plain(ScaledFormat):
     )
 
     def __post_init__(self) -> None:
-        self._require_choice("strategy", _STRATEGIES)
-        self._require_choice("symmetric", (True, False))
+        require_choice(self, "strategy", _STRATEGIES)
+        require_choice(self, "symmetric", (True, False))
 
     @property
-    def granularity(self) -> Granularity:
-        return _STRATEGIES[self.strategy]
+    def quant_scheme(self) -> Scheme:
+        return Scheme(INT[8], _STRATEGIES[self.strategy], self.symmetric)
 
-    def specs(self, weight: Spec) -> dict[str, Spec]:
-        scale = Spec(self.granularity.scale_shape(weight.shape), weight.dtype)
-        specs = {"weight": Spec(weight.shape, torch.int8), "weight_scale": scale}
-        if not self.symmetric:
-            specs["weight_zero_point"] = Spec(scale.shape, torch.int8)
-        return specs
+    def packer(self, weight: Spec) -> Packer:
+        return BytePacker(self.quant_scheme, weight)
 
-    def _store_codes(
-        self, tensors: Tensors, rows: slice, cols: slice, scaled: torch.Tensor
-    ) -> None:
-        tensors["weight"][rows, cols] = nearest_code(scaled, self.bits)
+    def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
+        from weightpress.kernels.codecs.scaled import dispatch, int8_plain
 
-    def _load_codes(self, tensors: Tensors, rows: slice, cols: slice) -> torch.Tensor:
-        return tensors["weight"][rows, cols].float()
+        params = scaled_params(self, int8_plain.CODEC)
+        return dispatch.encoder(params, weight, lambda: self._allocate(weight))
 
-    def _restore_otherwise(self, contents: QuantizedWeight) -> tuple[Format, Tensors]:
-        return Int8(symmetric=self.symmetric).from_quantized(contents)
+    def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
+        from weightpress.kernels.codecs.scaled import dispatch, int8_plain
 
-    def _codec(self) -> "Codec":
-        from weightpress.kernels.codecs.scaled.int8_plain import CODEC
+        return dispatch.decoder(scaled_params(self, int8_plain.CODEC), tensors, out)
 
-        return CODEC
+    def _fall_back(self, weight: QuantizedWeight) -> tuple[Format, Tensors]:
+        return Int8(symmetric=self.symmetric).from_quantized(weight)

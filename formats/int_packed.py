@@ -12,32 +12,66 @@ Each row is one stream of bits. Up to release 0.17.1, no field crossed a word; w
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 
-from weightpress.bits import cdiv, pack, unpack
+from weightpress.autotune.space import Job
+from weightpress.bits import cdiv, to_words
 from weightpress.errors import InputError
-from weightpress.formats.base import Format, Spec, Tensors
-from weightpress.formats.common.compressed_tensors import Granularity
-from weightpress.formats.common.scaled import ScaledFormat, nearest_code
-from weightpress.quant.weight import QData, QuantizedWeight, regular_groups, stored_qdata
+from weightpress.formats.base import Format
+from weightpress.formats.common.packer import WordPacker
+from weightpress.formats.common.quantized import QuantizedFormat
+from weightpress.formats.common.scaled import scaled_params
+from weightpress.formats.common.validation import (
+    require_choice,
+    require_specs,
+    require_stored_shape,
+)
+from weightpress.quant.elements import INT
+from weightpress.quant.granularity import Granularity
+from weightpress.quant.scheme import QParams, Scheme
+from weightpress.quant.weight import QuantizedWeight, StoredCodes
+from weightpress.specs import Spec, Tensors, require_range
 
-if TYPE_CHECKING:
-    from weightpress.kernels.codecs.scaled.codec import Codec
+
+class IntPacker(WordPacker):
+    def specs(self) -> dict[str, Spec]:
+        (N, K), groups = self.weight.shape, self.table_shape[1]
+        specs = {
+            "weight_packed": Spec((N, cdiv(K * self.bits, 32)), torch.int32),
+            "weight_scale": Spec((N, groups), self.weight.dtype),
+            "weight_shape": Spec((2,), torch.int64),
+        }
+        if self.stores_zeros:
+            specs["weight_zero_point"] = Spec((cdiv(N * self.bits, 32), groups), torch.int32)
+        return specs
+
+    def write_qparams(self, tensors: Tensors, qparams: QParams) -> None:
+        tensors["weight_scale"].copy_(qparams.scales)
+        tensors["weight_shape"] = tensors["weight_shape"].new_tensor(self.weight.shape)
+        if qparams.zeros is not None:
+            tensors["weight_zero_point"].copy_(self.to_words(qparams.zeros.T).T)
+        if qparams.groups is not None:
+            tensors["weight_g_idx"] = qparams.groups.to(qparams.scales.device, torch.int32)
+
+    def read_qparams(self, tensors: Tensors) -> QParams:
+        scales, words = tensors["weight_scale"], tensors.get("weight_zero_point")
+        zeros = None if words is None else self.from_words(words.T, len(scales)).T
+        return QParams(self.weight, scales, zeros, groups=tensors.get("weight_g_idx"))
+
+    def stored_codes(self, tensors: Tensors) -> StoredCodes:
+        return super().stored_codes(tensors)._replace(add=-self.offset)
 
 
 @dataclass(frozen=True, kw_only=True)
-class PackedInt(ScaledFormat):
+class PackedInt(QuantizedFormat):
     group_size: int | None = 128
     symmetric: bool = True
 
-    ct_format = "pack-quantized"
+    bits: ClassVar[int]
     variants: ClassVar[tuple[Mapping[str, Any], ...]] = (
         {},
-        {"group_size": 32},
-        {"symmetric": False},
-        {"group_size": None},
         {"group_size": None, "symmetric": False},
     )
 
@@ -48,50 +82,58 @@ class PackedInt(ScaledFormat):
                 f"{self.name}: option group_size must be a positive integer, or None for one "
                 f"scale per row, got {size!r}"
             )
-        self._require_choice("symmetric", (True, False))
+        require_choice(self, "symmetric", (True, False))
 
     @property
-    def granularity(self) -> Granularity:
-        return Granularity(1, self.group_size)
+    def quant_scheme(self) -> Scheme:
+        return Scheme(INT[self.bits], Granularity(1, self.group_size), self.symmetric)
 
-    def specs(self, weight: Spec) -> dict[str, Spec]:
-        N, K = weight.shape
-        groups = self.granularity.scale_shape(weight.shape)[1]
-        specs = {
-            "weight_packed": Spec((N, cdiv(K * self.bits, 32)), torch.int32),
-            "weight_scale": Spec((N, groups), weight.dtype),
-            "weight_shape": Spec((2,), torch.int64),
-        }
-        if not self.symmetric:
-            specs["weight_zero_point"] = Spec((cdiv(N * self.bits, 32), groups), torch.int32)
-        return specs
+    def packer(self, weight: Spec) -> IntPacker:
+        return IntPacker(self.quant_scheme, weight)
+
+    def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
+        from weightpress.kernels.codecs.scaled import dispatch, int_packed
+
+        def allocate() -> Tensors:
+            tensors = self._allocate(weight)
+            if not self.symmetric:  # the kernel ORs zero points into place
+                tensors["weight_zero_point"].zero_()
+            if self.bits not in (4, 8) and weight.shape[1] % 32:  # the kernel skips the padding
+                tensors["weight_packed"].zero_()
+            return tensors
+
+        return dispatch.encoder(scaled_params(self, int_packed.CODECS[self.bits]), weight, allocate)
+
+    def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
+        from weightpress.kernels.codecs.scaled import dispatch, int_packed
+
+        return dispatch.decoder(scaled_params(self, int_packed.CODECS[self.bits]), tensors, out)
 
     def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
-        specs = self._stored_specs(tensors, weight)
-        tensors = self._closed_up(tensors, specs, weight)
-        zero, shuffle = tensors.get("weight_zero_point"), tensors.get("weight_g_idx")
-        plain_zero = zero is not None and zero.dtype == torch.int8 and not self.symmetric
-        if plain_zero:  # as compressed-tensors wrote them up to 0.9.3
-            specs["weight_zero_point"] = Spec(specs["weight_scale"].shape, torch.int8)
-        if shuffle is not None:
+        packer = self.packer(weight)
+        specs = packer.specs_with(tensors.get("weight_scale"))
+        tensors = self._without_gaps(dict(tensors), specs, weight)
+        zeros, groups = tensors.get("weight_zero_point"), tensors.get("weight_g_idx")
+        unpacked = zeros is not None and zeros.dtype == torch.int8 and not self.symmetric
+        if unpacked:  # as compressed-tensors wrote zero points up to 0.9.3
+            specs["weight_zero_point"] = Spec(packer.table_shape, torch.int8)
+        if groups is not None:
             specs["weight_g_idx"] = Spec(weight.shape[1:], torch.int32)
-        self._require_specs(tensors, specs, weight)
-        self._require_stored_shape(tensors, "weight_shape", weight)
+        require_specs(self, tensors, specs, weight)
+        require_stored_shape(self, tensors, "weight_shape", weight)
 
-        tensors = dict(tensors)
-        if zero is not None and plain_zero:
-            self._require_range("weight_zero_point", zero, -self._offset, self._offset)
-            shape, dtype = self.specs(weight)["weight_zero_point"]
-            tensors["weight_zero_point"] = zero.new_zeros(shape, dtype=dtype)
-            self._store_zeros(tensors, zero)
-        if shuffle is not None and (shuffle == -1).any():  # the mark of "not reordered"
+        if zeros is not None and unpacked:
+            require_range(f"{self}: weight_zero_point", zeros, INT[self.bits].code_range)
+            words = packer.to_words(zeros.T).T
+            tensors["weight_zero_point"] = words.clone(memory_format=torch.contiguous_format)
+        if groups is not None and (groups == -1).any():  # the mark of "not reordered"
             del tensors["weight_g_idx"]
-        elif shuffle is not None:
-            self._require_range("weight_g_idx", shuffle, 0, specs["weight_scale"].shape[1])
+        elif groups is not None:
+            require_range(f"{self}: weight_g_idx", groups, range(packer.table_shape[1]))
         return tensors
 
-    def _closed_up(self, tensors: Tensors, specs: dict[str, Spec], weight: Spec) -> Tensors:
-        """The tensors without the gaps that old files leave at the top of each word."""
+    def _without_gaps(self, tensors: Tensors, specs: dict[str, Spec], weight: Spec) -> Tensors:
+        """Repack the tensors of old files, which leave bits unused at the top of each word."""
         N, K = weight.shape
         per_word, codes = 32 // self.bits, tensors.get("weight_packed")
         gapped = Spec((N, cdiv(K, per_word)), torch.int32)
@@ -103,11 +145,11 @@ class PackedInt(ScaledFormat):
             closed = words.new_zeros(len(words), cdiv(count * self.bits, 32))
             for top in range(0, len(words), 64):
                 fields = (words[top : top + 64, :, None] >> shifts).flatten(1)[:, :count]
-                stream = pack((fields & ((1 << self.bits) - 1)).to(torch.uint8), self.bits)
-                closed.view(torch.uint8)[top : top + 64, : stream.shape[1]] = stream
+                fields = (fields & ((1 << self.bits) - 1)).to(torch.uint8)
+                closed[top : top + 64] = to_words(fields, self.bits)
             return closed
 
-        tensors = {**tensors, "weight_packed": close(codes, K)}
+        tensors["weight_packed"] = close(codes, K)
         zero = tensors.get("weight_zero_point")
         if zero is not None and zero.dtype == torch.int32 and zero.ndim == 2:
             if len(zero) != cdiv(N, per_word):
@@ -115,95 +157,39 @@ class PackedInt(ScaledFormat):
             tensors["weight_zero_point"] = close(zero.T, N).T.contiguous()
         return tensors
 
-    def encode(self, weight: torch.Tensor) -> Tensors:
-        shape = torch.tensor(weight.shape, device=weight.device)
-        return {**super().encode(weight), "weight_shape": shape}
-
-    @property
-    def _offset(self) -> int:
-        return 1 << (self.bits - 1)
-
-    def _pack(self, codes: torch.Tensor, words: torch.Tensor) -> None:
-        """Write int8 codes to the start of each row of words."""
-        packed = pack(codes.view(torch.uint8) + self._offset, self.bits)
-        words.view(torch.uint8)[:, : packed.shape[1]] = packed
-
-    def _unpack(self, words: torch.Tensor, cols: slice) -> torch.Tensor:
-        fields = unpack(words.view(torch.uint8), self.bits, cols)
-        return (fields - self._offset).view(torch.int8).float()
-
-    def _store_codes(
-        self, tensors: Tensors, rows: slice, cols: slice, scaled: torch.Tensor
-    ) -> None:
-        words = tensors["weight_packed"][rows, cols.start * self.bits // 32 :]
-        self._pack(nearest_code(scaled, self.bits), words)
-
-    def _load_codes(self, tensors: Tensors, rows: slice, cols: slice) -> torch.Tensor:
-        return self._unpack(tensors["weight_packed"][rows], cols)
-
-    def _store_zeros(self, tensors: Tensors, zero: torch.Tensor) -> None:
-        if zero.numel():
-            words = zero.new_zeros(tensors["weight_zero_point"].T.shape, dtype=torch.int32)
-            self._pack(zero.T, words)
-            tensors["weight_zero_point"].copy_(words.T)
-
-    def _load_zeros(self, tensors: Tensors) -> torch.Tensor:
-        words = tensors["weight_zero_point"].T.clone(memory_format=torch.contiguous_format)
-        if not words.numel():
-            return words.T
-        return self._unpack(words, slice(0, len(tensors["weight_scale"]))).T
-
-    def _sheet(self, tensors: Tensors, K: int) -> QData:
-        return stored_qdata(tensors["weight_packed"], self.bits, K, -self._offset)
-
-    def from_quantized(self, contents: QuantizedWeight) -> tuple[Format, Tensors]:
-        format, tensors = self._restore_tables(contents)
-        N, K = contents.N, contents.K
-        words = tensors["weight_scale"].new_zeros((N, cdiv(K * self.bits, 32)), dtype=torch.int32)
-        for rows in contents.slabs():
-            self._pack(contents.codes(rows), words[rows])
-        shape = torch.tensor([N, K], device=contents.device)
-        return format, {"weight_packed": words, **tensors, "weight_shape": shape}
-
-    def _restore_tables(self, contents: QuantizedWeight) -> tuple[Format, Tensors]:
-        """In its own groups; else in smaller ones; else with each column's group listed."""
-        if tables := self.tables(contents):
-            return self, tables
-        groups, K = contents.column_groups, contents.K
+    def _fall_back(self, weight: QuantizedWeight) -> tuple[Format, Tensors]:
+        """Use smaller groups, or list each column's group if they would be under 8."""
+        assert weight.scales is not None
+        groups, K = weight.column_groups, weight.K
         borders = groups.diff().nonzero()[:, 0] + 1
-        size, count = math.gcd(*borders.tolist()), int(groups.max()) + 1
-        extra = {}
-        if size < 8:
-            size = min(self.group_size or K, (K - 1) // (count - 1))
-            extra = {"weight_g_idx": groups.to(contents.device, torch.int32)}
-            listed = torch.arange(cdiv(K, size), device="cpu").clamp(max=count - 1)
-            scales, zeros = (
-                t if t is None else t[:, listed] for t in (contents.scales, contents.zeros)
-            )
-            contents = replace(contents, scales=scales, zeros=zeros, groups=regular_groups(K, size))
+        if (size := math.gcd(*borders.tolist())) >= 8:
+            return replace(self, group_size=size).from_quantized(weight)
+        # The group size now only sets the width of the tables, which must hold every group.
+        last = int(groups.max())
+        size = min(self.group_size or K, (K - 1) // last)
+        listed = torch.arange(cdiv(K, size), device="cpu").clamp(max=last)
+        zeros = None if weight.zeros is None else weight.zeros[:, listed]
+        qparams = QParams(weight.spec, weight.scales[:, listed], zeros, groups=groups)
         format = replace(self, group_size=size)
-        tables = format.tables(contents)
-        assert tables is not None
-        return format, tables | extra
-
-    def _codec(self) -> "Codec":
-        from weightpress.kernels.codecs.scaled.int_packed import CODECS
-
-        return CODECS[self.bits]
+        return format, format.packer(weight.spec).pack(qparams, weight.pieces())
 
 
-class _Odd(PackedInt):
-    """The widths other than 4 and 8, for which fewer variants reach every kernel."""
+# Widths 4 and 8 have kernels of their own, which take more variants to reach.
+_MORE_VARIANTS: tuple[Mapping[str, Any], ...] = (
+    {},
+    {"group_size": 32},
+    {"symmetric": False},
+    {"group_size": None},
+    {"group_size": None, "symmetric": False},
+)
 
-    variants = ({}, {"group_size": None, "symmetric": False})
 
-
-class Int2(_Odd):
+class Int2(PackedInt):
     name = "int2"
     bits = 2
 
 
-class Int3(_Odd):
+class Int3(PackedInt):
     name = "int3"
     bits = 3
 
@@ -211,19 +197,20 @@ class Int3(_Odd):
 class Int4(PackedInt):
     name = "int4"
     bits = 4
+    variants = _MORE_VARIANTS
 
 
-class Int5(_Odd):
+class Int5(PackedInt):
     name = "int5"
     bits = 5
 
 
-class Int6(_Odd):
+class Int6(PackedInt):
     name = "int6"
     bits = 6
 
 
-class Int7(_Odd):
+class Int7(PackedInt):
     name = "int7"
     bits = 7
 
@@ -231,6 +218,7 @@ class Int7(_Odd):
 class Int8(PackedInt):
     name = "int8"
     bits = 8
+    variants = _MORE_VARIANTS
 
 
 WIDTHS: dict[int, type[PackedInt]] = {c.bits: c for c in (Int2, Int3, Int4, Int5, Int6, Int7, Int8)}

@@ -1,11 +1,11 @@
-"""`lossless`: bf16 in about 12 bits. `layouts/tensor_core/lossless.py` has the arithmetic.
+"""`lossless`: bf16 in about 12 bits. `quant/shared_exponents.py` has the arithmetic.
 
 low        uint8 [N, K]              each weight's low byte
 high       uint8 [N, ceil(K / 2)]    a nibble each, the even column's first: the sign in bit 3, and
                                      below it the high byte's other seven bits, less the base
 bases      uint8 [N, ceil(K / 128)]  the largest of those seven bits in a group, less 7, at least 0
-positions  int64 [exceptions]        ascending: n * K + k of the weights below their base
-values     bfloat16 [exceptions]     those weights. Their byte and nibble above are 0
+positions  int64 [outliers]          ascending: n * K + k of the weights below their base
+values     bfloat16 [outliers]       the outliers. Their entries in low and high are 0
 
 Where that saves nothing, `values` holds all N * K weights, and the other tensors are empty.
 """
@@ -17,14 +17,19 @@ import torch
 from weightpress.autotune.space import Job
 from weightpress.bits import cdiv, tiles
 from weightpress.errors import InputError
-from weightpress.formats.base import Format, Spec, Tensors
-from weightpress.layouts.tensor_core import lossless
-from weightpress.layouts.tensor_core.lossless import GROUP, SharedExponents
+from weightpress.formats.base import Format
+from weightpress.formats.common.validation import (
+    require_float_output,
+    require_names,
+    require_specs,
+)
+from weightpress.quant.shared_exponents import GROUP, SharedExponents, max_outliers, merge, split
 from weightpress.quant.weight import QData, QuantizedWeight, stored_qdata
+from weightpress.specs import Spec, Tensors
 
 
 def _raw(values: torch.Tensor) -> Tensors:
-    """Takes a contiguous matrix that nobody else holds."""
+    """The tensors of a weight that is stored as it is. They keep `values`, without a copy."""
     none = {name: values.new_empty(0, dtype=torch.uint8) for name in ("low", "high", "bases")}
     return {**none, "positions": values.new_empty(0, dtype=torch.int64), "values": values.view(-1)}
 
@@ -41,14 +46,13 @@ def _is_raw(tensors: Tensors) -> bool:
 class Lossless(Format):
     name = "lossless"
     variable_size = True
-    embeddings = True
 
     def check(self, weight: Spec) -> None:
         if len(weight.shape) != 2 or weight.dtype != torch.bfloat16:
             raise InputError(f"{self.name} needs a 2-D weight [N, K] in bfloat16, got {weight}")
 
     def check_output(self, dtype: torch.dtype) -> None:
-        self._require_float_output(dtype)
+        require_float_output(self, dtype)
 
     def fit(self, weight: Spec) -> Spec:
         return weight._replace(dtype=torch.bfloat16)
@@ -59,15 +63,15 @@ class Lossless(Format):
         return {**none, "positions": Spec((0,), torch.int64), "values": values}
 
     def measure(self, weight: torch.Tensor) -> dict[str, Spec]:
-        if found := self._split(weight):
-            return {name: Spec.of(tensor) for name, tensor in found._asdict().items()}
+        if encoded := self._split(weight):
+            return {name: Spec.of(tensor) for name, tensor in encoded._asdict().items()}
         return super().measure(weight)
 
     def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
         (N, K), specs = weight.shape, self.specs(weight)
-        self._require_names(tensors, specs)
+        require_names(self, tensors, specs)
         if tensors["low"].shape == (0,):
-            self._require_specs(tensors, specs, weight)
+            require_specs(self, tensors, specs, weight)
             return tensors
         count = tensors["positions"].numel()
         if count != tensors["values"].numel():
@@ -75,7 +79,7 @@ class Lossless(Format):
         for name, share in (("low", 1), ("high", 2), ("bases", GROUP)):
             specs[name] = Spec((N, cdiv(K, share)), torch.uint8)
         specs |= {name: specs[name]._replace(shape=(count,)) for name in ("positions", "values")}
-        self._require_specs(tensors, specs, weight)
+        require_specs(self, tensors, specs, weight)
 
         low, high, bases, positions, _ = SharedExponents(**tensors)
         if bases.numel() and int(bases.max()) > 120:
@@ -91,24 +95,22 @@ class Lossless(Format):
 
     def _split(self, weight: torch.Tensor) -> SharedExponents | None:
         pieces = ((rows, cols, weight[rows, cols]) for rows, cols in tiles(weight, GROUP))
-        return lossless.split(pieces, len(weight), weight.shape[1], weight.device)
+        return split(pieces, len(weight), weight.shape[1], weight.device)
 
     def encode(self, weight: torch.Tensor) -> Tensors:
-        return found._asdict() if (found := self._split(weight)) else _copied(weight)
+        return encoded._asdict() if (encoded := self._split(weight)) else _copied(weight)
 
     def decode(self, tensors: Tensors, out: torch.Tensor) -> None:
         if _is_raw(tensors):
             out.copy_(tensors["values"].view(out.shape))
             return
         for rows, cols in tiles(out, GROUP):
-            out[rows, cols] = lossless.merge(SharedExponents(**tensors), rows, cols).view(
-                torch.bfloat16
-            )
+            out[rows, cols] = merge(SharedExponents(**tensors), rows, cols).view(torch.bfloat16)
 
     def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
         from weightpress.kernels.codecs.lossless import encoder
 
-        most = lossless.max_outliers(*weight.shape)
+        most = max_outliers(*weight.shape)
         return encoder(weight, most, lambda: _copied(weight))
 
     def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
@@ -116,17 +118,17 @@ class Lossless(Format):
 
         return decoder(tensors, out)
 
-    def to_quantized(self, tensors: Tensors, weight: Spec, kernels: bool) -> QuantizedWeight:
+    def to_quantized(self, tensors: Tensors, weight: Spec, use_kernels: bool) -> QuantizedWeight:
         (N, K), device = weight.shape, tensors["values"].device
         if _is_raw(tensors):
-            sheet = stored_qdata(tensors["values"].view(N, K), 8, 2 * K)
-            return QuantizedWeight("plain", "bfloat16", N, K, device, (sheet,))
-        found = SharedExponents(**tensors)
-        sheet = QData(lambda rows: lossless.merge(found, rows, slice(0, K)).view(torch.uint8))
+            qdata = stored_qdata(tensors["values"].view(N, K), 8, 2 * K)
+            return QuantizedWeight("plain", "bfloat16", N, K, device, (qdata,))
+        encoded = SharedExponents(**tensors)
+        qdata = QData(lambda rows: merge(encoded, rows, slice(0, K)).view(torch.uint8))
         return QuantizedWeight(
-            "lossless", "bfloat16", N, K, device, (sheet,), shared_exponents=found
+            "lossless", "bfloat16", N, K, device, (qdata,), shared_exponents=encoded
         )
 
-    def from_quantized(self, contents: QuantizedWeight) -> tuple[Format, Tensors]:
-        found = lossless.split(contents.pieces(), contents.N, contents.K, contents.device)
-        return self, found._asdict() if found else _raw(contents.whole(torch.bfloat16))
+    def from_quantized(self, weight: QuantizedWeight) -> tuple[Format, Tensors]:
+        encoded = split(weight.pieces(), weight.N, weight.K, weight.device)
+        return self, encoded._asdict() if encoded else _raw(weight.whole())

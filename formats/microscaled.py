@@ -6,45 +6,158 @@ weight_scale         [N, groups]             uint8 e for 2**(e - 127); for `nvfp
 weight_global_scale  float32 [1]             `nvfp4` only. It divides every scale
 """
 
-import dataclasses
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
-from weightpress.bits import tiles
+from weightpress.autotune.space import Job
+from weightpress.bits import cdiv, pack, tiles, unpack
 from weightpress.errors import InputError
-from weightpress.formats.base import Spec, Tensors
-from weightpress.formats.common.microscaled import Microscaled, to_e4m3
+from weightpress.formats.common.packer import Packer
+from weightpress.formats.common.quantized import QuantizedFormat
+from weightpress.formats.common.validation import require_finite
+from weightpress.quant.elements import E2M1, FP8
+from weightpress.quant.granularity import Granularity
+from weightpress.quant.scheme import QParams, Scheme
+from weightpress.specs import Spec, Tensors
+
+if TYPE_CHECKING:
+    from weightpress.kernels.codecs.microscaled import MicroscaledParams
+
+_NOT_FINITE = {"e8m0": 0xFF, "e4m3": 0x7F}  # the scale of a group that holds NaN or infinity
+
+
+class MxScheme(Scheme):
+    """Scales are powers of two."""
+
+    byte_scales = "e8m0"
+
+    def choose_qparams(self, weight: torch.Tensor) -> QParams:
+        largest = self.granularity.abs_max(weight).float()
+        size = largest.clamp(min=2.0**-14) if weight.dtype == torch.float16 else largest
+        exponent = (size.view(torch.int32) + 0x200000) >> 23  # rounds up from 1.75
+        exponent = exponent.sub_(int(math.log2(self.element.max))).clamp_(0, 255).to(torch.uint8)
+        if weight.dtype == torch.float16:  # the peer's scale underflows, and it takes 1 instead
+            exponent.masked_fill_(largest < 0.75 * 2.0**-14, 127)
+        return QParams(
+            Spec.of(weight), exponent.masked_fill_(~largest.isfinite(), _NOT_FINITE["e8m0"])
+        )
+
+    def _quantize(self, w: torch.Tensor, qparams: QParams) -> torch.Tensor:
+        return self.element.to_codes((w.float() / self._scale_values(qparams)).to(w.dtype).float())
+
+
+@dataclass(frozen=True)
+class Nvfp4Scheme(Scheme):
+    """Scales are e4m3, and a global scale brings the largest of them to the top of that range."""
+
+    global_scale: float | None = None  # None fits it to the weight
+
+    byte_scales = "e4m3"
+
+    def choose_qparams(self, weight: torch.Tensor) -> QParams:
+        largest = self.granularity.abs_max(weight)
+        global_scale = weight.new_empty(1, dtype=torch.float32)
+        global_scale[:] = self.global_scale or _global_scale([largest])
+        scales = (largest / largest.new_full((1,), self.element.max)).float().mul_(global_scale)
+        scales = FP8.to_codes(scales).view(torch.uint8)
+        scales.masked_fill_(scales == 0, 0x20)  # 0.125
+        scales.masked_fill_(~largest.isfinite(), _NOT_FINITE["e4m3"])
+        return QParams(Spec.of(weight), scales, global_scale=global_scale)
+
+    def _quantize(self, w: torch.Tensor, qparams: QParams) -> torch.Tensor:
+        return self.element.to_codes(w.float() / self._scale_values(qparams))
+
+
+def _global_scale(weights: Iterable[torch.Tensor]) -> torch.Tensor:
+    """The factor [1] that takes the weights' largest scale to 448, computed in their dtype."""
+    sizes = []
+    for weight in weights:
+        sizes.append(weight.new_full((1,), torch.finfo(weight.dtype).smallest_normal))
+        sizes += [weight[tile].abs().amax().view(1) for tile in tiles(weight)]
+    largest = torch.cat(sizes).amax().view(1)
+    return (torch.ones_like(largest) / largest * (FP8.max * E2M1.max)).float().nan_to_num(1, 1)
+
+
+class MicroscaledPacker(Packer):
+    scale_dtypes = ()
+
+    @property
+    def codes_name(self) -> str:
+        return "weight_packed" if self.bits == 4 else "weight"
+
+    def specs(self) -> dict[str, Spec]:
+        N, K = self.weight.shape
+        specs = {
+            self.codes_name: Spec((N, cdiv(K * self.bits, 8)), self.scheme.element.dtype),
+            "weight_scale": Spec(self.table_shape, torch.uint8),
+        }
+        if self.scheme.byte_scales == "e4m3":
+            specs["weight_scale"] = Spec(self.table_shape, torch.float8_e4m3fn)
+            specs["weight_global_scale"] = Spec((1,), torch.float32)
+        return specs
+
+    def write_codes(self, tensors: Tensors, rows: slice, cols: slice, codes: torch.Tensor) -> None:
+        span = slice(cols.start * self.bits // 8, cdiv(cols.stop * self.bits, 8))
+        tensors[self.codes_name].view(torch.uint8)[rows, span] = pack(
+            codes.view(torch.uint8), self.bits
+        )
+
+    def read_codes(self, tensors: Tensors, rows: slice, cols: slice) -> torch.Tensor:
+        stored = tensors[self.codes_name][rows]
+        return unpack(stored, 4, cols) if self.bits == 4 else stored[:, cols]
+
+    def write_qparams(self, tensors: Tensors, qparams: QParams) -> None:
+        tensors["weight_scale"].view(torch.uint8).copy_(qparams.scales)
+        if qparams.global_scale is not None:
+            tensors["weight_global_scale"].copy_(qparams.global_scale)
+
+    def read_qparams(self, tensors: Tensors) -> QParams:
+        scales = tensors["weight_scale"].view(torch.uint8)
+        return QParams(self.weight, scales, global_scale=tensors.get("weight_global_scale"))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mx(Microscaled):
-    group = 32
-    scale_kind = "e8m0"
-    _not_finite = 255
-    ct_extras: ClassVar[dict[str, Any]] = {"scale_dtype": "torch.uint8"}
+class Microscaled(QuantizedFormat):
+    bits: ClassVar[int]
+    group: ClassVar[int] = 32
 
-    def _scales(self, largest: torch.Tensor, tensors: Tensors) -> torch.Tensor:
-        size = largest.float()
-        if largest.dtype == torch.float16:
-            size = size.clamp(min=2.0**-14)
-        exponent = (size.view(torch.int32) + 0x200000) >> 23  # rounds up from 1.75
-        exponent = (exponent - (2 if self.bits == 4 else 8)).clamp(0, 255)
-        if largest.dtype == torch.float16:  # the peer's scale underflows, and it takes 1 instead
-            exponent = exponent.masked_fill(largest.float() < 0.75 * 2.0**-14, 127)
-        return exponent.to(torch.uint8)
+    @property
+    def quant_scheme(self) -> Scheme:
+        return MxScheme(E2M1 if self.bits == 4 else FP8, Granularity(1, self.group))
 
-    def _scaled(self, tile: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-        return (tile.float() / scales).to(tile.dtype).float()
+    def packer(self, weight: Spec) -> MicroscaledPacker:
+        return MicroscaledPacker(self.quant_scheme, weight)
+
+    def check_finite(self, weight: torch.Tensor, tensors: Tensors) -> None:
+        scales = tensors["weight_scale"].view(torch.uint8)
+        if scales.numel() and int(scales.max()) >= _NOT_FINITE[self.quant_scheme.byte_scales]:
+            require_finite(self.name, weight)
+
+    def _kernel_params(self, dense: torch.Tensor) -> "MicroscaledParams":
+        from weightpress.kernels.codecs.microscaled import MicroscaledParams
+
+        codes_name = self.packer(Spec.of(dense)).codes_name
+        return MicroscaledParams(self.name, self.bits, self.group, codes_name)
+
+    def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
+        from weightpress.kernels.codecs.microscaled import encoder
+
+        given = self.options.get("global_scale")
+        return encoder(self._kernel_params(weight), weight, given, lambda: self._allocate(weight))
+
+    def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
+        from weightpress.kernels.codecs.microscaled import decoder
+
+        return decoder(self._kernel_params(out), tensors, out)
 
 
-class Mxfp4(Mx):
+class Mxfp4(Microscaled):
     name = "mxfp4"
     bits = 4
-    ct_format = "mxfp4-pack-quantized"
 
     def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
         """Also takes gpt-oss's `blocks` [..., K / 32, 16] and `scales`. Experts become rows."""
@@ -60,20 +173,9 @@ class Mxfp4(Mx):
         return super().validate(tensors, weight)
 
 
-class Mxfp8(Mx):
+class Mxfp8(Microscaled):
     name = "mxfp8"
     bits = 8
-    ct_format = "mxfp8-quantized"
-
-
-def _global_scale(weights: Iterable[torch.Tensor]) -> torch.Tensor:
-    """[1]: what takes these weights' largest scale to 448. Each step rounds to their dtype."""
-    sizes = []
-    for weight in weights:
-        sizes.append(weight.new_full((1,), torch.finfo(weight.dtype).smallest_normal))
-        sizes += [weight[tile].abs().amax().view(1) for tile in tiles(weight)]
-    largest = torch.cat(sizes).amax().view(1)
-    return (torch.ones_like(largest) / largest * 2688).float().nan_to_num(1, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,13 +185,6 @@ class Nvfp4(Microscaled):
     name = "nvfp4"
     bits = 4
     group = 16
-    scale_kind = "e4m3"
-    _not_finite = 0x7F
-    ct_format = "nvfp4-pack-quantized"
-    ct_extras: ClassVar[dict[str, Any]] = {
-        "strategy": "tensor_group",
-        "scale_dtype": "torch.float8_e4m3fn",
-    }
 
     def __post_init__(self) -> None:
         given = self.global_scale
@@ -106,26 +201,12 @@ class Nvfp4(Microscaled):
         object.__setattr__(self, "global_scale", value.item())
 
     def as_stored(self) -> "Nvfp4":
-        return dataclasses.replace(self, global_scale=None)  # a tensor holds it
+        return replace(self, global_scale=None)  # weight_global_scale holds it
 
     def with_shared_scale(self, siblings: Iterable[torch.Tensor]) -> "Nvfp4":
         """Engines that fuse layers keep one global scale, and do not rescale for the others."""
         return Nvfp4(global_scale=_global_scale(siblings).item() or 1.0)  # 0 after an infinity
 
-    def specs(self, weight: Spec) -> dict[str, Spec]:
-        specs = super().specs(weight)
-        specs["weight_scale"] = specs["weight_scale"]._replace(dtype=torch.float8_e4m3fn)
-        return {**specs, "weight_global_scale": Spec((1,), torch.float32)}
-
-    def _start(self, weight: torch.Tensor) -> Tensors:
-        tensors = super()._start(weight)
-        tensors["weight_global_scale"][:] = self.global_scale or _global_scale([weight])
-        return tensors
-
-    def _scales(self, largest: torch.Tensor, tensors: Tensors) -> torch.Tensor:
-        sixth = (largest / largest.new_full((1,), 6)).float()
-        stored = to_e4m3(sixth * tensors["weight_global_scale"])
-        return stored.masked_fill(stored == 0, 0x20)  # 0.125
-
-    def _scaled(self, tile: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-        return tile.float() / scales
+    @property
+    def quant_scheme(self) -> Scheme:
+        return Nvfp4Scheme(E2M1, Granularity(1, self.group), global_scale=self.global_scale)

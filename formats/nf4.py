@@ -9,32 +9,32 @@ Nested scales are read, and become plain ones.
 """
 
 import json
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from weightpress.autotune.space import Job
-from weightpress.bits import cdiv, round_into, same_bits, tile_size, tiles
+from weightpress.bits import cdiv, same_bits
 from weightpress.errors import InputError
-from weightpress.formats.base import FLOATS, Format, Spec, Tensors, dtype_name
-from weightpress.formats.common.quantized import Quantized, fold
-from weightpress.quant.elements import nf4_values
-from weightpress.quant.weight import QData, QuantizedWeight, regular_groups
-
-if TYPE_CHECKING:
-    from weightpress.kernels.gemm.repack import StoredCodes
+from weightpress.formats.common.packer import Packer
+from weightpress.formats.common.quantized import QuantizedFormat
+from weightpress.formats.common.validation import require_choice, require_names, require_specs
+from weightpress.quant.elements import NF4
+from weightpress.quant.granularity import FlatBlocks
+from weightpress.quant.scheme import QParams, Scheme
+from weightpress.quant.weight import QuantizedWeight, StoredCodes
+from weightpress.specs import FLOATS, Spec, Tensors, dtype_name
 
 STATE, LEVELS = "weight.quant_state.bitsandbytes__nf4", "weight.quant_map"
 NESTED = ("weight.nested_absmax", "weight.nested_quant_map")
 _SIZES = tuple(32 << shift for shift in range(8))
 _ZERO = 7  # the code that pads an odd count
-_TINY = 1e-38
+_TINY = 1e-38  # the least scale that bitsandbytes divides by
 
 
 def read_state(stored: torch.Tensor) -> dict[str, Any]:
+    """The JSON object in the tensor `STATE`."""
     try:
         plain = stored.dtype == torch.uint8 and stored.ndim == 1
         state = json.loads(bytes(stored.tolist())) if plain else None
@@ -45,61 +45,93 @@ def read_state(stored: torch.Tensor) -> dict[str, Any]:
     return state
 
 
-def _levels(device: torch.device) -> torch.Tensor:
-    return nf4_values(torch.arange(16, device=device))
+class Nf4Scheme(Scheme):
+    """The scale is the largest magnitude. The hint marks a short last block."""
+
+    def choose_qparams(self, weight: torch.Tensor) -> QParams:
+        scales, short = self.granularity.abs_max(weight).float(), None
+        if weight.numel() % (self.granularity.columns or 1):
+            scales[:, -1].clamp_(min=_TINY)
+            short = torch.zeros_like(scales, dtype=torch.bool)
+            short[:, -1] = True
+        return QParams(Spec.of(weight), scales, hint=short)
+
+    def _quantize(self, w: torch.Tensor, qparams: QParams) -> torch.Tensor:
+        """bitsandbytes multiplies by the scale's reciprocal, but divides in a short block."""
+        scales = qparams.scales.float().clamp(min=_TINY)
+        scaled = w.float() * (torch.ones_like(scales) / scales)
+        if qparams.hint is not None:
+            scaled = torch.where(qparams.hint, w.float() / scales, scaled)
+        return self.element.to_codes(scaled)
 
 
-def _codes(stored: torch.Tensor, start: int, stop: int) -> torch.Tensor:
-    pairs = stored[start // 2 : cdiv(stop, 2)]
-    return torch.cat([pairs >> 4, pairs & 15], 1).flatten()[start % 2 :][: stop - start]
+class Nf4Packer(Packer):
+    scale_name = "weight.absmax"
+    scale_dtypes = ()
 
+    @property
+    def state(self) -> bytes:
+        """The JSON, written out because `json.dumps` would break a compiled graph."""
+        (N, K), size = self.weight.shape, self.scheme.granularity.columns
+        dense = f'"dtype": "{dtype_name(self.weight.dtype)}", "shape": [{N}, {K}]'
+        return f'{{"quant_type": "nf4", "blocksize": {size}, {dense}}}'.encode()
 
-def _store(stored: torch.Tensor, start: int, codes: torch.Tensor) -> None:
-    codes = torch.nn.functional.pad(codes, (0, len(codes) % 2), value=_ZERO)
-    stored[start // 2 :][: len(codes) // 2, 0] = codes[::2] << 4 | codes[1::2]
+    def specs(self) -> dict[str, Spec]:
+        return {
+            "weight": Spec((cdiv(self.weight.numel, 2), 1), torch.uint8),
+            self.scale_name: Spec(self.table_shape[1:], torch.float32),
+            LEVELS: Spec((16,), torch.float32),
+            STATE: Spec((len(self.state),), torch.uint8),
+        }
 
+    def write_codes(self, tensors: Tensors, rows: slice, cols: slice, codes: torch.Tensor) -> None:
+        start, codes = rows.start * self.weight.shape[1] + cols.start, codes.flatten()
+        stored = tensors["weight"][start // 2 :, 0]
+        if start % 2:  # the tile before this one wrote the first byte's high nibble
+            codes = torch.cat([stored[:1] >> 4, codes])
+        codes = torch.nn.functional.pad(codes, (0, len(codes) % 2), value=_ZERO)
+        stored[: len(codes) // 2] = codes[::2] << 4 | codes[1::2]
 
-def _spread(table: torch.Tensor, size: int, start: int, stop: int) -> torch.Tensor:
-    """An entry for each number from `start` to `stop`, of a table with one for every `size`."""
-    entries = table[start // size : cdiv(stop, size)].repeat_interleave(size)
-    return entries[start % size :][: stop - start]
+    def read_codes(self, tensors: Tensors, rows: slice, cols: slice) -> torch.Tensor:
+        start, width = rows.start * self.weight.shape[1] + cols.start, cols.stop - cols.start
+        count = (rows.stop - rows.start) * width
+        pairs = tensors["weight"][start // 2 : cdiv(start + count, 2)]
+        return torch.cat([pairs >> 4, pairs & 15], 1).flatten()[start % 2 :][:count].view(-1, width)
+
+    def write_qparams(self, tensors: Tensors, qparams: QParams) -> None:
+        tensors[self.scale_name].copy_(qparams.scales[0])
+        tensors[LEVELS] = tensors[LEVELS].new_tensor(NF4.levels)
+        tensors[STATE] = tensors[STATE].new_tensor(list(self.state))
+
+    def read_qparams(self, tensors: Tensors) -> QParams:
+        return QParams(self.weight, tensors[self.scale_name][None])
+
+    def stored_codes(self, tensors: Tensors) -> StoredCodes:
+        from weightpress.kernels.codecs.nf4 import position
+
+        return StoredCodes(tensors["weight"], 4, 0, self.weight.shape[1], position)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Nf4(Quantized):
+class Nf4(QuantizedFormat):
     block_size: int = 64
 
     name = "nf4"
-    scale_name = "weight.absmax"
     variants = ({}, {"block_size": 1024})
 
     def __post_init__(self) -> None:
-        self._require_choice("block_size", _SIZES)
+        require_choice(self, "block_size", _SIZES)
 
-    def _state(self, weight: Spec) -> bytes:
-        state = {
-            "quant_type": "nf4",
-            "blocksize": self.block_size,
-            "dtype": dtype_name(weight.dtype),
-            "shape": weight.shape,
-        }
-        return json.dumps(state).encode()
+    @property
+    def quant_scheme(self) -> Scheme:
+        return Nf4Scheme(NF4, FlatBlocks(1, self.block_size))
 
-    def specs(self, weight: Spec) -> dict[str, Spec]:
-        return {
-            "weight": Spec((cdiv(weight.numel, 2), 1), torch.uint8),
-            self.scale_name: Spec((cdiv(weight.numel, self.block_size),), torch.float32),
-            LEVELS: Spec((16,), torch.float32),
-            STATE: Spec((len(self._state(weight)),), torch.uint8),
-        }
-
-    def _start(self, weight: Spec, device: torch.device) -> Tensors:
-        state = torch.tensor(list(self._state(weight)), dtype=torch.uint8, device=device)
-        return self._allocate(weight, device) | {LEVELS: _levels(device), STATE: state}
+    def packer(self, weight: Spec) -> Nf4Packer:
+        return Nf4Packer(self.quant_scheme, weight)
 
     def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
         specs, nested = self.specs(weight), any(name in tensors for name in NESTED)
-        self._require_names(tensors, [*specs, *NESTED] if nested else specs)
+        require_names(self, tensors, [*specs, *NESTED] if nested else specs)
         state, tensors = read_state(tensors[STATE]), dict(tensors)
         wanted = {"quant_type": "nf4", "blocksize": self.block_size, "shape": list(weight.shape)}
         for key, value in wanted.items():
@@ -109,97 +141,43 @@ class Nf4(Quantized):
         if codes.dtype in FLOATS and codes.shape[1:] == (1,):  # bnb_4bit_quant_storage
             tensors["weight"] = codes.view(torch.uint8).view(-1, 1)
         if nested:
-            tensors[self.scale_name] = self._unnested(tensors, state, weight)
-        tensors[STATE] = tensors[STATE].new_tensor(list(self._state(weight)))
+            tensors[Nf4Packer.scale_name] = self._unnested(tensors, state, weight)
+        tensors[STATE] = tensors[STATE].new_tensor(list(self.packer(weight).state))
         tensors = {name: tensors[name] for name in specs}
-        self._require_specs(tensors, specs, weight)
-        if not torch.equal(tensors[LEVELS], _levels(codes.device)):
+        require_specs(self, tensors, specs, weight)
+        if not torch.equal(tensors[LEVELS], tensors[LEVELS].new_tensor(NF4.levels)):
             raise InputError(f"{self}: {LEVELS} does not hold nf4's levels")
         return tensors
 
     def _unnested(self, tensors: Tensors, state: dict[str, Any], weight: Spec) -> torch.Tensor:
+        """The fp32 scales of a file that quantized them to 8 bits."""
         size, offset = state.get("nested_blocksize"), state.get("nested_offset")
         if type(size) is not int or size not in _SIZES or not isinstance(offset, int | float):
             raise InputError(f"{self}: {STATE} needs a nested_blocksize and a nested_offset")
         blocks = cdiv(weight.numel, self.block_size)
         specs = {
-            self.scale_name: Spec((blocks,), torch.uint8),
+            Nf4Packer.scale_name: Spec((blocks,), torch.uint8),
             NESTED[0]: Spec((cdiv(blocks, size),), torch.float32),
             NESTED[1]: Spec((256,), torch.float32),
         }
-        self._require_specs({name: tensors[name] for name in specs}, specs, weight)
+        require_specs(self, {name: tensors[name] for name in specs}, specs, weight)
         codes, largest, levels = (tensors[name] for name in specs)
-        return levels[codes.int()] * _spread(largest, size, 0, blocks) + levels.new_tensor(offset)
-
-    def _runs(self, weight: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
-        """Stretches of whole blocks in fp32, each with its place in the flattened weight."""
-        K = weight.shape[1]
-        length = cdiv(tile_size(weight.device), self.block_size) * self.block_size
-        for start in range(0, weight.numel(), length):
-            rows = weight[start // K : cdiv(start + length, K)]
-            yield start, rows.reshape(-1)[start % K :][:length].float()
-
-    def encode(self, weight: torch.Tensor) -> Tensors:
-        tensors, size = self._start(Spec.of(weight), weight.device), self.block_size
-        borders = (tensors[LEVELS][:-1] + tensors[LEVELS][1:]) / 2
-        for start, run in self._runs(weight):
-            largest = fold(run.abs()[None], size, "amax")[0]
-            floor, whole = largest.clamp(min=_TINY), len(run) // size * size
-            scaled = run * _spread(torch.ones_like(floor) / floor, size, 0, len(run))
-            if whole < len(run):
-                largest[-1], scaled[whole:] = floor[-1], run[whole:] / floor[-1:]
-            tensors[self.scale_name][start // size :][: len(largest)] = largest
-            codes = torch.bucketize(scaled, borders, out_int32=True)
-            _store(tensors["weight"], start, codes.to(torch.uint8))
-        return tensors
-
-    def decode(self, tensors: Tensors, out: torch.Tensor) -> None:
-        for rows, cols in tiles(out):
-            tile, start = out[rows, cols], rows.start * out.shape[1] + cols.start
-            values = nf4_values(_codes(tensors["weight"], start, start + tile.numel()))
-            values *= _spread(tensors[self.scale_name], self.block_size, start, start + len(values))
-            round_into(tile, values.view(tile.shape))
+        largest = largest.repeat_interleave(size)[:blocks]
+        return levels[codes.int()] * largest + levels.new_tensor(offset)
 
     def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
         from weightpress.kernels.codecs import nf4
 
-        return nf4.encoder(weight, self.block_size, self._state(Spec.of(weight)))
+        return nf4.encoder(weight, self.block_size, self.packer(Spec.of(weight)).state)
 
     def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
         from weightpress.kernels.codecs import nf4
 
         return nf4.decoder(tensors, self.block_size, out)
 
-    def to_quantized(self, tensors: Tensors, weight: Spec, kernels: bool) -> QuantizedWeight:
-        (N, K), codes, scales = weight.shape, tensors["weight"], tensors[self.scale_name]
-
-        def read(rows: slice) -> torch.Tensor:
-            return _codes(codes, rows.start * K, rows.stop * K).view(-1, K)
-
-        def source() -> "StoredCodes":
-            from weightpress.kernels.codecs.nf4 import position
-            from weightpress.kernels.gemm.repack import StoredCodes
-
-            return StoredCodes(codes, 4, 0, K, position)
-
-        # A magnitude of the weight's own is exact in its dtype, which the matmul prefers.
+    def to_quantized(self, tensors: Tensors, weight: Spec, use_kernels: bool) -> QuantizedWeight:
+        # A scale that is one of the weights is exact in their dtype, which the matmul prefers.
+        scales = tensors[Nf4Packer.scale_name]
         if same_bits(scales.to(weight.dtype).float(), scales):
-            scales = scales.to(weight.dtype)
-        group = math.gcd(K, self.block_size)  # no block begins inside one, in any row
-        scales = _spread(scales, self.block_size // group, 0, N * K // group).view(N, K // group)
-        scales = scales if K else scales.new_ones(N, 1)
-        qdata, groups = (QData(read, source),), regular_groups(K, group)
-        return QuantizedWeight("plain", "nf4", N, K, codes.device, qdata, scales, groups=groups)
-
-    def from_quantized(self, contents: QuantizedWeight) -> tuple[Format, Tensors]:
-        assert contents.scales is not None
-        N, K, group = contents.N, contents.K, math.gcd(contents.K, self.block_size)
-        scales, share = contents.regular(contents.scales, group), self.block_size // group
-        flat = None if scales is None else scales.flatten()[: N * K].float()
-        if flat is None or not same_bits(_spread(flat[::share], share, 0, len(flat)), flat):
-            raise self._unstorable()
-        tensors = self._start(Spec((N, K), contents.dtype), contents.device)
-        tensors[self.scale_name].copy_(flat[::share])
-        for rows in contents.slabs():
-            _store(tensors["weight"], rows.start * K, contents.qdata[0].read(rows).flatten())
-        return self, tensors
+            tensors = tensors | {Nf4Packer.scale_name: scales.to(weight.dtype)}
+        return super().to_quantized(tensors, weight, use_kernels)

@@ -12,7 +12,7 @@ from weightpress.formats.csr import Csr
 from weightpress.formats.fp8 import Fp8
 from weightpress.formats.gptq import Gptq
 from weightpress.formats.int8_plain import Int8Plain
-from weightpress.formats.int_packed import Int2, Int3, Int4, Int5, Int6, Int7, Int8
+from weightpress.formats.int_packed import WIDTHS
 from weightpress.formats.lossless import Lossless
 from weightpress.formats.microscaled import Mxfp4, Mxfp8, Nvfp4
 from weightpress.formats.nf4 import Nf4
@@ -27,13 +27,7 @@ _CLASSES: list[type[Format]] = [
     Sparse24,
     Csr,
     Rowwise,
-    Int2,
-    Int3,
-    Int4,
-    Int5,
-    Int6,
-    Int7,
-    Int8,
+    *WIDTHS.values(),
     Int8Plain,
     Fp8,
     Mxfp4,

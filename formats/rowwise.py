@@ -13,10 +13,14 @@ import torch
 from weightpress.autotune.space import Job
 from weightpress.bits import as_integers, magnitude_bits, tiles
 from weightpress.errors import InputError
-from weightpress.formats.base import Format, Spec, Tensors, dtype_name
+from weightpress.formats.base import Format
 from weightpress.formats.common.sparse_rows import element_of
-from weightpress.layouts.tensor_core.layout import ELEMENTS
+from weightpress.formats.common.validation import (
+    require_choice,
+    require_specs,
+)
 from weightpress.quant.weight import QuantizedWeight, stored_qdata
+from weightpress.specs import Spec, Tensors, dtype_name
 
 DTYPES = (
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
@@ -24,12 +28,13 @@ DTYPES = (
 )
 
 
-def _number(keep: torch.Tensor) -> torch.Tensor:
+def _mapping(keep: torch.Tensor) -> torch.Tensor:
+    """Each kept row's index among the kept rows, and -1 for the others."""
     return torch.where(keep, keep.cumsum(0) - 1, -1)
 
 
 def look_up(tensors: Tensors, out: torch.Tensor, indices: torch.Tensor | None = None) -> None:
-    """Decode every row into `out`, or those of `indices`."""
+    """Decode into `out` the rows that `indices` lists, or all rows."""
     table, mapping = tensors["weight"], tensors["mapping"]
     for rows, cols in tiles(out):
         slots = mapping[rows] if indices is None else mapping[indices[rows]]
@@ -39,7 +44,7 @@ def look_up(tensors: Tensors, out: torch.Tensor, indices: torch.Tensor | None = 
 
 @dataclass(frozen=True, kw_only=True)
 class Rowwise(Format):
-    mask: torch.Tensor | None = None  # True keeps a row. None keeps those with a nonzero
+    mask: torch.Tensor | None = None  # True keeps a row. None keeps rows with a nonzero
     index_dtype: Any = torch.int32  # or its name, as a file or a command line gives it
 
     name = "rowwise"
@@ -51,14 +56,14 @@ class Rowwise(Format):
         for dtype in (torch.int32, torch.int64):
             if self.index_dtype in (dtype_name(dtype), str(dtype)):
                 object.__setattr__(self, "index_dtype", dtype)
-        self._require_choice("index_dtype", (torch.int32, torch.int64))
+        require_choice(self, "index_dtype", (torch.int32, torch.int64))
         mask = self.mask
         if mask is not None and not (isinstance(mask, torch.Tensor) and mask.dtype == torch.bool):
             got = Spec.of(mask) if isinstance(mask, torch.Tensor) else type(mask).__name__
             raise InputError(f"{self.name}: option mask must be a bool tensor or None, got {got}")
 
     def as_stored(self) -> "Rowwise":
-        return dataclasses.replace(self, mask=None)  # the mapping says it all
+        return dataclasses.replace(self, mask=None)  # the mapping records the mask
 
     def check(self, weight: Spec) -> None:
         if len(weight.shape) != 2:
@@ -90,10 +95,10 @@ class Rowwise(Format):
 
     def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
         kept = len(tensors["weight"]) if "weight" in tensors and tensors["weight"].ndim else 0
-        self._require_specs(tensors, self.specs(weight, kept), weight)
+        require_specs(self, tensors, self.specs(weight, kept), weight)
         mapping = tensors["mapping"]
         keep = mapping >= 0
-        if int(keep.count_nonzero()) != kept or (mapping != _number(keep)).any():
+        if int(keep.count_nonzero()) != kept or (mapping != _mapping(keep)).any():
             raise InputError(
                 f"{self.name}: mapping must number the {kept} rows of weight in order from 0, "
                 "and hold -1 elsewhere"
@@ -113,7 +118,7 @@ class Rowwise(Format):
     def encode(self, weight: torch.Tensor) -> Tensors:
         keep = self._keep(weight)
         kept = weight.index_select(0, keep.nonzero()[:, 0]).contiguous()
-        return {"weight": kept, "mapping": _number(keep).to(self.index_dtype)}
+        return {"weight": kept, "mapping": _mapping(keep).to(self.index_dtype)}
 
     def decode(self, tensors: Tensors, out: torch.Tensor) -> None:
         look_up(tensors, out)
@@ -129,7 +134,7 @@ class Rowwise(Format):
 
         return rowwise.decoder({**tensors, "weight": tensors["weight"].to(out.dtype)}, out)
 
-    def to_quantized(self, tensors: Tensors, weight: Spec, kernels: bool) -> QuantizedWeight:
+    def to_quantized(self, tensors: Tensors, weight: Spec, use_kernels: bool) -> QuantizedWeight:
         (N, K), table = weight.shape, tensors["weight"]
         qdata = (stored_qdata(table, 8, K * table.element_size()),)
         kept = (tensors["mapping"] >= 0).nonzero()[:, 0]
@@ -137,11 +142,11 @@ class Rowwise(Format):
             "plain", element_of(table.dtype), N, K, table.device, qdata, kept=kept
         )
 
-    def from_quantized(self, contents: QuantizedWeight) -> tuple[Format, Tensors]:
-        keep = torch.zeros(contents.N, dtype=torch.bool, device=contents.device)
-        keep[slice(None) if contents.kept is None else contents.kept] = True
-        table = contents.whole(ELEMENTS[contents.element])
-        return self, {"weight": table, "mapping": _number(keep).to(self.index_dtype)}
+    def from_quantized(self, weight: QuantizedWeight) -> tuple[Format, Tensors]:
+        keep = torch.zeros(weight.N, dtype=torch.bool, device=weight.device)
+        keep[slice(None) if weight.kept is None else weight.kept] = True
+        table = weight.whole()
+        return self, {"weight": table, "mapping": _mapping(keep).to(self.index_dtype)}
 
     def example(self, weight: Spec, generator: torch.Generator) -> torch.Tensor:
         dropped = torch.rand(weight.shape[0], generator=generator, device=generator.device) < 0.5

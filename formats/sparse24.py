@@ -2,7 +2,7 @@
 
 shape       int64 [2, 1]
 compressed  the weight's dtype [N, K / 2]  two of every four, in order, bits unchanged
-bitmask     uint8 [N, ceil(K / 8)]         as in `bitmask`; two bits of each four, even for zeros
+bitmask     uint8 [N, ceil(K / 8)]         as in `bitmask`; two of every four bits are set
 """
 
 import functools
@@ -15,10 +15,15 @@ import torch
 from weightpress.autotune.space import Job
 from weightpress.bits import as_integers, cdiv, pack, popcount, tiles, unpack
 from weightpress.errors import InputError, NotSparseError
-from weightpress.formats.base import Format, Spec, Tensors, dtype_name
+from weightpress.formats.base import Format
 from weightpress.formats.common.sparse_rows import element_of
-from weightpress.layouts.tensor_core.layout import ELEMENTS
+from weightpress.formats.common.validation import (
+    require_choice,
+    require_specs,
+    require_stored_shape,
+)
 from weightpress.quant.weight import QuantizedWeight, stored_qdata
+from weightpress.specs import Spec, Tensors, dtype_name
 
 
 class Ranking(NamedTuple):
@@ -50,7 +55,7 @@ _TIES = {
 
 
 def _positions(pattern: str) -> tuple[int, ...]:
-    """The two to keep of a group with this pattern."""
+    """The two positions to keep in a group with this pattern."""
     if pattern.count("<") == 2:
         return tuple(i for i, sign in enumerate(pattern) if sign != "<")
     return next((kept for kept, listed in _TIES.items() if pattern in listed.split()), (0, 1))
@@ -59,8 +64,8 @@ def _positions(pattern: str) -> tuple[int, ...]:
 _KEPT = [_positions("".join(signs)) for signs in itertools.product("<=>", repeat=4)]
 
 
-def _smallness(tile: torch.Tensor) -> list[torch.Tensor]:
-    """Minus the key of each of the four positions. Unlike a magnitude, that cannot overflow."""
+def _negated_keys(tile: torch.Tensor) -> list[torch.Tensor]:
+    """The negated key at each of a group's four positions. A negated key cannot overflow."""
     bits, (nan, zero) = as_integers(tile), _RANKINGS[tile.dtype]
     if not nan:
         keys = torch.minimum(bits, -bits)
@@ -73,7 +78,7 @@ def _smallness(tile: torch.Tensor) -> list[torch.Tensor]:
 
 def _choose(tile: torch.Tensor) -> torch.Tensor:
     """[rows, groups, 2]: the positions to keep."""
-    keys = _smallness(tile)
+    keys = _negated_keys(tile)
     pairs = (torch.maximum(a, b) for a, b in itertools.combinations(keys, 2))
     second = functools.reduce(torch.minimum, pairs)
     pattern = torch.zeros_like(second, dtype=torch.int32)
@@ -83,6 +88,7 @@ def _choose(tile: torch.Tensor) -> torch.Tensor:
 
 
 def require_two_of_four(name: str, mask: torch.Tensor, K: int) -> None:
+    """Raise unless the stored bitmask marks exactly two of every four columns."""
     for rows, cols in tiles(mask):
         counts = popcount(unpack(mask[rows], 4, slice(2 * cols.start, 2 * cols.stop)))
         groups = torch.arange(2 * cols.start, 2 * cols.stop, device=mask.device)
@@ -101,7 +107,7 @@ class Sparse24(Format):
     variants = ({}, {"prune": True})
 
     def __post_init__(self) -> None:
-        self._require_choice("prune", (True, False))
+        require_choice(self, "prune", (True, False))
 
     def check(self, weight: Spec) -> None:
         if len(weight.shape) != 2 or weight.shape[1] % 4:
@@ -133,7 +139,7 @@ class Sparse24(Format):
         if self.prune:
             return
         for rows, cols in tiles(weight):
-            counts = torch.stack([key < 0 for key in _smallness(weight[rows, cols])]).sum(0)
+            counts = torch.stack([key < 0 for key in _negated_keys(weight[rows, cols])]).sum(0)
             for n, group in (counts > 2).nonzero()[:1].tolist():
                 k = cols.start + 4 * group
                 raise NotSparseError(
@@ -143,14 +149,14 @@ class Sparse24(Format):
                 )
 
     def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
-        self._require_specs(tensors, self.specs(weight), weight)
-        self._require_stored_shape(tensors, "shape", weight)
+        require_specs(self, tensors, self.specs(weight), weight)
+        require_stored_shape(self, tensors, "shape", weight)
         require_two_of_four(self.name, tensors["bitmask"], weight.shape[1])
         return tensors
 
     def encode(self, weight: torch.Tensor) -> Tensors:
         self.require_sparse(weight)
-        tensors = self._allocate(Spec.of(weight), weight.device)
+        tensors = self._allocate(weight)
         values, mask = tensors["compressed"], tensors["bitmask"]
         for rows, cols in tiles(weight):
             tile = weight[rows, cols]
@@ -179,7 +185,7 @@ class Sparse24(Format):
 
         return sparse24.decoder({**tensors, "compressed": tensors["compressed"].to(out.dtype)}, out)
 
-    def to_quantized(self, tensors: Tensors, weight: Spec, kernels: bool) -> QuantizedWeight:
+    def to_quantized(self, tensors: Tensors, weight: Spec, use_kernels: bool) -> QuantizedWeight:
         (N, K), values = weight.shape, tensors["compressed"]
         qdata = (
             stored_qdata(values, 8, K // 2 * values.element_size()),
@@ -187,13 +193,15 @@ class Sparse24(Format):
         )
         return QuantizedWeight("2:4", element_of(values.dtype), N, K, values.device, qdata)
 
-    def from_quantized(self, contents: QuantizedWeight) -> tuple[Format, Tensors]:
-        N, K = contents.N, contents.K
-        mask = torch.empty((N, cdiv(K, 8)), dtype=torch.uint8, device=contents.device)
-        for rows in contents.slabs():
-            mask[rows] = pack(contents.qdata[1].read(rows), 1)
-        values = contents.whole(ELEMENTS[contents.element])
-        shape = torch.tensor([[N], [K]], device=contents.device)
+    def from_quantized(self, weight: QuantizedWeight) -> tuple[Format, Tensors]:
+        if weight.storage != "2:4":  # the zeros among the codes decide the mask
+            return self, self.encode(weight.whole())
+        N, K = weight.N, weight.K
+        mask = torch.empty((N, cdiv(K, 8)), dtype=torch.uint8, device=weight.device)
+        for rows in weight.slabs():
+            mask[rows] = pack(weight.qdata[1].read(rows), 1)
+        values = weight.whole()
+        shape = torch.tensor([[N], [K]], device=weight.device)
         return self, {"shape": shape, "compressed": values, "bitmask": mask}
 
     def example(self, weight: Spec, generator: torch.Generator) -> torch.Tensor:

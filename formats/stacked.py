@@ -1,4 +1,4 @@
-"""`bitmask+int8` and its kin: quantize, then store the codes in a sparse format.
+"""`bitmask+int8`, `sparse24+fp8` and the like: quantize, then store the codes in a sparse format.
 
 As in compressed-tensors, the sparse format's tensors take the place of `weight`, and the scales
 stay dense.
@@ -12,35 +12,44 @@ import torch
 
 from weightpress.autotune.space import Config, Job, chain
 from weightpress.errors import InputError
-from weightpress.formats.base import Format, Spec, Tensors
+from weightpress.formats.base import Format
 from weightpress.formats.bitmask import Bitmask
-from weightpress.formats.common.scaled import ScaledFormat
+from weightpress.formats.common.quantized import QuantizedFormat, unstorable
+from weightpress.formats.common.validation import (
+    require_names,
+)
 from weightpress.formats.fp8 import Fp8
 from weightpress.formats.int8_plain import Int8Plain
 from weightpress.formats.sparse24 import Sparse24
+from weightpress.quant.scheme import Scheme
 from weightpress.quant.weight import QuantizedWeight
+from weightpress.specs import Spec, Tensors
 
 _DENSE_PARTS = ("weight_scale", "weight_zero_point")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stacked(Format):
-    """Its options are the quantizer's."""
+    """A quantizer whose codes are bytes, over a sparse storage. The options are the quantizer's."""
 
     storage: ClassVar[Format]
-    quantizer_class: ClassVar[type[ScaledFormat]]
+    quantizer_class: ClassVar[type[QuantizedFormat]]
 
     sparse = True
 
     def __post_init__(self) -> None:
-        if self.quantizer.has_zero_point and isinstance(self.storage, Sparse24):
+        if not self.quant_scheme.symmetric and isinstance(self.storage, Sparse24):
             raise InputError(
                 f"{self.name} needs symmetric=True: with a zero point, the codes of zeros are not 0"
             )
 
     @property
-    def quantizer(self) -> ScaledFormat:
+    def quantizer(self) -> QuantizedFormat:
         return self.quantizer_class(**self.options)
+
+    @property
+    def quant_scheme(self) -> Scheme:
+        return self.quantizer.quant_scheme
 
     def _codes(self, weight: Spec) -> Spec:
         return self.quantizer.specs(weight)["weight"]
@@ -71,7 +80,7 @@ class Stacked(Format):
         return {**self.specs(Spec.of(weight)), **self.storage.measure(quantized["weight"])}
 
     def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
-        self._require_names(tensors, self.specs(weight))
+        require_names(self, tensors, self.specs(weight))
         dense = {name: tensors[name] for name in _DENSE_PARTS if name in tensors}
         codes = self._codes(weight)
         self.storage.validate({n: t for n, t in tensors.items() if n not in dense}, codes)
@@ -123,17 +132,21 @@ class Stacked(Format):
 
         return chain(*stages(), run)
 
-    def to_quantized(self, tensors: Tensors, weight: Spec, kernels: bool) -> QuantizedWeight:
-        codes = self.storage.to_quantized(tensors, self._codes(weight), kernels)
-        return self.quantizer.with_tables(codes, tensors)
+    def to_quantized(self, tensors: Tensors, weight: Spec, use_kernels: bool) -> QuantizedWeight:
+        codes = self.storage.to_quantized(tensors, self._codes(weight), use_kernels)
+        qparams = self.quantizer.packer(weight).read_qparams(tensors)
+        return codes.with_qparams(self.quant_scheme, qparams)
 
-    def from_quantized(self, contents: QuantizedWeight) -> tuple[Format, Tensors]:
+    def from_quantized(self, weight: QuantizedWeight) -> tuple[Format, Tensors]:
+        self.check(weight.spec)
+        self.quantizer.check_quantized(weight)
         for quantizer in self.quantizer.fallback_formats():
-            if tables := quantizer.tables(contents):
-                return type(self)(**quantizer.options), self.storage.from_quantized(contents)[
-                    1
-                ] | tables
-        raise self._unstorable()
+            if qparams := weight.to_qparams(quantizer.quant_scheme.granularity):
+                tables = quantizer.packer(weight.spec).pack(qparams, [])
+                del tables["weight"]
+                _, codes = self.storage.from_quantized(weight)
+                return type(self)(**quantizer.options), codes | tables
+        raise unstorable(self)
 
 
 @dataclass(frozen=True, kw_only=True)

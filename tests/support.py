@@ -11,12 +11,16 @@ import torch
 import weightpress as wp
 from weightpress.autotune.search import JunkAllocations
 from weightpress.bits import as_integers
-from weightpress.formats.base import Spec
+from weightpress.formats.fp8 import Fp8
+from weightpress.formats.int8_plain import Int8Plain
+from weightpress.formats.int_packed import PackedInt
 from weightpress.formats.registry import FORMATS, all_variants
+from weightpress.specs import Spec
 
 ROOT = Path(__file__).parent.parent
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 VARIANTS = all_variants()
+SCALED = [format for format in VARIANTS if isinstance(format, PackedInt | Int8Plain | Fp8)]
 DEFAULTS = [cls() for cls in FORMATS.values()]
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 

@@ -1,4 +1,4 @@
-"""Torch helpers that the references share."""
+"""Bit packing, bounded tiles and bit-exact comparisons, for the torch references."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # hide a GPU's launches.
 TILE = {"cpu": 1 << 20, "other": 1 << 25}
 
-# Every other float has a -0.0, which counts as zero.
+# Dtype suffixes of the floats that have no -0.0. In every other float, -0.0 counts as zero.
 _NO_NEGATIVE_ZERO = ("fnuz", "e8m0fnu", "e2m1fn_x2")
 
 
@@ -26,7 +26,7 @@ def tile_size(device: torch.device) -> int:
 def tiles(matrix: torch.Tensor, unit: int = 32) -> Iterator[tuple[slice, slice]]:
     """Row and column slices that cover a matrix in row-major order, each tile of bounded size.
 
-    Columns are cut at multiples of `unit`; of 32, so a tile starts on a word of every bit stream.
+    Columns are cut at multiples of `unit`. With 32, a tile starts on a word at any field width.
     """
     N, K = matrix.shape
     # A compiler fuses the temporaries away, and would only unroll the loop.
@@ -39,7 +39,7 @@ def tiles(matrix: torch.Tensor, unit: int = 32) -> Iterator[tuple[slice, slice]]
 
 
 def _regroup(fields: torch.Tensor, old: int, new: int, count: int) -> torch.Tensor:
-    """Each row's stream of bits, cut into `count` fields of another width. One width is 8."""
+    """Each row's stream of bits, cut into `count` fields of another width. `old` or `new` is 8."""
     fields = torch.nn.functional.pad(fields, (0, -fields.shape[1] % new))
     pieces = []
     for i in range(old):  # `new` old fields are `old` new ones
@@ -57,7 +57,8 @@ def pack(fields: torch.Tensor, bits: int) -> torch.Tensor:
     per_byte = 8 // bits
     if fields.shape[1] % per_byte:
         fields = torch.nn.functional.pad(fields, (0, -fields.shape[1] % per_byte))
-    # By pairs, because eager torch is slow with strides. Reading the offset would break a graph.
+    # Treat two fields as one int16, because eager torch is slow with strides. Not when compiling,
+    # where reading the storage offset would break the graph.
     if bits == 4 and fields.numel() and not torch.compiler.is_compiling():
         pairs = fields.flatten().clone() if fields.storage_offset() % 2 else fields.flatten()
         pairs = pairs.contiguous().view(torch.int16)
@@ -69,7 +70,7 @@ def pack(fields: torch.Tensor, bits: int) -> torch.Tensor:
 
 
 def unpack(packed: torch.Tensor, bits: int, columns: slice) -> torch.Tensor:
-    """These fields of each row of bytes, as uint8. The first must start a byte."""
+    """The inverse of `pack`, for these columns of fields. The first must start a byte."""
     if 8 % bits:
         packed = packed[:, columns.start * bits // 8 : cdiv(columns.stop * bits, 8)]
         return _regroup(packed, 8, bits, columns.stop - columns.start)
@@ -81,6 +82,20 @@ def unpack(packed: torch.Tensor, bits: int, columns: slice) -> torch.Tensor:
         return pairs.view(torch.uint8).view(len(packed), -1)[:, : columns.stop - columns.start]
     fields = [(packed >> (i * bits)) & ((1 << bits) - 1) for i in range(per_byte)]
     return torch.stack(fields, 2).flatten(1)[:, : columns.stop - columns.start]
+
+
+def to_words(fields: torch.Tensor, bits: int) -> torch.Tensor:
+    """As `pack`, with each row padded to whole int32 words."""
+    words = fields.new_zeros((len(fields), cdiv(fields.shape[1] * bits, 32)), dtype=torch.int32)
+    stream = pack(fields, bits)
+    words.view(torch.uint8)[:, : stream.shape[1]] = stream
+    return words
+
+
+def from_words(words: torch.Tensor, bits: int, count: int) -> torch.Tensor:
+    """The first `count` fields of each row of int32 words, which may have any strides."""
+    stream = words.new_empty(words.shape).copy_(words).view(torch.uint8)
+    return unpack(stream, bits, slice(0, count))
 
 
 def popcount(x: torch.Tensor) -> torch.Tensor:
@@ -106,7 +121,7 @@ def as_integers(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def magnitude_bits(dtype: torch.dtype) -> int:
-    """The bits of which a nonzero element has at least one, in each integer of `as_integers`."""
+    """A mask for `as_integers` that clears sign bits, so that only a nonzero keeps any bit."""
     if dtype.is_complex and dtype.itemsize <= 8:
         half = 4 * dtype.itemsize
         return ((1 << (half - 1)) - 1) * (1 + (1 << half))

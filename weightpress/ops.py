@@ -1,7 +1,7 @@
 """`encode` and `decode`: check the arguments, then run the reference or a tuned kernel."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,9 +12,10 @@ from weightpress.autotune.space import Config, Job, Result
 from weightpress.backends import Backend, launching_on, resolve_backend
 from weightpress.bits import as_integers, same_bits, same_tensors
 from weightpress.errors import InputError
-from weightpress.formats.base import Format, Spec, Tensors
+from weightpress.formats.base import Format
 from weightpress.formats.registry import make_format
 from weightpress.packed import Packed, require_dtype, require_tensor
+from weightpress.specs import Spec, Tensors
 
 
 def encode(
@@ -28,7 +29,7 @@ def encode(
     """Encode a weight [N, K] in a format of `list_formats()`.
 
     Quantizers refuse NaN and infinity, which takes one read from the device. With
-    `check_finite=False` they do not look, and what they store for such weights is unspecified.
+    `check_finite=False` they skip that read, and store unspecified bytes for such weights.
     """
     return encode_as(make_format(format, options), weight, backend, check_finite)
 
@@ -91,7 +92,7 @@ def encode_job(format: Format, weight: torch.Tensor) -> tuple[Job[Tensors], Chec
 def decode_job(
     format: Format, tensors: Tensors, out: torch.Tensor
 ) -> tuple[Job[torch.Tensor], Checker]:
-    """As `encode_job`."""
+    """As `encode_job`, for a decoder that fills `out`."""
     job = format.decoder(tensors, out)
     return job, _fills(job, out, partial(format.decode, tensors))
 
@@ -128,22 +129,19 @@ def _checker(
     reference: Callable[[], Result],
     same: Callable[[Result, Result], bool],
 ) -> Checker:
-    expected: list[Result] = []
-
-    def check(config: Config) -> bool:
-        if not expected:
-            expected.append(reference())
-        return same(run(config), expected[0])
-
-    return check
+    """Whether a configuration's result equals the reference's, which is computed on first use."""
+    expected = cache(reference)
+    return lambda config: same(expected(), run(config))
 
 
 def run_job(job: Job[Result], check: Checker) -> Result:
+    """Run a job in its tuned configuration. `check` is called only if that takes a search."""
     with launching_on(job.device):
         return job.run(choose(job, check))
 
 
 def _require_output(out: torch.Tensor, spec: Spec, device: torch.device) -> torch.Tensor:
+    """`out` outside autograd, if a decoder can write each of its elements separately."""
     target = require_tensor(out, "out")
     if Spec.of(target) != spec or target.device != device:
         raise InputError(f"out must be {spec} on {device}, got {Spec.of(out)} on {out.device}")

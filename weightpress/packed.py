@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from weightpress.errors import InputError
-from weightpress.formats.base import Format, Spec, Tensors, dtype_name
+from weightpress.formats.base import Format
 from weightpress.formats.registry import make_format
+from weightpress.specs import Spec, Tensors, dtype_name
 
 
 class Packed:
@@ -75,7 +76,7 @@ class Packed:
 def _unpickle(
     format: str, stored: dict[str, Any], shape: tuple[int, ...], dtype: torch.dtype, options: Any
 ) -> Packed:
-    """Stored pickles call this by name, so it must stay here and keep these arguments."""
+    """Saved pickles call this function by name, so it must stay here and keep these arguments."""
     tensors = {name: tensor.view(kind) for name, (tensor, kind) in stored.items()}
     return Packed(make_format(format, options), tensors, Spec(shape, dtype))
 

@@ -1,38 +1,39 @@
-"""What the sparse formats share when they meet a compute layout."""
+"""What the sparse formats share on the way to a `QuantizedWeight` and back."""
 
 from collections.abc import Callable
 
 import torch
 
 from weightpress.errors import InputError
-from weightpress.formats.base import Format, Spec, Tensors, dtype_name
-from weightpress.layouts.tensor_core.layout import ELEMENTS, bits_of
+from weightpress.formats.base import Format
+from weightpress.quant.elements import ELEMENTS
 from weightpress.quant.weight import QData, QuantizedWeight
+from weightpress.specs import Spec, Tensors, dtype_name
 
 
 def element_of(dtype: torch.dtype) -> str:
-    """The compute layouts' name for values of this dtype."""
-    for element, held in ELEMENTS.items():
-        if held == dtype and bits_of(element) > 4:
-            return element
+    """The name of the element type for values of this dtype."""
+    for element in ELEMENTS.values():
+        if element.dtype == dtype and element.bits > 4:
+            return element.name
     raise InputError(
         f"a matmul needs weights in bfloat16, float16, float32 or e4m3, got {dtype_name(dtype)}"
     )
 
 
-def scattered_contents(
+def scattered_weight(
     format: Format,
     rows_of: Callable[[slice], Tensors],
     weight: Spec,
     device: torch.device,
-    kernels: bool,
+    use_kernels: bool,
 ) -> QuantizedWeight:
-    """The contents of a weight whose nonzeros lie anywhere. `rows_of` stores some of its rows."""
+    """A weight whose nonzeros lie anywhere. `rows_of` gives the stored tensors of some rows."""
     N, K = weight.shape
 
     def read(rows: slice) -> torch.Tensor:
         slab = torch.empty((rows.stop - rows.start, K), dtype=weight.dtype, device=device)
-        if kernels:
+        if use_kernels:
             job = format.decoder(rows_of(rows), slab)
             job.run(job.default_config)
         else:
@@ -42,9 +43,9 @@ def scattered_contents(
     return QuantizedWeight("bitmask", element_of(weight.dtype), N, K, device, (QData(read),))
 
 
-def encoded_slabs(format: Format, contents: QuantizedWeight) -> list[Tensors]:
-    """Each slab of rows in the format; at least one."""
-    if slabs := [format.encode(contents.codes(rows)) for rows in contents.slabs()]:
+def encoded_slabs(format: Format, weight: QuantizedWeight) -> list[Tensors]:
+    """Each slab of rows, encoded in the format. An empty weight is one slab."""
+    if slabs := [format.encode(weight.codes(rows)) for rows in weight.slabs()]:
         return slabs
-    dtype = ELEMENTS[contents.element]
-    return [format.encode(torch.empty(contents.N, contents.K, dtype=dtype, device=contents.device))]
+    dtype = ELEMENTS[weight.element].dtype
+    return [format.encode(torch.empty(weight.N, weight.K, dtype=dtype, device=weight.device))]

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests.support import FLOATS, VARIANTS, assert_same, awkward, decode, encode, label
+from tests.support import FLOATS, SCALED, assert_same, awkward, decode, encode, label
 from weightpress.checkpoint.dialects import compressed_tensors as ct
-from weightpress.formats.common.scaled import ScaledFormat
+from weightpress.checkpoint.dialects.compressed_tensors.formats import NAMES
 
 pytest.importorskip("compressed_tensors")
 from compressed_tensors.compressors import BaseCompressor
@@ -26,12 +26,12 @@ def extremes(weight, args):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=label)
-@pytest.mark.parametrize("format", [f for f in VARIANTS if isinstance(f, ScaledFormat)], ids=label)
+@pytest.mark.parametrize("format", SCALED, ids=label)
 def test_same_bytes(format, dtype):
     scheme = QuantizationScheme(targets=["Linear"], **ct.describe_group(format, {}))
     weight = awkward(format, (141, 384), dtype)
     scale, zero = calculate_qparams(*extremes(weight, scheme.weights), scheme.weights)
-    peer = BaseCompressor.get_value_from_registry(format.ct_format)
+    peer = BaseCompressor.get_value_from_registry(NAMES[format.name])
     state = {"weight": weight, "weight_scale": scale, "weight_zero_point": zero}
     expected = peer.compress(state, scheme)
 

@@ -20,8 +20,8 @@ from tests.support import (
     sample,
 )
 from weightpress import bits
-from weightpress.formats.base import Spec
 from weightpress.formats.stacked import Stacked
+from weightpress.specs import Spec
 
 
 @pytest.mark.parametrize("path", vectors.PATHS, ids=vectors.name)

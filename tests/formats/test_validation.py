@@ -5,8 +5,8 @@ import torch
 
 import weightpress as wp
 from tests.support import VARIANTS, assert_same, encode, example, label
-from weightpress.formats.base import Spec
 from weightpress.formats.registry import make_format
+from weightpress.specs import Spec
 
 SHAPE = (9, 300)
 

@@ -7,12 +7,11 @@ import torch
 
 from weightpress.backends import Backend, resolve_backend
 from weightpress.errors import InputError
-from weightpress.formats.base import Spec
-from weightpress.formats.common.paddle import HALVES, PaddleFormat
-from weightpress.formats.common.paddle_layouts import tiles
-from weightpress.formats.common.quantized import require_finite
+from weightpress.formats.common.paddle_packer import HALVES
+from weightpress.formats.common.validation import require_finite
 from weightpress.formats.paddle import (
     LlmInt8,
+    PaddleFormat,
     PaddleInt4,
     PaddleInt8,
     PaddleW4A8,
@@ -21,6 +20,7 @@ from weightpress.formats.paddle import (
 from weightpress.matmul import linear
 from weightpress.ops import decode, encode_as, run_exact
 from weightpress.packed import Packed, require_tensor, wrap
+from weightpress.specs import Spec
 
 __all__ = ["weight_dequantize", "weight_only_linear", "weight_quantize"]
 
@@ -56,7 +56,7 @@ def weight_quantize(
     if x.ndim != 2 or x.dtype not in HALVES:
         raise InputError(f"{algo} needs x to be [K, N] in bfloat16 or float16, got {Spec.of(x)}")
     tensors = encode_as(format, x.T, backend, check_finite=False).tensors
-    if not format.has_finite_scales(tensors):
+    if not tensors["scale"].isfinite().all():
         require_finite(algo, x)  # which names the place in Paddle's order of axes
     return tensors["weight"], tensors["scale"]
 
@@ -128,14 +128,14 @@ def _format(
 def _rearrange(format: PaddleFormat, pairs: torch.Tensor, backend: str) -> torch.Tensor:
     """The stored form of int8 [N, K/2], which has each even column in a low nibble."""
     N, K = len(pairs), 2 * pairs.shape[1]
-    format.check(Spec((N, K), torch.float16))
+    format.check(weight := Spec((N, K), torch.float16))
 
     def reference() -> torch.Tensor:
-        out = pairs.new_empty(K // 2, N)
-        for rows, cols in tiles(N, K, pairs.device):
+        out, packer = pairs.new_empty(K // 2, N), format.packer(weight)
+        for rows, cols in packer.tiles(pairs):
             tile = pairs[rows, cols.start // 2 : cols.stop // 2]
             codes = torch.stack([tile << 4, tile], 2).flatten(1) >> 4
-            format.storage.write(out, K, rows, cols, codes)
+            packer.write_codes({"weight": out}, rows, cols, codes)
         return out
 
     if resolve_backend(backend, pairs.device) == "torch" or not pairs.numel():

@@ -7,52 +7,48 @@ import torch
 
 from weightpress.errors import InputError
 from weightpress.formats.base import Format
-from weightpress.formats.common.compressed_tensors import StockFormat
-from weightpress.formats.int_packed import WIDTHS, PackedInt
+from weightpress.formats.common.quantized import QuantizedFormat
+from weightpress.formats.fp8 import Fp8
+from weightpress.formats.int8_plain import Int8Plain
+from weightpress.formats.int_packed import WIDTHS
+from weightpress.formats.microscaled import Microscaled
 from weightpress.formats.stacked import Stacked
 from weightpress.packed import Packed
-from weightpress.quant.weight import QData, QuantizedWeight
-
-
-def _contents(packed: Packed) -> QuantizedWeight:
-    """With a code for every weight, also where they are stored sparse."""
-    stored = packed._format.to_quantized(packed._tensors, packed._weight, False)
-    if stored.storage != "2:4":
-        return replace(stored, storage="plain")
-    mask = 15 if stored.element == "int4" else 255
-    sheet = QData(lambda rows: stored.codes(rows).view(torch.uint8) & mask)
-    return replace(stored, storage="plain", qdata=(sheet,))
+from weightpress.quant.elements import IntegerType
+from weightpress.quant.weight import QData
 
 
 def target_of(
     packed: Packed, name: str | None, group_size: int | None
-) -> tuple[StockFormat, torch.dtype] | None:
-    """The format, and the dtype of its scales. None for a weight that is not quantized."""
-    if not any("scale" in part or "absmax" in part for part in packed._tensors):
-        return None
+) -> tuple[QuantizedFormat, torch.dtype] | None:
+    """The format to convert to, and the dtype of its scales. None if the weight is not quantized.
+
+    `name` and `group_size` are the user's choices. Raises if they would change a weight's value.
+    """
     own = packed._format.quantizer if isinstance(packed._format, Stacked) else packed._format
-    contents = _contents(packed)
-    assert contents.scales is not None
-    integers = contents.element in ("int4", "int8")
+    if not isinstance(own, QuantizedFormat):
+        return None
+    weight = packed._format.to_quantized(packed._tensors, packed._weight, False)
+    assert weight.scales is not None
     stays = name in (None, own.name) and group_size is None
-    if stays and isinstance(own, StockFormat) and not isinstance(own, PackedInt):
-        return own, contents.scales.dtype
-    if not integers:
+    if stays and isinstance(own, Int8Plain | Fp8 | Microscaled):
+        return own, weight.scales.dtype
+    if not isinstance(own.quant_scheme.element, IntegerType):
         raise InputError(f"{name or 'compressed-tensors'} cannot hold the values of {own.name}")
 
-    bits = getattr(own, "bits", 4)
+    bits = own.quant_scheme.element.bits
     wide_enough = {cls.name: cls for cls in WIDTHS.values() if cls.bits >= bits}
     if (cls := wide_enough.get(name or f"int{bits}")) is None:
         raise InputError(f"{name} cannot hold its {bits}-bit codes; use int{bits}")
-    groups, K = contents.column_groups, contents.K
+    groups, K = weight.column_groups, weight.K
     borders = (groups.diff().nonzero()[:, 0] + 1).tolist()
-    run = math.gcd(K, *borders)  # the largest size that no group is cut by, or cuts
+    run = math.gcd(K, *borders)  # the largest group size that joins no two scales
     size = group_size
     if size is None and borders:
         size = own.options.get("group_size", 128)
     elif size is None and own.options.get("group_size") == K:
         size = K
-    format = cls(group_size=size, symmetric=contents.zeros is None)
+    format = cls(group_size=size, symmetric=weight.zeros is None)
     if K and run % (size or K):
         if run < 8:
             raise InputError(
@@ -65,17 +61,18 @@ def target_of(
             f"compressed-tensors needs whole groups, and those of {size} would leave a short "
             f"last group or join two scales (K = {K}); a group size of {run} keeps every weight"
         )
-    return format, contents.scales.dtype
+    return format, weight.scales.dtype
 
 
 def recode(packed: Packed, format: Format) -> Packed:
+    """The same codes and scales in a quantized format, which may have wider integers."""
     if packed._format == format and "weight_g_idx" not in packed._tensors:
         return packed
-    contents = _contents(packed)
-    if (
-        format.options.get("symmetric") is False
-        and contents.zeros is None
-        and contents.scales is not None
-    ):
-        contents = replace(contents, zeros=torch.zeros_like(contents.scales, dtype=torch.int8))
-    return Packed(*format.from_quantized(contents), packed._weight)
+    assert isinstance(format, QuantizedFormat)
+    weight = packed._format.to_quantized(packed._tensors, packed._weight, False)
+    element = format.quant_scheme.element.container
+    widened = weight
+    if (weight.element, element.name) == ("int4", "int8"):
+        qdata = QData(lambda rows: element.to_fields(weight.codes(rows)))
+        widened = replace(weight, storage="plain", element=element.name, qdata=(qdata,))
+    return Packed(*format.from_quantized(widened), packed._weight)

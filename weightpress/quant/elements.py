@@ -44,6 +44,11 @@ class ElementType:
         """The entry of `ELEMENTS` that holds these codes unchanged."""
         return self
 
+    @property
+    def code_range(self) -> range | None:
+        """The valid codes, if they are integers."""
+        return None
+
 
 class IntegerType(ElementType):
     """Signed integers. Fields are in two's complement: a nibble up to 4 bits, else a byte."""
@@ -63,12 +68,20 @@ class IntegerType(ElementType):
     def container(self) -> ElementType:
         return INT[4 if self.bits <= 4 else 8]
 
+    @property
+    def code_range(self) -> range:
+        return range(int(self.min), int(self.max) + 1)
+
 
 @dataclass(frozen=True)
 class TableType(ElementType):
     """Codes are indices into `levels`."""
 
     levels: tuple[float, ...]
+
+    @property
+    def code_range(self) -> range:
+        return range(len(self.levels))
 
     def _table(self, device: torch.device) -> torch.Tensor:
         return torch.tensor(self.levels, dtype=torch.float32, device=device)
@@ -115,7 +128,6 @@ _UNQUANTIZED = [_float(name, getattr(torch, name)) for name in ("bfloat16", "flo
 ELEMENTS: dict[str, ElementType] = {
     element.name: element for element in (INT[4], E2M1, NF4, INT[8], FP8, *_UNQUANTIZED)
 }
-e2m1_values, nf4_values = E2M1.to_values, NF4.to_values
 
 
 def scale_values(scales: torch.Tensor, kind: str) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Cutting and joining the contents of weights. No code changes, and each keeps its scale."""
+"""Cutting and joining quantized weights. Every code keeps its value and its scale."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,21 +12,22 @@ from weightpress.errors import InputError
 from weightpress.quant.weight import QData, QuantizedWeight
 
 
-def _with_sheets(
-    contents: QuantizedWeight, read: Callable[[int, slice], torch.Tensor]
+def _with_qdata(
+    weight: QuantizedWeight, read: Callable[[int, slice], torch.Tensor]
 ) -> QuantizedWeight:
-    qdata = tuple(QData(partial(read, sheet)) for sheet in range(len(contents.qdata)))
-    return replace(contents, qdata=qdata, shared_exponents=None)
+    """`read(index, rows)` gives rows of the new `qdata[index]`."""
+    qdata = tuple(QData(partial(read, index)) for index in range(len(weight.qdata)))
+    return replace(weight, qdata=qdata, shared_exponents=None)
 
 
 def _with_tables(
-    contents: QuantizedWeight, make: Callable[[str], torch.Tensor], groups: torch.Tensor | None
+    weight: QuantizedWeight, make: Callable[[str], torch.Tensor], groups: torch.Tensor | None
 ) -> QuantizedWeight:
-    """`make` gives the table of a name."""
+    """`make("scales")` and `make("zeros")` give the new tables."""
     return replace(
-        contents,
-        scales=None if contents.scales is None else make("scales"),
-        zeros=None if contents.zeros is None else make("zeros"),
+        weight,
+        scales=None if weight.scales is None else make("scales"),
+        zeros=None if weight.zeros is None else make("zeros"),
         groups=groups if groups is not None and groups.any() else None,
     )
 
@@ -37,11 +38,11 @@ def cut_rows(whole: QuantizedWeight, start: int, stop: int) -> QuantizedWeight:
         first, last = int((kept < start).sum()), int((kept < stop).sum())
         kept = kept[first:last] - start
 
-    def read(sheet: int, rows: slice) -> torch.Tensor:
-        return whole.qdata[sheet].read(slice(first + rows.start, first + rows.stop))
+    def read(index: int, rows: slice) -> torch.Tensor:
+        return whole.qdata[index].read(slice(first + rows.start, first + rows.stop))
 
     global_scale = None if whole.global_scale is None else whole.global_scale[first:last]
-    part = _with_sheets(replace(whole, N=stop - start, kept=kept, global_scale=global_scale), read)
+    part = _with_qdata(replace(whole, N=stop - start, kept=kept, global_scale=global_scale), read)
     return _with_tables(part, lambda name: getattr(whole, name)[first:last], whole.groups)
 
 
@@ -49,13 +50,13 @@ def cut_columns(whole: QuantizedWeight, start: int, stop: int) -> QuantizedWeigh
     if whole.storage == "2:4" and (start % 4 or stop % 4):
         raise InputError(f"a 2:4 weight can only be cut at multiples of 4, got {start} to {stop}")
 
-    def read(sheet: int, rows: slice) -> torch.Tensor:
-        fields = whole.qdata[sheet].read(rows)
-        return fields[:, whole.fields(sheet, start) : whole.fields(sheet, stop)].clone()
+    def read(index: int, rows: slice) -> torch.Tensor:
+        fields = whole.qdata[index].read(rows)
+        return fields[:, whole.fields(index, start) : whole.fields(index, stop)].clone()
 
     used, groups = torch.unique(whole.column_groups[start:stop], return_inverse=True)
     used = used if len(used) else used.new_zeros(1)
-    part = _with_sheets(replace(whole, K=stop - start), read)
+    part = _with_qdata(replace(whole, K=stop - start), read)
     return _with_tables(part, lambda name: getattr(whole, name)[:, used], groups)
 
 
@@ -67,15 +68,15 @@ def join_rows(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
     firsts = [0, *accumulate(part.stored for part in parts)]
     tops = [0, *accumulate(part.N for part in parts)]
 
-    def read(sheet: int, rows: slice) -> torch.Tensor:
+    def read(index: int, rows: slice) -> torch.Tensor:
         spans = [
             (max(rows.start - n, 0), min(rows.stop - n, p.stored))
             for p, n in zip(parts, firsts, strict=False)
         ]
         pieces = zip(parts, spans, strict=True)
-        return torch.cat([p.qdata[sheet].read(slice(a, b)) for p, (a, b) in pieces if a < b])
+        return torch.cat([p.qdata[index].read(slice(a, b)) for p, (a, b) in pieces if a < b])
 
-    # Columns stay in one group only if they are in one in every part.
+    # Columns stay in one group only if they share a group in every part.
     used = groups = torch.zeros(len(parts), 1, dtype=torch.int64, device="cpu")
     if parts[0].K:
         ids = torch.stack([part.column_groups for part in parts])
@@ -94,7 +95,7 @@ def join_rows(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
         kept=kept,
         global_scale=torch.cat(global_scale) if global_scale else None,
     )
-    return _with_tables(_with_sheets(whole, read), make, groups)
+    return _with_tables(_with_qdata(whole, read), make, groups)
 
 
 def join_columns(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
@@ -107,10 +108,10 @@ def join_columns(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
             "nvfp4 weights can only be joined along K if their global scales are equal"
         )
 
-    def read(sheet: int, rows: slice) -> torch.Tensor:
-        return torch.cat([part.qdata[sheet].read(rows) for part in parts], 1)
+    def read(index: int, rows: slice) -> torch.Tensor:
+        return torch.cat([part.qdata[index].read(rows) for part in parts], 1)
 
-    whole = _with_sheets(replace(parts[0], K=sum(part.K for part in parts)), read)
+    whole = _with_qdata(replace(parts[0], K=sum(part.K for part in parts)), read)
     if whole.scales is None:
         return whole
     names = ["scales"] if whole.zeros is None else ["scales", "zeros"]
@@ -118,7 +119,7 @@ def join_columns(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
     groups, count = [parts[0].column_groups], whole.scales.shape[1]
     for before, part in pairwise(parts):
         ends = ((getattr(before, name)[:, -1], getattr(part, name)[:, 0]) for name in names)
-        shared = int(all(same_bits(*pair) for pair in ends))  # a group that a cut had parted
+        shared = int(all(same_bits(*pair) for pair in ends))  # 1 to mend a group that a cut split
         for name in names:
             tables[name].append(getattr(part, name)[:, shared:])
         groups.append(part.column_groups + count - shared)

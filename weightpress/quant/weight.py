@@ -1,70 +1,141 @@
-"""A weight apart from any arrangement of its bytes: what formats and layouts exchange.
+"""A weight apart from any arrangement of its bytes: what solvers, formats and layouts exchange.
 
 Codes are read on demand, a bounded slab of rows at a time.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 
-from weightpress.bits import INTEGERS, cdiv, tile_size, unpack
-from weightpress.layouts.tensor_core.interleave import interleaves
-from weightpress.layouts.tensor_core.layout import ELEMENTS, bits_of
-from weightpress.layouts.tensor_core.lossless import SharedExponents
-from weightpress.quant.elements import e2m1_values, nf4_values, scale_values
+from weightpress.bits import as_integers, cdiv, pack, same_bits, tile_size, unpack
+from weightpress.errors import InputError
+from weightpress.quant.elements import ELEMENTS, scale_values
+from weightpress.quant.granularity import Granularity
+from weightpress.quant.scheme import QParams, Scheme
+from weightpress.quant.shared_exponents import SharedExponents
+from weightpress.specs import FLOATS, Spec, require_range
 
-if TYPE_CHECKING:
-    from weightpress.kernels.gemm.repack import StoredCodes
+
+class StoredCodes(NamedTuple):
+    """Where a format keeps its fields, for the kernel that repacks them."""
+
+    data: torch.Tensor  # uint8
+    bits: int  # of a stored field, which is no wider than the repacked field
+    add: int  # makes a field two's complement
+    pitch: int  # the bits of a row, or what `position` takes in their place
+    position: Any = None  # a jit function (n, k, N, pitch, layout, bits) -> the index of a field
+    layout: str = ""
 
 
 class QData(NamedTuple):
-    """A matrix of fields of at most a byte. Integers are in two's complement."""
+    """A matrix of fields, as `ElementType` defines them."""
 
     read: Callable[[slice], torch.Tensor]  # some rows, at least one, as uint8
-    source: Callable[[], "StoredCodes"] | None = None  # all of it, for a kernel
+    source: Callable[[], Any] | None = None  # the whole matrix, as `StoredCodes`
 
 
-def stored_qdata(matrix: torch.Tensor, bits: int, width: int, add: int = 0) -> QData:
-    """The first `width` fields in each row of a contiguous tensor, plus `add`. Odd widths grow."""
+def stored_qdata(matrix: torch.Tensor, bits: int, width: int) -> QData:
+    """The first `width` fields of `bits` in each row of a contiguous tensor."""
 
-    def read(rows: slice) -> torch.Tensor:
-        fields = unpack(matrix[rows].view(torch.uint8), bits, slice(0, width))
-        return (fields + add % 256) & (0xF if bits <= 4 else 0xFF) if add else fields
-
-    def source() -> "StoredCodes":
-        from weightpress.kernels.gemm.repack import StoredCodes
-
+    def source() -> StoredCodes:
         data = matrix.view(torch.uint8)
-        return StoredCodes(data, bits, add, 8 * data.shape[1])
+        return StoredCodes(data, bits, 0, 8 * data.shape[1])
 
-    return QData(read, source)
+    return QData(lambda rows: unpack(matrix[rows].view(torch.uint8), bits, slice(0, width)), source)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class QuantizedWeight:
-    storage: str
-    element: str
+    """A weight [N, K], as `(code - zero) * scale / global_scale`. Without scales, as its codes."""
+
+    storage: str  # "plain", "2:4", "bitmask" or "lossless": the kind of compute layout that suits
+    element: str  # a key of `ELEMENTS`
     N: int
     K: int
     device: torch.device
-    # The bytes of the codes, or their nibbles. For 2:4 those of the kept ones, then the mask.
-    qdata: tuple[QData, ...]
-    scales: torch.Tensor | None = None  # [rows, groups]
-    zeros: torch.Tensor | None = None  # int8, likewise
-    groups: torch.Tensor | None = None  # int64 [K] on the CPU: each column's. None for one group
-    kept: torch.Tensor | None = None  # int64: the rows that the sheets hold. The others are zeros
+    qdata: tuple[QData, ...]  # the codes' fields. For 2:4, those of the kept codes, then the mask
+    scales: torch.Tensor | None = None  # [stored rows, groups]
+    zeros: torch.Tensor | None = None  # int8 [stored rows, groups]
+    groups: torch.Tensor | None = None  # int64 [K] on the CPU: each column's group. None if one
+    kept: torch.Tensor | None = None  # int64: the stored rows, if the others are left out as zeros
     byte_scales: str = ""  # "e8m0" or "e4m3", if the scales are uint8
-    global_scale: torch.Tensor | None = None  # float32 [rows, 1], by which the scales are divided
-    dtype: torch.dtype = torch.float32  # that was encoded, for a format whose tensors name it
-    shared_exponents: SharedExponents | None = (
-        None  # for "lossless": the same weights in 12 bits, if they are at hand
-    )
+    global_scale: torch.Tensor | None = None  # float32 [stored rows, 1]
+    dtype: torch.dtype = torch.float32  # of the dense weight, for a format that records it
+    shared_exponents: SharedExponents | None = None  # the weight in 12 bits, if that is at hand
+
+    @classmethod
+    def from_codes(
+        cls, scheme: Scheme, codes: torch.Tensor, qparams: QParams, mask: torch.Tensor | None = None
+    ) -> "QuantizedWeight":
+        """From codes [N, K] in `scheme.element.dtype`, and their scales and zero points.
+
+        A bool `mask` [N, K] that marks two of every four columns keeps only those codes, as 2:4.
+        """
+        _check_codes(scheme, codes, qparams)
+        (N, K), element = codes.shape, scheme.element.container
+        fields, masks = element.to_fields(codes), []
+        if mask is not None:
+            right = Spec.of(mask) == Spec((N, K), torch.bool) and K % 4 == 0
+            if not right or (mask.reshape(-1, 4).sum(1) != 2).any():
+                raise InputError(f"mask must be bool {[N, K]}, and mark two of every four columns")
+            fields = fields.masked_select(mask).view(N, K // 2)
+            masks = [stored_qdata(pack(mask.view(torch.uint8), 1).contiguous(), 1, K)]
+        qdata = stored_qdata(pack(fields, element.bits), element.bits, fields.shape[1])
+        bare = cls("2:4" if masks else "plain", element.name, N, K, codes.device, (qdata, *masks))
+        return bare.with_qparams(scheme, qparams)
+
+    def with_qparams(self, scheme: Scheme, qparams: QParams) -> "QuantizedWeight":
+        """These codes under the scheme's parameters."""
+
+        def per_row(table: torch.Tensor) -> torch.Tensor:
+            table = scheme.granularity.per_row(table, (self.N, self.K))
+            return table if table.shape[1] else table.new_ones(self.N, 1)
+
+        weight, scales, zeros, global_scale, groups, _ = qparams
+        if zeros is not None and scheme.symmetric and not zeros.any():  # GPTQ stores them anyway
+            zeros = None
+        in_order = _regular_groups(self.K, scheme.granularity.group_size(self.K))
+        return replace(
+            self,
+            scales=per_row(scales),
+            zeros=None if zeros is None else per_row(zeros),
+            groups=in_order if groups is None or in_order is None else groups.cpu().long(),
+            byte_scales=scheme.byte_scales,
+            global_scale=None if global_scale is None else global_scale.expand(self.N, 1),
+            dtype=weight.dtype,
+        )
+
+    def to_qparams(self, granularity: Granularity) -> QParams | None:
+        """The parameters at a granularity, or None if weights that must share there do not."""
+        assert self.scales is not None
+        shape, tables = (self.N, self.K), []
+        for table in [self.scales] if self.zeros is None else [self.scales, self.zeros]:
+            per_row = self._regular(table, granularity.group_size(self.K))
+            if per_row is None:
+                return None
+            if not per_row.numel():
+                tables.append(table.new_zeros(granularity.table_shape(shape)))
+                continue
+            tables.append(granularity.shared(per_row, shape))
+            if not same_bits(granularity.per_row(tables[-1], shape), per_row):
+                return None
+        if (global_scale := self.global_scale) is not None:
+            if not same_bits(global_scale[1:], global_scale[:-1]):
+                return None
+            global_scale = global_scale[0] if self.N else global_scale.new_ones(1)
+        zeros = None if self.zeros is None else tables[1]
+        return QParams(self.spec, tables[0], zeros, global_scale)
+
+    @property
+    def spec(self) -> Spec:
+        return Spec((self.N, self.K), self.dtype)
 
     @property
     def stored(self) -> int:
+        """The number of rows that `qdata` and the tables hold."""
         return self.N if self.kept is None else len(self.kept)
 
     @property
@@ -73,13 +144,16 @@ class QuantizedWeight:
             return torch.zeros(self.K, dtype=torch.int64, device="cpu")
         return self.groups
 
-    def fields(self, sheet: int, columns: int) -> int:
-        """How many fields of a sheet stand for so many columns."""
-        weave = interleaves(self.storage, self.element, bits_of(self.element))[sheet]
-        return columns * weave.width // 128
+    def fields(self, index: int, columns: int) -> int:
+        """How many fields in a row of `qdata[index]` stand for so many columns."""
+        if index:
+            return columns
+        return (
+            columns * ELEMENTS[self.element].dtype.itemsize // (2 if self.storage == "2:4" else 1)
+        )
 
     def slabs(self) -> Iterator[slice]:
-        """Stored rows in whole fragments. Unless the weight is tiny, no slab is all of it."""
+        """The stored rows, in multiples of 16. Only a tiny weight fits in a single slab."""
         most = tile_size(self.device)
         height = 16 * max(min(most // (16 * max(self.K, 1)), cdiv(self.stored, 64)), 1)
         for top in range(0, self.stored if self.K else 0, height):
@@ -89,8 +163,9 @@ class QuantizedWeight:
         """The rows, the columns and the codes of each slab."""
         return ((rows, slice(0, self.K), self.codes(rows)) for rows in self.slabs())
 
-    def whole(self, dtype: torch.dtype) -> torch.Tensor:
-        """All of the first sheet, as a matrix of `dtype`."""
+    def whole(self) -> torch.Tensor:
+        """All of `qdata[0]`, as a matrix of codes. They must have 8 bits or more."""
+        dtype = ELEMENTS[self.element].dtype
         shape = (self.stored, self.fields(0, self.K) // dtype.itemsize)
         matrix = torch.empty(shape, dtype=dtype, device=self.device)
         for rows in self.slabs():
@@ -98,24 +173,18 @@ class QuantizedWeight:
         return matrix
 
     def codes(self, rows: slice) -> torch.Tensor:
-        """These stored rows in the element's dtype, zeros included."""
-        fields, dtype = self.qdata[0].read(rows), ELEMENTS[self.element]
-        if self.element in ("e2m1", "nf4"):
-            return (e2m1_values if self.element == "e2m1" else nf4_values)(fields)
-        if self.element == "int4":
-            codes = (fields << 4).view(torch.int8) >> 4
-        else:
-            codes = fields.reshape(-1).clone().view(INTEGERS[dtype.itemsize]).view(len(fields), -1)
-        if self.storage == "2:4":
-            kept = self.qdata[1].read(rows).bool()
-            codes = codes.new_zeros(kept.shape).masked_scatter_(kept, codes)
-        return codes.view(dtype)
+        """All K codes of these stored rows, with 0 for those that 2:4 leaves out."""
+        codes = ELEMENTS[self.element].from_fields(self.qdata[0].read(rows))
+        if self.storage != "2:4":
+            return codes
+        mask, kept = self.qdata[1].read(rows).bool(), as_integers(codes)
+        return kept.new_zeros(mask.shape).masked_scatter_(mask, kept).view(codes.dtype)
 
     def dense(self, rows: slice, dtype: torch.dtype) -> torch.Tensor:
         """These stored rows as `decode` gives them, but for the bits of a NaN."""
         if self.scales is None:
             return self.codes(rows).to(dtype)
-        values = self.codes(rows).float()
+        values = ELEMENTS[self.element].to_values(self.codes(rows))
         if self.zeros is not None:
             values -= self._spread(self.zeros[rows])
         scales = scale_values(self.scales[rows], self.byte_scales)
@@ -124,20 +193,22 @@ class QuantizedWeight:
         return values.mul_(self._spread(scales)).to(dtype)
 
     @functools.cached_property
-    def _run(self) -> int:
+    def _group_size(self) -> int:
         """The size of the groups, if they are alike and in order; else 0."""
         size = int((self.column_groups == 0).sum())
-        return size if size and torch.equal(self.column_groups, _numbers(self.K) // size) else 0
+        in_order = torch.arange(self.K, device="cpu") // max(size, 1)
+        return size if torch.equal(self.column_groups, in_order) else 0
 
     def _spread(self, table: torch.Tensor) -> torch.Tensor:
+        """Each weight's entry in some rows of a table, in fp32."""
         if self.groups is None:
             return table.float()
-        if self._run:
-            return table.float().repeat_interleave(self._run, 1)[:, : self.K]
+        if self._group_size:
+            return table.float().repeat_interleave(self._group_size, 1)[:, : self.K]
         return table.float().gather(1, self.groups.to(self.device).expand(len(table), -1))
 
-    def regular(self, table: torch.Tensor, size: int | None) -> torch.Tensor | None:
-        """A table with a column for every `size` weights, or None if groups cut across those."""
+    def _regular(self, table: torch.Tensor, size: int | None) -> torch.Tensor | None:
+        """A table with a column for every `size` weights, or None if such a run spans groups."""
         if self.groups is None:
             return table.expand(-1, cdiv(self.K, size) if size else 1)
         size = min(size or self.K, self.K)
@@ -147,9 +218,28 @@ class QuantizedWeight:
         return table[:, firsts]
 
 
-def _numbers(K: int) -> torch.Tensor:
-    return torch.arange(K, device="cpu")
+def _regular_groups(K: int, size: int | None) -> torch.Tensor | None:
+    return torch.arange(K, device="cpu") // size if size and size < K else None
 
 
-def regular_groups(K: int, size: int | None) -> torch.Tensor | None:
-    return _numbers(K) // size if size and size < K else None
+def _check_codes(scheme: Scheme, codes: torch.Tensor, qparams: QParams) -> None:
+    """Raise unless the tensors suit the scheme and each other."""
+    shape, element = qparams.weight.shape, scheme.element
+    table = scheme.granularity.table_shape(shape)
+    floats = qparams.scales.dtype if qparams.scales.dtype in FLOATS else torch.float32
+    for name, tensor, spec, valid in [
+        ("codes", codes, Spec(shape, element.dtype), element.code_range),
+        (
+            "scales",
+            qparams.scales,
+            Spec(table, torch.uint8 if scheme.byte_scales else floats),
+            None,
+        ),
+        ("zeros", qparams.zeros, Spec(table, torch.int8), element.code_range),
+        ("global_scale", qparams.global_scale, Spec((1,), torch.float32), None),
+        ("groups", qparams.groups, Spec(shape[1:], torch.int64), range(table[1])),
+    ]:
+        if tensor is not None and Spec.of(tensor) != spec:
+            raise InputError(f"{name} must be {spec}, got {Spec.of(tensor)}")
+        if tensor is not None and valid is not None:
+            require_range(name, tensor, valid)

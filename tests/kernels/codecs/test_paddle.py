@@ -26,6 +26,7 @@ from weightpress.formats.paddle import LlmInt8, PaddleInt4, PaddleInt8, PaddleW4
 from weightpress.kernels.codecs.paddle.layout import position
 from weightpress.kernels.codecs.paddle.repack import arranger
 from weightpress.kernels.common.launch import launch
+from weightpress.specs import Spec
 
 PATHS = sorted((ROOT / "tests" / "vectors" / "paddle").glob("*.safetensors"))
 CLASSES = {
@@ -43,6 +44,13 @@ backends = pytest.mark.parametrize("backend", ["torch", "triton"])
 def quantize(*args, **keywords):
     with JunkAllocations():
         return weight_quantize(*args, **keywords)
+
+
+def stored_codes(format, tensors, rows=slice(None), cols=slice(None)):
+    N = tensors["scale"].shape[-1]
+    K = tensors["weight"].numel() * 8 // format.bits // N
+    rows, cols = slice(*rows.indices(N)[:2]), slice(*cols.indices(K)[:2])
+    return format.packer(Spec((N, K), torch.float16)).read_codes(tensors, rows, cols)
 
 
 def test_the_vectors_are_there():
@@ -71,7 +79,7 @@ def test_vectors(path, backend, device):
     assert_same(weight, content["out.weight"])
     assert_same(scale, content.get("out.scale", torch.zeros(x.shape[1])))
     tensors = {"weight": weight, "scale": scale}
-    assert_same(format.codes(tensors, *EVERYTHING).T, content["derived.codes"])
+    assert_same(stored_codes(format, tensors).T, content["derived.codes"])
     if registered:
         packed = wp.encode(x.T.contiguous(), format.name, backend=backend, **format.options)
         assert_same(packed.tensors, tensors)
@@ -92,7 +100,7 @@ def test_w4_formats_are_int4_rearranged(algo, backend, device):
     int4 = PaddleInt4(group_size=128)
     weight = awkward(int4, (32, 192), torch.float16)
     tensors = int4.encode(weight)
-    codes = int4.codes(tensors, *EVERYTHING).T
+    codes = stored_codes(int4, tensors).T
     pairs = (codes[::2] & 15) | (codes[1::2] << 4)
     tensors["weight"] = quantize(pairs.to(device), algo, backend=backend)[0]
     packed = wp.encode(weight.to(device), f"paddle-{algo}", group_size=128, backend=backend)
@@ -126,7 +134,7 @@ def test_position_bias_and_codes_agree_on_any_bytes(format, device):
     field = tensors["weight"].flatten()[bit // 8].int() >> bit % 8
     expected = ((field - format.bias + half) % (2 * half) - half).to(torch.int8)
     for tile in [EVERYTHING, (slice(3, 21), slice(61, 70)), (slice(5, 5), slice(None))]:
-        assert_same(format.codes(tensors, *tile), expected[tile])
+        assert_same(stored_codes(format, tensors, *tile), expected[tile])
     if format.layout != "plain":  # with the codes -8 and -128, which no encoder writes
         packed = wp.from_tensors(
             format.name, tensors, shape=(N, K), dtype=torch.bfloat16, **format.options

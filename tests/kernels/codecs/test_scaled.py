@@ -7,7 +7,7 @@ import weightpress as wp
 from tests.support import (
     DEFAULTS,
     FLOATS,
-    VARIANTS,
+    SCALED,
     assert_kernels_match,
     assert_same,
     awkward,
@@ -17,10 +17,8 @@ from tests.support import (
     label,
     sample,
 )
-from weightpress.formats.common.scaled import ScaledFormat
 from weightpress.formats.registry import make_format
 
-SCALED = [format for format in VARIANTS if isinstance(format, ScaledFormat)]
 KINDS = [make_format(n, {"symmetric": s}) for n in ("int4", "int8") for s in (True, False)]
 
 

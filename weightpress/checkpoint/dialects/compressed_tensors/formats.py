@@ -8,11 +8,25 @@ from weightpress.checkpoint.dialects.settings import json_object
 from weightpress.checkpoint.io.source import Json
 from weightpress.errors import InputError
 from weightpress.formats.base import Format
-from weightpress.formats.common.compressed_tensors import StockFormat
+from weightpress.formats.common.quantized import QuantizedFormat
 from weightpress.formats.registry import FORMATS
+from weightpress.quant.elements import IntegerType
 
-# The `format` of a config group, for each format that current releases have.
-NAMES = {name: cls.ct_format for name, cls in FORMATS.items() if issubclass(cls, StockFormat)}
+# The `format` of a config group, for each of our formats that current releases have.
+NAMES = {
+    **{f"int{bits}": "pack-quantized" for bits in range(2, 9)},
+    "int8-plain": "int-quantized",
+    "fp8": "float-quantized",
+    "mxfp4": "mxfp4-pack-quantized",
+    "mxfp8": "mxfp8-quantized",
+    "nvfp4": "nvfp4-pack-quantized",
+}
+
+# What a `weights` object also says, for each kind of one-byte scale.
+_BYTE_SCALES = {
+    "e8m0": {"scale_dtype": "torch.uint8"},
+    "e4m3": {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"},
+}
 
 
 def codes_name(format: Format) -> str:
@@ -22,20 +36,21 @@ def codes_name(format: Format) -> str:
 
 def describe(format: Format) -> Json:
     """The fields of a `weights` object that decide the stored bytes."""
-    assert isinstance(format, StockFormat)
-    rows, columns = format.granularity
-    sharing: Json = {"strategy": "channel" if rows else "tensor"}
+    assert isinstance(format, QuantizedFormat)
+    scheme = format.quant_scheme
+    rows, columns = scheme.granularity.rows, scheme.granularity.columns
+    granularity: Json = {"strategy": "channel" if rows else "tensor"}
     if columns and rows == 1 and "strategy" not in format.options:
-        sharing = {"strategy": "group", "group_size": columns}
+        granularity = {"strategy": "group", "group_size": columns}
     elif columns:
-        sharing = {"strategy": "block", "block_structure": [rows, columns]}
-    symmetric = not format.has_zero_point
-    basics = {"num_bits": format.bits, "type": format.ct_type, "symmetric": symmetric}
-    return basics | sharing | format.ct_extras
+        granularity = {"strategy": "block", "block_structure": [rows, columns]}
+    kind = "int" if isinstance(scheme.element, IntegerType) else "float"
+    basics = {"num_bits": scheme.element.bits, "type": kind, "symmetric": scheme.symmetric}
+    return basics | granularity | _BYTE_SCALES.get(scheme.byte_scales, {})
 
 
 def parse(stored: Any, weights: Any) -> Format:
-    """The registered format whose description is this `weights` object."""
+    """Our format for a config group, from its `format` (`stored`) and its `weights` object."""
     given = {k: v for k, v in json_object(weights, "weights").items() if v is not None}
     size = given.get("group_size")
     implied = "tensor" if size is None else "channel" if size == -1 else "group"
@@ -57,7 +72,7 @@ def parse(stored: Any, weights: Any) -> Format:
 
     options = wanted | {"strategy": strategy}
     for cls in FORMATS.values():
-        if issubclass(cls, StockFormat) and cls.ct_format == stored:
+        if cls.name in NAMES and NAMES[cls.name] == stored:
             try:
                 format = cls(**{f.name: options.get(f.name) for f in dataclasses.fields(cls)})
             except InputError:

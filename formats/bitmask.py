@@ -27,10 +27,7 @@ from weightpress.bits import (
 from weightpress.errors import InputError
 from weightpress.formats.base import Format
 from weightpress.formats.common.sparse_rows import encoded_slabs, scattered_weight
-from weightpress.formats.common.validation import (
-    require_specs,
-    require_stored_shape,
-)
+from weightpress.formats.common.validation import require_specs, require_stored_shape
 from weightpress.quant.weight import QuantizedWeight
 from weightpress.specs import Spec, Tensors
 

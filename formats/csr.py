@@ -18,9 +18,7 @@ from weightpress.bits import as_integers, magnitude_bits, nonzero, tiles
 from weightpress.errors import InputError
 from weightpress.formats.base import Format
 from weightpress.formats.common.sparse_rows import encoded_slabs, scattered_weight
-from weightpress.formats.common.validation import (
-    require_specs,
-)
+from weightpress.formats.common.validation import require_specs
 from weightpress.quant.weight import QuantizedWeight
 from weightpress.specs import Spec, Tensors, require_range
 

@@ -18,11 +18,7 @@ from weightpress.autotune.space import Job
 from weightpress.bits import cdiv, tiles
 from weightpress.errors import InputError
 from weightpress.formats.base import Format
-from weightpress.formats.common.validation import (
-    require_float_output,
-    require_names,
-    require_specs,
-)
+from weightpress.formats.common.validation import require_float_output, require_names, require_specs
 from weightpress.quant.shared_exponents import GROUP, SharedExponents, max_outliers, merge, split
 from weightpress.quant.weight import QData, QuantizedWeight, stored_qdata
 from weightpress.specs import Spec, Tensors

@@ -15,10 +15,7 @@ from weightpress.bits import as_integers, magnitude_bits, tiles
 from weightpress.errors import InputError
 from weightpress.formats.base import Format
 from weightpress.formats.common.sparse_rows import element_of
-from weightpress.formats.common.validation import (
-    require_choice,
-    require_specs,
-)
+from weightpress.formats.common.validation import require_choice, require_specs
 from weightpress.quant.weight import QuantizedWeight, stored_qdata
 from weightpress.specs import Spec, Tensors, dtype_name
 

@@ -15,9 +15,7 @@ from weightpress.errors import InputError
 from weightpress.formats.base import Format
 from weightpress.formats.bitmask import Bitmask
 from weightpress.formats.common.quantized import QuantizedFormat, unstorable
-from weightpress.formats.common.validation import (
-    require_names,
-)
+from weightpress.formats.common.validation import require_names
 from weightpress.formats.fp8 import Fp8
 from weightpress.formats.int8_plain import Int8Plain
 from weightpress.formats.sparse24 import Sparse24

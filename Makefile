@@ -31,6 +31,7 @@ lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 $(VENV)-vllm/vllm.stamp: pyproject.toml tests/engines/vllm/install.py
 	$(PYTHON) -m venv $(VENV)-vllm

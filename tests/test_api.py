@@ -1,6 +1,5 @@
 """The public names, their errors, and the package's shape."""
 
-import ast
 import copy
 import pickle
 import re
@@ -12,25 +11,6 @@ import weightpress as wp
 from tests.support import ROOT, assert_same, run_python
 
 WEIGHT = torch.linspace(-1, 1, 4 * 256).view(4, 256).bfloat16()
-
-# A module may import only from its own layer and those below it.
-LAYERS = [
-    {"__main__"},
-    {"cli"},
-    {"__init__", "selftest"},
-    {"compat", "engines", "sweep"},
-    {"checkpoint"},
-    {"nn", "prune"},
-    {"matmul"},
-    {"stacks"},
-    {"ops", "prepared"},
-    {"packed", "backends"},
-    {"formats"},
-    {"layouts"},
-    {"kernels"},
-    {"autotune"},
-    {"errors", "bits", "_version"},
-]
 
 
 def test_exports():
@@ -133,19 +113,6 @@ def test_the_triton_backend_never_falls_back(rows):
         f"import torch, weightpress as w; w.encode(torch.ones({rows}, 8), 'fp8', backend='triton')"
     )
     assert "BackendError: backend 'triton' needs" in run_python("-c", code).stderr
-
-
-def test_imports_run_one_way():
-    depth = {name: i for i, layer in enumerate(LAYERS) for name in layer}
-    folders = [ROOT / name for name in ("weightpress", "kernels", "formats", "autotune")]
-    for path in (path for folder in folders for path in folder.rglob("*.py")):
-        own = path.relative_to(ROOT).with_suffix("").parts
-        own = own[1] if own[0] == "weightpress" else own[0]
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                names = [getattr(node, "module", None) or alias.name for alias in node.names]
-                for parts in (name.split(".") for name in names if name.startswith("weightpress")):
-                    assert depth[[*parts, "__init__"][1]] >= depth[own], f"{path} imports {parts}"
 
 
 def test_kernels_is_no_package_of_its_own():

@@ -5,12 +5,13 @@ from collections.abc import Callable
 
 import torch
 
-compiling_for: str | None = None  # the model whose tables a process that only compiles must follow
+# Set in a process that compiles ahead for a GPU, so that look-up follows that GPU's tables.
+compiling_for: str | None = None
 
 
 @functools.cache
 def name(device: torch.device) -> str | None:
-    """The model of a real GPU, or None where kernels are interpreted or emulated."""
+    """The model name of a real GPU. Where kernels are interpreted or emulated, `compiling_for`."""
     import triton
 
     if device.type != "cuda" or triton.knobs.runtime.interpret:

@@ -18,7 +18,10 @@ _ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.
 
 
 class JunkAllocations(TorchFunctionMode):
-    """Fills new tensors with junk. Recycled memory often still holds the right answer."""
+    """Fills uninitialized tensors with junk, so that a kernel which skips elements fails its check.
+
+    Without it, recycled memory often still holds the previous candidate's right answer.
+    """
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -36,15 +39,15 @@ class Trial(NamedTuple):
 
 
 def search(job: Job[Any], check: Checker) -> list[Trial]:
-    """Every candidate's outcome, fastest first. Only those with the right output are timed."""
+    """A trial of every candidate, fastest first. A candidate with wrong output is not timed."""
     trials = [_try(job, check, config) for config in job.candidates()]
     if all(trial.error for trial in trials):
         raise BackendError(f"no configuration of {job.problem.kernel} works: {trials[0].error}")
     return sorted(trials, key=lambda trial: (trial.time_us is None, trial.time_us))
 
 
-def attempt(job: Job[Any], check: Checker, config: Config) -> float | None:
-    """Its time, or None if its output is wrong."""
+def check_and_time(job: Job[Any], check: Checker, config: Config) -> float | None:
+    """A candidate's microseconds, or None if its output is wrong."""
     with JunkAllocations():
         if not check(config):
             return None
@@ -53,7 +56,7 @@ def attempt(job: Job[Any], check: Checker, config: Config) -> float | None:
 
 def _try(job: Job[Any], check: Checker, config: Config) -> Trial:
     try:
-        time_us = attempt(job, check, config)
+        time_us = check_and_time(job, check, config)
     except InputError:
         raise
     except Exception as error:  # a candidate may fail to compile, or not fit this GPU

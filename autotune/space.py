@@ -1,4 +1,4 @@
-"""What a kernel tells the tuner: its problem, its search space and its rule."""
+"""What a kernel tells the tuner: its problem, its search space and its default config."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,13 +27,13 @@ class Job(Generic[Result]):
 
     problem: Problem
     device: torch.device
-    default_config: Config  # what runs when no timing is on record
+    default_config: Config  # the default heuristic's choice, for when no timing is on record
     space: Callable[[], Sequence[Config]]
     run: Callable[[Config], Result]
-    sources: Sequence[Any]  # the jit functions whose text a recorded timing depends on
+    sources: Sequence[Any]  # its jit functions; editing one makes the cached timings stale
 
     def candidates(self) -> list[Config]:
-        """The search space, with the rule's choice first."""
+        """The search space, with the default config first."""
         return [
             self.default_config,
             *(config for config in self.space() if config != self.default_config),
@@ -48,7 +48,10 @@ def combinations(**values: Sequence[int]) -> list[Config]:
 def chain(
     first: Job[Any], second: Job[Any], run: Callable[[Config, Config], Result]
 ) -> Job[Result]:
-    """Two jobs as one, run by `run`. Its search space varies one of them at a time."""
+    """Two jobs as one, run by `run`. The search space varies one job's config at a time.
+
+    A joint config has the first job's keys as "0.KEY", and the second's as "1.KEY".
+    """
 
     def join(*configs: Config) -> Config:
         return {f"{i}.{key}": value for i, c in enumerate(configs) for key, value in c.items()}

@@ -1,6 +1,11 @@
 """Where timed configurations are kept: the user's cache, and the tables shipped for each GPU.
 
-Neither can break a call. What is missing, unreadable or malformed counts as not recorded.
+Neither can break a launch: an unreadable or malformed entry counts as missing.
+
+    <cache>/<gpu>/<digest>.json    the winner for one `cache_key`
+    <cache>/<gpu>/<digest>/        a sweep's trials of one case; see `TrialCache`
+    <cache>/<gpu>/table.json       the imported tables, by `table_key`
+    tables/<gpu>.json              the shipped table, by `table_key`
 """
 
 import contextlib
@@ -31,18 +36,19 @@ def table_name(gpu: str) -> str:
 
 
 def table_key(problem: Problem) -> str:
-    """A row of a shipped table. Sizes are rounded up to powers of two."""
+    """The key of a problem's row in a table. Sizes are rounded up to powers of two."""
     M, N, K = (size and 1 << (size - 1).bit_length() for size in (problem.M, problem.N, problem.K))
     return f"{problem.kernel} {str(problem.dtype).removeprefix('torch.')} M{M} N{N} K{K}"
 
 
 def tabled(gpu: str, problem: Problem) -> list[Any]:
-    """What the user's table and the shipped one have for this GPU and bucket, or None."""
+    """The problem's rows in the imported table and in the shipped one. A missing row is None."""
     tables = (_folder(gpu) / _IMPORTED, TABLES / table_name(gpu))
     return [_table(path).get(table_key(problem)) for path in tables]
 
 
 def add_table(gpu: str, rows: dict[str, Any]) -> bool:
+    """Add rows to the imported table, and return whether it could be written."""
     path = _folder(gpu) / _IMPORTED
     _table.cache_clear()
     return _write(path, _read(path) | rows)
@@ -54,6 +60,7 @@ def cached(gpu: str, job: Job[Any]) -> Any:
 
 
 def record(gpu: str, key: str, config: Config, time_us: float) -> None:
+    """Cache a winner. Each has a file of its own, so concurrent sweeps cannot undo each other."""
     _write(_winner_file(gpu, key), {"key": key, "config": dict(config), "time_us": time_us})
 
 
@@ -62,7 +69,7 @@ def tuned_gpus() -> list[str]:
 
 
 def winners(gpu: str) -> dict[str, Any]:
-    """The cache as the rows of a table, over the one that was imported."""
+    """The imported table, updated with the cached winners from the oldest to the newest."""
     rows = _read(_folder(gpu) / _IMPORTED)
     for path in sorted(_folder(gpu).glob("*.json"), key=lambda path: path.stat().st_mtime_ns):
         match _read(path):
@@ -71,8 +78,8 @@ def winners(gpu: str) -> dict[str, Any]:
     return rows
 
 
-class Rows:
-    """What a sweep has found out about one job's candidates."""
+class TrialCache:
+    """A sweep's results for one case, with a file for each subject: a config, or a list of them."""
 
     def __init__(self, gpu: str, key: str) -> None:
         self._folder = _folder(gpu) / _digest(key)
@@ -88,7 +95,7 @@ class Rows:
 
 
 def _write(path: Path, content: dict[str, Any]) -> bool:
-    """Each result has a file of its own, so writers cannot undo each other."""
+    """Replace a file atomically. If that fails, warn and return False."""
     draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -106,6 +113,7 @@ def _write(path: Path, content: dict[str, Any]) -> bool:
 
 
 def cache_key(job: Job[Any]) -> str:
+    """The table key, then the exact shape, Triton's version and a hash of the kernels' source."""
     import triton
 
     # Triton's key for a function covers the source of everything that it calls.

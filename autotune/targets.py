@@ -1,12 +1,12 @@
-"""GPUs to compile for."""
+"""The GPUs that kernels can be compiled for without having one."""
 
 from typing import NamedTuple
 
 
 class Target(NamedTuple):
     name: str
-    processors: int
-    shared: int  # bytes of shared memory for one program
+    processors: int  # SMs, or on AMD compute units
+    shared: int  # bytes of shared memory that one program may use
 
 
 # An A100, A10, L40S, H100, B200, RTX 5090 and MI300X.

@@ -8,20 +8,20 @@ from functools import partial
 
 from bench.results import ROOT
 from bench.steps import Row, Setup, Step
-from weightpress import selftest
+from weightpress.check import Check, all_checks
 
 
-def _compare(check: selftest.Check, setup: Setup) -> Iterator[Row]:
-    outcomes = check.run(setup.device)
-    problems = [f"{o.format} {o.operation}: {o.problem}" for o in outcomes if o.problem]
-    yield {"comparisons": len(outcomes), "error": "; ".join(problems) or None}
+def _compare(check: Check, setup: Setup) -> Iterator[Row]:
+    comparisons = check.run(setup.device)
+    problems = [f"{c.format} {c.operation}: {c.problem}" for c in comparisons if c.problem]
+    yield {"comparisons": len(comparisons), "error": "; ".join(problems) or None}
 
 
 def check_steps(setup: Setup, default: bool) -> list[Step]:
-    """Those of the formats' default options, or the others."""
-    checks = [check for check in selftest.checks() if check.default == default]
+    """The checks of the formats with their default options, or if not `default` all the others."""
+    checks = [check for check in all_checks() if check.default == default]
     return [
-        Step("check", {"subject": check.subject}, partial(_compare, check, setup), [check.rehearse])
+        Step("check", {"subject": check.subject}, partial(_compare, check, setup), [check.dry_run])
         for check in (checks[:1] if setup.smoke else checks)
     ]
 
@@ -35,7 +35,7 @@ def _pytest(*arguments: str) -> Iterator[Row]:
 
 
 def stress_steps(setup: Setup) -> list[Step]:
-    """The split along K under streams and graphs, where a race would show."""
+    """The tests of split-K under streams and CUDA graphs, where a data race would show."""
     path = "tests/matmul/test_streams.py"
     return [Step("stress", {"file": path}, partial(_pytest, path))]
 

@@ -9,7 +9,7 @@ import torch
 import weightpress as wp
 from bench import results, timing, tuning
 from bench.peers import CONTENDERS, Codec, weightpress
-from bench.steps import Row, Setup, Step, rehearsals_of
+from bench.steps import Row, Setup, Step, dry_runs_of
 from bench.targets import SHAPES, target_share
 from weightpress.autotune.search import Checker
 from weightpress.autotune.space import Job
@@ -107,10 +107,10 @@ def steps(setup: Setup, name: str, tuned: bool = False) -> list[Step]:
     for format, shape in cases(name, setup.smoke):
         case = {"format": name, "options": format.plain_options, "shape": shape}
         spec = Spec(shape, torch.bfloat16)
-        rehearsals = rehearsals_of(shape_cases(format, spec, (), None), tuned and not setup.smoke)
+        dry_runs = dry_runs_of(shape_cases(format, spec, (), None), tuned and not setup.smoke)
         run = partial(_on_example, tune if tuned else time, format, spec, setup)
         if tuned:
-            found.append(Step(f"tune:{name}", case, partial(run, smoke=setup.smoke), rehearsals))
+            found.append(Step(f"tune:{name}", case, partial(run, smoke=setup.smoke), dry_runs))
         else:
-            found.append(Step(f"time:{name}", case, run, rehearsals, partial(run, peers=False)))
+            found.append(Step(f"time:{name}", case, run, dry_runs, partial(run, peers=False)))
     return found

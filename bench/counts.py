@@ -103,7 +103,7 @@ def count_codecs(format: Format, spec: Spec, arguments: argparse.Namespace) -> I
 _seen: set[tuple[object, ...]] = set()
 
 
-def _new_case(format: Format, spec: Spec) -> matmul_peers.Case | None:
+def _new_case(format: Format, spec: Spec) -> matmul_peers.MatmulCase | None:
     """None if the format has no target, or shares its layout and target with an earlier one."""
     generator, K = torch.Generator().manual_seed(0), spec.shape[1]
     sample = encode_as(format, format.example(Spec((128, K), spec.dtype), generator), "torch")
@@ -113,7 +113,7 @@ def _new_case(format: Format, spec: Spec) -> matmul_peers.Case | None:
     _seen.add(kind)
     weight, device = format.example(spec, generator), resolve_device(None)
     packed = encode_as(format, weight, "torch")
-    return matmul_peers.Case(format, None, weight.to(device), packed.to(device))
+    return matmul_peers.MatmulCase(format, None, weight.to(device), packed.to(device))
 
 
 def _tokens(M: int, like: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ import torch
 
 import weightpress as wp
 from bench import timing
-from bench.steps import Row, Setup, Step, rehearsals_of
+from bench.steps import Row, Setup, Step, dry_runs_of
 from bench.targets import EXPERTS_SHARE, target_speed_up
 from weightpress.checkpoint.report import relative_error
 from weightpress.formats.base import Format, Spec
@@ -63,5 +63,5 @@ def steps(setup: Setup, name: str) -> list[Step]:
         spec = Spec((N, K), torch.bfloat16)
         launches = [Case("matmul", format, spec, M * each, None, count) for M in _TOKENS]
         measure = partial(time, format, layer, setup.device)
-        found.append(Step(f"experts:{name}", case, measure, rehearsals_of(launches)))
+        found.append(Step(f"experts:{name}", case, measure, dry_runs_of(launches)))
     return found

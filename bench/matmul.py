@@ -7,8 +7,8 @@ import torch
 
 import weightpress as wp
 from bench import results, timing, tuning
-from bench.matmul_peers import CONTENDERS, Case, Multiply
-from bench.steps import Row, Setup, Step, rehearsals_of
+from bench.matmul_peers import CONTENDERS, MatmulCase, Multiply
+from bench.steps import Row, Setup, Step, dry_runs_of
 from bench.targets import SHAPES, TOKENS, target_speed_up
 from weightpress.checkpoint.report import relative_error
 from weightpress.formats.base import Spec
@@ -28,14 +28,14 @@ _OWN = ("cuBLAS", "weightpress")  # the contenders that are no peers
 _BETWEEN = (32, 64, 512)  # further M, at the target's shape
 
 
-def tune(case: Case, xs: list[torch.Tensor], smoke: bool) -> Iterator[Row]:
+def tune(case: MatmulCase, xs: list[torch.Tensor], smoke: bool) -> Iterator[Row]:
     ready = wp.prepare(case.packed)
     for x in (x for x in xs if len(x) > 1):  # one token shares the configuration of 16
         job, check, _ = matmul_job(x, None, ready._tensors, ready._layout, case.activations, len(x))
         yield {"M": len(x), **tuning.tune(job, check, smoke)}
 
 
-def time(case: Case, xs: list[torch.Tensor], peers: bool = True) -> Iterator[Row]:
+def time(case: MatmulCase, xs: list[torch.Tensor], peers: bool = True) -> Iterator[Row]:
     """Check every contender, then time those that work."""
     torch.compiler.reset()
     copies: dict[str, list[Multiply]] = {}
@@ -84,7 +84,7 @@ def _on_example(
     weight = format.example(spec, generator)
     xs = [weight.new_empty(c.M, spec.shape[1]).normal_(generator=generator) for c in launches]
     packed = encode_as(format, weight, "torch")
-    return run(Case(format, launches[0].activations, weight, packed), xs, **options)
+    return run(MatmulCase(format, launches[0].activations, weight, packed), xs, **options)
 
 
 def steps(setup: Setup, name: str, tuned: bool = False) -> list[Step]:
@@ -96,11 +96,11 @@ def steps(setup: Setup, name: str, tuned: bool = False) -> list[Step]:
         case = {"format": format.name, "activations": kind, "shape": shape, "tokens": tokens}
         spec = Spec(shape, torch.bfloat16)
         launches = [cases.Case("matmul", format, spec, M, kind) for M in tokens]
-        rehearsals = rehearsals_of(launches, tuned and not setup.smoke)
+        dry_runs = dry_runs_of(launches, tuned and not setup.smoke)
         run = partial(_on_example, tune if tuned else time, launches, setup)
         if tuned:
-            step = Step(f"tune-matmul:{name}", case, partial(run, smoke=setup.smoke), rehearsals)
+            step = Step(f"tune-matmul:{name}", case, partial(run, smoke=setup.smoke), dry_runs)
         else:
-            step = Step(f"time-matmul:{name}", case, run, rehearsals, partial(run, peers=False))
+            step = Step(f"time-matmul:{name}", case, run, dry_runs, partial(run, peers=False))
         found.append(step)
     return found

@@ -17,7 +17,7 @@ from weightpress.formats.base import Format
 Multiply = Callable[[torch.Tensor], torch.Tensor]
 
 
-class Case(NamedTuple):
+class MatmulCase(NamedTuple):
     format: Format
     activations: str | None
     weight: torch.Tensor
@@ -32,16 +32,16 @@ class Case(NamedTuple):
         return self.format.options.get("group_size") or 0
 
 
-def cublas(case: Case) -> Multiply:
+def cublas(case: MatmulCase) -> Multiply:
     return partial(torch.nn.functional.linear, weight=case.weight.clone())
 
 
-def weightpress(case: Case) -> Multiply:
+def weightpress(case: MatmulCase) -> Multiply:
     ready = wp.prepare(case.packed)
     return lambda x: wp.linear(x, ready, activations=case.activations, backend="triton")
 
 
-def humming(case: Case) -> Multiply | None:
+def humming(case: MatmulCase) -> Multiply | None:
     if not case.bits or case.format.name in ("mxfp8", "nf4"):
         return None
     from humming.layer import HummingLayer
@@ -68,14 +68,14 @@ def humming(case: Case) -> Multiply | None:
     return lambda x: layer(x)
 
 
-def gemlite(case: Case) -> Multiply | None:
+def gemlite(case: MatmulCase) -> Multiply | None:
     if (case.format.name, case.activations) not in gemlite_layers.CASES:
         return None
     layer = gemlite_layers.layer(case.weight, case.packed, case.activations)
     return lambda x: layer(x)
 
 
-def int4pack(case: Case) -> Multiply | None:
+def int4pack(case: MatmulCase) -> Multiply | None:
     if case.activations or case.format.name != "int4" or not case.weight.is_cuda:
         return None
     codes, scales, _ = gemlite_layers.integer_codes(case.packed)
@@ -84,7 +84,7 @@ def int4pack(case: Case) -> Multiply | None:
     return lambda x: torch._weight_int4pack_mm(x, tiled, case.group, table)
 
 
-def bitsandbytes(case: Case) -> Multiply | None:
+def bitsandbytes(case: MatmulCase) -> Multiply | None:
     if case.format.name != "nf4":
         return None
     from bitsandbytes import functional, matmul_4bit
@@ -93,18 +93,18 @@ def bitsandbytes(case: Case) -> Multiply | None:
     return lambda x: matmul_4bit(x, codes.t(), quant_state=state)
 
 
-def dfloat11(case: Case) -> Multiply | None:
+def dfloat11(case: MatmulCase) -> Multiply | None:
     if case.format.name != "lossless" or case.weight.numel() > dfloat.MOST_WEIGHTS:
         return None
     layer = dfloat.encode(case.weight)
     return lambda x: x @ dfloat.decode(layer).T
 
 
-def _compiled(function: Multiply, case: Case) -> Multiply:
+def _compiled(function: Multiply, case: MatmulCase) -> Multiply:
     return torch.compile(function, dynamic=False) if case.weight.is_cuda else function
 
 
-def scaled_mm(case: Case) -> Multiply | None:
+def scaled_mm(case: MatmulCase) -> Multiply | None:
     if (case.format.name, case.activations) != ("fp8", "fp8") or not case.weight.is_cuda:
         return None
     codes, scales = case.packed.tensors["weight"].clone(), case.packed.tensors["weight_scale"]
@@ -119,7 +119,7 @@ def scaled_mm(case: Case) -> Multiply | None:
     return _compiled(multiply, case)
 
 
-def int_mm(case: Case) -> Multiply | None:
+def int_mm(case: MatmulCase) -> Multiply | None:
     if (case.format.name, case.activations) != ("int8-plain", "int8"):
         return None
     codes, scales = case.packed.tensors["weight"].clone(), case.packed.tensors["weight_scale"]
@@ -133,14 +133,14 @@ def int_mm(case: Case) -> Multiply | None:
     return _compiled(multiply, case)
 
 
-def cusparselt(case: Case) -> Multiply | None:
+def cusparselt(case: MatmulCase) -> Multiply | None:
     if case.format.name != "sparse24" or not case.weight.is_cuda:
         return None
     sparse: Any = torch.sparse.semi_structured.SparseSemiStructuredTensorCUSPARSELT
     return partial(torch.nn.functional.linear, weight=sparse.from_dense(case.weight))
 
 
-def cusparse(case: Case) -> Multiply | None:
+def cusparse(case: MatmulCase) -> Multiply | None:
     if case.format.name not in ("bitmask", "csr") or not case.weight.is_cuda:
         return None
     csr = wp.encode(case.weight, "csr").tensors
@@ -150,7 +150,7 @@ def cusparse(case: Case) -> Multiply | None:
     return lambda x: (sparse @ x.T).T
 
 
-CONTENDERS: dict[str, Callable[[Case], Multiply | None]] = {
+CONTENDERS: dict[str, Callable[[MatmulCase], Multiply | None]] = {
     "cuBLAS": cublas,
     "weightpress": weightpress,
     "Humming": humming,

@@ -1,7 +1,7 @@
 """Size and perplexity of every format on one model: python -m bench.quality TEXT [FORMAT...].
 
-Each is compressed, decoded and then run dense, so the figure is the format's and not a kernel's.
-It prints a Markdown table.
+The model is compressed, decoded and then run dense, so each figure is the format's and not a
+kernel's. This prints a Markdown table.
 """
 
 import argparse
@@ -14,14 +14,15 @@ import torch
 
 import weightpress as wp
 from weightpress.checkpoint.report import Report
-from weightpress.engines import _text
+from weightpress.engines.evaluate import default_context, perplexity, read_text
+from weightpress.engines.generate import load_tokenizer
 from weightpress.formats.registry import make_format
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def pruning(name: str) -> float | str | None:
-    """What a sparse format needs before it saves anything."""
+    """The `prune` setting that a sparse format needs before it saves any bytes."""
     if name.startswith("sparse24"):
         return "2:4"
     return (0.9 if name == "csr" else 0.5) if make_format(name, {}).sparse else None
@@ -29,13 +30,13 @@ def pruning(name: str) -> float | str | None:
 
 def score(model: str | Path, ids: list[int]) -> float:
     loaded = wp.load_model(model, dtype=torch.float32)
-    return _text.perplexity(loaded, ids, _text.default_context(loaded), lambda done, total: None)
+    return perplexity(loaded, ids, default_context(loaded), lambda done, total: None)
 
 
-def row(name: str, report: Report, perplexity: float) -> str:
+def row(name: str, report: Report, ppl: float) -> str:
     linear = [tensor for tensor in report.tensors if tensor.name.endswith("_proj.weight")]
     bits = 8 * sum(t.nbytes for t in linear) / sum(math.prod(t.shape) for t in linear)
-    figure = f"{perplexity:.2f}" if perplexity < 1000 else f"{perplexity:.1e}"
+    figure = f"{ppl:.2f}" if ppl < 1000 else f"{ppl:.1e}"
     return f"| {name} | {report.nbytes / 1e6:.1f} | {bits:.2f} | {figure} |"
 
 
@@ -46,8 +47,8 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--max-tokens", type=int, default=3072)
     arguments = parser.parse_args()
-    model, text = arguments.model, _text.read_text(arguments.text)
-    ids = _text.load_tokenizer(model)(text, verbose=False)["input_ids"][: arguments.max_tokens]
+    model, text = arguments.model, read_text(arguments.text)
+    ids = load_tokenizer(model)(text, verbose=False)["input_ids"][: arguments.max_tokens]
 
     print("| Format | MB | Bits per linear weight | Perplexity |\n" + "| --- " * 4 + "|")
     print(row("the original", wp.inspect(model), score(model, ids)), flush=True)

@@ -18,7 +18,7 @@ from typing import Any
 from bench import gemlite_layers
 from bench.steps import Row, Setup, Step
 from weightpress.autotune import store
-from weightpress.selftest import describe_machine
+from weightpress.check import describe_machine
 
 ROOT = Path(__file__).parent.parent
 # The contenders that come as packages. One that is installed must give a row.

@@ -18,7 +18,7 @@ import torch
 from bench import plan, results
 from bench.plan import Stage
 from bench.results import Log
-from bench.steps import Measure, Row, Setup, Step
+from bench.steps import Measurement, Row, Setup, Step
 from bench.targets import SHAPES
 from weightpress.autotune.targets import TARGETS, Target
 from weightpress.backends import resolve_device
@@ -30,16 +30,16 @@ _LARGEST = 2 * SHAPES[0][0] * SHAPES[0][1]  # bytes of a weight
 
 
 def compile_stage(name: str, steps: list[Step], where: torch.device | Target) -> Row:
-    started, rehearsals = time.monotonic(), [call for step in steps for call in step.rehearsals]
-    kernels, cpu_seconds, errors = precompile(rehearsals, where, _LARGEST)
+    started, dry_runs = time.monotonic(), [call for step in steps for call in step.dry_runs]
+    kernels, cpu_seconds, errors = precompile(dry_runs, where, _LARGEST)
     seconds = time.monotonic() - started
     print(f"== {name}: compiled {len(kernels)} kernels in {cpu_seconds:.0f} CPU s, {seconds:.0f} s")
     if errors:
-        print(f"== {len(errors)} of {len(rehearsals)} cases are left to compile later: {errors[0]}")
+        print(f"== {len(errors)} of {len(dry_runs)} cases are left to compile later: {errors[0]}")
     return {"stage": name, "kernels": len(kernels), "cpu_seconds": cpu_seconds, "seconds": seconds}
 
 
-class Runner:
+class StageRunner:
     """`marker` names the step in hand, so that the next process knows of a crash."""
 
     def __init__(self, setup: Setup, log: Log, marker: Path) -> None:
@@ -48,7 +48,7 @@ class Runner:
 
     def run(self, stage: Stage) -> None:
         steps = self._log.pending(stage.steps)
-        if any(step.rehearsals for step in steps):
+        if any(step.dry_runs for step in steps):
             self._log.add(compile_stage(stage.name, steps, self._setup.device))
         for step in steps:
             crashes = self._crashes.count(step.key)
@@ -65,7 +65,7 @@ class Runner:
             self._log.finish(step)
             self._marker.unlink(missing_ok=True)
 
-    def _measure(self, measure: Measure, step: Step) -> bool:
+    def _measure(self, measure: Measurement, step: Step) -> bool:
         """Whether it ran to its end."""
         ended = False
         try:
@@ -133,7 +133,7 @@ def main() -> int:
         log.forget(steps)
     signal.signal(signal.SIGTERM, _stop)
     try:
-        runner = Runner(setup, log, arguments.marker)
+        runner = StageRunner(setup, log, arguments.marker)
         for stage in [] if arguments.compile_for else stages:
             runner.run(stage)
     except _Deadline:

@@ -10,10 +10,10 @@ import torch
 
 from weightpress.autotune.lookup import choose
 from weightpress.sweep import cases
-from weightpress.sweep.precompile import Rehearsal
+from weightpress.sweep.precompile import DryRun
 
 Row = dict[str, Any]
-Measure = Callable[[], Iterable[Row]]
+Measurement = Callable[[], Iterable[Row]]
 
 
 class Setup(NamedTuple):
@@ -24,16 +24,16 @@ class Setup(NamedTuple):
 class Step(NamedTuple):
     part: str
     case: Row
-    measure: Measure
-    rehearsals: Sequence[Rehearsal] = ()
-    without_peers: Measure | None = None  # for a second try, after a crash
+    measure: Measurement
+    dry_runs: Sequence[DryRun] = ()
+    without_peers: Measurement | None = None  # for a second try, after a crash
 
     @property
     def key(self) -> str:
         return f"{self.part} {json.dumps(self.case, sort_keys=True)}"
 
 
-def rehearsals_of(launches: Iterable[cases.Case], whole_space: bool = False) -> list[Rehearsal]:
+def dry_runs_of(launches: Iterable[cases.Case], whole_space: bool = False) -> list[DryRun]:
     """One for each bucket of M."""
     distinct = {case._replace(M=case.bucket): case for case in launches}
     return [partial(_launch, case, whole_space) for case in distinct.values()]

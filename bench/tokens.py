@@ -8,7 +8,7 @@ import torch
 
 import weightpress as wp
 from bench import timing
-from bench.steps import Row, Setup, Step, rehearsals_of
+from bench.steps import Row, Setup, Step, dry_runs_of
 from weightpress.engines._layers import weight_bytes
 from weightpress.engines._models import import_transformers
 from weightpress.formats.base import Spec
@@ -60,5 +60,5 @@ def steps(setup: Setup) -> list[Step]:
             if name != "dense"
         ]
         measure = partial(run, name, setup)
-        found.append(Step("tokens", {"format": name}, measure, rehearsals_of(launches)))
+        found.append(Step("tokens", {"format": name}, measure, dry_runs_of(launches)))
     return found

@@ -1,30 +1,21 @@
 """Triton kernels that compress model weights. What this module exports is the public API."""
 
-import gc as _gc
-
-# Importing torch leaves no garbage, and looking for some takes a fifth of the time.
-_collecting = _gc.isenabled()
-_gc.disable()
-try:
-    from weightpress._version import __version__
-    from weightpress.checkpoint.compress import compress
-    from weightpress.checkpoint.convert import convert
-    from weightpress.checkpoint.decompress import decompress
-    from weightpress.checkpoint.inspect import inspect
-    from weightpress.checkpoint.verify import verify
-    from weightpress.engines._models import load_model, pack_model
-    from weightpress.errors import WeightpressError
-    from weightpress.formats.registry import list_formats
-    from weightpress.matmul import grouped_linear, linear
-    from weightpress.nn.embedding import Embedding, EmbeddingBag
-    from weightpress.nn.linear import Linear
-    from weightpress.ops import decode, encode
-    from weightpress.packed import Packed, from_tensors
-    from weightpress.prepared import Prepared, cat, prepare
-    from weightpress.stacks import stack
-finally:
-    if _collecting:
-        _gc.enable()
+from weightpress._version import __version__
+from weightpress.checkpoint.compress import compress
+from weightpress.checkpoint.convert import convert
+from weightpress.checkpoint.decompress import decompress
+from weightpress.checkpoint.inspect import inspect
+from weightpress.checkpoint.verify import verify
+from weightpress.engines._models import load_model, pack_model
+from weightpress.errors import WeightpressError
+from weightpress.formats.registry import list_formats
+from weightpress.matmul import grouped_linear, linear
+from weightpress.nn.embedding import Embedding, EmbeddingBag
+from weightpress.nn.linear import Linear
+from weightpress.ops import decode, encode
+from weightpress.packed import Packed, from_tensors
+from weightpress.prepared import Prepared, cat, prepare
+from weightpress.stacks import stack
 
 __all__ = [
     "Embedding",

@@ -18,7 +18,7 @@ def require_backend(backend: str) -> str:
 
 
 def resolve_backend(backend: str, device: torch.device) -> Backend:
-    """`triton` or `torch`. Raises if Triton is to run and cannot: it never falls back."""
+    """Choose `triton` or `torch`. If Triton is needed and cannot run, raise: never fall back."""
     if require_backend(backend) == "torch" or (backend == "auto" and device.type != "cuda"):
         return "torch"
     if importlib.util.find_spec("triton") is None:
@@ -32,7 +32,7 @@ def resolve_backend(backend: str, device: torch.device) -> Backend:
 
 
 def launching_on(device: torch.device) -> AbstractContextManager[object]:
-    """Triton launches on the current device, not on the tensors'."""
+    """Make `device` current, because Triton launches on the current GPU and not on the tensors'."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 

@@ -45,7 +45,7 @@ def test_every_matmul_has_working_contenders(name, device):
         example(format, (32, 128)).to(device),
         [torch.randn(16, 128, generator=torch.manual_seed(0)).to(device).bfloat16()],
     )
-    case = matmul.Case(format, activations, weight, wp.encode(weight, format.name))
+    case = matmul.MatmulCase(format, activations, weight, wp.encode(weight, format.name))
     rows = {row["contender"]: row for row in matmul.time(case, xs)}
     assert rows["weightpress"]["relative_error"] < 0.2
     assert rows["weightpress"]["target"] > 1

@@ -11,7 +11,6 @@ import torch
 import weightpress as wp
 from tests.checkpoint.models import DOWN, Q, contents, llama, load, save
 from tests.support import run_python
-from weightpress import selftest
 from weightpress.checkpoint.io.tensorfile import TensorLocation
 from weightpress.formats.base import Spec
 from weightpress.formats.fp8 import Fp8
@@ -176,9 +175,9 @@ def test_names_print_as_plain_text(cli, tmp_path):
 
 
 def test_check_passes_and_can_fail(cli, monkeypatch):
-    monkeypatch.setattr(selftest, "_WEIGHTS", [Spec((3, 128), torch.bfloat16)])
-    monkeypatch.setattr(selftest, "FORMATS", {"fp8": Fp8})  # those whose matmul it runs
-    monkeypatch.setattr(selftest, "all_variants", lambda: [Int4(), Fp8()])
+    monkeypatch.setattr("weightpress.check._WEIGHTS", [Spec((3, 128), torch.bfloat16)])
+    monkeypatch.setattr("weightpress.check.FORMATS", {"fp8": Fp8})  # whose matmul is checked
+    monkeypatch.setattr("weightpress.check.all_variants", lambda: [Int4(), Fp8()])
     run = cli("check")
     assert run.code == 0
     assert all(f"{name}: " in run.out for name in ("torch", "triton", "kernels run on"))

@@ -22,9 +22,8 @@ from tests.sweep.toy import (
     ToyTimer,
 )
 from weightpress.autotune import gpu, lookup, store
-from weightpress.cli import tuning
 from weightpress.formats.base import Spec
-from weightpress.sweep import cases, run
+from weightpress.sweep import cases, processes, tune
 
 SHAPE = ("tune", "--shape", "64x128")
 
@@ -33,10 +32,9 @@ SHAPE = ("tune", "--shape", "64x128")
 def bench(tmp_path, monkeypatch):
     bench = Bench(tmp_path)
     monkeypatch.setenv("WEIGHTPRESS_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(tuning, "_gpu", lambda device: None)
-    monkeypatch.setattr(run, "Compiler", lambda target: ToyCompiler(None, tmp_path))
+    monkeypatch.setattr(processes, "CompileWorker", lambda target: ToyCompiler(None, tmp_path))
     monkeypatch.setattr(
-        run, "timers_of", lambda *_, **__: [ToyTimer(i, tmp_path) for i in range(bench.gpus)]
+        tune, "timing_workers", lambda _: [ToyTimer(i, tmp_path) for i in range(bench.gpus)]
     )
     return bench
 
@@ -46,7 +44,7 @@ def launched(bench, monkeypatch):
     monkeypatch.setattr(lookup, "_chosen", {})
     monkeypatch.setattr(gpu, "name", lambda device: GPU)
     case = cases.Case("decode", None, Spec((64, 128), torch.bfloat16))
-    return lookup.choose(*Toy(0, bench.folder)._built(case)[:2])["B"]
+    return lookup.choose(*Toy(0, bench.folder)._build(case)[:2])["B"]
 
 
 def test_a_sweep_ends_with_a_table_and_later_processes_start_tuned(
@@ -68,7 +66,7 @@ def test_a_sweep_ends_with_a_table_and_later_processes_start_tuned(
 def test_only_what_changed_is_timed_again(bench, cli):
     cli(*SHAPE, "--batch", 1)
     timed = [B for _, operation, B in bench.timed() if operation == "encode"]
-    assert timed == [5, 1, 2, 3, 4] + [1, 2, 3, 5] * 5  # each once, then the leaders' rounds
+    assert timed == [5, 1, 2, 3, 4] + [1, 2, 3, 5] * 5  # each once, then the finalists' rounds
     bench.set(space=(1, 2, 3, 4, 9))
     cli(*SHAPE, "--batch", 1)
     assert [B for _, _, B in bench.timed()] == [9] * 3
@@ -78,7 +76,7 @@ def test_only_what_changed_is_timed_again(bench, cli):
 
 
 def test_faulty_candidates_are_recorded_and_do_not_end_the_sweep(bench, cli, monkeypatch):
-    monkeypatch.setitem(run.SECONDS, "time", 2)
+    monkeypatch.setitem(processes.TIMEOUTS, "time", 2)
     bench.set(space=(SPILLS, TOO_LARGE, WRONG, CRASHES, HANGS, 1, CROWDED))
     for launches in ({5, CRASHES, HANGS, 1, CROWDED}, {CROWDED}):
         done = cli(*SHAPE, "--only", "decode", "--json")
@@ -91,7 +89,7 @@ def test_faulty_candidates_are_recorded_and_do_not_end_the_sweep(bench, cli, mon
 
 def test_a_sweep_cut_short_by_its_budget_goes_on(bench, cli, monkeypatch):
     clock = iter(range(10**6))
-    monkeypatch.setattr(run, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
+    monkeypatch.setattr(tune, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
     store.add_table(GPU, {"toy.decode bfloat16 M0 N64 K128": {"B": 2}})
     assert "budget ran out" in cli(*SHAPE, "--only", "decode", "--budget", 2).err
     assert launched(bench, monkeypatch) == 2

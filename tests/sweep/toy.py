@@ -9,7 +9,7 @@ import torch
 from weightpress.autotune import gpu, store
 from weightpress.autotune.space import Job, Problem, combinations
 from weightpress.autotune.targets import TARGETS
-from weightpress.sweep import cases, desks
+from weightpress.sweep import cases, workers
 
 GPU = "Test GPU"
 SPILLS, TOO_LARGE, WRONG, CRASHES, HANGS, CROWDED = range(10, 16)
@@ -21,10 +21,10 @@ class Toy:
     def __init__(self, device, folder):
         self.device, self.folder, self.target = device, folder, TARGETS["sm_90"]
 
-    def enter(self):
+    def start(self):
         gpu.time_us = lambda call: call()
 
-    def _built(self, case):
+    def _build(self, case):
         setup = json.loads((self.folder / "setup").read_text())
 
         def launch(config):
@@ -41,12 +41,12 @@ class Toy:
         sources = [setup["edited"] == case.operation]
         space = combinations(B=setup["space"])
         job = Job(problem, torch.device("cpu"), {"B": 5}, lambda: space, launch, sources)
-        return cases.Built(job, lambda c: c["B"] != WRONG, case.M and (lambda: 100 / case.M))
+        return cases.CaseJob(job, lambda c: c["B"] != WRONG, case.M and (lambda: 100 / case.M))
 
 
-class ToyCompiler(Toy, desks.Compiler):
+class ToyCompiler(Toy, workers.CompileWorker):
     def describe(self, case):
-        job = self._built(case).job
+        job = self._build(case).job
         return job.problem, store.cache_key(job), job.candidates()
 
     def compile(self, case, config):
@@ -54,12 +54,14 @@ class ToyCompiler(Toy, desks.Compiler):
         return {"registers": 32, "spill_bytes": spills, "shared_bytes": shared}
 
 
-class ToyTimer(Toy, desks.Timer):
+class ToyTimer(Toy, workers.TimingWorker):
     def identify(self):
         return GPU, self.target
 
 
 class Bench:
+    """The test's side: it sets the toy's search space, and reads the log of timings."""
+
     def __init__(self, folder):
         self.folder, self.gpus = folder, 1
         self.set()
@@ -69,7 +71,7 @@ class Bench:
         (self.folder / "setup").write_text(json.dumps(setup))
 
     def timed(self):
-        """Since the last call."""
+        """The (GPU, operation, B) of each launch since the last call."""
         (log := self.folder / "log").touch()
         lines = [line.split() for line in log.read_text().splitlines()]
         log.unlink()

@@ -1,34 +1,34 @@
-"""The command `check`."""
+"""Flags and output of `check`. Its work is in weightpress/check.py."""
 
 import json
 from collections.abc import Sequence
 
-from weightpress.cli import render
+from weightpress.check import Comparison, check_kernels
+from weightpress.cli import terminal
 from weightpress.cli.flags import DeviceFlag, JsonFlag
 from weightpress.errors import WeightpressError
-from weightpress.selftest import Outcome, self_test
 
 
 def check(device: DeviceFlag = None, as_json: JsonFlag = False) -> None:
     """Compare every kernel with its reference here, and print versions for a bug report."""
-    with render.progress("Checking") as progress:
-        versions, outcomes = self_test(device, progress)
-    failed = [outcome for outcome in outcomes if outcome.problem]
+    with terminal.progress("Checking") as progress:
+        versions, comparisons = check_kernels(device, progress)
+    failed = [comparison for comparison in comparisons if comparison.problem]
     if as_json:
-        checks = [outcome._asdict() for outcome in outcomes]
+        checks = [comparison._asdict() for comparison in comparisons]
         print(json.dumps({"ok": not failed, "versions": versions, "checks": checks}, indent=2))
     else:
-        _print(versions, outcomes)
+        _print(versions, comparisons)
     if failed:
-        raise WeightpressError(f"{len(failed)} of {len(outcomes)} checks failed")
+        raise WeightpressError(f"{len(failed)} of {len(comparisons)} checks failed")
 
 
-def _print(versions: dict[str, str], outcomes: Sequence[Outcome]) -> None:
-    """A format's row shows its first failure."""
+def _print(versions: dict[str, str], comparisons: Sequence[Comparison]) -> None:
+    """The versions, then a row for each format with its first failure, if it has one."""
     for name, version in versions.items():
         print(f"{name}: {version}")
-    results = {outcome.format: "ok" for outcome in outcomes}
-    for format, operation, weight, problem in outcomes:
+    results = {comparison.format: "ok" for comparison in comparisons}
+    for format, operation, weight, problem in comparisons:
         if problem and results[format] == "ok":
             results[format] = f"{operation} {weight}: {problem}"
-    render.table(["format", "kernels against the reference"], [*map(list, results.items())])
+    terminal.table(["format", "kernels against the reference"], [*map(list, results.items())])

@@ -20,7 +20,7 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print the report as JSON
 
 
 def format_options(option: list[str] | None, group_size: str | None) -> dict[str, Any]:
-    """What `--option` and `--group-size` say together."""
+    """A format's options, from `--option` and `--group-size` together."""
     sized = [] if group_size is None else [f"group_size={group_size}"]
     return parse_options([*(option or ()), *sized])
 

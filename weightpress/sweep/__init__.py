@@ -1,1 +1,1 @@
-"""`weightpress tune`: compiles, checks and times every candidate, in processes that may crash."""
+"""The work of `weightpress tune` (tune.py) and of `weightpress table` (tables.py)."""

@@ -1,6 +1,5 @@
-"""What a sweep covers, and the jobs that run it."""
+"""A case is one operation on one shape of weight. `build` makes its tensors and its job."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,40 +9,32 @@ import torch
 
 from weightpress.autotune.search import Checker
 from weightpress.autotune.space import Config, Job
-from weightpress.checkpoint.experts import count_experts, find_blocks
-from weightpress.checkpoint.io.source import Location
-from weightpress.checkpoint.reader import open_checkpoint
-from weightpress.checkpoint.weights import StoredWeight
-from weightpress.errors import InputError
-from weightpress.formats.base import FLOATS, Format, Spec
+from weightpress.formats.base import Format, Spec
 from weightpress.matmul import dispatch, grouped
 from weightpress.matmul.jobs import matmul_job
 from weightpress.ops import decode_job, encode_as, encode_job
-from weightpress.planning import roles
-from weightpress.planning.planner import choose_weights
-from weightpress.planning.request import Request
 from weightpress.prepared import prepare
 from weightpress.stacks import padded
 
 
 class Case(NamedTuple):
-    operation: str
+    operation: str  # "encode", "decode" or "matmul"
     format: Format
-    weight: Spec
+    weight: Spec  # [N, K]; with experts, of one expert
     M: int = 0  # rows of activations, over all experts
     activations: str | None = None
     experts: int = 0
-    tokens: torch.dtype | None = None  # the dtype of activations, if it is not the weight's
+    x_dtype: torch.dtype | None = None  # of the activations, if it is not the weight's
 
     @property
     def bucket(self) -> int:
-        """The cases of one bucket share a configuration."""
+        """M as the launch rounds it up. The cases of one bucket share a configuration."""
         return self.M and (grouped.bucket_of if self.experts else dispatch.bucket_of)(self.M)
 
     @property
     def dtype(self) -> torch.dtype:
-        """The one that the kernel is tuned for."""
-        return self.tokens or self.weight.dtype
+        """The dtype that the kernel is tuned for."""
+        return self.x_dtype or self.weight.dtype
 
     def __str__(self) -> str:
         shape = (self.experts, *self.weight.shape) if self.experts else self.weight.shape
@@ -62,63 +53,20 @@ def shape_cases(
     return codecs + [Case("matmul", format, weight, M, activations, sum(experts)) for M in batch]
 
 
-def model_cases(
-    src: Location,
-    request: Request | None,
-    batch: Sequence[int],
-    activations: str | None,
-    fused: bool,
-) -> list[Case]:
-    """A compressed model's layers in their own formats, or a dense one's as `request` has them."""
-    checkpoint = open_checkpoint(src, headers_only=True)
-    weights, config = list(checkpoint.weights.values()), checkpoint.source.config
-    if request:
-        dense = replace(checkpoint.source, specs={weight.name: weight.spec for weight in weights})
-        weights = choose_weights(dense, request, None).weights
-
-    def matmuls(parts: list[StoredWeight], experts: int = 0, routes: int = 1) -> list[Case]:
-        """Of the matrix that `parts` join into. Each token goes to `routes` experts."""
-        first, N = parts[0], sum(part.matrix.shape[0] for part in parts)
-        assert first.format is not None
-        shape = (N // experts if first.stacked else N, first.matrix.shape[1])
-        declared = first.activations if first.activations in dispatch.ACTIVATIONS else None
-        spec, kind = Spec(shape, first.spec.dtype), activations or declared
-        return [Case("matmul", first.format, spec, M * routes, kind, experts) for M in batch]
-
-    cases, blocks = [], find_blocks(weights).values()
-    routed = {weight.name for block in blocks for weight in block.weights}
-    families: dict[tuple[str, ...], list[StoredWeight]] = defaultdict(list)
-    for weight in weights:
-        if weight.format and len(weight.matrix.shape) == 2 and weight.spec.dtype in FLOATS:
-            cases += shape_cases(weight.format, weight.matrix, (), None)
-            if weight.name not in routed:
-                key = roles.sibling_key(weight.name) if fused else (weight.name,)
-                families[key].append(weight)
-    for parts in families.values():
-        cases += matmuls(parts)
-    routes = config.get("num_experts_per_tok")
-    for block in blocks:
-        for side in (block.first, block.down):
-            cases += matmuls(side[0], count_experts(side), routes if type(routes) is int else 2)
-    if not cases:
-        raise InputError(f"{checkpoint.source.name} has no layer to tune; name a --format")
-    return list(dict.fromkeys(cases))
-
-
-def leading(cases: Iterable[Case]) -> set[Case]:
-    """Of each bucket the case with the largest M, whose winner is kept."""
+def largest_of_each_bucket(cases: Iterable[Case]) -> set[Case]:
+    """The case with the largest M in each bucket. Its winner is cached for the whole bucket."""
     ascending = sorted(cases, key=lambda case: case.M)
     return set({case._replace(M=case.bucket): case for case in ascending}.values())
 
 
-class Built(NamedTuple):
+class CaseJob(NamedTuple):
     job: Job[Any]
     check: Checker
-    dense: Callable[[], object] | None  # what a matmul competes with
+    dense: Callable[[], object] | None  # the dense matmul that a fused one is compared with
 
 
-def build(case: Case, device: torch.device | None) -> Built:
-    """With no device the job is only fit to be compiled, and is much cheaper to make."""
+def build(case: Case, device: torch.device | None) -> CaseJob:
+    """The case's job on random data. With no device it is cheap, but can only be compiled."""
     generator = torch.Generator(device or "cpu").manual_seed(0)
     if case.operation == "matmul":
         return _build_matmul(case, generator, real=device is not None)
@@ -126,26 +74,27 @@ def build(case: Case, device: torch.device | None) -> Built:
 
 
 def _example(case: Case, rows: int, generator: torch.Generator, real: bool) -> torch.Tensor:
+    """A random weight. Unless the job is `real`, it has at most 128 rows."""
     shape = (rows if real else min(rows, 128), case.weight.shape[1])
     return case.format.example(Spec(shape, case.weight.dtype), generator)
 
 
-def _build_codec(case: Case, generator: torch.Generator, real: bool) -> Built:
+def _build_codec(case: Case, generator: torch.Generator, real: bool) -> CaseJob:
     format, N = case.format, case.weight.shape[0]
     weight = _example(case, N, generator, real)
     if len(weight) < N:
         weight = weight.repeat(-(-N // len(weight)), 1)[:N]
     if case.operation == "encode":
-        return Built(*encode_job(format, weight), None)
-    return Built(*decode_job(format, format.encode(weight), torch.empty_like(weight)), None)
+        return CaseJob(*encode_job(format, weight), None)
+    return CaseJob(*decode_job(format, format.encode(weight), torch.empty_like(weight)), None)
 
 
-def _build_matmul(case: Case, generator: torch.Generator, real: bool) -> Built:
+def _build_matmul(case: Case, generator: torch.Generator, real: bool) -> CaseJob:
     (N, K), dtype = case.weight.shape, case.dtype
     rows = case.experts * padded(N) if case.experts else N
     weight = _example(case, rows, generator, real)
     ready = prepare(encode_as(case.format, weight, "auto" if real else "torch"))
-    layout = ready._layout  # which must claim all rows, though the example may have fewer
+    layout = ready._layout  # the schedule depends on N, and the example may have fewer rows
     layout = layout._replace(N=rows, stored=max(layout.stored * rows // layout.N, 1))
     dispatch.check_activations(layout, case.activations)
     x = torch.randn(case.M, K, generator=generator, device=weight.device).to(dtype)
@@ -155,12 +104,12 @@ def _build_matmul(case: Case, generator: torch.Generator, real: bool) -> Built:
         ends = torch.bincount(chosen, minlength=case.experts).cumsum(0).int()
         job, check, _ = matmul_job(*arguments, experts=(ends, N))
         matrices = weight.view(case.experts, -1, K)[:, :N].mT.to(dtype) if real else weight
-        return Built(job, check, partial(torch._grouped_mm, x, matrices, ends))
+        return CaseJob(job, check, partial(torch._grouped_mm, x, matrices, ends))
 
     job, check, _ = matmul_job(*arguments)
     if not real:
         job = replace(job, run=partial(_without_cublas, job.run, ready._tensors, layout.key, dtype))
-    return Built(job, check, partial(torch.nn.functional.linear, x, weight.to(dtype)))
+    return CaseJob(job, check, partial(torch.nn.functional.linear, x, weight.to(dtype)))
 
 
 def _without_cublas(
@@ -170,4 +119,5 @@ def _without_cublas(
     dtype: torch.dtype,
     config: Config,
 ) -> Any:
+    """Compile a candidate. One that decodes first skips torch's matmul, which would really run."""
     return dispatch.decode(tensors, key, dtype, "triton") if "DECODE" in config else run(config)

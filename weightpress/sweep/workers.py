@@ -1,97 +1,115 @@
-"""A desk in a process of its own, which is replaced when it crashes or hangs."""
+"""The methods that a sweep calls in its child processes: compiling, checking and timing."""
 
-import multiprocessing
 import os
-import re
-import signal
+import statistics
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection
-from typing import Any
+from functools import partial
 
-from weightpress.errors import InputError, WeightpressError
-from weightpress.sweep.desks import Desk
+import torch
 
-SECONDS = {"compile": 300.0, "load": 600.0, "time": 60.0}  # after which a call has hung
-_CROWDED = re.compile("out of memory|ALLOC_FAILED|allocate|busy or unavailable")
+from weightpress.autotune import gpu, store
+from weightpress.autotune.search import check_and_time
+from weightpress.autotune.space import Config, Problem
+from weightpress.autotune.targets import Target
+from weightpress.sweep.cases import Case, CaseJob, build
 
-
-class CallError(WeightpressError):
-    """A call raised, crashed or hung. Unless it is `lasting`, another try may go well."""
-
-    def __init__(self, message: str, lasting: bool = True) -> None:
-        super().__init__(message)
-        self.lasting = lasting
-
-
-def compiler_count(timers: int, largest: int) -> int:
-    """One for each spare core, as far as memory lets each hold a weight of `largest` bytes."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    wanted = min(max(cores - timers, 2), 16)
-    return max(min(wanted, memory // (8 * largest + 10**9)), 1)
-
-
-def _serve(desk: Desk, line: Connection) -> None:
-    """Answers with a result and an error: None, an InputError, or the arguments of a CallError."""
-    os.setpgid(0, 0)  # so that a compiler that it has started ends with it
-    os.dup2(2, 1)  # what Triton prints must not get into the results
-    desk.enter()
-    with suppress(EOFError, BrokenPipeError):
-        while True:
-            method, arguments = line.recv()
-            try:
-                line.send((getattr(desk, method)(*arguments), None))
-            except InputError as error:
-                line.send((None, error))
-            except Exception as error:
-                text = " ".join(str(error).split())
-                passing = isinstance(error, MemoryError | OSError) or _CROWDED.search(text)
-                line.send((None, (f"{type(error).__name__}: {text[-300:]}", not passing)))
+_ROUNDS = 5
 
 
 class Worker:
-    def __init__(self, desk: Desk) -> None:
-        self._desk, self._closed = desk, False
-        self._running: tuple[Any, Connection] | None = None
+    """Lives in a child process. It keeps the last case's job, since candidates come in a row."""
 
-    def call(self, seconds: float, method: str, *arguments: Any) -> Any:
-        if self._closed:
-            raise CallError("the sweep was stopped", lasting=False)
-        process, line = self._running = self._running or self._start()
-        try:
-            line.send((method, arguments))
-            if line.poll(seconds):
-                result, error = line.recv()
-            else:
-                result, error = None, (f"it hung for {seconds:g} s", True)
-        except (EOFError, OSError):
-            process.join(5)
-            killed = self._closed or process.exitcode in (-signal.SIGKILL, -signal.SIGTERM)
-            result, error = None, (f"it crashed, with status {process.exitcode}", not killed)
-        if isinstance(error, InputError):
-            raise error
-        if error:
-            self._stop()  # after a fault, a GPU's context is of no more use
-            raise CallError(*error)
-        return result
+    device: torch.device | None = None
+    _last: tuple[Case, CaseJob] | None = None
 
-    def _start(self) -> tuple[Any, Connection]:
-        # The server has imported torch but used no GPU, so its children start at once.
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([__name__])
-        ours, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(self._desk, theirs), daemon=True)
-        process.start()
-        theirs.close()
-        return process, ours
+    def start(self) -> None:
+        """Set up the new process, before any other call."""
+        os.environ.pop("WEIGHTPRESS_AUTOTUNE", None)
 
-    def _stop(self) -> None:
-        running, self._running = self._running, None
-        if running and running[0].exitcode is None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(running[0].pid, signal.SIGKILL)
-            running[0].kill()
+    def _build(self, case: Case) -> CaseJob:
+        if self._last is None or self._last[0] != case:
+            self._last = None  # free the last case's tensors before allocating the next
+            self._last = case, build(case, self.device)
+        return self._last[1]
 
-    def close(self) -> None:
-        self._closed = True
-        self._stop()
+
+class CompileWorker(Worker):
+    """Compiles for a target, without a GPU. The code reaches other processes by Triton's cache."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    def start(self) -> None:
+        super().start()
+        os.environ.pop("TRITON_INTERPRET", None)
+        torch.set_num_threads(1)
+
+    def describe(self, case: Case) -> tuple[Problem, str, list[Config]]:
+        """The case's problem, its key in the tuning cache, and its candidates."""
+        from weightpress.kernels.common import offline
+
+        with offline.compiling(self.target):
+            job = self._build(case).job
+            return job.problem, store.cache_key(job), job.candidates()
+
+    def compile(self, case: Case, config: Config) -> dict[str, int]:
+        """The largest register, spill and shared-memory use among the kernels of a candidate."""
+        from weightpress.kernels.common import offline
+
+        with offline.compiling(self.target) as kernels:
+            self._build(case).job.run(config)
+        columns = zip(*map(offline.resources, kernels), strict=True)
+        return dict(zip(offline.Resources._fields, map(max, columns), strict=True))
+
+    def precompile(self, run: Callable[[], object], gpu_name: str | None) -> tuple[set[str], float]:
+        """Compile what `run` would launch on that GPU. Returns kernel hashes and CPU seconds."""
+        from weightpress.kernels.common import offline
+
+        gpu.compiling_for, before = gpu_name, sum(os.times()[:4])
+        with offline.compiling(self.target) as kernels:
+            run()
+        for kernel in kernels:
+            offline.build_launcher(kernel)
+        return {kernel.hash for kernel in kernels}, sum(os.times()[:4]) - before
+
+
+class TimingWorker(Worker):
+    """Checks and times candidates on one GPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def start(self) -> None:
+        super().start()
+        torch.cuda.set_device(self.device)
+
+    def identify(self) -> tuple[str | None, Target]:
+        """The GPU's name, and the target to compile for."""
+        from weightpress.kernels.common import offline
+
+        assert self.device is not None
+        return gpu.name(self.device), offline.current_target()
+
+    def load(self, case: Case) -> None:
+        """Make the case's tensors, so that doing so is not charged to its first candidate."""
+        self._build(case)
+
+    def time(self, case: Case, config: Config) -> float | None:
+        """A candidate's microseconds, or None if its output is wrong."""
+        job, check, _ = self._build(case)
+        return check_and_time(job, check, config)
+
+    def rebenchmark(
+        self, case: Case, configs: Sequence[Config]
+    ) -> tuple[list[float], float | None]:
+        """Time the configs and the dense matmul in alternating rounds, and return the medians."""
+        job, _, dense = self._build(case)
+        calls: list[Callable[[], object]] = [partial(job.run, config) for config in configs]
+        if dense:
+            with suppress(RuntimeError):  # torch has no grouped matmul for some GPUs and dtypes
+                dense()
+                calls.append(dense)
+        rounds = [[gpu.time_us(call) for call in calls] for _ in range(_ROUNDS)]
+        medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
+        return medians[: len(configs)], medians[-1] if len(calls) > len(configs) else None

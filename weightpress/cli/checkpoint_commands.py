@@ -1,7 +1,12 @@
-"""The commands on checkpoints: `compress`, `decompress`, `convert`, `inspect` and `verify`."""
+"""Flags and output of `compress`, `decompress`, `convert`, `inspect` and `verify`.
+
+Each command's work is in the module of its name in checkpoint/.
+"""
 
 import os
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -9,8 +14,9 @@ import typer
 
 import weightpress as wp
 from weightpress.checkpoint.io.shards import DEFAULT_SIZE
+from weightpress.checkpoint.report import Report
 from weightpress.checkpoint.runner.process_group import launched_as_ranks, leads
-from weightpress.cli import page, render
+from weightpress.cli import html_report, terminal
 from weightpress.cli.flags import (
     BackendFlag,
     DeviceFlag,
@@ -74,34 +80,30 @@ def compress(
 ) -> None:
     """Compress the linear layers of a model."""
     options = format_options(option, group_size)
-    make_format(format, options)  # so that an unknown option cannot pass for a keyword below
+    make_format(format, options)  # rejects an option such as backend=, which `compress` would take
     if prune is not None and "prune" in options:
         raise InputError("give --prune or --option prune=, not both")
     prune = options.pop("prune", prune)
     if html:
-        page.require_writable(html, src, out, dry_run)
-    with render.progress("Compressing") as progress:
-        report = wp.compress(
-            src,
-            out,
-            format,
-            activations=activations,
-            ignore=ignore or (),
-            layers=_parse_layers(layer or []),
-            prune=prune,
-            max_shard_size=max_shard_size,
-            distributed=_distributed(),
-            dry_run=dry_run,
-            backend=backend,
-            device=device,
-            progress=progress,
-            **options,
-        )
-    render.report(report, as_json)
+        html_report.require_writable(html, src, out, dry_run)
+    job = partial(
+        wp.compress,
+        src,
+        out,
+        format,
+        activations=activations,
+        ignore=ignore or (),
+        layers=_parse_layers(layer or []),
+        prune=prune,
+        max_shard_size=max_shard_size,
+        dry_run=dry_run,
+        **options,
+    )
+    report = _write("Compressing", job, backend, device, as_json)
     if html and leads():
-        page.write(html, report, src, out)
+        html_report.write(html, report, src, out)
     if dry_run and leads():
-        render.say("This was a dry run: no checkpoint was written.")
+        terminal.say("This was a dry run: no checkpoint was written.")
 
 
 def decompress(
@@ -113,17 +115,8 @@ def decompress(
     as_json: JsonFlag = False,
 ) -> None:
     """Decode a compressed checkpoint into an ordinary dense one."""
-    with render.progress("Decompressing") as progress:
-        report = wp.decompress(
-            src,
-            out,
-            max_shard_size=max_shard_size,
-            distributed=_distributed(),
-            backend=backend,
-            device=device,
-            progress=progress,
-        )
-    render.report(report, as_json)
+    job = partial(wp.decompress, src, out, max_shard_size=max_shard_size)
+    _write("Decompressing", job, backend, device, as_json)
 
 
 def convert(
@@ -141,24 +134,15 @@ def convert(
     as_json: JsonFlag = False,
 ) -> None:
     """Rewrite GPTQ, AWQ or older compressed-tensors as today's, changing no decoded weight."""
-    with render.progress("Converting") as progress:
-        report = wp.convert(
-            src,
-            out,
-            format,
-            group_size=group_size,
-            max_shard_size=max_shard_size,
-            distributed=_distributed(),
-            backend=backend,
-            device=device,
-            progress=progress,
-        )
-    render.report(report, as_json)
+    job = partial(
+        wp.convert, src, out, format, group_size=group_size, max_shard_size=max_shard_size
+    )
+    _write("Converting", job, backend, device, as_json)
 
 
 def inspect(src: Src, as_json: JsonFlag = False) -> None:
     """List a checkpoint's formats and sizes, from its headers alone."""
-    render.report(wp.inspect(src), as_json)
+    terminal.report(wp.inspect(src), as_json)
 
 
 def verify(
@@ -169,27 +153,33 @@ def verify(
     as_json: JsonFlag = False,
 ) -> None:
     """Report each tensor's error, and fail if a stored code is not the reference's."""
-    with render.progress("Verifying") as progress:
+    with terminal.progress("Verifying") as progress:
         report = wp.verify(src, out, backend=backend, device=device, progress=progress)
-    render.report(report, as_json, each_tensor=True)
+    terminal.report(report, as_json, each_tensor=True)
     failed = [tensor for tensor in report.tensors if tensor.problem]
     for tensor in failed[:20]:
-        render.say(f"{tensor.name}: {tensor.problem}")
+        terminal.say(f"{tensor.name}: {tensor.problem}")
     if failed:
         raise wp.WeightpressError(f"{len(failed)} of {len(report.tensors)} tensors do not verify")
     if not report.notes:
-        render.say(f"Verified: all {len(report.tensors)} tensors are what the reference writes.")
+        terminal.say(f"Verified: all {len(report.tensors)} tensors are what the reference writes.")
 
 
-def _distributed() -> bool:
-    if launched_as_ranks():
+def _write(
+    label: str, job: Callable[..., Report], backend: str, device: str | None, as_json: bool
+) -> Report:
+    """Run a job that writes a checkpoint, as one rank of several under torchrun, and report it."""
+    if distributed := launched_as_ranks():
         rank, size, host = (os.environ[name] for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
-        render.say(f"Rank {rank} of {size}: waiting for the others at {host}.")
-    return launched_as_ranks()
+        terminal.say(f"Rank {rank} of {size}: waiting for the others at {host}.")
+    with terminal.progress(label) as progress:
+        report = job(distributed=distributed, backend=backend, device=device, progress=progress)
+    terminal.report(report, as_json)
+    return report
 
 
 def _parse_layers(rules: list[str]) -> dict[str, str]:
-    """A pattern may hold `=` itself, as a lookahead does."""
+    """Split each --layer REGEX=FORMAT. The regex may itself contain `=`, as a lookahead does."""
     layers: dict[str, str] = {}
     for rule in rules:
         if not (match := re.fullmatch(r"(.+?)=([\w+-]+(?::[\w=,.+-]*)?)", rule)):

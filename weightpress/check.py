@@ -1,4 +1,4 @@
-"""`weightpress check`: every kernel against its reference, on this machine's device."""
+"""`weightpress check`: compares every kernel with its reference, on this machine's device."""
 
 import copy
 import importlib.metadata
@@ -41,7 +41,9 @@ _WEIGHTS = (
 _PACKAGES = ("torch", "triton", "numpy", "safetensors", "transformers", "compressed-tensors")
 
 
-class Outcome(NamedTuple):
+class Comparison(NamedTuple):
+    """One kernel's output against the reference. The field names are the keys of `--json`."""
+
     format: str
     operation: str
     weight: str
@@ -49,44 +51,45 @@ class Outcome(NamedTuple):
 
 
 class Check(NamedTuple):
-    """Some comparisons. `run` takes the device, and can be pickled."""
+    """A group of comparisons. It is picklable, so that other processes can compile for it."""
 
     subject: str
-    default: bool  # whether it is of a format's default options
-    run: Callable[[torch.device], list[Outcome]]
+    default: bool  # whether the format has its default options
+    run: Callable[[torch.device], list[Comparison]]
 
-    def rehearse(self) -> None:
+    def dry_run(self) -> None:
         self.run(torch.device("cpu"))
 
 
-def checks() -> list[Check]:
-    matmuls = [Check(f"{cls()} linear", True, partial(_matmuls, cls())) for cls in FORMATS.values()]
+def all_checks() -> list[Check]:
+    defaults = [cls() for cls in FORMATS.values()]
+    matmuls = [Check(f"{f} linear", True, partial(_check_matmuls, f)) for f in defaults]
     codecs = [
-        Check(f"{format} {spec}", format == type(format)(), partial(_codecs, format, spec))
+        Check(f"{format} {spec}", format == type(format)(), partial(_check_codecs, format, spec))
         for format in all_variants()
         for spec in _WEIGHTS
     ]
-    return [*matmuls, Check("pruning and embeddings", True, partial(_others)), *codecs]
+    return [*matmuls, Check("pruning and embeddings", True, _check_others), *codecs]
 
 
-def self_test(
+def check_kernels(
     device: str | None, progress: Callable[[int, int], object]
-) -> tuple[dict[str, str], list[Outcome]]:
-    """The versions that a bug report needs, and the outcome of every comparison."""
+) -> tuple[dict[str, str], list[Comparison]]:
+    """The versions that a bug report needs, and the result of every comparison."""
     chosen = resolve_device(device)
     versions = describe_machine(chosen)
     try:
         versions["kernels run on"] = _start_driver(chosen)
     except BackendError as error:
-        return versions, [Outcome("all", "launch", f"on {chosen}", str(error))]
+        return versions, [Comparison("all", "launch", f"on {chosen}", str(error))]
 
-    cases, outcomes = checks(), []
-    total = 2 * len(cases)  # each is compiled, then run
-    precompile([case.rehearse for case in cases], chosen, 0, lambda done, _: progress(done, total))
-    for done, case in enumerate(cases, len(cases) + 1):
-        outcomes += case.run(chosen)
+    checks, comparisons = all_checks(), []
+    total = 2 * len(checks)  # each check is compiled, then run
+    precompile([c.dry_run for c in checks], chosen, progress=lambda done, _: progress(done, total))
+    for done, check in enumerate(checks, len(checks) + 1):
+        comparisons += check.run(chosen)
         progress(done, total)
-    return versions, outcomes
+    return versions, comparisons
 
 
 def describe_machine(device: torch.device) -> dict[str, str]:
@@ -105,7 +108,8 @@ def describe_machine(device: torch.device) -> dict[str, str]:
 
 
 def _start_driver(device: torch.device) -> str:
-    # Triton picks its interpreter as it is imported. If it is loaded already, it may have a driver.
+    """Make Triton ready to launch, in its interpreter if there is no GPU, and name its driver."""
+    # Triton reads the variable on import. Once imported, it may have a driver from a plugin.
     if device.type == "cpu" and "triton" not in sys.modules:
         os.environ.setdefault("TRITON_INTERPRET", "1")
     resolve_backend("triton", device)
@@ -114,25 +118,25 @@ def _start_driver(device: torch.device) -> str:
     return describe_driver()
 
 
-def _judge(
+def _compare(
     subject: object,
     operation: str,
     weight: torch.Tensor,
     run: Callable[[Any, torch.device], Any],
     device: torch.device,
     agree: Callable[[Any, Any], bool] = same_bits,
-) -> Outcome:
-    """`run` takes a backend and a device."""
+) -> Comparison:
+    """Compare `run("triton", device)` with `run("torch", cpu)`."""
     try:
         with JunkAllocations():
             right = agree(run("triton", device), run("torch", torch.device("cpu")))
         problem = None if right else "differs from the reference"
     except Exception as error:  # one broken kernel must not hide the state of the others
         problem = f"{type(error).__name__}: {error}"
-    return Outcome(str(subject), operation, str(Spec.of(weight)), problem)
+    return Comparison(str(subject), operation, str(Spec.of(weight)), problem)
 
 
-def _codecs(format: Format, spec: Spec, device: torch.device) -> list[Outcome]:
+def _check_codecs(format: Format, spec: Spec, device: torch.device) -> list[Comparison]:
     weight = format.example(spec, torch.Generator().manual_seed(0))
     packed = encode_as(format, weight, "torch")
 
@@ -143,17 +147,17 @@ def _codecs(format: Format, spec: Spec, device: torch.device) -> list[Outcome]:
         return decode(packed.to(device), backend=backend)
 
     return [
-        _judge(format, "encode", weight, encodes, device, same_tensors),
-        _judge(format, "decode", weight, decodes, device),
+        _compare(format, "encode", weight, encodes, device, same_tensors),
+        _compare(format, "decode", weight, decodes, device),
     ]
 
 
-def _matmuls(format: Format, device: torch.device) -> list[Outcome]:
+def _check_matmuls(format: Format, device: torch.device) -> list[Comparison]:
     generator = torch.Generator().manual_seed(0)
     weight = format.example(Spec((128, 576), torch.bfloat16), generator)
     packed, x = encode_as(format, weight, "torch"), torch.randn(130, 576, generator=generator)
 
-    # The copy is for a rehearsal, which overwrites what it launches on.
+    # A dry run overwrites the tensors that it launches on, so this works on a copy.
     def prepares(backend: Backend, device: torch.device) -> Tensors:
         return prepare(copy.deepcopy(packed).to(device), backend=backend)._parts
 
@@ -169,14 +173,15 @@ def _matmuls(format: Format, device: torch.device) -> list[Outcome]:
     element = prepare(packed)._layout.element
     calls: list[tuple[int, str | None]] = [(1, None), (130, None)]
     calls += [(3, kind) for kind in ("int8", "fp8") if element in ACTIVATIONS[kind]]
-    outcomes = [_judge(format, "prepare", weight, prepares, device, same_tensors)]
+    comparisons = [_compare(format, "prepare", weight, prepares, device, same_tensors)]
     for M, kind in calls:
         name, run = f"linear, M = {M}, {kind or 'bf16'}", partial(multiplies, M, kind)
-        outcomes.append(_judge(format, name, weight, run, device, near))
-    return outcomes
+        comparisons.append(_compare(format, name, weight, run, device, near))
+    return comparisons
 
 
-def _others(device: torch.device) -> list[Outcome]:
+def _check_others(device: torch.device) -> list[Comparison]:
+    """The kernels that no format's encode, decode or matmul reaches."""
     data = torch.randn(32, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
     pruned = encode_as(Rowwise(mask=data[:, 0] > 0), data, "torch")
     exact, ids = encode_as(Lossless(), data, "torch"), torch.arange(32).view(4, 8)
@@ -191,9 +196,9 @@ def _others(device: torch.device) -> list[Outcome]:
         return weight_quantize(data.view(torch.int8).to(device), "w4a8", backend=backend)[0]
 
     return [
-        _judge("block-norm pruning", "mask", data, masks, device),
-        _judge("embeddings", "look-up", data, partial(embeds, Embedding, pruned), device),
-        _judge("embeddings", "lossless look-up", data, partial(embeds, Embedding, exact), device),
-        _judge("embeddings", "bags", data, partial(embeds, EmbeddingBag, pruned), device),
-        _judge("compat.paddle", "w4a8", data, arranges, device),
+        _compare("block-norm pruning", "mask", data, masks, device),
+        _compare("embeddings", "look-up", data, partial(embeds, Embedding, pruned), device),
+        _compare("embeddings", "lossless look-up", data, partial(embeds, Embedding, exact), device),
+        _compare("embeddings", "bags", data, partial(embeds, EmbeddingBag, pruned), device),
+        _compare("compat.paddle", "w4a8", data, arranges, device),
     ]

@@ -6,17 +6,20 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from rich import filesize
+
 from weightpress._version import __version__
 from weightpress.checkpoint.report import Report, TensorReport
-from weightpress.cli import render
+from weightpress.cli import terminal
 from weightpress.cli.flags import is_writable
 from weightpress.errors import InputError
 
-_BARS, _WORST = 400, 10  # above so many tensors, a bar stands for the worst of a few
+_BARS = 400  # with more tensors than this, a bar shows the worst of several
+_WORST = 10  # rows in the table of the worst layers
 
 
 def require_writable(path: Path, src: str, out: str, dry_run: bool) -> None:
-    """Raise now, and not after the job."""
+    """Refuse a bad --report path before compressing, so that a long job is not wasted."""
     path, inside = path.expanduser().resolve(), Path(out).expanduser().resolve()
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise InputError(f"--report needs the name of an .html file, got {path}")
@@ -29,6 +32,7 @@ def require_writable(path: Path, src: str, out: str, dry_run: bool) -> None:
 
 
 def _chart(packed: list[TensorReport]) -> dict[str, Any]:
+    """The bars of the error chart, and the ticks of its axis at 1, 2 or 5 times a power of ten."""
     step = -(-len(packed) // _BARS)
     runs = (packed[at : at + step] for at in range(0, len(packed), step))
     bars = [max(run, key=lambda tensor: tensor.error or 0) for run in runs]
@@ -36,14 +40,14 @@ def _chart(packed: list[TensorReport]) -> dict[str, Any]:
     unit = 10 ** math.floor(math.log10(top / 2))
     unit *= next(factor for factor in (1, 2, 5) if top <= 5 * factor * unit)
     ticks = [unit * i for i in range(math.ceil(top / unit) + 1)]
-    formats = list(dict.fromkeys(map(render.storage, bars)))
+    formats = list(dict.fromkeys(map(terminal.storage, bars)))
     return {"bars": bars, "step": step, "ticks": ticks, "formats": formats}
 
 
 def write(path: Path, report: Report, src: str, out: str) -> None:
     import jinja2
 
-    tensors = sorted(report.tensors, key=lambda tensor: render.natural(tensor.name))
+    tensors = sorted(report.tensors, key=lambda tensor: terminal.natural_key(tensor.name))
     packed = [tensor for tensor in tensors if tensor.format]
     dense = defaultdict(list)
     for tensor in tensors:
@@ -54,12 +58,12 @@ def write(path: Path, report: Report, src: str, out: str) -> None:
         autoescape=True,
         trim_blocks=True,
         undefined=jinja2.StrictUndefined,
-        finalize=lambda value: render.printable(value) if type(value) is str else value,
+        finalize=lambda value: terminal.printable(value) if type(value) is str else value,
     )
-    environment.filters |= {"size": render.size, "storage": render.storage}
-    environment.filters |= {"figures": render.figures, "percent": lambda x: f"{100 * x:.3g}%"}
-    template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
-    page = template.render(
+    environment.filters |= {"size": filesize.decimal, "storage": terminal.storage}
+    environment.filters |= {"figures": terminal.figures, "percent": lambda x: f"{100 * x:.3g}%"}
+    template = files(__package__).joinpath("html_report.html").read_text("utf-8")
+    page = environment.from_string(template).render(
         report=report,
         src=src,
         out=out,

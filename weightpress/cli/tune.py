@@ -1,25 +1,23 @@
-"""The command `tune`."""
+"""Flags of `tune`. Its work is in sweep/tune.py."""
 
 import importlib.util
 import math
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import torch
 import typer
 
 from weightpress.autotune.targets import TARGETS
-from weightpress.backends import resolve_device
-from weightpress.checkpoint.reader import open_checkpoint
-from weightpress.cli import render, tuning_report
+from weightpress.cli import terminal, tune_plot, tune_report
 from weightpress.cli.flags import JsonFlag, format_options, is_writable
 from weightpress.errors import BackendError, InputError
 from weightpress.formats.base import Spec
 from weightpress.formats.registry import make_format
-from weightpress.planning.request import Request, make_request
-from weightpress.sweep import cases, plot, run
-from weightpress.sweep.outcomes import Outcome
+from weightpress.sweep.cases import shape_cases
+from weightpress.sweep.model_cases import model_cases
+from weightpress.sweep.tune import Sweep
 
 
 def tune(
@@ -78,33 +76,39 @@ def tune(
     if model is None:
         weights = [_weight(text, dtype or "bfloat16") for text in shape or ()]
         chosen = make_format(format or "int4", options)
-        wanted = [c for w in weights for c in cases.shape_cases(chosen, w, Ms, activations)]
+        cases = [c for w in weights for c in shape_cases(chosen, w, Ms, activations)]
     else:
-        wanted = cases.model_cases(model, _request(model, format, options), Ms, activations, fused)
+        cases = model_cases(model, format, options, Ms, activations, fused)
     if dtype:
-        wanted = [c._replace(tokens=getattr(torch, dtype)) if c.M else c for c in wanted]
-    wanted = list(dict.fromkeys(case for case in wanted if only in (None, case.operation)))
-    if not wanted:
+        cases = [c._replace(x_dtype=getattr(torch, dtype)) if c.M else c for c in cases]
+    cases = list(dict.fromkeys(case for case in cases if only in (None, case.operation)))
+    if not cases:
         raise InputError(f"{model} has no {only} to tune")
 
-    outcomes = _sweep(wanted, target, device, budget or math.inf)
-    if as_json:
-        tuning_report.print_json(outcomes)
-    elif target:
-        tuning_report.print_resources(outcomes)
+    sweep = Sweep(cases, TARGETS[target] if target else None, device, budget or math.inf)
+    with terminal.progress("Compiling" if target else "Tuning") as progress:
+        results = sweep.run(progress)
+    if target:
+        terminal.say(f"Compiled for {target}; nothing was timed.")
     else:
-        tuning_report.print_times(outcomes)
+        terminal.say(f"Timed on {len(sweep.timers)} x {sweep.gpu}.")
+    if as_json:
+        tune_report.print_json(results)
+    elif target:
+        tune_report.print_resources(results)
+    else:
+        tune_report.print_times(results)
     if csv_file:
-        tuning_report.write_csv(outcomes, csv_file.expanduser())
+        tune_report.write_csv(results, csv_file.expanduser())
     if plot_file:
-        plot.draw(outcomes, plot_file.expanduser())
-    tuning_report.conclude(outcomes)
+        tune_plot.draw(results, plot_file.expanduser())
+    tune_report.conclude(results)
 
 
-def _sizes(text: str, pattern: str, wanted: str) -> list[int]:
-    """The numbers in `text`. In the pattern, N stands for one."""
+def _sizes(text: str, pattern: str, message: str) -> list[int]:
+    """The numbers in `text`, which must match `pattern`. There, N stands for a positive integer."""
     if not re.fullmatch(pattern.replace("N", r" *[1-9]\d{0,8} *"), text.lower()):
-        raise InputError(f"{wanted}, in positive integers; got {text!r}")
+        raise InputError(f"{message}, in positive integers; got {text!r}")
     return [int(size) for size in re.findall(r"\d+", text)]
 
 
@@ -113,37 +117,8 @@ def _weight(shape: str, dtype: str) -> Spec:
     return Spec(tuple(sizes), getattr(torch, dtype))
 
 
-def _request(model: str, format: str | None, options: dict[str, Any]) -> Request | None:
-    """None if the model is compressed, and no flag asks for other formats than its own."""
-    if not (format or options) and open_checkpoint(model, headers_only=True).config:
-        return None
-    return make_request(format or "int4", options, None, (), None)
-
-
-def _sweep(
-    wanted: list[cases.Case], target: str | None, device: str | None, budget: float
-) -> list[Outcome]:
-    timers = [] if target else run.timers_of(_gpu(device), alone=device is not None)
-    largest = max(case.weight.nbytes for case in wanted)
-    sweep = run.Sweep(TARGETS[target] if target else None, timers, budget, largest)
-    with render.progress("Compiling" if target else "Tuning") as progress:
-        outcomes = sweep.run(wanted, lambda done, total: progress(int(100 * done), 100 * total))
-    if target:
-        render.say(f"Compiled for {target}; nothing was timed.")
-    else:
-        render.say(f"Timed on {len(timers)} x {sweep.gpu}.")
-    return outcomes
-
-
-def _gpu(device: str | None) -> torch.device:
-    if (chosen := resolve_device(device)).type != "cuda":
-        raise BackendError(
-            "timing needs a GPU. Without one, --target sm_90 compiles the candidates"
-        )
-    return chosen
-
-
 def _require_outputs(csv_file: Path | None, plot_file: Path | None) -> None:
+    """Refuse a bad --csv or --plot before the sweep, so that its time is not wasted."""
     for path in (path.expanduser() for path in (csv_file, plot_file) if path):
         if not is_writable(path):
             raise InputError(f"cannot write to {path}; does its folder exist?")

@@ -14,7 +14,7 @@ from tests.engines.live import (
     transformers,
 )
 from weightpress.engines._layers import weight_bytes
-from weightpress.engines._text import read_text
+from weightpress.engines.evaluate import read_text
 
 pytestmark = pytest.mark.filterwarnings("ignore:(Stock|vLLM|transformers may)")
 
@@ -63,15 +63,27 @@ def test_eval(talker, src, tmp_path, cli):
     assert "at least 2 tokens, got 1" in cli("eval", talker, "--text", text).err
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_text_as_people_save_it(encoding, newline, tmp_path):
     (path := tmp_path / "text").write_text("café\nau lait\n", encoding, newline=newline)
     assert read_text(path) == "café\nau lait\n"
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
-def test_text_of_an_unknown_encoding_is_refused(encoding, tmp_path):
-    (path := tmp_path / "text").write_text("one\ncafé au lait", encoding)
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        *((name, "one\ncafé au lait") for name in ("cp1252", "utf-16-le", "utf-16", "utf-32")),
+        *((name, "only ASCII") for name in ("utf-16-le", "utf-16-be", "utf-32-le", "utf-16")),
+    ],
+)
+def test_text_in_another_encoding_is_refused(encoding, text, tmp_path):
+    (path := tmp_path / "text").write_text(text, encoding)
     with pytest.raises(wp.WeightpressError, match="save it as UTF-8"):
+        read_text(path)
+
+
+def test_the_refusal_names_the_line(tmp_path):
+    (path := tmp_path / "text").write_bytes(b"many lines\n" * 5000 + b"caf\xe9\n")
+    with pytest.raises(wp.WeightpressError, match="line 5001,"):
         read_text(path)

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import rich.progress
-from rich import box
+from rich import box, filesize
 from rich.console import Console, JustifyMethod
 from rich.table import Table
 from rich.text import Text
@@ -23,11 +23,12 @@ from weightpress.checkpoint.runner.process_group import leads
 
 
 def say(message: str) -> None:
+    """Print a message on stderr."""
     print(printable(message), file=sys.stderr)
 
 
 def stream(text: str) -> None:
-    """Print a piece of a model's text, lines and tabs included."""
+    """Print a piece of generated text. Control characters are escaped, but not newlines or tabs."""
     kept = (c if c in "\n\t" or unicodedata.category(c) != "Cc" else printable(c) for c in text)
     encoding = sys.stdout.encoding or "utf-8"
     print("".join(kept).encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
@@ -35,7 +36,7 @@ def stream(text: str) -> None:
 
 @contextmanager
 def progress(label: str) -> Iterator[Progress]:
-    """A bar that appears once there is progress, and leaves the terminal alone before."""
+    """A progress bar that appears at the first update. Of several ranks, only rank 0 shows it."""
     bar = rich.progress.Progress(console=Console(stderr=True, quiet=not leads()))
     task = bar.add_task(label)
 
@@ -56,6 +57,7 @@ def progress(label: str) -> Iterator[Progress]:
 
 
 def report(report: Report, as_json: bool, *, each_tensor: bool = False) -> None:
+    """Print a checkpoint command's report. Of several ranks, only rank 0 prints."""
     if not leads():
         return
     if report.backend:
@@ -64,9 +66,9 @@ def report(report: Report, as_json: bool, *, each_tensor: bool = False) -> None:
         print(json.dumps(report.to_dict(), indent=2))
         return
 
-    # Blocks repeat, so tensors that differ only in their numbers share a row.
+    # Tensors whose names differ only in a layer or expert number share a row.
     groups: dict[tuple[str, str], list[TensorReport]] = defaultdict(list)
-    for tensor in sorted(report.tensors, key=lambda tensor: natural(tensor.name)):
+    for tensor in sorted(report.tensors, key=lambda tensor: natural_key(tensor.name)):
         name = tensor.name if each_tensor else re.sub(r"(?<![^.])\d+(?![^.])", "*", tensor.name)
         groups[name, storage(tensor)].append(tensor)
     rows = []
@@ -82,7 +84,7 @@ def report(report: Report, as_json: bool, *, each_tensor: bool = False) -> None:
 
 
 def storage(tensor: TensorReport) -> str:
-    """How it is stored, such as `int4 g64 asymmetric`."""
+    """A label for how a tensor is stored, such as `int4 g64 asymmetric`."""
     if tensor.problem:
         return f"{tensor.format or tensor.dtype} FAILED"
     if tensor.format is None:
@@ -105,18 +107,11 @@ def figures(tensors: Sequence[TensorReport]) -> list[str]:
     errors = [tensor.error for tensor in tensors if tensor.error is not None]
     worst = max(errors, key=lambda error: (math.isnan(error), error), default=None)
     return [
-        size(sum(tensor.dense_nbytes for tensor in tensors)),
-        size(stored),
+        filesize.decimal(sum(tensor.dense_nbytes for tensor in tensors)),
+        filesize.decimal(stored),
         f"{8 * stored / weights:.2f}" if weights else "",
         "" if worst is None else f"{worst:.2%}" if worst else "0",
     ]
-
-
-def size(nbytes: int) -> str:
-    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if nbytes >= scale:
-            return f"{nbytes / scale:.1f} {unit}"
-    return f"{nbytes} B"
 
 
 def table(
@@ -125,6 +120,7 @@ def table(
     total: list[str] | None = None,
     numbers_from: int | None = None,
 ) -> None:
+    """Print a table. The columns from index `numbers_from` on are aligned right."""
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for i, column in enumerate(columns):
         number = numbers_from is not None and i >= numbers_from
@@ -137,10 +133,11 @@ def table(
     Console(width=None if sys.stdout.isatty() else 10_000).print(grid)
 
 
-def natural(name: str) -> list[tuple[int, str]]:
+def natural_key(name: str) -> list[tuple[int, str]]:
     """A sort key that puts layers.2 before layers.10."""
     return [(len(part) if part.isdigit() else 0, part) for part in name.split(".")]
 
 
 def printable(text: str) -> str:
+    """The text with each unprintable character as a backslash escape."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

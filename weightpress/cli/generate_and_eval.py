@@ -1,4 +1,7 @@
-"""The commands that run a model: `generate` and `eval`."""
+"""Flags and output of `generate` and `eval`.
+
+Their work is in engines/generate.py and engines/evaluate.py.
+"""
 
 import json
 import math
@@ -7,14 +10,16 @@ from typing import Annotated, Any, Literal
 
 import torch
 import typer
+from rich import filesize
 
 import weightpress as wp
 from weightpress.backends import Backend, resolve_backend, resolve_device
-from weightpress.cli import render
+from weightpress.cli import terminal
 from weightpress.cli.flags import BackendFlag, DeviceFlag, JsonFlag
-from weightpress.engines import _text
 from weightpress.engines._layers import weight_bytes
 from weightpress.engines._models import import_transformers
+from weightpress.engines.evaluate import default_context, perplexity, read_text
+from weightpress.engines.generate import generate_text, load_tokenizer
 from weightpress.errors import InputError
 
 ModelArgument = Annotated[str, typer.Argument(help="A model folder or a Hub id, packed or dense.")]
@@ -39,10 +44,11 @@ def _load(path: str, backend: Backend, device: str | None, dtype: str, activatio
     )
 
 
-def _where(backend: Backend, device: str | None) -> dict[str, str]:
+def _announce_backend(backend: Backend, device: str | None) -> dict[str, str]:
+    """Say which backend and device will run, and return both for the JSON output."""
     chosen = resolve_device(device)
     used = resolve_backend(backend, chosen)
-    render.say(f"Using the {used} backend on {chosen}.")
+    terminal.say(f"Using the {used} backend on {chosen}.")
     return {"backend": used, "device": str(chosen)}
 
 
@@ -63,16 +69,16 @@ def generate(
     """Stream text from a model whose weights stay packed."""
     if not math.isfinite(temperature):
         raise InputError(f"the temperature must be finite, got {temperature}")
-    where, tokenizer = _where(backend, device), _text.load_tokenizer(model)
+    where, tokenizer = _announce_backend(backend, device), load_tokenizer(model)
     loaded = _load(model, backend, device, dtype, activations)
-    result = _text.generate(
+    result = generate_text(
         loaded,
         tokenizer,
         prompt,
         chat=not raw,
-        most=max_new_tokens,
+        max_new_tokens=max_new_tokens,
         temperature=temperature,
-        show=(lambda _: None) if as_json else render.stream,
+        show=(lambda _: None) if as_json else terminal.stream,
     )
     nbytes = weight_bytes(loaded)
     if as_json:
@@ -80,15 +86,15 @@ def generate(
         return
     print(flush=True)
     rate = f", then {result.tokens_per_second:.3g} tokens/s" if result.tokens_per_second else ""
-    render.say(
+    terminal.say(
         f"{result.new_tokens} tokens: the first in {result.first_token_seconds:.2f} s{rate}. "
-        f"The weights take {render.size(nbytes)}."
+        f"The weights take {filesize.decimal(nbytes)}."
     )
 
 
 def evaluate(
     model: ModelArgument,
-    text: Annotated[Path, typer.Option(metavar="FILE", help="A text file.")],
+    text: Annotated[Path, typer.Option(metavar="FILE", help="A text file, in UTF-8.")],
     original: Annotated[
         str | None, typer.Option(metavar="MODEL", help="A model to compare with.")
     ] = None,
@@ -103,11 +109,10 @@ def evaluate(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure perplexity on a text, beside the original's if that is given."""
-    content, where = _text.read_text(text), _where(backend, device)
+    content, where = read_text(text), _announce_backend(backend, device)
     paths = [model] if original is None else [model, original]
     ids, *others = (
-        _text.load_tokenizer(path)(content, verbose=False)["input_ids"][:max_tokens]
-        for path in paths
+        load_tokenizer(path)(content, verbose=False)["input_ids"][:max_tokens] for path in paths
     )
     if len(ids) < 2:
         raise InputError(f"{text} must hold at least 2 tokens, got {len(ids)}")
@@ -117,9 +122,9 @@ def evaluate(
     rows: list[dict[str, Any]] = []
     for path, rounding in zip(paths, (activations, "auto"), strict=False):
         loaded = _load(path, backend, device, dtype, rounding)
-        context = context or _text.default_context(loaded)
-        with render.progress("Evaluating") as progress:
-            score = _text.perplexity(loaded, ids, context, progress)
+        context = context or default_context(loaded)
+        with terminal.progress("Evaluating") as progress:
+            score = perplexity(loaded, ids, context, progress)
         if not math.isfinite(score):
             raise wp.WeightpressError(f"{path} gives a perplexity of {score}; try --dtype float32")
         rows.append({"model": path, "perplexity": score, "weight_bytes": weight_bytes(loaded)})
@@ -128,6 +133,6 @@ def evaluate(
         result = {"tokens": len(ids), "context": context, "models": rows}
         print(json.dumps(result | where, indent=2))
         return
-    cells = [[r["model"], render.size(r["weight_bytes"]), f"{r['perplexity']:.2f}"] for r in rows]
-    render.table(["model", "weights", "perplexity"], cells, numbers_from=1)
+    cells = [[path, filesize.decimal(n), f"{ppl:.2f}"] for path, ppl, n in map(dict.values, rows)]
+    terminal.table(["model", "weights", "perplexity"], cells, numbers_from=1)
     print(f"{len(ids)} tokens, in windows of {context}.")

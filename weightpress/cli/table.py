@@ -1,0 +1,36 @@
+"""Flags and output of `table`. Its work is in sweep/tables.py."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from weightpress.cli import terminal
+from weightpress.sweep import tables
+
+FileArgument = Annotated[Path, typer.Argument(metavar="FILE")]
+TablesArgument = Annotated[list[Path], typer.Argument(metavar="TABLE...")]
+
+app = typer.Typer(help="Carry tuned configurations to other machines.", no_args_is_help=True)
+
+
+@app.command("export")
+def export_table(
+    file: FileArgument,
+    gpu: Annotated[str | None, typer.Option(help="Which, if the cache holds several.")] = None,
+) -> None:
+    """Write the cache's winners as a table."""
+    tables.save(tables.export(gpu), file)
+
+
+@app.command("merge")
+def merge_tables(file: FileArgument, sources: TablesArgument) -> None:
+    """Write one table with the rows of several. Later ones win."""
+    tables.save(tables.merge(sources), file)
+
+
+@app.command("import")
+def import_tables(sources: TablesArgument) -> None:
+    """Add tables to the cache, for every later launch on their GPU."""
+    added = tables.install(sources)
+    terminal.say(f"Added {len(added) - 1} rows for {added['gpu']}.")

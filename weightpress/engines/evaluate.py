@@ -1,0 +1,48 @@
+"""`weightpress eval`: reads a text file, and measures a loaded model's perplexity on it."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from weightpress.checkpoint.report import Progress
+from weightpress.engines.generate import max_positions, require_causal_lm, to_input_ids
+from weightpress.errors import InputError
+
+
+def read_text(path: Path) -> str:
+    """A UTF-8 file, with or without a byte-order mark. Every kind of line end becomes a newline."""
+    try:
+        text = path.expanduser().read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise InputError(f"{path}, line {line}, is not UTF-8 text; save it as UTF-8") from None
+    if "\0" in text:  # UTF-16 with no byte-order mark can be valid UTF-8, full of NULs
+        raise InputError(f"{path} holds NUL characters; if it is text, save it as UTF-8")
+    return text
+
+
+def default_context(model: Any) -> int:
+    return min(max_positions(model) or 1024, 1024)
+
+
+def perplexity(model: Any, ids: list[int], context: int, progress: Progress) -> float:
+    """Perplexity over disjoint windows of `context` tokens. The first of each is not scored."""
+    require_causal_lm(model)
+    if (limit := max_positions(model)) and context > limit:
+        raise InputError(f"the context must be at most the model's {limit} tokens, got {context}")
+    total, count = 0.0, 0
+    for start in range(0, len(ids) - 1, context):
+        progress(start, len(ids))
+        window = to_input_ids(model, ids[start : start + context])
+        with torch.no_grad():
+            logits = model(window[None], use_cache=False).logits[0, :-1]
+        # In slices, so that the float32 copy of the logits stays small.
+        parts = zip(torch.split(logits, 256), torch.split(window[1:], 256), strict=True)
+        for part, targets in parts:
+            loss = torch.nn.functional.cross_entropy(part.float(), targets, reduction="sum")
+            total += float(loss)
+        count += len(window) - 1
+    progress(len(ids), len(ids))
+    return math.inf if total / count > 700 else math.exp(total / count)

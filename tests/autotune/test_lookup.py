@@ -117,6 +117,21 @@ def test_a_damaged_or_stale_entry_is_ignored(text, timed, monkeypatch):
     assert in_a_new_process(JOB, monkeypatch) == JOB.default_config
 
 
+STALE = [{"OLD": 1}, {"BLOCK": 1, "OLD": 1}, {"BLOCK": 3}, {"BLOCK": "1"}, {}, [1], 1, None]
+
+
+@pytest.mark.parametrize("config", STALE, ids=str)
+def test_a_stale_entry_gives_way_to_the_next_source(config, timed, monkeypatch):
+    key = store.table_key(JOB.problem)
+    (store.TABLES / store.table_name(GPU)).write_text(json.dumps({key: {"BLOCK": 4}}))
+    store.add_table(GPU, {key: config})
+    store.record(GPU, store.cache_key(JOB), {"OLD": 1}, 1.0)
+    assert in_a_new_process(JOB, monkeypatch) == {"BLOCK": 4}
+    (store.TABLES / store.table_name(GPU)).write_text(json.dumps({key: config}))
+    store._table.cache_clear()
+    assert in_a_new_process(JOB, monkeypatch) == JOB.default_config
+
+
 def test_a_cache_that_cannot_be_written_only_warns(timed):
     store.cache_folder().write_text("a file, not a folder")
     with pytest.warns(UserWarning, match="cannot save"):

@@ -124,6 +124,25 @@ def test_tables_are_exported_merged_and_imported(bench, cli, monkeypatch, tmp_pa
     assert "is for another" in cli("table", "merge", both, a, b).err
 
 
+def test_a_stale_row_is_named_and_replaces_no_usable_one(bench, cli, monkeypatch, tmp_path):
+    def table(name, **rows):
+        rows = {f"toy.{kernel} bfloat16 M0 N64 K128": config for kernel, config in rows.items()}
+        (tmp_path / name).write_text(json.dumps({"gpu": GPU, **rows}))
+        return tmp_path / name
+
+    new, old = table("new", decode={"B": 2}), table("old", decode={"OLD": 1}, gone={"B": 1})
+    done = cli("table", "import", new, old)
+    assert (done.code, *done.err.splitlines()) == (
+        0,
+        "warning: skipped 1 of the 3 rows: toy.decode has no config key OLD",
+        "warning: skipped 1 of the 3 rows: unknown kernel toy.gone",
+        "Added 1 rows for test-gpu.",
+    )
+    done = cli("table", "import", old)
+    assert (done.code, done.err.splitlines()[-1]) == (0, "Added 0 rows for test-gpu.")
+    assert launched(bench, monkeypatch) == 2
+
+
 def test_with_no_gpu_it_compiles_for_a_target(cli, tmp_path):
     flags = ("--format", "fp8", "--only", "decode", "--plot", tmp_path / "plot.png")
     done = cli(*SHAPE, *flags, "--target", "sm_90", "--json")

@@ -9,9 +9,11 @@ import torch
 from weightpress.autotune import gpu, store
 from weightpress.autotune.space import Job, Problem, combinations
 from weightpress.autotune.targets import TARGETS
-from weightpress.sweep import cases, workers
+from weightpress.formats.base import Spec
+from weightpress.sweep import cases, catalog, workers
 
 GPU = "Test GPU"
+WEIGHT = Spec((64, 128), torch.bfloat16)
 SPILLS, TOO_LARGE, WRONG, CRASHES, HANGS, CROWDED = range(10, 16)
 
 
@@ -52,6 +54,12 @@ class ToyCompiler(Toy, workers.CompileWorker):
     def compile(self, case, config):
         spills, shared = 8 * (config["B"] in (5, SPILLS)), 10**6 * (config["B"] == TOO_LARGE)
         return {"registers": 32, "spill_bytes": spills, "shared_bytes": shared}
+
+    def catalog(self):
+        operations = ("encode", "decode", "matmul")
+        jobs = [self._build(cases.Case(name, None, WEIGHT)).job for name in operations]
+        catalog._sample_jobs = lambda: jobs
+        return catalog.Catalog()
 
 
 class ToyTimer(Toy, workers.TimingWorker):

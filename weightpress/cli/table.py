@@ -20,17 +20,17 @@ def export_table(
     gpu: Annotated[str | None, typer.Option(help="Which, if the cache holds several.")] = None,
 ) -> None:
     """Write the cache's winners as a table."""
-    tables.save(tables.export(gpu), file)
+    tables.export_table(file, gpu)
 
 
 @app.command("merge")
 def merge_tables(file: FileArgument, sources: TablesArgument) -> None:
     """Write one table with the rows of several. Later ones win."""
-    tables.save(tables.merge(sources), file)
+    tables.merge_tables(file, sources)
 
 
 @app.command("import")
 def import_tables(sources: TablesArgument) -> None:
     """Add tables to the cache, for every later launch on their GPU."""
-    added = tables.install(sources)
-    terminal.say(f"Added {len(added) - 1} rows for {added['gpu']}.")
+    gpu, count = tables.import_tables(sources)
+    terminal.say(f"Added {count} rows for {gpu}.")

@@ -13,6 +13,7 @@ from weightpress.autotune.search import check_and_time
 from weightpress.autotune.space import Config, Problem
 from weightpress.autotune.targets import Target
 from weightpress.sweep.cases import Case, CaseJob, build
+from weightpress.sweep.catalog import Catalog
 
 _ROUNDS = 5
 
@@ -72,6 +73,12 @@ class CompileWorker(Worker):
         for kernel in kernels:
             offline.build_launcher(kernel)
         return {kernel.hash for kernel in kernels}, sum(os.times()[:4]) - before
+
+    def catalog(self) -> Catalog:
+        from weightpress.kernels.common import offline
+
+        with offline.compiling(self.target):
+            return Catalog()
 
 
 class TimingWorker(Worker):

@@ -24,7 +24,7 @@ _SMOKE_SHAPE = (128, 128)
 
 
 def cases(name: str, smoke: bool) -> Iterator[tuple[Format, tuple[int, int]]]:
-    """The default options at every shape, and the others at the target's shape."""
+    """The default options at every shape, and the other options at the shape that has targets."""
     default, *others = (FORMATS[name](**options) for options in FORMATS[name].variants)
     if smoke:
         yield default, _SMOKE_SHAPE
@@ -61,7 +61,7 @@ def time(format: Format, weight: torch.Tensor, peers: bool = True) -> Iterator[R
                 continue
             encoded = [codec.encode(w) for w in weights]
             facts[name] = _check(name, codec, encoded[0], weight, expected)
-        except Exception as error:  # a peer that is missing or fails is a row that says so
+        except Exception as error:  # a peer that is missing, fails or is wrong gets an error row
             yield {"contender": name, "error": results.reason(error)}
             continue
         if codec.timed:
@@ -85,13 +85,17 @@ def time(format: Format, weight: torch.Tensor, peers: bool = True) -> Iterator[R
 
 
 def _check(name: str, codec: Codec, encoded: Any, weight: torch.Tensor, expected: wp.Packed) -> Row:
+    """A contender's accuracy. Raises if its output is wrong, so that it is not timed."""
     if codec.decode is None:
         return {}
-    decoded = codec.decode(encoded)
-    exact = same_bits(decoded, wp.decode(expected, backend="torch"))
+    decoded, reference = codec.decode(encoded), wp.decode(expected, backend="torch")
+    exact, error = same_bits(decoded, reference), relative_error(decoded, weight)
     if name == "weightpress" and not (exact and same_tensors(encoded.tensors, expected.tensors)):
         raise AssertionError("the kernels differ from the reference")
-    return {"same_as_reference": exact, "relative_error": relative_error(decoded, weight)}
+    # A peer may round in its own way, but a scheme of the same width is about as accurate.
+    if not error <= 2 * relative_error(reference, weight):
+        raise AssertionError(f"its output is wrong, with a relative error of {error:.3g}")
+    return {"same_as_reference": exact, "relative_error": error}
 
 
 def _on_example(
@@ -102,7 +106,7 @@ def _on_example(
 
 
 def steps(setup: Setup, name: str, tuned: bool = False) -> list[Step]:
-    """Those of the part `time:NAME`, or of `tune:NAME`."""
+    """The steps of the part `time:NAME`, or if `tuned` of `tune:NAME`."""
     found = []
     for format, shape in cases(name, setup.smoke):
         case = {"format": name, "options": format.plain_options, "shape": shape}

@@ -35,11 +35,11 @@ _PROCESSORS = 132
 _SECTORS_PER_US = 4 * _PROCESSORS * 1980  # what its L1 caches serve: four per SM and clock
 _ROOM = 0.8  # arithmetic may take this share of the time that the target allows
 _EXPERTS = 4
-_SAMPLED_M = 2048  # which takes the emulator minutes, so a few programs stand for the rest
+_SAMPLED_M = 2048  # from this M a grid takes the emulator minutes, so only a few programs run
 
 
 def _scale(launch: Any) -> float:
-    """From the programs that ran to the whole grid."""
+    """The factor that scales counts from the programs that ran to the whole grid."""
     return float(math.prod(launch.grid) / launch.programs)
 
 
@@ -55,7 +55,7 @@ def _floors_us(launches: list[Any]) -> dict[str, float]:
 
 
 def count(call: Callable[[], bool], allowed_us: float, weights: int, M: int = 1) -> Row:
-    """The figures of a call, which says whether its output was right, and the limits it breaks."""
+    """A call's counts, and the limits that it breaks. `call` returns whether it was right."""
     sampled = M >= _SAMPLED_M
     with ptxrun.profile() as launches, ptxrun.only_programs(range(4)) if sampled else nullcontext():
         right = call() or sampled
@@ -104,7 +104,7 @@ _seen: set[tuple[object, ...]] = set()
 
 
 def _new_case(format: Format, spec: Spec) -> matmul_peers.MatmulCase | None:
-    """None if the format has no target, or shares its layout and target with an earlier one."""
+    """A format's case, or None if it has no target or repeats an earlier layout and target."""
     generator, K = torch.Generator().manual_seed(0), spec.shape[1]
     sample = encode_as(format, format.example(Spec((128, K), spec.dtype), generator), "torch")
     kind = (wp.prepare(sample)._layout, target_speed_up(format, None, 1))

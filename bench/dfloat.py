@@ -13,7 +13,7 @@ _last: tuple[torch.Tensor, list[torch.Tensor]] | None = None  # a weight and its
 
 
 def _parts_of(peer: Any, flat: torch.Tensor) -> list[torch.Tensor]:
-    """Timing needs many copies of one weight, which are encoded once."""
+    """The encoded tensors. The last result is kept, because timing needs many copies of it."""
     global _last
     if _last is None or not torch.equal(_last[0], flat):
         with contextlib.redirect_stdout(io.StringIO()):
@@ -25,7 +25,7 @@ def _parts_of(peer: Any, flat: torch.Tensor) -> list[torch.Tensor]:
 
 
 def encode(weight: torch.Tensor) -> Any:
-    """A layer that holds what its decoding hook reads."""
+    """A layer with the attributes that DFloat11's decoding hook reads."""
     from dfloat11 import dfloat11 as peer
 
     parts, layer = _parts_of(peer, weight.cpu().flatten()), torch.nn.Linear(1, 1, bias=False)
@@ -42,7 +42,7 @@ def encode(weight: torch.Tensor) -> Any:
 def decode(layer: Any) -> torch.Tensor:
     import cupy
 
-    # It launches on CuPy's stream, which a graph that is captured from torch's would miss.
+    # DFloat11 launches on CuPy's current stream. A CUDA graph captures only torch's.
     with cupy.cuda.ExternalStream(torch.cuda.current_stream().cuda_stream):
         layer.hook(layer, None)
     weight: torch.Tensor = layer.weight

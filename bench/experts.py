@@ -17,23 +17,23 @@ from weightpress.stacks import Stack
 from weightpress.sweep.cases import Case
 
 FORMATS = ("int4", "mxfp4", "int8", "fp8", "lossless")
-# Experts, N, K, and experts to a token: the two projections of Mixtral and of Qwen3-30B.
+# Experts, N, K, and experts per token: the two projections of Mixtral and of Qwen3-30B.
 LAYERS = [(8, 28672, 4096, 2), (8, 4096, 14336, 2), (128, 1536, 2048, 8), (128, 2048, 768, 8)]
 _TOKENS = (1, 16)
 
 
 def time(format: Format, layer: tuple[int, int, int, int], device: torch.device) -> Iterator[Row]:
-    (count, N, K, each), generator = layer, torch.Generator(device).manual_seed(0)
+    (count, N, K, top_k), generator = layer, torch.Generator(device).manual_seed(0)
     weight = format.example(Spec((count * N, K), torch.bfloat16), generator)
     packed = encode_as(format, weight, "torch")
     stack = Stack(wp.prepare(packed), count, N)
     dense = wp.decode(packed, backend="torch").view(count, N, K).mT
     for tokens in _TOKENS:
-        x = torch.randn(tokens * each, K, generator=generator, device=device).bfloat16()
+        x = torch.randn(tokens * top_k, K, generator=generator, device=device).bfloat16()
         # Calls with other routings push each other's experts out of L2.
         calls_in_turn = 32 if timing.copies(packed.nbytes // count, device) > 1 else 1
         scores = torch.rand(calls_in_turn, tokens, count, generator=generator, device=device)
-        chosen = scores.topk(each).indices.flatten(1)
+        chosen = scores.topk(top_k).indices.flatten(1)
         routings = [torch.bincount(row, minlength=count).cumsum(0).int() for row in chosen]
         calls = {
             "_grouped_mm": [partial(torch._grouped_mm, x, dense, ends) for ends in routings],
@@ -59,9 +59,9 @@ def time(format: Format, layer: tuple[int, int, int, int], device: torch.device)
 def steps(setup: Setup, name: str) -> list[Step]:
     format, found = make_format(name, {}), []
     for layer in [(4, 16, 128, 2)] if setup.smoke else LAYERS:
-        (count, N, K, each), case = layer, {"format": name, "shape": layer[:3]}
+        (count, N, K, top_k), case = layer, {"format": name, "shape": layer[:3]}
         spec = Spec((N, K), torch.bfloat16)
-        launches = [Case("matmul", format, spec, M * each, None, count) for M in _TOKENS]
+        launches = [Case("matmul", format, spec, M * top_k, None, count) for M in _TOKENS]
         measure = partial(time, format, layer, setup.device)
         found.append(Step(f"experts:{name}", case, measure, dry_runs_of(launches)))
     return found

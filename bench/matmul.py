@@ -18,19 +18,19 @@ from weightpress.matmul.reference import round_activations
 from weightpress.ops import encode_as
 from weightpress.sweep import cases
 
-# Between them they reach every compute layout that has a target.
+# FORMAT[:ACTIVATIONS]. Together these reach every compute layout that has a speed target.
 CASES = (
     *("int4", "int4:int8", "int4:fp8", "int8", "int8-plain", "int8-plain:int8", "fp8", "fp8:fp8"),
     *("mxfp4", "nvfp4", "mxfp8", "nf4", "gptq", "awq", "lossless"),
     *("sparse24", "sparse24+int4", "bitmask", "csr"),
 )
-_OWN = ("cuBLAS", "weightpress")  # the contenders that are no peers
-_BETWEEN = (32, 64, 512)  # further M, at the target's shape
+_OWN = ("cuBLAS", "weightpress")  # the contenders that run even when peers are left out
+_BETWEEN = (32, 64, 512)  # further values of M, at the shape that has targets
 
 
 def tune(case: MatmulCase, xs: list[torch.Tensor], smoke: bool) -> Iterator[Row]:
     ready = wp.prepare(case.packed)
-    for x in (x for x in xs if len(x) > 1):  # one token shares the configuration of 16
+    for x in (x for x in xs if len(x) > 1):  # M = 1 shares the configuration of M = 16
         job, check, _ = matmul_job(x, None, ready._tensors, ready._layout, case.activations, len(x))
         yield {"M": len(x), **tuning.tune(job, check, smoke)}
 
@@ -88,7 +88,7 @@ def _on_example(
 
 
 def steps(setup: Setup, name: str, tuned: bool = False) -> list[Step]:
-    """Those of the part `time-matmul:NAME`, or `tune-matmul:NAME`. It is FORMAT[:ACTIVATIONS]."""
+    """The steps of the part `time-matmul:NAME`, or if `tuned` of `tune-matmul:NAME`."""
     format, kind = make_format(name.partition(":")[0], {}), name.partition(":")[2] or None
     sizes = [*((shape, TOKENS) for shape in SHAPES), (SHAPES[0], _BETWEEN)]
     found = []

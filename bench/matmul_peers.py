@@ -1,6 +1,6 @@
 """The matmul's contenders. Each turns a case into a function of x that holds its own weight.
 
-As in `peers`, one returns None where it has no counterpart. A peer quantizes and repacks for
+A contender returns None for a case that it has no counterpart of. A peer quantizes and repacks for
 itself, and the quantization of activations counts towards its time.
 """
 
@@ -126,7 +126,7 @@ def int_mm(case: MatmulCase) -> Multiply | None:
 
     def multiply(x: torch.Tensor) -> torch.Tensor:
         scale = x.abs().amax(1, keepdim=True).float() / 127
-        padding = (0, 0, 0, max(32 - len(x), 0))  # it needs more than 16 rows
+        padding = (0, 0, 0, max(32 - len(x), 0))  # `_int_mm` needs more than 16 rows
         rounded = torch.nn.functional.pad((x / scale).round().to(torch.int8), padding)
         return (torch._int_mm(rounded, codes.T)[: len(x)] * scale * scales.T).to(x.dtype)
 

@@ -61,7 +61,7 @@ def measure(command: list[str], src: Path) -> tuple[float, int]:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     with tempfile.NamedTemporaryFile("r") as usage:
         started = time.perf_counter()
-        # A child's own peak would start from that of this process.
+        # getrusage would start a child's peak from this process's, so GNU time measures it.
         timed = ["/usr/bin/time", "-f", "%M", "-o", usage.name, *command]
         subprocess.run(timed, check=True, capture_output=True)
         return time.perf_counter() - started, int(usage.read()) * 1024

@@ -1,6 +1,6 @@
 """Writes the figures of docs/performance.md from bench/results: python -m bench.page.
 
-Each GPU gets a table and a chart for each operation. Without timings, the counts stand there.
+Each GPU gets a table and a chart for each operation. Without timings, the page shows the counts.
 """
 
 import json

@@ -11,7 +11,7 @@ from weightpress.errors import InputError
 
 HEADLINE = ("int4", "fp8", "nvfp4", "lossless", "bitmask")
 
-# The parts that take a name after a colon, and the names that they stand for without one.
+# The parts written KIND:NAME. Each has the maker of its steps, and the names that KIND alone means.
 _NAMED: dict[str, tuple[Callable[[Setup, str], list[Step]], Sequence[str]]] = {
     "time-matmul": (matmul.steps, matmul.CASES),
     "time": (codecs.steps, wp.list_formats()),
@@ -27,7 +27,10 @@ class Stage(NamedTuple):
 
 
 def _headline(setup: Setup) -> list[Step]:
-    """At the targets' shape; then at [4096, 4096], the largest that DFloat11 can be given."""
+    """The headline formats at the targets' shape, then at [4096, 4096], for DFloat11's sake.
+
+    That is the largest weight that its encoder gets through in reasonable time.
+    """
     matmuls = [matmul.steps(setup, name) for name in HEADLINE]
     coders = {name: codecs.steps(setup, name) for name in HEADLINE}
     first = [steps[0] for steps in (*matmuls, *coders.values())]
@@ -57,12 +60,12 @@ def stages_of(part: str, setup: Setup) -> list[Stage]:
         raise InputError("no such part")
     make, every = _NAMED[kind]
     names = [name] if name else sorted(every, key=lambda name: name not in HEADLINE)
-    if kind.startswith("tune"):  # each has enough kernels to fill the cores
+    if kind.startswith("tune"):  # one format has enough candidates to keep every core compiling
         return [Stage(f"{kind}:{name}", make(setup, name)) for name in names]
     return [Stage(part, [step for name in names for step in make(setup, name)])]
 
 
 def everything(setup: Setup) -> list[Stage]:
-    """A step that stands in two stages runs in the first."""
+    """The stages of a full run. A step that is in two stages runs only in the first."""
     first = Stage("check and headline", checks.check_steps(setup, True) + _headline(setup))
     return [first, *(stage for part in _AFTER_THE_HEADLINE for stage in stages_of(part, setup))]

@@ -21,7 +21,7 @@ from weightpress.autotune import store
 from weightpress.check import describe_machine
 
 ROOT = Path(__file__).parent.parent
-# The contenders that come as packages. One that is installed must give a row.
+# The contenders that come as packages. A peer that is installed must give a row.
 PEERS = {
     "Humming": "humming-kernels",
     "GemLite": "gemlite",
@@ -56,7 +56,7 @@ def merge(name: str, entries: dict[str, Any]) -> None:
 
 
 def read(path: Path) -> list[Row]:
-    """A last line that was cut off is left out."""
+    """The rows of a file. A last line that was cut off is left out."""
     *lines, _ = (path.read_bytes() if path.exists() else b"").split(b"\n")
     return [json.loads(line) for line in lines]
 
@@ -74,7 +74,7 @@ class Log:
             if installed := next(iter(importlib.metadata.distributions(name=package)), None):
                 versions[package] = installed.version
         versions["GEMLITE_AUTOTUNE"] = gemlite_layers.autotune_mode()
-        self._requested = {
+        self._installed = {
             name for name in PEERS if versions.get(PEERS[name], "not installed") != "not installed"
         }
         self.run = _digest({key: versions[key] for key in versions.keys() - {"platform"}})
@@ -90,11 +90,11 @@ class Log:
             file.write(json.dumps(self._lines[-1]) + "\n")
 
     def start(self, step: Step) -> None:
-        """The errors of a try that was cut off no longer count."""
+        """Drop the step's errors from an earlier try that was cut off."""
         self._keep([r for r in self._lines if r.get("step") != step.key or not r.get("error")])
 
     def finish(self, step: Step) -> None:
-        """Its rows now replace those of other runs."""
+        """Mark the step as finished, and drop its rows from other runs."""
         self.add({"finished": True}, step)
         self._keep([r for r in self._lines if r.get("step") != step.key or r["run"] == self.run])
 
@@ -127,7 +127,7 @@ class Log:
             who = row.get("contender", "weightpress")
             if who == "weightpress":
                 found[row["part"]] = row["error"]
-            elif who in self._requested and (row["part"], who) not in working:
+            elif who in self._installed and (row["part"], who) not in working:
                 found.setdefault(row["part"], f"{who} gave no row: {row['error']}")
         return found
 

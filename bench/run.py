@@ -25,8 +25,8 @@ from weightpress.backends import resolve_device
 from weightpress.errors import InputError
 from weightpress.sweep.precompile import precompile
 
-_HUNG_SECONDS = 300  # with no new row
-_LARGEST = 2 * SHAPES[0][0] * SHAPES[0][1]  # bytes of a weight
+_HUNG_SECONDS = 300  # a step that gives no new row for this long has hung
+_LARGEST = 2 * SHAPES[0][0] * SHAPES[0][1]  # bytes of the largest weight
 
 
 def compile_stage(name: str, steps: list[Step], where: torch.device | Target) -> Row:
@@ -40,7 +40,7 @@ def compile_stage(name: str, steps: list[Step], where: torch.device | Target) ->
 
 
 class StageRunner:
-    """`marker` names the step in hand, so that the next process knows of a crash."""
+    """Runs stages. The file `marker` names the running step, so that a restart knows of a crash."""
 
     def __init__(self, setup: Setup, log: Log, marker: Path) -> None:
         self._setup, self._log, self._marker = setup, log, marker
@@ -66,7 +66,7 @@ class StageRunner:
             self._marker.unlink(missing_ok=True)
 
     def _measure(self, measure: Measurement, step: Step) -> bool:
-        """Whether it ran to its end."""
+        """Log the measurement's rows, and return whether it ran to its end."""
         ended = False
         try:
             faulthandler.dump_traceback_later(_HUNG_SECONDS, exit=True)
@@ -94,7 +94,7 @@ class _Deadline(BaseException):
 
 
 def _stop(*_: object) -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # `timeout` sends it twice
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # `timeout` sends SIGTERM twice
     raise _Deadline
 
 

@@ -1,4 +1,4 @@
-"""A step is what a run measures, saves and resumes as one: a case of a part."""
+"""A step is the unit that a run measures, saves and resumes: one case of a part of the run."""
 
 import json
 from collections.abc import Callable, Iterable, Sequence
@@ -26,7 +26,7 @@ class Step(NamedTuple):
     case: Row
     measure: Measurement
     dry_runs: Sequence[DryRun] = ()
-    without_peers: Measurement | None = None  # for a second try, after a crash
+    without_peers: Measurement | None = None  # the second try, after an exception or a crash
 
     @property
     def key(self) -> str:
@@ -34,7 +34,7 @@ class Step(NamedTuple):
 
 
 def dry_runs_of(launches: Iterable[cases.Case], whole_space: bool = False) -> list[DryRun]:
-    """One for each bucket of M."""
+    """A dry run for each bucket of M, which compiles the chosen config or the `whole_space`."""
     distinct = {case._replace(M=case.bucket): case for case in launches}
     return [partial(_launch, case, whole_space) for case in distinct.values()]
 

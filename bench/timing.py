@@ -11,11 +11,11 @@ Call = Callable[[], object]
 _COLD_BYTES = 200 * 10**6  # four times an H100's L2
 _SMOKE_BYTES = 1 << 18
 _ROUNDS = 15
-_ENOUGH_US = 1e6  # a slow contender leaves the rounds after this, once it has had three
+_ENOUGH_US = 1e6  # a contender stops after this much time, once it has had three rounds
 
 
 def copies(size: int, device: torch.device) -> int:
-    """How many inputs of so many bytes push each other out of L2. A smoke run's never would."""
+    """How many inputs of `size` bytes push each other out of L2. Tiny inputs are not copied."""
     return -(-_COLD_BYTES // size) if device.type == "cuda" and size > _SMOKE_BYTES else 1
 
 
@@ -23,7 +23,7 @@ def measure(contenders: Mapping[str, Sequence[Call]]) -> dict[str, dict[str, lis
     """Microseconds per call as [lowest, median, highest], both eagerly and in a CUDA graph.
 
     A contender is the same call on several copies of its input, enough to push each other out of
-    L2. One that waits for the GPU cannot be captured, and has no graph time.
+    L2. A call that waits for the GPU cannot be captured, and has no graph time.
     """
     runs: dict[tuple[str, str], Call] = {}
     for name, calls in contenders.items():
@@ -51,7 +51,7 @@ def measure(contenders: Mapping[str, Sequence[Call]]) -> dict[str, dict[str, lis
 
 
 def medians(times: Mapping[str, Mapping[str, list[float] | None]]) -> dict[str, float]:
-    """The better median of each contender, from the result of `measure`."""
+    """Each contender's lower median, eager or in a graph, from the result of `measure`."""
     return {name: min(s[1] for s in modes.values() if s) for name, modes in times.items()}
 
 

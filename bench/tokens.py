@@ -17,11 +17,11 @@ from weightpress.sweep.cases import Case
 
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size")
 _FULL, _SMOKE = (4096, 14336, 32, 128256), (128, 128, 1, 96)
-_PROMPT, _CACHE = 128, 512  # tokens; the timed steps must fit in between
+_PROMPT, _CACHE = 128, 512  # tokens; the cache must hold the prompt and every timed step
 
 
 def _step(model: Any) -> timing.Call:
-    """Feeds one more token, after a prompt."""
+    """Run a prompt, and return a call that feeds the model one more token."""
     cache = import_transformers().StaticCache(config=model.config, max_cache_len=_CACHE)
     ids = torch.ones(1, _PROMPT if model.device.type == "cuda" else 2, device=model.device).long()
     model(ids, past_key_values=cache)

@@ -1,6 +1,7 @@
 """The benchmarks' cases at a small size, and the timing logic with a stand-in for the GPU."""
 
 import contextlib
+import importlib.metadata
 import json
 import sys
 import types
@@ -9,13 +10,25 @@ import pytest
 import torch
 
 import weightpress as wp
-from bench import codecs, dfloat, experts, matmul, page, quality, timing, tokens
+from bench import codecs, dfloat, experts, matmul, page, quality, results, timing, tokens
+from bench.peers import Codec
 from bench.steps import Setup
 from tests.checkpoint.models import llama, save
 from tests.support import DEFAULTS, ROOT, example, label
 from weightpress.formats.registry import make_format
 
 ALIKE = ("int2", "int5", "int6", "int7", "paddle-int8", "paddle-w4a8", "paddle-w4afp8")
+# The formats that compressed-tensors, the one peer among the test requirements, has too.
+SHARED = (*(f"int{bits}" for bits in range(2, 9)), "int8-plain", "fp8")
+
+
+def is_absent(contender):
+    package = results.PEERS.get(contender)
+    return bool(package) and not any(importlib.metadata.distributions(name=package))
+
+
+def errors_of_installed(rows):
+    return [row for row in rows if "error" in row and not is_absent(row["contender"])]
 
 
 @pytest.mark.parametrize(
@@ -31,6 +44,10 @@ def test_every_format_has_working_contenders(format, device):
     assert all(
         "ImportError" in r["error"] or "No module" in r["error"] for r in rows if "error" in r
     )
+    assert errors_of_installed(rows) == []
+    if format.name in SHARED and not is_absent("compressed-tensors"):
+        theirs = [r for r in rows if r["contender"] == "compressed-tensors"]
+        assert [r["operation"] for r in theirs] == ["encode", "decode"]
     assert all(
         row.get("relative_error", 0) < (0.6 if format.name in ("int2", "int3") else 0.2)
         for row in rows
@@ -52,13 +69,69 @@ def test_every_matmul_has_working_contenders(name, device):
     assert rows["cuBLAS"]["relative_error"] < 0.01
     if device.type == "cpu":
         assert all("No module" in row["error"] for row in rows.values() if "error" in row)
+        assert errors_of_installed(rows.values()) == []
+        assert ("_int_mm" in rows) == (name == "int8-plain:int8")
         assert list(matmul.tune(case, xs, smoke=True)) == [{"M": 16, "error": None}]
 
 
-def test_the_experts_benchmark_checks_its_product(device):
+def broken(*_):
+    raise RuntimeError("it does not run")
+
+
+def verdicts(rows):
+    """Each contender's errors, with None for a row that would be timed."""
+    names = {row["contender"] for row in rows}
+    return {name: [r.get("error") for r in rows if r["contender"] == name] for name in names}
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("name", ["int4", "lossless"])
+def test_a_right_codec_gets_its_rows_and_a_wrong_one_an_error(name, device, monkeypatch):
+    def peer(change):
+        def decode(packed):
+            return change(wp.decode(packed, backend="torch"))
+
+        return lambda *_: Codec(lambda w: wp.encode(w, name, backend="torch"), decode)
+
+    changes = {"right": torch.clone, "wrong": lambda w: 0.7 * w, "NaN": lambda w: w * torch.nan}
+    peers = {who: peer(change) for who, change in changes.items()}
+    monkeypatch.setattr(codecs, "CONTENDERS", peers | {"broken": broken, "idle": lambda *_: None})
+    format = make_format(name, {})
+    found = verdicts(list(codecs.time(format, example(format, (16, 128)).to(device))))
+    for who in ("wrong", "NaN"):
+        (error,) = found.pop(who)
+        assert "its output is wrong" in error
+    assert found.pop("broken") == ["RuntimeError: it does not run"]
+    assert found == {"copy": [None, None], "right": [None, None]}
+
+
+@pytest.mark.quick
+def test_a_right_matmul_gets_its_rows_and_a_wrong_one_an_error(device, monkeypatch):
+    def peer(scale):
+        return lambda case: lambda x: scale * x @ wp.decode(case.packed, backend="torch").T
+
+    # An error of 2% passes for a peer, which rounds in its own way, but not for our kernel.
+    peers = {"cuBLAS": peer(1), "right": peer(1.02), "weightpress": peer(1.02), "wrong": peer(0.5)}
+    monkeypatch.setattr(matmul, "CONTENDERS", peers | {"broken": broken, "idle": lambda _: None})
+    format = make_format("int4", {})
+    weight = example(format, (32, 128)).to(device)
+    case = matmul.MatmulCase(format, None, weight, wp.encode(weight, "int4", backend="torch"))
+    assert verdicts(list(matmul.time(case, [weight[:1], weight[:16]]))) == {
+        "cuBLAS": [None, None],
+        "right": [None, None],
+        "weightpress": ["AssertionError: its product is wrong"] * 2,
+        "wrong": ["AssertionError: its product is wrong"] * 2,
+        "broken": ["RuntimeError: it does not run"],
+    }
+
+
+def test_the_experts_benchmark_checks_its_product(device, monkeypatch):
     rows = list(experts.time(make_format("int4", {}), (4, 16, 128, 2), device))
     assert [row["contender"] for row in rows] == ["_grouped_mm", "weightpress"] * 2
     assert rows[1]["target"] == pytest.approx(0.85 * 3.2)
+    monkeypatch.setattr(wp, "grouped_linear", lambda x, *_, **__: x.new_ones(len(x), 16))
+    with pytest.raises(AssertionError, match="its product is wrong"):
+        list(experts.time(make_format("int4", {}), (4, 16, 128, 2), device))
 
 
 @pytest.mark.quick

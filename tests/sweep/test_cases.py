@@ -76,6 +76,7 @@ def test_the_fastest_right_kernel_wins(operation, rigged, device, monkeypatch, t
     worker = workers.TimingWorker(device)
     monkeypatch.setenv("WEIGHTPRESS_CACHE", str(tmp_path))
     monkeypatch.setattr(workers, "_ROUNDS", 1)
+    monkeypatch.setattr(tune, "_FINALISTS", 1)  # so that the first timings must rank them too
     monkeypatch.setattr(tune, "timing_workers", lambda _: [worker])
     monkeypatch.setattr(tune, "WorkerProcess", InProcess)
     monkeypatch.setattr(tune, "CompilePool", lambda *_, **__: InProcess(worker))

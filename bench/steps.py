@@ -1,4 +1,4 @@
-"""A step is what a run measures, saves and resumes as one: a case of a part."""
+"""A step is the unit that a run measures, saves and resumes: one case of a part of the run."""
 
 import json
 from collections.abc import Callable, Iterable, Sequence
@@ -10,10 +10,10 @@ import torch
 
 from weightpress.autotune.lookup import choose
 from weightpress.sweep import cases
-from weightpress.sweep.precompile import Rehearsal
+from weightpress.sweep.precompile import DryRun
 
 Row = dict[str, Any]
-Measure = Callable[[], Iterable[Row]]
+Measurement = Callable[[], Iterable[Row]]
 
 
 class Setup(NamedTuple):
@@ -24,17 +24,17 @@ class Setup(NamedTuple):
 class Step(NamedTuple):
     part: str
     case: Row
-    measure: Measure
-    rehearsals: Sequence[Rehearsal] = ()
-    without_peers: Measure | None = None  # for a second try, after a crash
+    measure: Measurement
+    dry_runs: Sequence[DryRun] = ()
+    without_peers: Measurement | None = None  # the second try, after an exception or a crash
 
     @property
     def key(self) -> str:
         return f"{self.part} {json.dumps(self.case, sort_keys=True)}"
 
 
-def rehearsals_of(launches: Iterable[cases.Case], whole_space: bool = False) -> list[Rehearsal]:
-    """One for each bucket of M."""
+def dry_runs_of(launches: Iterable[cases.Case], whole_space: bool = False) -> list[DryRun]:
+    """A dry run for each bucket of M, which compiles the chosen config or the `whole_space`."""
     distinct = {case._replace(M=case.bucket): case for case in launches}
     return [partial(_launch, case, whole_space) for case in distinct.values()]
 

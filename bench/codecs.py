@@ -8,16 +8,17 @@ import torch
 
 import weightpress as wp
 from bench import results, timing, tuning
-from bench.peers import CONTENDERS, Codec, weightpress
+from bench.peers import CONTENDERS, CodecCalls, weightpress
 from bench.steps import Row, Setup, Step, dry_runs_of
 from bench.targets import SHAPES, target_share
 from weightpress.autotune.search import Checker
 from weightpress.autotune.space import Job
 from weightpress.bits import same_bits, same_tensors
 from weightpress.checkpoint.report import relative_error
-from weightpress.formats.base import Format, Spec
+from weightpress.formats.base import Format
 from weightpress.formats.registry import FORMATS
 from weightpress.ops import decode_job, encode_as, encode_job
+from weightpress.specs import Spec
 from weightpress.sweep.cases import shape_cases
 
 _SMOKE_SHAPE = (128, 128)
@@ -84,7 +85,9 @@ def time(format: Format, weight: torch.Tensor, peers: bool = True) -> Iterator[R
             }
 
 
-def _check(name: str, codec: Codec, encoded: Any, weight: torch.Tensor, expected: wp.Packed) -> Row:
+def _check(
+    name: str, codec: CodecCalls, encoded: Any, weight: torch.Tensor, expected: wp.Packed
+) -> Row:
     """A contender's accuracy. Raises if its output is wrong, so that it is not timed."""
     if codec.decode is None:
         return {}

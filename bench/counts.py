@@ -23,10 +23,11 @@ from bench.targets import EXPERTS_SHARE, TOKENS, activation_kinds, target_share,
 from weightpress.backends import resolve_device
 from weightpress.bits import same_bits, same_tensors
 from weightpress.checkpoint.report import relative_error
-from weightpress.formats.base import Format, Spec
+from weightpress.formats.base import Format
 from weightpress.formats.registry import all_variants
 from weightpress.matmul.reference import round_activations
 from weightpress.ops import decode, encode_as
+from weightpress.specs import Spec
 from weightpress.stacks import Stack
 
 _BYTES_PER_US = 3.0e6  # an H100's copy bandwidth

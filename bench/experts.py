@@ -10,9 +10,10 @@ from bench import timing
 from bench.steps import Row, Setup, Step, dry_runs_of
 from bench.targets import EXPERTS_SHARE, target_speed_up
 from weightpress.checkpoint.report import relative_error
-from weightpress.formats.base import Format, Spec
+from weightpress.formats.base import Format
 from weightpress.formats.registry import make_format
 from weightpress.ops import encode_as
+from weightpress.specs import Spec
 from weightpress.stacks import Stack
 from weightpress.sweep.cases import Case
 

@@ -11,11 +11,11 @@ from bench.matmul_peers import CONTENDERS, MatmulCase, Multiply
 from bench.steps import Row, Setup, Step, dry_runs_of
 from bench.targets import SHAPES, TOKENS, target_speed_up
 from weightpress.checkpoint.report import relative_error
-from weightpress.formats.base import Spec
 from weightpress.formats.registry import make_format
 from weightpress.matmul.jobs import matmul_job
 from weightpress.matmul.reference import round_activations
 from weightpress.ops import encode_as
+from weightpress.specs import Spec
 from weightpress.sweep import cases
 
 # FORMAT[:ACTIVATIONS]. Together these reach every compute layout that has a speed target.

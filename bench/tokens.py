@@ -11,8 +11,8 @@ from bench import timing
 from bench.steps import Row, Setup, Step, dry_runs_of
 from weightpress.engines._layers import weight_bytes
 from weightpress.engines.load_model import import_transformers
-from weightpress.formats.base import Spec
 from weightpress.formats.registry import make_format
+from weightpress.specs import Spec
 from weightpress.sweep.cases import Case
 
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size")

@@ -76,8 +76,8 @@ class Awq(GptqAwqFormat):
         super().__post_init__()
 
     @property
-    def quant_scheme(self) -> Scheme:
+    def scheme(self) -> Scheme:
         return AwqScheme(INT[4], Granularity(1, self.group_size), symmetric=False)
 
     def packer(self, weight: Spec) -> Packer:
-        return AwqPacker(self.quant_scheme, weight)
+        return AwqPacker(self.scheme, weight)

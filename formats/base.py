@@ -9,9 +9,7 @@ import torch
 
 from weightpress.autotune.space import Job
 from weightpress.quant.weight import QuantizedWeight
-from weightpress.specs import FLOATS, Shape, Spec, Tensors, allocate, dtype_name
-
-__all__ = ["FLOATS", "Format", "Shape", "Spec", "Tensors", "dtype_name"]
+from weightpress.specs import Spec, Tensors, allocate, dtype_name
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

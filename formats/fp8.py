@@ -45,12 +45,12 @@ class Fp8(QuantizedFormat):
             object.__setattr__(self, "strategy", "block")
 
     @property
-    def quant_scheme(self) -> Scheme:
+    def scheme(self) -> Scheme:
         named = _STRATEGIES.get(self.strategy)
         return Scheme(FP8, named or Granularity(*map(int, self.strategy.split("x"))))
 
     def packer(self, weight: Spec) -> Packer:
-        return BytePacker(self.quant_scheme, weight)
+        return BytePacker(self.scheme, weight)
 
     def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
         tensors = dict(tensors)

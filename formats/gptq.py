@@ -117,11 +117,11 @@ class Gptq(GptqAwqFormat):
         super().__post_init__()
 
     @property
-    def quant_scheme(self) -> Scheme:
+    def scheme(self) -> Scheme:
         return GptqScheme(INT[self.bits], Granularity(1, self.group_size), self.symmetric)
 
     def packer(self, weight: Spec) -> Packer:
-        return GptqPacker(self.quant_scheme, weight, self.version)
+        return GptqPacker(self.scheme, weight, self.version)
 
     def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
         super().validate(tensors, weight)

@@ -44,11 +44,11 @@ class Int8Plain(QuantizedFormat):
         require_choice(self, "symmetric", (True, False))
 
     @property
-    def quant_scheme(self) -> Scheme:
+    def scheme(self) -> Scheme:
         return Scheme(INT[8], _STRATEGIES[self.strategy], self.symmetric)
 
     def packer(self, weight: Spec) -> Packer:
-        return BytePacker(self.quant_scheme, weight)
+        return BytePacker(self.scheme, weight)
 
     def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
         from weightpress.kernels.codecs.scaled import dispatch, int8_plain

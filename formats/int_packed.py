@@ -85,11 +85,11 @@ class PackedInt(QuantizedFormat):
         require_choice(self, "symmetric", (True, False))
 
     @property
-    def quant_scheme(self) -> Scheme:
+    def scheme(self) -> Scheme:
         return Scheme(INT[self.bits], Granularity(1, self.group_size), self.symmetric)
 
     def packer(self, weight: Spec) -> IntPacker:
-        return IntPacker(self.quant_scheme, weight)
+        return IntPacker(self.scheme, weight)
 
     def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
         from weightpress.kernels.codecs.scaled import dispatch, int_packed

@@ -126,15 +126,15 @@ class Microscaled(QuantizedFormat):
     group: ClassVar[int] = 32
 
     @property
-    def quant_scheme(self) -> Scheme:
+    def scheme(self) -> Scheme:
         return MxScheme(E2M1 if self.bits == 4 else FP8, Granularity(1, self.group))
 
     def packer(self, weight: Spec) -> MicroscaledPacker:
-        return MicroscaledPacker(self.quant_scheme, weight)
+        return MicroscaledPacker(self.scheme, weight)
 
     def check_finite(self, weight: torch.Tensor, tensors: Tensors) -> None:
         scales = tensors["weight_scale"].view(torch.uint8)
-        if scales.numel() and int(scales.max()) >= _NOT_FINITE[self.quant_scheme.byte_scales]:
+        if scales.numel() and int(scales.max()) >= _NOT_FINITE[self.scheme.byte_scales]:
             require_finite(self.name, weight)
 
     def _kernel_params(self, dense: torch.Tensor) -> "MicroscaledParams":
@@ -208,5 +208,5 @@ class Nvfp4(Microscaled):
         return Nvfp4(global_scale=_global_scale(siblings).item() or 1.0)  # 0 after an infinity
 
     @property
-    def quant_scheme(self) -> Scheme:
+    def scheme(self) -> Scheme:
         return Nvfp4Scheme(E2M1, Granularity(1, self.group), global_scale=self.global_scale)

@@ -123,11 +123,11 @@ class Nf4(QuantizedFormat):
         require_choice(self, "block_size", _SIZES)
 
     @property
-    def quant_scheme(self) -> Scheme:
+    def scheme(self) -> Scheme:
         return Nf4Scheme(NF4, FlatBlocks(1, self.block_size))
 
     def packer(self, weight: Spec) -> Nf4Packer:
-        return Nf4Packer(self.quant_scheme, weight)
+        return Nf4Packer(self.scheme, weight)
 
     def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
         specs, nested = self.specs(weight), any(name in tensors for name in NESTED)

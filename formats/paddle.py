@@ -86,13 +86,13 @@ class PaddleFormat(QuantizedFormat):
         return "sm70" if self.arch == 70 else "sm75"
 
     @property
-    def quant_scheme(self) -> PaddleScheme:
+    def scheme(self) -> PaddleScheme:
         reciprocal = (self.rounding, self.bits, self.arch) == ("cuda", 4, 70)
         rounding = "reciprocal" if reciprocal else self.rounding
         return PaddleScheme(INT[self.bits], Granularity(1, self.group_size), rounding=rounding)
 
     def packer(self, weight: Spec) -> PaddlePacker:
-        return PaddlePacker(self.quant_scheme, weight, self.layout, self.bias)
+        return PaddlePacker(self.scheme, weight, self.layout, self.bias)
 
     def check(self, weight: Spec) -> None:
         if len(weight.shape) != 2 or weight.dtype not in HALVES:
@@ -121,7 +121,7 @@ class PaddleFormat(QuantizedFormat):
     def _fall_back(self, weight: QuantizedWeight) -> tuple[Format, Tensors]:
         return WIDTHS[self.bits](group_size=self.group_size).from_quantized(weight)
 
-    def scheme(self) -> "PaddleParams":
+    def kernel_params(self) -> "PaddleParams":
         """The format as its kernels see it."""
         from weightpress.kernels.codecs.paddle.layout import PaddleParams
 
@@ -130,12 +130,12 @@ class PaddleFormat(QuantizedFormat):
     def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
         from weightpress.kernels.codecs.paddle.encode import encoder
 
-        return encoder(self.scheme(), self.rounding, weight, lambda: self._allocate(weight))
+        return encoder(self.kernel_params(), self.rounding, weight, lambda: self._allocate(weight))
 
     def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
         from weightpress.kernels.codecs.paddle.decode import decoder
 
-        return decoder(self.scheme(), tensors, out)
+        return decoder(self.kernel_params(), tensors, out)
 
 
 class PaddleInt8(PaddleFormat):
@@ -196,5 +196,5 @@ class LlmInt8(PaddleFormat):
         return "plain"
 
     @property
-    def quant_scheme(self) -> PaddleScheme:
-        return replace(super().quant_scheme, scale_dtype=torch.float32)
+    def scheme(self) -> PaddleScheme:
+        return replace(super().scheme, scale_dtype=torch.float32)

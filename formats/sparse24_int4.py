@@ -77,11 +77,11 @@ class Sparse24Int4(QuantizedFormat):
     storage = _STORAGE
 
     @property
-    def quant_scheme(self) -> Scheme:
-        return _DENSE.quant_scheme
+    def scheme(self) -> Scheme:
+        return _DENSE.scheme
 
     def packer(self, weight: Spec) -> Sparse24Int4Packer:
-        return Sparse24Int4Packer(self.quant_scheme, weight)
+        return Sparse24Int4Packer(self.scheme, weight)
 
     def check(self, weight: Spec) -> None:
         super().check(weight)
@@ -106,7 +106,7 @@ class Sparse24Int4(QuantizedFormat):
     def encode(self, weight: torch.Tensor) -> Tensors:
         """The mask follows the weights, so it also keeps a nonzero whose code is 0."""
         _STORAGE.require_sparse(weight)
-        scheme, packer = self.quant_scheme, self.packer(Spec.of(weight))
+        scheme, packer = self.scheme, self.packer(Spec.of(weight))
         qparams = scheme.choose_qparams(weight)
         tensors = packer.pack(qparams, [])
         for rows, cols in tiles(weight):

@@ -36,7 +36,7 @@ class Stacked(Format):
     sparse = True
 
     def __post_init__(self) -> None:
-        if not self.quant_scheme.symmetric and isinstance(self.storage, Sparse24):
+        if not self.scheme.symmetric and isinstance(self.storage, Sparse24):
             raise InputError(
                 f"{self.name} needs symmetric=True: with a zero point, the codes of zeros are not 0"
             )
@@ -46,8 +46,8 @@ class Stacked(Format):
         return self.quantizer_class(**self.options)
 
     @property
-    def quant_scheme(self) -> Scheme:
-        return self.quantizer.quant_scheme
+    def scheme(self) -> Scheme:
+        return self.quantizer.scheme
 
     def _codes(self, weight: Spec) -> Spec:
         return self.quantizer.specs(weight)["weight"]
@@ -133,13 +133,13 @@ class Stacked(Format):
     def to_quantized(self, tensors: Tensors, weight: Spec, use_kernels: bool) -> QuantizedWeight:
         codes = self.storage.to_quantized(tensors, self._codes(weight), use_kernels)
         qparams = self.quantizer.packer(weight).read_qparams(tensors)
-        return codes.with_qparams(self.quant_scheme, qparams)
+        return codes.with_qparams(self.scheme, qparams)
 
     def from_quantized(self, weight: QuantizedWeight) -> tuple[Format, Tensors]:
         self.check(weight.spec)
         self.quantizer.check_quantized(weight)
         for quantizer in self.quantizer.fallback_formats():
-            if qparams := weight.to_qparams(quantizer.quant_scheme.granularity):
+            if qparams := weight.to_qparams(quantizer.scheme.granularity):
                 tables = quantizer.packer(weight.spec).pack(qparams, [])
                 del tables["weight"]
                 _, codes = self.storage.from_quantized(weight)

@@ -19,7 +19,7 @@ from weightpress.bits import same_bits, same_tensors
 from weightpress.checkpoint.report import relative_error
 from weightpress.compat.paddle import weight_quantize
 from weightpress.errors import BackendError
-from weightpress.formats.base import Format, Spec, Tensors
+from weightpress.formats.base import Format
 from weightpress.formats.lossless import Lossless
 from weightpress.formats.registry import FORMATS, all_variants
 from weightpress.formats.rowwise import Rowwise
@@ -30,6 +30,7 @@ from weightpress.ops import decode, encode_as
 from weightpress.packed import Packed
 from weightpress.prepared import prepare
 from weightpress.prune._masks import block_norm_mask
+from weightpress.specs import Spec, Tensors
 from weightpress.sweep.precompile import precompile
 
 # Aligned rows, ragged ones and very long ones take different kernels or paths through them.

@@ -3,21 +3,22 @@
 import copy
 import importlib.util
 import operator
-import pickle
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+import safetensors.torch
 import torch
 
 from weightpress.backends import Backend, launching_on, resolve_backend
 from weightpress.errors import InputError
-from weightpress.formats.base import Format, Spec, dtype_name
+from weightpress.formats.base import Format
 from weightpress.kernels.gemm import workspace
 from weightpress.layouts.tensor_core.repacking import LayoutTensors, to_compute_layout, to_quantized
-from weightpress.packed import Packed
+from weightpress.packed import Packed, from_tensors
 from weightpress.quant import slicing
 from weightpress.quant.weight import QuantizedWeight
+from weightpress.specs import Spec, dtype_name
 
 _BLOCK = 1024  # bytes in each integer of a pickle, within the limit on digits of protocols 0 and 1
 
@@ -113,10 +114,12 @@ class Prepared:
         # Unpickling prepares the weight at once, but torch's legacy format fills tensors only after
         # unpickling. So the data goes into the pickle itself: as integers, because `torch.save`'s
         # protocol 2 makes `bytes` half as large again. One tensor remains, for `map_location`.
-        data = pickle.dumps(self.to_packed().to("cpu"))
+        packed = self.to_packed()
+        data = safetensors.torch.save({k: t.contiguous() for k, t in packed.tensors.items()})
         starts = range(0, len(data), _BLOCK)
         blocks = [int.from_bytes(data[i : i + _BLOCK], "little") for i in starts]
-        return _unpickle_blocks, (blocks, torch.zeros(1, device=self.device))
+        weight = packed.format, packed.options, tuple(self.shape), self._dtype
+        return _unpickle_blocks, (weight, blocks, len(data), torch.zeros(1, device=self.device))
 
     def __repr__(self) -> str:
         weight = Spec(tuple(self.shape), self._dtype)
@@ -139,11 +142,16 @@ def _unpickle(packed: Packed) -> Prepared:
     return prepare(packed, backend="auto" if importlib.util.find_spec("triton") else "torch")
 
 
-def _unpickle_blocks(blocks: list[int], like: torch.Tensor) -> Prepared:
+def _unpickle_blocks(
+    weight: tuple[Any, ...], blocks: list[int], size: int, like: torch.Tensor
+) -> Prepared:
     """Stored pickles call this by name, so it must stay here, and `_BLOCK` must not change."""
     data = b"".join(block.to_bytes(_BLOCK, "little") for block in blocks)
     blocks.clear()  # the unpickler would keep them until a whole model is loaded
-    return _unpickle(pickle.loads(data).to(like.device))
+    (format, options, shape, dtype), tensors = weight, safetensors.torch.load(data[:size])
+    return _unpickle(
+        from_tensors(format, tensors, shape=shape, dtype=dtype, **options).to(like.device)
+    )
 
 
 def cat(parts: Iterable[Prepared], dim: int = 0) -> Prepared:

@@ -9,10 +9,10 @@ import torch
 
 from weightpress.bits import cdiv
 from weightpress.errors import InputError
-from weightpress.formats.base import Spec
 from weightpress.prepared import Prepared, require_alike
 from weightpress.quant import slicing
 from weightpress.quant.weight import QuantizedWeight
+from weightpress.specs import Spec
 
 
 class Stack:

@@ -79,7 +79,7 @@ class GptqAwqFormat(QuantizedFormat):
     def _kernel_params(self) -> "GptqAwqParams":
         from weightpress.kernels.codecs.gptq_awq.layout import GptqAwqParams
 
-        symmetric, lowered = self.quant_scheme.symmetric, self.options.get("version") == 1
+        symmetric, lowered = self.scheme.symmetric, self.options.get("version") == 1
         return GptqAwqParams(self.name, self.bits, self.group_size or 0, symmetric, lowered)
 
     def encoder(self, weight: torch.Tensor) -> Job[Tensors]:

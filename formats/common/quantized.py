@@ -28,7 +28,7 @@ class QuantizedFormat(Format):
 
     @property
     @abstractmethod
-    def quant_scheme(self) -> Scheme: ...
+    def scheme(self) -> Scheme: ...
 
     @abstractmethod
     def packer(self, weight: Spec) -> Packer: ...
@@ -37,7 +37,7 @@ class QuantizedFormat(Format):
         return self.packer(weight).specs()
 
     def encode(self, weight: torch.Tensor) -> Tensors:
-        scheme, packer = self.quant_scheme, self.packer(Spec.of(weight))
+        scheme, packer = self.scheme, self.packer(Spec.of(weight))
         qparams = scheme.choose_qparams(weight)
         pieces = (
             (rows, cols, scheme.quantize(weight[rows, cols], qparams, rows.start, cols.start))
@@ -46,14 +46,14 @@ class QuantizedFormat(Format):
         return packer.pack(qparams, pieces)
 
     def decode(self, tensors: Tensors, out: torch.Tensor) -> None:
-        scheme, packer = self.quant_scheme, self.packer(Spec.of(out))
+        scheme, packer = self.scheme, self.packer(Spec.of(out))
         qparams = packer.read_qparams(tensors)
         for rows, cols in packer.tiles(out):
             codes = packer.read_codes(tensors, rows, cols)
             round_into(out[rows, cols], scheme.dequantize(codes, qparams, rows.start, cols.start))
 
     def to_quantized(self, tensors: Tensors, weight: Spec, use_kernels: bool) -> QuantizedWeight:
-        (N, K), scheme, packer = weight.shape, self.quant_scheme, self.packer(weight)
+        (N, K), scheme, packer = weight.shape, self.scheme, self.packer(weight)
         element, qparams = scheme.element.container, packer.read_qparams(tensors)
         qdata = QData(
             lambda rows: element.to_fields(packer.read_codes(tensors, rows, slice(0, K))),
@@ -71,7 +71,7 @@ class QuantizedFormat(Format):
 
     def _qparams(self, weight: QuantizedWeight) -> QParams | None:
         """The weight's parameters as this format stores them, or None if it cannot."""
-        return weight.to_qparams(self.quant_scheme.granularity)
+        return weight.to_qparams(self.scheme.granularity)
 
     def _fall_back(self, weight: QuantizedWeight) -> tuple[Format, Tensors]:
         """`from_quantized` for a weight whose scales fit none of `fallback_formats`."""
@@ -79,7 +79,7 @@ class QuantizedFormat(Format):
 
     def check_quantized(self, weight: QuantizedWeight) -> None:
         """Raise unless the weight's codes, scales and zero points are of this format's kind."""
-        scheme, element = self.quant_scheme, self.quant_scheme.element
+        scheme, element = self.scheme, self.scheme.element
         kind = f"{weight.element} codes with {weight.byte_scales or 'float'} scales"
         needed = f"{element.container.name} codes with {scheme.byte_scales or 'float'} scales"
         if weight.scales is None or kind != needed:

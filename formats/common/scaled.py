@@ -46,6 +46,6 @@ def scaled_params(format: QuantizedFormat, codec: "Codec") -> "ScaledParams":
     """The format as the kernels in `kernels/codecs/scaled` see it."""
     from weightpress.kernels.codecs.scaled.codec import ScaledParams
 
-    scheme = format.quant_scheme
+    scheme = format.scheme
     rows, columns = scheme.granularity.rows, scheme.granularity.columns
     return ScaledParams(format.name, codec, rows, columns, scheme.symmetric)

@@ -5,7 +5,7 @@ They give the same bytes as `interleave.py` and `bitmask.py` in `layouts/tensor_
 
 import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -18,22 +18,10 @@ from weightpress.kernels.common.launch import launch
 from weightpress.kernels.common.numerics import popcount
 from weightpress.kernels.common.scan import starts_of
 from weightpress.kernels.common.words import word
+from weightpress.quant.weight import StoredCodes
 
 _BLOCK = 1024
 _ONES = tl.constexpr(0x11111111)
-
-
-class StoredCodes(NamedTuple):
-    """Where a kernel finds a format's codes: unsigned fields of `bits` each, 8 at the most."""
-
-    data: torch.Tensor  # uint8
-    bits: int
-    add: int  # added to a field, it gives two's complement
-    pitch: int  # the bits from one row to the next, or an argument for `position`
-    # For fields that are not in row-major order, a jit function that gives the index of field
-    # (n, k). Its arguments are (n, k, N, pitch, layout, bits).
-    position: Any = None
-    layout: str = ""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -12,9 +12,9 @@ import weightpress as wp
 from tests.checkpoint.models import DOWN, Q, contents, llama, load, save
 from tests.support import run_python
 from weightpress.checkpoint.io.safetensors_file import TensorLocation
-from weightpress.formats.base import Spec
 from weightpress.formats.fp8 import Fp8
 from weightpress.formats.int_packed import Int4
+from weightpress.specs import Spec
 
 
 def assert_refused(run, out, *words):

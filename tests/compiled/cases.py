@@ -4,7 +4,6 @@ import torch
 
 import weightpress as wp
 from weightpress.autotune.space import Job
-from weightpress.formats.base import Spec
 from weightpress.formats.registry import make_format
 from weightpress.kernels.codecs import rowwise
 from weightpress.kernels.codecs.paddle import repack as paddle_repack
@@ -14,6 +13,7 @@ from weightpress.kernels.gemm import launcher
 from weightpress.kernels.pruning import block_norm
 from weightpress.layouts.tensor_core.repacking import to_compute_layout
 from weightpress.matmul.jobs import matmul_job
+from weightpress.specs import Spec
 from weightpress.sweep import cases
 
 
@@ -43,7 +43,7 @@ def lookup():
 
 def rearrange(name):
     pairs = torch.zeros(64, 64, dtype=torch.int8).T
-    return [paddle_repack.arranger(make_format(name, {}).scheme(), pairs)]
+    return [paddle_repack.arranger(make_format(name, {}).kernel_params(), pairs)]
 
 
 def matmul(name, options, M, K, dtype, activations, N=4096, encoded=None):

@@ -28,7 +28,7 @@ QUANTIZED = [format for format in VARIANTS if format.name not in UNQUANTIZED]
 
 def store(format, codes, qparams, mask=None):
     """Through `from_tensors`, so that the bytes are validated as a file's would be."""
-    weight = QuantizedWeight.from_codes(format.quant_scheme, codes, qparams, mask)
+    weight = QuantizedWeight.from_codes(format.scheme, codes, qparams, mask)
     stored_as, tensors = format.from_quantized(weight)
     assert stored_as == format
     shape, dtype = qparams.weight
@@ -45,7 +45,7 @@ def two_of_four(keep):
 
 @pytest.mark.parametrize(("format", "dtype"), sample(QUANTIZED, FLOATS, 3))
 def test_column_by_column_gives_the_bytes_of_encode(format, dtype):
-    weight, scheme = awkward(format, (23, 141), dtype), format.quant_scheme
+    weight, scheme = awkward(format, (23, 141), dtype), format.scheme
     qparams = scheme.choose_qparams(weight)
     columns = [scheme.quantize(w, qparams, left=k) for k, w in enumerate(weight.split(1, 1))]
     rounded = [scheme.dequantize(codes, qparams, left=k) for k, codes in enumerate(columns)]
@@ -62,7 +62,7 @@ def test_column_by_column_gives_the_bytes_of_encode(format, dtype):
 @pytest.mark.parametrize("shape", [(0, 0), (0, 300), (9, 0), (150, 300)], ids=label)
 @pytest.mark.parametrize("format", QUANTIZED, ids=label)
 def test_a_whole_weight_at_once(format, shape):
-    weight, scheme = example(format, shape), format.quant_scheme
+    weight, scheme = example(format, shape), format.scheme
     before, qparams = weight.clone(), scheme.choose_qparams(weight)
     codes = scheme.quantize(weight, qparams)
     expected = decode(encode(format, weight, "torch"), "torch")
@@ -77,7 +77,7 @@ def made_by_hand(format, shape):
     No encoder would choose these scales: the codes miss both ends of their range, and row 0 is 0.
     """
     (N, K), dtype = spec = format.fit(Spec(shape, torch.bfloat16))
-    scheme, generator = format.quant_scheme, torch.Generator().manual_seed(0)
+    scheme, generator = format.scheme, torch.Generator().manual_seed(0)
     element, table = scheme.element, scheme.granularity.table_shape((N, K))
 
     def integers(valid, shape, dtype):
@@ -112,7 +112,7 @@ def test_codes_that_rounding_would_not_choose_are_kept(format):
     codes, qparams, values = made_by_hand(format, (130, 260))
     packed = store(format, codes, qparams)
     assert torch.equal(decode(packed, "torch", dtype=torch.float32), values)
-    assert torch.equal(format.quant_scheme.dequantize(codes, qparams), values)
+    assert torch.equal(format.scheme.dequantize(codes, qparams), values)
     read = format.to_quantized(packed.tensors, qparams.weight, False)
     assert_same(read.codes(slice(0, read.N)), codes)
 
@@ -134,7 +134,7 @@ def test_int4_by_hand():
 
 @pytest.mark.parametrize("format", QUANTIZED, ids=label)
 def test_replaced_scales_are_the_ones_that_quantize_uses(format):
-    weight, scheme = example(format, (16, 128)), format.quant_scheme
+    weight, scheme = example(format, (16, 128)), format.scheme
     chosen = scheme.choose_qparams(weight)
     scales = chosen.scales - 1 if scheme.byte_scales else chosen.scales * 0.75
     fresh = QParams(chosen.weight, scales, chosen.zeros, chosen.global_scale)
@@ -146,7 +146,7 @@ def test_replaced_scales_are_the_ones_that_quantize_uses(format):
 @pytest.mark.parametrize(("name", "index"), [("gptq", "g_idx"), ("int4", "weight_g_idx")])
 def test_columns_in_any_order(name, index):
     format = make_format(name, {"group_size": 32, "symmetric": False})
-    weight, scheme = example(format, (16, 128)), format.quant_scheme
+    weight, scheme = example(format, (16, 128)), format.scheme
     perm = torch.randperm(128, generator=torch.Generator().manual_seed(0))
     qparams = scheme.choose_qparams(weight[:, perm])._replace(groups=perm.argsort() // 32)
     packed = store(format, scheme.quantize(weight, qparams), qparams)
@@ -169,7 +169,7 @@ QPARAMS = QParams(Spec((2, 8), torch.float32), torch.ones(2, 1))
     ],
 )
 def test_tensors_that_do_not_suit_the_scheme_are_refused(codes, changes, message):
-    scheme = make_format("int4", {}).quant_scheme
+    scheme = make_format("int4", {}).scheme
     with pytest.raises(wp.WeightpressError, match=message):
         QuantizedWeight.from_codes(scheme, codes, QPARAMS._replace(**changes))
 
@@ -177,7 +177,7 @@ def test_tensors_that_do_not_suit_the_scheme_are_refused(codes, changes, message
 @pytest.mark.parametrize("mask", [CODES.bool(), CODES[:, :4].bool(), CODES])
 def test_a_mask_must_be_two_of_four(mask):
     with pytest.raises(wp.WeightpressError, match="two of every four"):
-        QuantizedWeight.from_codes(make_format("int4", {}).quant_scheme, CODES, QPARAMS, mask)
+        QuantizedWeight.from_codes(make_format("int4", {}).scheme, CODES, QPARAMS, mask)
 
 
 @pytest.mark.parametrize(
@@ -193,7 +193,7 @@ def test_a_mask_must_be_two_of_four(mask):
     ],
 )
 def test_a_format_refuses_what_it_would_lose(made_for, stored_as, changes, message):
-    scheme = make_format(made_for, {}).quant_scheme
+    scheme = make_format(made_for, {}).scheme
     weight = QuantizedWeight.from_codes(scheme, CODES * 5, QPARAMS._replace(**changes))
     with pytest.raises(wp.WeightpressError, match=message):
         make_format(stored_as, {}).from_quantized(weight)

@@ -12,9 +12,9 @@ from weightpress.autotune import gpu, store
 from weightpress.autotune.search import WRONG
 from weightpress.autotune.space import Job
 from weightpress.autotune.targets import TARGETS
-from weightpress.formats.base import Spec
 from weightpress.formats.registry import make_format
 from weightpress.matmul.jobs import matmul_job
+from weightpress.specs import Spec
 from weightpress.sweep import cases, tune, workers
 from weightpress.sweep.model_cases import model_cases
 

@@ -9,8 +9,8 @@ from tests.support import DEFAULTS, VARIANTS
 from weightpress import check, ops
 from weightpress.autotune import store
 from weightpress.autotune.targets import TARGETS
-from weightpress.formats.base import Spec
 from weightpress.formats.registry import make_format
+from weightpress.specs import Spec
 from weightpress.sweep.cases import Case, build, shape_cases
 from weightpress.sweep.processes import CompilePool
 

@@ -22,7 +22,7 @@ from tests.sweep.toy import (
     ToyTimer,
 )
 from weightpress.autotune import gpu, lookup, store
-from weightpress.formats.base import Spec
+from weightpress.specs import Spec
 from weightpress.sweep import cases, processes, tune
 
 SHAPE = ("tune", "--shape", "64x128")

@@ -9,7 +9,7 @@ import torch
 from weightpress.autotune import gpu, store
 from weightpress.autotune.space import Job, Problem, combinations
 from weightpress.autotune.targets import TARGETS
-from weightpress.formats.base import Spec
+from weightpress.specs import Spec
 from weightpress.sweep import cases, catalog, workers
 
 GPU = "Test GPU"

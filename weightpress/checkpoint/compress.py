@@ -17,7 +17,6 @@ from weightpress.checkpoint.runner.io_workers import IOWorker
 from weightpress.checkpoint.runner.output import Output, open_output
 from weightpress.checkpoint.stored_weight import StoredWeight, place
 from weightpress.errors import InputError, error_context
-from weightpress.formats.base import Spec, dtype_name
 from weightpress.ops import decode
 from weightpress.planning.encoding import PlanEncoder, measure
 from weightpress.planning.inventory import inventory_of_files
@@ -25,6 +24,7 @@ from weightpress.planning.plan import ModelWeight
 from weightpress.planning.planner import make_plan
 from weightpress.planning.pruning import Pruning
 from weightpress.planning.request import make_request
+from weightpress.specs import Spec, dtype_name
 
 
 def compress(

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from weightpress.bits import same_bits, tiles
-from weightpress.formats.base import FLOATS, dtype_name
 from weightpress.planning.plan import ModelWeight
+from weightpress.specs import FLOATS, dtype_name
 
 # Called with the bytes of dense weights done so far, and their total.
 Progress = Callable[[int, int], object]

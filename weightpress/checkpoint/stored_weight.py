@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from weightpress.formats.base import Spec
 from weightpress.planning.plan import ModelWeight
+from weightpress.specs import Spec
 
 
 @dataclass(frozen=True, kw_only=True)

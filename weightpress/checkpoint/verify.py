@@ -18,11 +18,11 @@ from weightpress.checkpoint.report import (
     tracked,
 )
 from weightpress.errors import InputError
-from weightpress.formats.base import Spec, Tensors
 from weightpress.ops import decode
 from weightpress.packed import Packed
 from weightpress.planning.encoding import PlanEncoder
 from weightpress.planning.plan import ModelWeight
+from weightpress.specs import Spec, Tensors
 
 
 def verify(

@@ -13,8 +13,8 @@ from weightpress.autotune.targets import TARGETS
 from weightpress.cli import terminal, tune_plot, tune_report
 from weightpress.cli.flags import JsonFlag, format_options, is_writable
 from weightpress.errors import BackendError, InputError
-from weightpress.formats.base import Spec
 from weightpress.formats.registry import make_format
+from weightpress.specs import Spec
 from weightpress.sweep.cases import shape_cases
 from weightpress.sweep.model_cases import model_cases
 from weightpress.sweep.tune import Sweep

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from weightpress.cli import terminal
 from weightpress.errors import WeightpressError
-from weightpress.formats.base import dtype_name
+from weightpress.specs import dtype_name
 from weightpress.sweep.results import Candidate, CaseResult, speed_ups
 
 

@@ -142,4 +142,4 @@ def _rearrange(format: PaddleFormat, pairs: torch.Tensor, backend: str) -> torch
         return reference()
     from weightpress.kernels.codecs.paddle.repack import arranger
 
-    return run_exact(arranger(format.scheme(), pairs), reference)
+    return run_exact(arranger(format.kernel_params(), pairs), reference)

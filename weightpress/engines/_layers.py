@@ -67,7 +67,7 @@ class ModelLinear(Linear, torch.nn.Linear):  # type: ignore[misc]
                 "symmetric": symmetric,
             }
             packed = from_tensors("int8", tensors, shape=layer.shape, dtype=layer.dtype, **options)
-            self._hold(prepare(packed.to(layer.device), backend=self.backend))
+            self._set_weight(prepare(packed.to(layer.device), backend=self.backend))
         super()._load_from_state_dict(state, prefix, *rest)
 
 

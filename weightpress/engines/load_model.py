@@ -14,10 +14,10 @@ from weightpress.checkpoint.io.source import Location
 from weightpress.checkpoint.reader import open_checkpoint
 from weightpress.engines._layers import DECLARED
 from weightpress.errors import BackendError, InputError, error_context
-from weightpress.formats.base import FLOATS
 from weightpress.matmul.dispatch import ACTIVATIONS
 from weightpress.planning.architectures import load_config, named_class
 from weightpress.planning.hub_kernels import without_hub_kernels
+from weightpress.specs import FLOATS
 
 
 def import_transformers() -> Any:

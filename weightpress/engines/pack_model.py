@@ -14,7 +14,6 @@ from weightpress.engines._expert_stacks import stack_block
 from weightpress.engines._experts import ModelExperts
 from weightpress.engines._layers import ModelEmbedding, ModelLinear, TiedHead, token_table
 from weightpress.errors import InputError, error_context
-from weightpress.formats.base import Spec
 from weightpress.packed import Packed
 from weightpress.planning.encoding import PlanEncoder, measure
 from weightpress.planning.experts import find_blocks
@@ -24,6 +23,7 @@ from weightpress.planning.names import key_of
 from weightpress.planning.plan import ModelWeight, Plan
 from weightpress.planning.planner import make_plan
 from weightpress.planning.request import Request, make_request
+from weightpress.specs import Spec
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 

@@ -14,10 +14,10 @@ import torch
 from weightpress.autotune.lookup import choose
 from weightpress.backends import launching_on, resolve_backend
 from weightpress.errors import InputError
-from weightpress.formats.base import FLOATS, Spec
 from weightpress.kernels.gemm.layout import ComputeLayout, Runner, parse
 from weightpress.matmul import reference
 from weightpress.matmul.jobs import Tunable, matmul_job
+from weightpress.specs import FLOATS, Spec
 
 if TYPE_CHECKING:
     from weightpress.kernels.gemm.launcher import GemmPlan

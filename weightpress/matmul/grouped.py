@@ -10,12 +10,12 @@ import torch
 
 from weightpress.backends import Backend, require_backend, resolve_backend
 from weightpress.errors import InputError
-from weightpress.formats.base import FLOATS, Spec
 from weightpress.kernels.gemm.layout import Runner, parse
 from weightpress.matmul import dispatch, reference
 from weightpress.matmul.jobs import matmul_job
 from weightpress.matmul.operator import autocast, is_direct
 from weightpress.packed import require_tensor
+from weightpress.specs import FLOATS, Spec
 from weightpress.stacks import Stack, padded
 
 

@@ -12,11 +12,11 @@ from weightpress.backends import Backend, require_backend, resolve_backend
 from weightpress.bits import round_into, tiles
 from weightpress.errors import InputError
 from weightpress.formats import rowwise
-from weightpress.formats.base import Spec, Tensors, dtype_name
 from weightpress.nn.holder import Holder
 from weightpress.nn.lookup import look_up
 from weightpress.ops import run_into
 from weightpress.packed import Packed, require_tensor, wrap
+from weightpress.specs import Spec, Tensors, dtype_name
 
 _MODES = ("sum", "mean", "max")
 

@@ -8,9 +8,9 @@ import torch
 
 from weightpress.backends import Backend, require_backend
 from weightpress.errors import InputError
-from weightpress.formats.base import Spec
 from weightpress.packed import Packed, wrap
 from weightpress.prepared import Prepared, prepare
+from weightpress.specs import Spec
 
 
 def _wrap(like: Prepared, tensors: dict[str, torch.Tensor], spec: Spec) -> Packed:

@@ -6,12 +6,12 @@ import torch
 
 from weightpress.backends import Backend
 from weightpress.errors import InputError
-from weightpress.formats.base import FLOATS, Spec
 from weightpress.matmul.dispatch import check_activations
 from weightpress.matmul.operator import call
 from weightpress.nn.holder import Holder
 from weightpress.packed import Packed, require_tensor
 from weightpress.prepared import Prepared
+from weightpress.specs import FLOATS, Spec
 
 
 class Linear(Holder):

@@ -33,10 +33,10 @@ def target_of(
     stays = name in (None, own.name) and group_size is None
     if stays and isinstance(own, Int8Plain | Fp8 | Microscaled):
         return own, weight.scales.dtype
-    if not isinstance(own.quant_scheme.element, IntegerType):
+    if not isinstance(own.scheme.element, IntegerType):
         raise InputError(f"{name or 'compressed-tensors'} cannot hold the values of {own.name}")
 
-    bits = own.quant_scheme.element.bits
+    bits = own.scheme.element.bits
     wide_enough = {cls.name: cls for cls in WIDTHS.values() if cls.bits >= bits}
     if (cls := wide_enough.get(name or f"int{bits}")) is None:
         raise InputError(f"{name} cannot hold its {bits}-bit codes; use int{bits}")
@@ -70,7 +70,7 @@ def recode(packed: Packed, format: Format) -> Packed:
         return packed
     assert isinstance(format, QuantizedFormat)
     weight = packed._format.to_quantized(packed._tensors, packed._weight, False)
-    element = format.quant_scheme.element.container
+    element = format.scheme.element.container
     widened = weight
     if (weight.element, element.name) == ("int4", "int8"):
         qdata = QData(lambda rows: element.to_fields(weight.codes(rows)))

@@ -6,11 +6,12 @@ from dataclasses import replace
 import torch
 
 from weightpress.errors import InputError, error_context
-from weightpress.formats.base import Format, Spec
+from weightpress.formats.base import Format
 from weightpress.formats.registry import make_format
 from weightpress.packed import Packed
 from weightpress.planning.conversion import target_of
 from weightpress.planning.plan import ModelWeight, Plan
+from weightpress.specs import Spec
 
 
 def plan_conversion(

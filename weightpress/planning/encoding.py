@@ -7,12 +7,13 @@ import torch
 
 from weightpress.backends import Backend
 from weightpress.errors import NotSparseError, error_context
-from weightpress.formats.base import Format, Spec
+from weightpress.formats.base import Format
 from weightpress.ops import encode_as
 from weightpress.packed import Packed
 from weightpress.planning.plan import ModelWeight
 from weightpress.planning.pruning import Pruning
 from weightpress.planning.roles import sibling_key
+from weightpress.specs import Spec
 
 
 def measure(

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from weightpress.formats.base import Spec
 from weightpress.planning import roles
 from weightpress.planning.architectures import build_on_meta, parameter_finder
 from weightpress.planning.modules import (
@@ -23,6 +22,7 @@ from weightpress.planning.modules import (
 )
 from weightpress.planning.plan import ModelWeight
 from weightpress.planning.roles import Role
+from weightpress.specs import Spec
 
 
 class Inventory(NamedTuple):

@@ -9,8 +9,9 @@ from dataclasses import KW_ONLY, dataclass, field
 
 import torch
 
-from weightpress.formats.base import Format, Spec
+from weightpress.formats.base import Format
 from weightpress.planning.roles import Role, fusion_key
+from weightpress.specs import Spec
 
 
 @dataclass(frozen=True)

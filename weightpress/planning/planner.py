@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from weightpress.errors import InputError
-from weightpress.formats.base import Format, Spec
+from weightpress.formats.base import Format
 from weightpress.planning import pruning, remarks, roles
 from weightpress.planning.group_size import fit_groups
 from weightpress.planning.inventory import Inventory
 from weightpress.planning.plan import ModelWeight, Plan
 from weightpress.planning.request import FormatChoice, Request, matches
 from weightpress.planning.roles import Role
+from weightpress.specs import Spec
 
 Reasons = dict[str, str]  # why each of these tensors stays dense
 # Reads weights, and gives each one's tensors in its format; or None if it is not 2:4 sparse.

@@ -7,11 +7,12 @@ import torch
 
 from weightpress.backends import Backend
 from weightpress.errors import InputError
-from weightpress.formats.base import Format, Spec
+from weightpress.formats.base import Format
 from weightpress.formats.rowwise import Rowwise
 from weightpress.formats.sparse24 import Sparse24
 from weightpress.ops import decode, encode_as
 from weightpress.prune._masks import block_norm_mask
+from weightpress.specs import Spec
 
 TWO_OF_FOUR = "2:4"
 WARNING = (

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from weightpress.errors import InputError
-from weightpress.formats.base import Format, Spec
+from weightpress.formats.base import Format
 from weightpress.formats.registry import make_format
 from weightpress.matmul.dispatch import check_activations
 from weightpress.ops import encode_as
@@ -17,6 +17,7 @@ from weightpress.planning.names import module_of
 from weightpress.planning.plan import ModelWeight
 from weightpress.planning.pruning import TWO_OF_FOUR, Pruning
 from weightpress.prepared import prepare
+from weightpress.specs import Spec
 
 
 class FormatChoice(NamedTuple):

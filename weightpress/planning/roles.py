@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any
 
-from weightpress.formats.base import Spec
 from weightpress.planning.names import module_of
+from weightpress.specs import Spec
 
 
 class Role(StrEnum):

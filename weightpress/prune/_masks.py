@@ -10,10 +10,10 @@ import torch
 from weightpress.backends import resolve_backend
 from weightpress.bits import cdiv
 from weightpress.errors import InputError
-from weightpress.formats.base import Spec
 from weightpress.ops import run_exact
 from weightpress.packed import require_tensor
 from weightpress.prune._reference import Block, block_mask
+from weightpress.specs import Spec
 
 NORMS = ("L1", "L2")
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)

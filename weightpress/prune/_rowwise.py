@@ -4,11 +4,11 @@ import torch
 
 from weightpress.backends import Backend
 from weightpress.errors import InputError
-from weightpress.formats.base import Spec
 from weightpress.formats.rowwise import DTYPES, Rowwise
 from weightpress.ops import encode_as
 from weightpress.packed import require_dtype, require_tensor
 from weightpress.prune._errors import InputRuntimeError, UnsupportedDtypeError
+from weightpress.specs import Spec
 
 
 def rowwise_prune(

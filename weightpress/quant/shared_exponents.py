@@ -65,7 +65,7 @@ def split(
     )
 
 
-def _merge(low: torch.Tensor, nibbles: torch.Tensor, bases: torch.Tensor) -> torch.Tensor:
+def merge_fields(low: torch.Tensor, nibbles: torch.Tensor, bases: torch.Tensor) -> torch.Tensor:
     """The bf16 bits, as int16, that these fields stand for. Outliers are left to the caller."""
     top = (nibbles & 7) + bases.repeat_interleave(GROUP, 1)[:, : low.shape[1]] | (nibbles & 8) << 4
     return top.short() << 8 | low
@@ -75,7 +75,9 @@ def merge(stored: SharedExponents, rows: slice, cols: slice) -> torch.Tensor:
     """The bf16 bits, as int16, of whole rows or of a part of one row that starts a group."""
     low, high, bases, positions, values = stored
     groups = slice(cols.start // GROUP, cdiv(cols.stop, GROUP))
-    bits = _merge(low[rows, cols], unpack(high[rows], 4, cols), bases[rows, groups]).contiguous()
+    bits = merge_fields(
+        low[rows, cols], unpack(high[rows], 4, cols), bases[rows, groups]
+    ).contiguous()
     first = rows.start * low.shape[1] + cols.start
     edges = positions.new_tensor([first, first + bits.numel()])
     listed = slice(*torch.searchsorted(positions, edges).tolist())

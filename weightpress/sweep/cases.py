@@ -9,11 +9,12 @@ import torch
 
 from weightpress.autotune.search import Checker
 from weightpress.autotune.space import Config, Job
-from weightpress.formats.base import Format, Spec
+from weightpress.formats.base import Format
 from weightpress.matmul import dispatch, grouped
 from weightpress.matmul.jobs import matmul_job
 from weightpress.ops import decode_job, encode_as, encode_job
 from weightpress.prepared import prepare
+from weightpress.specs import Spec
 from weightpress.stacks import padded
 
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from weightpress.autotune.space import Config, Job
-from weightpress.formats.base import Spec
 from weightpress.formats.registry import all_variants, make_format
 from weightpress.ops import encode
 from weightpress.prepared import prepare
+from weightpress.specs import Spec
 from weightpress.sweep.cases import Case, build, shape_cases
 
 _WEIGHT = Spec((16, 256), torch.bfloat16)
@@ -79,4 +79,4 @@ def _sample_jobs() -> Iterator[Job[Any]]:
     yield from (masker(table, (1, 4), 2, 4, l2) for l2 in (False, True))
     for name in ("paddle-w4a8", "paddle-w4afp8"):
         paddle: Any = make_format(name, {})
-        yield arranger(paddle.scheme(), table.to(torch.int8))
+        yield arranger(paddle.kernel_params(), table.to(torch.int8))

@@ -7,7 +7,6 @@ from typing import Any
 from weightpress.checkpoint.io.source import Location
 from weightpress.checkpoint.reader import open_checkpoint
 from weightpress.errors import InputError
-from weightpress.formats.base import FLOATS, Spec
 from weightpress.matmul import dispatch
 from weightpress.planning import roles
 from weightpress.planning.experts import count_experts, find_blocks
@@ -15,6 +14,7 @@ from weightpress.planning.inventory import inventory_of_files
 from weightpress.planning.plan import ModelWeight
 from weightpress.planning.planner import make_plan
 from weightpress.planning.request import make_request
+from weightpress.specs import FLOATS, Spec
 from weightpress.sweep.cases import Case, shape_cases
 
 

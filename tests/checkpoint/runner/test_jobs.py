@@ -21,7 +21,7 @@ from weightpress.checkpoint.io import container, safetensors_file
 from weightpress.checkpoint.runner import io_workers
 from weightpress.checkpoint.runner.process_group import partition
 from weightpress.checkpoint.stored_weight import StoredWeight
-from weightpress.formats.base import Spec
+from weightpress.specs import Spec
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:(Stock|vLLM|The finished)"),

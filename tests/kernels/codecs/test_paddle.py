@@ -111,7 +111,7 @@ def test_w4_formats_are_int4_rearranged(algo, backend, device):
 def test_every_configuration_rearranges_alike(cls, device, full):
     pairs = torch.randint(-128, 128, (96, 80), generator=torch.manual_seed(0), dtype=torch.int8)
     expected = weight_quantize(pairs, cls().layout)[0]
-    job = arranger(cls().scheme(), moved(pairs.T, device))
+    job = arranger(cls().kernel_params(), moved(pairs.T, device))
     for config in job.candidates()[:: 1 if full else 11]:
         with JunkAllocations():
             assert_same(job.run(config), expected)

@@ -19,7 +19,7 @@ def owners():
 
 
 def test_a_block_of_int4():
-    (order,) = interleaves("plain", "int4", 4)
+    (order,) = interleaves("plain", ELEMENTS["int4"])
     sources = table(order, torch.device("cpu")).view(8, 2, 32, 4).tolist()
     for (row, column), half, lane, j, p, h in owners():
         assert sources[p + 4 * h][half][lane][j] == 128 * row + column

@@ -13,11 +13,11 @@ from weightpress.checkpoint.dialects.settings import model_dtype, require_settin
 from weightpress.checkpoint.io.source import Json, Source
 from weightpress.checkpoint.stored_weight import StoredWeight, place
 from weightpress.errors import InputError, error_context
-from weightpress.formats.base import FLOATS, Spec, dtype_name
 from weightpress.formats.nf4 import NESTED, STATE, Nf4, read_state
 from weightpress.planning.names import key_of
 from weightpress.planning.plan import ModelWeight
 from weightpress.planning.roles import is_expert
+from weightpress.specs import FLOATS, Spec, dtype_name
 
 
 class Bitsandbytes(WritableDialect):

@@ -9,10 +9,10 @@ from typing import ClassVar
 from weightpress.checkpoint.io.source import Json, Source
 from weightpress.checkpoint.stored_weight import StoredWeight, place
 from weightpress.errors import InputError
-from weightpress.formats.base import Spec
 from weightpress.planning.names import key_of
 from weightpress.planning.plan import ModelWeight
 from weightpress.planning.roles import conv1d_weights, is_expert
+from weightpress.specs import Spec
 
 # The names of tensors that belong to a compressed weight, in any quantizer's checkpoint.
 COMPRESSED_PART = re.compile(

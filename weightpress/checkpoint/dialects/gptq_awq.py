@@ -22,10 +22,10 @@ from weightpress.checkpoint.io.source import Json, Source, read_json
 from weightpress.checkpoint.stored_weight import StoredWeight, place
 from weightpress.errors import InputError, error_context
 from weightpress.formats.awq import Awq
-from weightpress.formats.base import FLOATS, Spec
 from weightpress.formats.gptq import Gptq
 from weightpress.planning.names import key_of, module_of
 from weightpress.planning.plan import ModelWeight
+from weightpress.specs import FLOATS, Spec
 
 _ALIASES = {"w_bit": "bits", "q_group_size": "group_size"}
 _IN_BLOCK = re.compile(r"\.\d+\.(.*)")

@@ -13,9 +13,9 @@ from weightpress.checkpoint.dialects.registry import CONFIG_KEYS, DIALECTS
 from weightpress.checkpoint.io.source import Json
 from weightpress.checkpoint.stored_weight import StoredWeight, place
 from weightpress.errors import InputError
-from weightpress.formats.base import dtype_name
 from weightpress.planning.plan import ModelWeight, Plan
 from weightpress.planning.roles import Role, is_expert
+from weightpress.specs import dtype_name
 
 _PRODUCER = "weightpress"
 _COPIED_BY = "copied_by"  # signs an output in which nothing could be compressed

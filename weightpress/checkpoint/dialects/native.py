@@ -17,10 +17,10 @@ from weightpress.checkpoint.dialects.dialect import (
 from weightpress.checkpoint.io.source import Json, Source
 from weightpress.checkpoint.stored_weight import StoredWeight, place
 from weightpress.errors import InputError, error_context
-from weightpress.formats.base import Spec, dtype_name
 from weightpress.formats.registry import make_format
 from weightpress.planning.names import key_of, module_of
 from weightpress.planning.plan import ModelWeight
+from weightpress.specs import Spec, dtype_name
 
 _VERSION = 1
 _FIELDS = {"format": str, "options": dict, "shape": list, "dtype": str, "transposed": bool}

@@ -6,7 +6,7 @@ import torch
 
 from weightpress.checkpoint.io.source import Json
 from weightpress.errors import InputError
-from weightpress.formats.base import FLOATS, dtype_name
+from weightpress.specs import FLOATS, dtype_name
 
 _FEATURES = {
     "transform_config": "rotations",

@@ -14,11 +14,11 @@ from weightpress.checkpoint.dialects.settings import (
 from weightpress.checkpoint.io.source import Json, Source
 from weightpress.checkpoint.stored_weight import StoredWeight, place
 from weightpress.errors import InputError, error_context
-from weightpress.formats.base import Spec
 from weightpress.formats.fp8 import Fp8
 from weightpress.formats.microscaled import Mxfp4
 from weightpress.planning.names import key_of
 from weightpress.planning.plan import ModelWeight
+from weightpress.specs import Spec
 
 
 class DeepSeekFp8(Dialect):

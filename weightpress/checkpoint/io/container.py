@@ -18,7 +18,7 @@ from weightpress.checkpoint.io.safetensors_file import TensorLocation
 from weightpress.checkpoint.io.source import Json
 from weightpress.checkpoint.stored_weight import StoredWeight
 from weightpress.errors import InputError
-from weightpress.formats.base import Spec
+from weightpress.specs import Spec
 
 DEFAULT_SIZE = "5GB"
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)\s*(?:([KMGT])(I?))?B?")

@@ -15,7 +15,7 @@ from weightpress.checkpoint.io.filenames import (
 )
 from weightpress.checkpoint.io.safetensors_file import parse_spec
 from weightpress.errors import InputError, WeightpressError
-from weightpress.formats.base import Spec
+from weightpress.specs import Spec
 
 
 def download(repo: str, revision: str | None = None, cache: str | None = None) -> Path:

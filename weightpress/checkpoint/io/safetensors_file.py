@@ -15,7 +15,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from weightpress.errors import InputError, error_context
-from weightpress.formats.base import Spec
+from weightpress.specs import Spec
 
 # The largest models have some 300,000 tensors, and under 1 MB of header to a file.
 MOST_TENSORS, MOST_HEADER_BYTES = 2_000_000, 100_000_000

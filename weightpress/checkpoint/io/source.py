@@ -22,7 +22,7 @@ from weightpress.checkpoint.io.filenames import (
 from weightpress.checkpoint.io.safetensors_file import refuse_pointer, require_count
 from weightpress.checkpoint.io.tensor_reader import TensorReader
 from weightpress.errors import InputError
-from weightpress.formats.base import Spec
+from weightpress.specs import Spec
 
 Location = str | os.PathLike[str]
 Json = dict[str, Any]

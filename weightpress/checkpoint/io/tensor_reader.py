@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 
 from weightpress.checkpoint.io import safetensors_file, torch_file
 from weightpress.errors import InputError, WeightpressError
-from weightpress.formats.base import Spec
+from weightpress.specs import Spec
 
 # Pages that were read stay resident while a file is mapped, so it is mapped anew after so many.
 _MAPPED_BYTES = 64 << 20

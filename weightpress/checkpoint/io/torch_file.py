@@ -10,7 +10,7 @@ import torch
 
 from weightpress.checkpoint.io.safetensors_file import DTYPES, require_count
 from weightpress.errors import InputError
-from weightpress.formats.base import Spec
+from weightpress.specs import Spec
 
 SUFFIXES = (".bin", ".pt", ".pth")
 

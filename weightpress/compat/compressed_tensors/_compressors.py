@@ -17,7 +17,7 @@ from weightpress.compat.compressed_tensors._tensors import (
     Sparse24BitMaskTensor,
 )
 from weightpress.errors import InputError
-from weightpress.formats.base import Tensors
+from weightpress.specs import Tensors
 
 _Weights = Iterator[tuple[str, torch.Tensor]]
 

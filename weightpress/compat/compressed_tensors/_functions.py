@@ -7,9 +7,9 @@ import torch
 
 from weightpress.bits import cdiv, pack, popcount, unpack
 from weightpress.errors import InputError
-from weightpress.formats.base import Spec, Tensors
 from weightpress.ops import decode, encode
 from weightpress.packed import from_tensors, require_tensor
+from weightpress.specs import Spec, Tensors
 
 Sizes = Sequence[int] | torch.Tensor
 

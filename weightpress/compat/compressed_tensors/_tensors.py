@@ -13,7 +13,7 @@ from weightpress.compat.compressed_tensors._functions import (
     sparse24_bitmask_compress,
     sparse24_bitmask_decompress,
 )
-from weightpress.formats.base import Tensors
+from weightpress.specs import Tensors
 
 Device = torch.device | str | int
 

@@ -3,8 +3,8 @@
 import torch
 
 from weightpress.errors import InputError
-from weightpress.formats.base import Spec, dtype_name
 from weightpress.packed import require_tensor
+from weightpress.specs import Spec, dtype_name
 
 Device = torch.device | str | int
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

@@ -8,8 +8,8 @@ from weightpress.bits import nonzero
 from weightpress.compat.xformers._checks import Device, require_floats, require_rank
 from weightpress.compat.xformers._sparse import SparseCS
 from weightpress.errors import InputError
-from weightpress.formats.base import Spec
 from weightpress.packed import require_tensor
+from weightpress.specs import Spec
 
 _MAX_DENSITY = 0.30
 

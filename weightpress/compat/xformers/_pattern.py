@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from weightpress.bits import tile_size
-from weightpress.formats.base import Spec, Tensors
 from weightpress.formats.csr import Csr, longest_first, rows_of
 from weightpress.ops import decode
 from weightpress.packed import Packed
+from weightpress.specs import Spec, Tensors
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,9 +9,9 @@ from weightpress.bits import nonzero
 from weightpress.compat.xformers._checks import Device, require_device, require_floats, require_rank
 from weightpress.compat.xformers._pattern import Pattern, sampled_dots, softmax, spmm, to_dense
 from weightpress.errors import InputError
-from weightpress.formats.base import Spec
 from weightpress.ops import encode
 from weightpress.packed import from_tensors, require_tensor
+from weightpress.specs import Spec
 
 Arrays = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
 

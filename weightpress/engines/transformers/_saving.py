@@ -20,13 +20,13 @@ from weightpress.checkpoint.stored_weight import StoredWeight
 from weightpress.engines._expert_stacks import unstack
 from weightpress.engines._experts import ModelExperts
 from weightpress.engines._layers import ModelEmbedding, ModelLinear
-from weightpress.formats.base import Spec
 from weightpress.nn.holder import Holder
 from weightpress.packed import Packed
 from weightpress.planning.experts import find_blocks
 from weightpress.planning.inventory import inventory_of_model
 from weightpress.planning.names import key_of
 from weightpress.planning.plan import ModelWeight, Plan
+from weightpress.specs import Spec
 
 PackedModule = ModelLinear | ModelEmbedding | ModelExperts
 

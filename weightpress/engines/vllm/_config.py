@@ -8,7 +8,7 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 
 from weightpress.checkpoint.dialects.native import Native
 from weightpress.engines.vllm import require_served
-from weightpress.formats.base import FLOATS
+from weightpress.specs import FLOATS
 
 if TYPE_CHECKING:
     from weightpress.engines.vllm._loading import VllmLoader

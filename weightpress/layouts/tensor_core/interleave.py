@@ -19,7 +19,7 @@ from typing import NamedTuple
 import torch
 
 from weightpress.bits import cdiv, pack
-from weightpress.quant.elements import NF4
+from weightpress.quant.elements import NF4, ElementType
 
 
 class Interleave(NamedTuple):
@@ -76,8 +76,9 @@ def _inverse_table(interleave: Interleave, device: torch.device) -> torch.Tensor
     return table(interleave, device).T.reshape(-1, 8 // interleave.bits).T.flatten().argsort()
 
 
-def interleaves(storage: str, element: str, bits: int) -> tuple[Interleave, ...]:
+def interleaves(storage: str, element: ElementType) -> tuple[Interleave, ...]:
     """The order of the codes, and for 2:4 also the order of the masks."""
+    bits = element.bits
     if storage == "2:4" and bits == 4:
         values = Interleave(4, "jpuv", (4, 4, 2, 2), "rujvp")
         return values, Interleave(1, "jpth", (4, 4, 4, 2), "rthpj")
@@ -85,5 +86,5 @@ def interleaves(storage: str, element: str, bits: int) -> tuple[Interleave, ...]
         values = Interleave(8, "jqauvb", (4, 2, 2, 2, 2, bits // 8), "bqrujav")
         return values, Interleave(1, "Jjpth", (2, 2, 4, 4, 2), "rtJpjh")
     if bits == 4:  # nf4 is looked up a nibble at a time, so its pairs need not be 16 bits apart
-        return (Interleave(4, "jpth", (4, 4, 4, 2), "rtjph" if element == NF4.name else "rtjhp"),)
+        return (Interleave(4, "jpth", (4, 4, 4, 2), "rtjph" if element is NF4 else "rtjhp"),)
     return (Interleave(8, "jqathb", (4, 2, 2, 4, 2, bits // 8), "bqrtjah"),)

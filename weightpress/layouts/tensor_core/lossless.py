@@ -19,19 +19,11 @@ import torch
 from weightpress.bits import cdiv
 from weightpress.layouts.tensor_core.interleave import Interleave, interleaves
 from weightpress.layouts.tensor_core.scales import unpack_params
-from weightpress.quant.shared_exponents import (
-    GROUP,
-    SharedExponents,
-    _merge,
-    max_outliers,
-    merge,
-    split,
-)
-
-__all__ = ["GROUP", "SharedExponents", "max_outliers", "merge", "split"]
+from weightpress.quant.elements import INT
+from weightpress.quant.shared_exponents import GROUP, SharedExponents, merge_fields
 
 _BAND = 128
-INTERLEAVES = (*interleaves("plain", "int8", 8), Interleave(4, "jqath", (4, 2, 2, 4, 2), "rtjahq"))
+INTERLEAVES = (*interleaves("plain", INT[8]), Interleave(4, "jqath", (4, 2, 2, 4, 2), "rtjahq"))
 
 
 def list_outliers(stored: SharedExponents) -> torch.Tensor:
@@ -49,7 +41,9 @@ def expand(parts: dict[str, torch.Tensor], row_blocks: slice, k_tiles: int) -> t
     """Decode some row blocks to a padded matrix of the bf16 bits, as int16."""
     low = INTERLEAVES[0].unpack(parts["codes"][row_blocks])
     nibbles = INTERLEAVES[1].unpack(parts["masks"][row_blocks])
-    bits = _merge(low, nibbles, unpack_params(parts["starts"][row_blocks], torch.uint8, len(low)))
+    bits = merge_fields(
+        low, nibbles, unpack_params(parts["starts"][row_blocks], torch.uint8, len(low))
+    )
     top, listed = 16 * row_blocks.start, parts["outliers"]
     for band in range(top // _BAND, cdiv(top + len(bits), _BAND)):
         entries = listed[int(listed[band * k_tiles]) : int(listed[(band + 1) * k_tiles])]

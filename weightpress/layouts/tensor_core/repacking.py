@@ -62,7 +62,7 @@ def to_compute_layout(
     if layout.storage == "bitmask":
         parts |= _compact(quantized, layout, parts.get("perm"), use_kernels)
     else:
-        matrices, orders = quantized.qdata, interleaves(layout.storage, layout.element, bits)
+        matrices, orders = quantized.qdata, interleaves(layout.storage, layout.element_type)
         if shared := quantized.shared_exponents:
             matrices = (stored_qdata(shared.low, 8, K), stored_qdata(shared.high, 4, K))
             orders = lossless.INTERLEAVES
@@ -150,7 +150,7 @@ def to_quantized(
     a group of its own.
     """
     device, unit = parts["codes"].device, _column_unit(layout)
-    orders = interleaves(layout.storage, layout.element, layout.element_type.bits)
+    orders = interleaves(layout.storage, layout.element_type)
     # Where each column is stored. Padding sorts last.
     inverse_perm = parts["perm"].argsort(stable=True)[: layout.K] if layout.permuted else None
 

@@ -26,9 +26,10 @@ from weightpress.checkpoint.dialects.settings import (
 from weightpress.checkpoint.io.source import Json, Source
 from weightpress.checkpoint.stored_weight import StoredWeight, place
 from weightpress.errors import InputError, error_context
-from weightpress.formats.base import FLOATS, Format, Spec
+from weightpress.formats.base import Format
 from weightpress.planning.names import key_of, module_of
 from weightpress.planning.plan import ModelWeight
+from weightpress.specs import FLOATS, Spec
 
 _PARTS = (
     "weight",

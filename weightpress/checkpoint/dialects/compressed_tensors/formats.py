@@ -37,7 +37,7 @@ def codes_name(format: Format) -> str:
 def describe(format: Format) -> Json:
     """The fields of a `weights` object that decide the stored bytes."""
     assert isinstance(format, QuantizedFormat)
-    scheme = format.quant_scheme
+    scheme = format.scheme
     rows, columns = scheme.granularity.rows, scheme.granularity.columns
     granularity: Json = {"strategy": "channel" if rows else "tensor"}
     if columns and rows == 1 and "strategy" not in format.options:

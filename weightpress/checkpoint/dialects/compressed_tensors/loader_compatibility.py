@@ -15,9 +15,10 @@ from weightpress.checkpoint.dialects.settings import (
     model_dtype,
 )
 from weightpress.checkpoint.io.source import Json
-from weightpress.formats.base import FLOATS, Format, dtype_name
+from weightpress.formats.base import Format
 from weightpress.planning.plan import ModelWeight
 from weightpress.planning.roles import is_expert
+from weightpress.specs import FLOATS, dtype_name
 
 
 def loader_warnings(weights: Sequence[ModelWeight], model: Json) -> Iterator[str]:

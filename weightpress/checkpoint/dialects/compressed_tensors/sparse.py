@@ -16,13 +16,14 @@ from weightpress.checkpoint.dialects.dialect import (
 from weightpress.checkpoint.io.source import Source
 from weightpress.checkpoint.stored_weight import StoredWeight, place
 from weightpress.errors import InputError, error_context
-from weightpress.formats.base import Format, Spec
+from weightpress.formats.base import Format
 from weightpress.formats.bitmask import Bitmask
 from weightpress.formats.registry import FORMATS
 from weightpress.formats.sparse24 import Sparse24
 from weightpress.formats.stacked import Stacked
 from weightpress.planning.names import key_of
 from weightpress.planning.plan import ModelWeight
+from weightpress.specs import Spec
 
 _STORAGES: dict[str, Format] = {"sparse-bitmask": Bitmask(), "sparse-24-bitmask": Sparse24()}
 _MARKS = ("compressed", "bitmask")

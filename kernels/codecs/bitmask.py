@@ -1,8 +1,20 @@
-"""Kernels of `bitmask`.
+"""The encoder and decoder of `bitmask`: the nonzeros in order, and one mask bit per weight.
 
-Each program takes a run of consecutive mask bytes, that is of octets, across row ends. A value's
-position is the run's start plus the set bits before it. Elements travel as integers, so every dtype
-is copied bit for bit.
+A vector has one mask byte, and each program takes a block of vectors. A nonzero's index among the
+values is its block's start plus the number of set bits before its own:
+
+    weights   0 a 0 0 b c 0 d
+    mask      0 1 0 0 1 1 0 1      lowest bit first
+    index       0     1 2   3      plus the start
+
+Encoding reads the weight twice. `mark_nonzeros` writes the mask and each block's count, a scan
+turns the counts into starts, and `compact_nonzeros` writes the values and the row offsets.
+
+Decoding is one pass of `expand_nonzeros`, which finds its start from the stored row offsets. For
+very long rows and ranks above 2, `count_nonzeros` and a scan compute the starts first.
+
+Elements move as integers, so every dtype is copied bit for bit. A 16-byte element is PARTS = 2 of
+them.
 """
 
 import math
@@ -13,6 +25,7 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, Problem
+from weightpress.kernels.codecs.vectors import integer_parts, launch_vectors, vector_job
 from weightpress.kernels.common.addressing import (
     Matrix,
     backwards,
@@ -22,8 +35,6 @@ from weightpress.kernels.common.addressing import (
     stack,
     store_shape,
     tile,
-    vector_default_config,
-    vector_space,
 )
 from weightpress.kernels.common.launch import (
     Tensors,
@@ -36,18 +47,19 @@ from weightpress.kernels.common.launch import (
 from weightpress.kernels.common.numerics import popcount
 from weightpress.kernels.common.scan import starts_of
 
-_LONGEST_ROW = 1 << 16  # beyond this, recounting the whole mask beats counting from a row's start
+# In longer rows, scanning the whole mask once beats each program counting from its row's start.
+_MAX_ROW = 1 << 16
 
 
-class Rows(NamedTuple):
-    """A strided tensor of any rank, as rows along its last axis."""
+class StridedTensor(NamedTuple):
+    """A strided tensor of any rank as a kernel argument. Its rows lie along the last axis."""
 
-    matrix: Matrix  # its rows step along the outermost axis
-    inner_axes: Any  # (size, stride) of the leading axes but the outermost, innermost first
+    matrix: Matrix  # the outermost axis by the last axis
+    inner_axes: Any  # (size, stride) of each axis between those two, innermost first
 
 
-def _rows(tensor: torch.Tensor) -> Rows:
-    tensor = integers(tensor)
+def _strided(tensor: torch.Tensor) -> StridedTensor:
+    """Describe `tensor` with as few axes as possible, by merging those that are contiguous."""
     axes: list[tuple[int, int]] = []
     for size, stride in zip(tensor.shape[-2::-1], tensor.stride()[-2::-1], strict=True):
         if axes and stride == math.prod(axes[-1]):
@@ -57,34 +69,37 @@ def _rows(tensor: torch.Tensor) -> Rows:
     outer_stride = axes.pop()[1] if axes else 0
     matrix = Matrix(tensor, tensor.shape[-1], outer_stride, tensor.stride(-1))
     flat = tensor.shape[-1] % 8 == 0 and tensor.is_contiguous()
-    return Rows(matrix.flat() if flat else matrix, tuple(axes))
+    return StridedTensor(matrix.flat() if flat else matrix, tuple(axes))
 
 
 @triton.jit
-def _octets(dense: Rows, piece: tl.tensor, total: tl.tensor, per_row: tl.tensor) -> tl.tuple:
-    """[octets, 8]: pointers to the elements of these octets, and which of them exist."""
-    row, octet = locate(piece, per_row)
+def _pointers(
+    dense: StridedTensor, index: tl.tensor, total: tl.tensor, per_row: tl.tensor
+) -> tl.tuple:
+    """[vectors, 8]: pointers to the elements of the vectors `index`, and their bounds mask."""
+    row, vector = locate(index, per_row)
     if dense.matrix.stride_n is None:
-        octet = piece
+        vector = index
     offset = tl.zeros_like(row)
     for axis in tl.static_range(len(dense.inner_axes)):
-        row, index = locate(row, dense.inner_axes[axis][0])
-        offset += index * dense.inner_axes[axis][1]
-    pointers, mask = tile(dense.matrix, row, octet * 8, piece < total, 8)
+        row, axis_index = locate(row, dense.inner_axes[axis][0])
+        offset += axis_index * dense.inner_axes[axis][1]
+    pointers, mask = tile(dense.matrix, row, vector * 8, index < total, 8)
     return pointers + offset[:, None], mask
 
 
 @triton.jit
-def _run_words(
+def _load_mask(
     mask_ptr: tl.tensor,
     program: tl.tensor,
     total: tl.tensor,
     INDEX: tl.constexpr,
     OCTETS: tl.constexpr,
 ) -> tl.tensor:
-    """A run's mask as 32-bit words."""
+    """The mask of one program's block, as uint32 words of four vectors each."""
     word = run_of(program, OCTETS // 4, INDEX)
     bits = tl.load(mask_ptr.to(tl.pointer_type(tl.uint32)) + word, word < total >> 2, 0)
+    # The last word of the mask may be partial.
     if total % 4 != 0:
         for i in tl.static_range(3):
             byte = tl.load(mask_ptr + (word * 4 + i), word * 4 + i < total, 0)
@@ -94,7 +109,7 @@ def _run_words(
 
 @triton.jit(do_not_specialize=["total"])
 def mark_nonzeros(
-    dense: Rows,
+    dense: StridedTensor,
     mask_ptr: tl.tensor,
     counts_ptr: tl.tensor,
     shape_ptr: tl.tensor,
@@ -106,38 +121,40 @@ def mark_nonzeros(
     INDEX: tl.constexpr,
     OCTETS: tl.constexpr,
 ) -> None:
-    piece = run_of(tl.program_id(0), OCTETS, INDEX)
-    pointers, inside = _octets(dense, piece, total, per_row)
+    """Write the mask, the number of nonzeros in each block, and the shape."""
+    index = run_of(tl.program_id(0), OCTETS, INDEX)
+    pointers, inside = _pointers(dense, index, total, per_row)
     bits = tl.load(pointers, inside, 0)
     if PARTS == 2:
         bits |= tl.load(pointers + 1, inside, 0)
     byte = tl.sum(tl.where((bits & MAGNITUDE) != 0, (1 << tl.arange(0, 8))[None, :], 0), 1)
-    tl.store(mask_ptr + piece, byte.to(tl.uint8), piece < total)
+    tl.store(mask_ptr + index, byte.to(tl.uint8), index < total)
     tl.store(counts_ptr + tl.program_id(0), tl.sum(popcount(byte), 0))
     store_shape(shape_ptr, shape)
 
 
 @triton.jit(do_not_specialize=["total"])
 def compact_nonzeros(
-    dense: Rows,
+    dense: StridedTensor,
     mask_ptr: tl.tensor,
     starts_ptr: tl.tensor,
     values_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
     total: tl.tensor,
     per_row: tl.tensor,
-    ROWS_PER_WORD: tl.constexpr,
+    ROWS_PER_WORD: tl.constexpr,  # the most rows that can begin in one mask word
     PARTS: tl.constexpr,
     INDEX: tl.constexpr,
     OCTETS: tl.constexpr,
 ) -> None:
+    """Write the values and the row offsets. Blocks go backwards, to reuse what is still in L2."""
     program = backwards()
-    pointers, inside = _octets(dense, run_of(program, OCTETS, INDEX), total, per_row)
+    pointers, inside = _pointers(dense, run_of(program, OCTETS, INDEX), total, per_row)
     parts: tl.tuple = ()
     for part in tl.static_range(PARTS):
         parts += (tl.reshape(tl.load(pointers + part, inside), OCTETS * 8),)
     start = tl.load(starts_ptr + program)
-    bits = _run_words(mask_ptr, program, total, INDEX, OCTETS)
+    bits = _load_mask(mask_ptr, program, total, INDEX, OCTETS)
     count = popcount(bits)
     before = tl.cumsum(count, 0) - count
 
@@ -146,85 +163,74 @@ def compact_nonzeros(
     word = repeat(bits, 32)
     position = (repeat(before, 32) + popcount(word & (bit - 1))).to(tl.uint32)
     for part in tl.static_range(PARTS):
-        tl.store(
-            values_ptr + (start * PARTS + part) + position * PARTS, parts[part], word & bit != 0
-        )
+        targets = values_ptr + (start * PARTS + part) + position * PARTS
+        tl.store(targets, parts[part], word & bit != 0)
 
+    # Write the offset of each row that begins in this block.
     first = run_of(program, OCTETS // 4, INDEX) * 4
     row = locate(first + (per_row - 1), per_row)[0]  # the first to begin in or after each word
     for i in tl.static_range(ROWS_PER_WORD):
-        octet = (row + i) * per_row
-        earlier = bits & ((1 << ((octet - first) & 3).to(tl.uint32) * 8) - 1)
+        vector = (row + i) * per_row
+        earlier = bits & ((1 << ((vector - first) & 3).to(tl.uint32) * 8) - 1)
         offset = start + (before + popcount(earlier))
-        tl.store(offsets_ptr + row + i, offset, octet < tl.minimum(first + 4, total))
+        tl.store(offsets_ptr + row + i, offset, vector < tl.minimum(first + 4, total))
 
 
 @triton.jit(do_not_specialize=["total"])
-def count_runs(
+def count_nonzeros(
     mask_ptr: tl.tensor,
     counts_ptr: tl.tensor,
     total: tl.tensor,
     INDEX: tl.constexpr,
     OCTETS: tl.constexpr,
 ) -> None:
-    bits = _run_words(mask_ptr, tl.program_id(0), total, INDEX, OCTETS)
+    """Write the number of set mask bits in each block."""
+    bits = _load_mask(mask_ptr, tl.program_id(0), total, INDEX, OCTETS)
     tl.store(counts_ptr + tl.program_id(0), tl.sum(popcount(bits), 0))
 
 
 @triton.jit(do_not_specialize=["total"])
 def expand_nonzeros(
-    dense: Rows,
+    dense: StridedTensor,
     mask_ptr: tl.tensor,
-    starts_ptr: tl.tensor,  # of each row if ROW_WORDS, else of each run
+    starts_ptr: tl.tensor,  # the start of each row if ROW_WORDS, else of each block
     values_ptr: tl.tensor,
     total: tl.tensor,
     per_row: tl.tensor,
-    ROW_WORDS: tl.constexpr,
+    ROW_WORDS: tl.constexpr,  # 0, or at least the mask words of one row
     PARTS: tl.constexpr,
     INDEX: tl.constexpr,
     OCTETS: tl.constexpr,
 ) -> None:
-    bits = _run_words(mask_ptr, tl.program_id(0), total, INDEX, OCTETS)
+    """Write each block of the dense tensor: values where the mask is set, and zeros elsewhere."""
+    bits = _load_mask(mask_ptr, tl.program_id(0), total, INDEX, OCTETS)
     if ROW_WORDS:
-        # Count from the start of the row in which this run begins, by whole words.
+        # Add the set bits between the start of this block's first row and the block itself.
         first = tl.program_id(0).to(INDEX) * OCTETS
-        row, octet = locate(first, per_row)
-        words_ptr = mask_ptr.to(tl.pointer_type(tl.uint32)) + ((first - octet) >> 2)
+        row, vector = locate(first, per_row)
+        words_ptr = mask_ptr.to(tl.pointer_type(tl.uint32)) + ((first - vector) >> 2)
         i = tl.arange(0, ROW_WORDS)
-        earlier = tl.load(words_ptr + i, i < (octet + 3) >> 2, 0)
-        foreign = (-octet & 3).to(tl.uint32)  # bytes of the first word that end the row before
-        earlier = tl.where(i == 0, earlier >> foreign * 8, earlier)
+        earlier = tl.load(words_ptr + i, i < (vector + 3) >> 2, 0)
+        skipped = (-vector & 3).to(tl.uint32)  # bytes of word 0 that belong to the row before
+        earlier = tl.where(i == 0, earlier >> skipped * 8, earlier)
         start = tl.load(starts_ptr + row) + tl.sum(popcount(earlier), 0)
     else:
         start = tl.load(starts_ptr + tl.program_id(0))
     count = popcount(bits)
     before = tl.cumsum(count, 0) - count
 
-    # A thread gathers one octet, so that it stores the eight weights together.
+    # A thread gathers a whole vector, so that it can write the 8 weights in one store.
     shift = (tl.arange(0, OCTETS) % 4 * 8).to(tl.uint32)
     word = repeat(bits, 4)
-    pointers, inside = _octets(dense, run_of(tl.program_id(0), OCTETS, INDEX), total, per_row)
+    pointers, inside = _pointers(dense, run_of(tl.program_id(0), OCTETS, INDEX), total, per_row)
     for part in tl.static_range(PARTS):
         position = (repeat(before, 4) + popcount(word & ((1 << shift) - 1))).to(tl.uint32)
-        v: tl.tuple = ()
+        elements: tl.tuple = ()
         for j in tl.static_range(8):
             kept = (word >> shift) & (1 << j) != 0
-            v += (tl.load(values_ptr + (start * PARTS + part) + position * PARTS, kept, 0),)
+            elements += (tl.load(values_ptr + (start * PARTS + part) + position * PARTS, kept, 0),)
             position = tl.where(kept, position + 1, position)
-        tl.store(pointers + part, stack(v), inside)
-
-
-def _geometry(dense: torch.Tensor) -> dict[str, Any]:
-    """The arguments that every kernel over `dense` takes."""
-    per_row = cdiv(dense.shape[-1], 8)
-    total = dense.numel() // dense.shape[-1] * per_row
-    return {
-        "dense": _rows(dense),
-        "total": total,
-        "per_row": per_row,
-        "PARTS": 2 if dense.element_size() == 16 else 1,
-        "INDEX": index_type(8 * total, [integers(dense)]),
-    }
+        tl.store(pointers + part, stack(elements), inside)
 
 
 def _problem(operation: str, dense: torch.Tensor) -> Problem:
@@ -233,74 +239,47 @@ def _problem(operation: str, dense: torch.Tensor) -> Problem:
 
 
 def encoder(weight: torch.Tensor, magnitude: int) -> Job[Tensors]:
-    """The job that encodes `weight`. Its `row_offsets` are true offsets at every rank."""
-    geometry = _geometry(weight)
-    leading = weight.shape[:-1]
+    """The job that encodes `weight`. An element is zero if it has no bit of `magnitude`.
+
+    At every rank, `row_offsets` holds the index of each row's first value.
+    """
+    bits, leading, per_row = integers(weight), weight.shape[:-1], cdiv(weight.shape[-1], 8)
+    dense = _strided(bits)
 
     def run(config: Config) -> Tensors:
-        programs = cdiv(geometry["total"], config["OCTETS"])
         shape = weight.new_empty(weight.ndim, dtype=torch.int64)
-        mask = weight.new_empty((*leading, geometry["per_row"]), dtype=torch.uint8)
+        mask = weight.new_empty((*leading, per_row), dtype=torch.uint8)
         offsets = weight.new_empty(leading, dtype=torch.int64)
-        counts = weight.new_empty(programs, dtype=torch.int32)
-        shared = {**geometry, **config, "mask_ptr": mask}
-        launch(
-            mark_nonzeros,
-            programs,
-            (),
-            counts_ptr=counts,
-            shape_ptr=shape,
-            shape=tuple(weight.shape),
-            MAGNITUDE=magnitude,
-            **shared,
-        )
+        counts = weight.new_empty(cdiv(mask.numel(), config["OCTETS"]), dtype=torch.int32)
+        options = {"PARTS": integer_parts(weight), **config}
+        args: tuple[Any, ...] = (dense, mask, counts, shape, tuple(weight.shape))
+        launch_vectors(mark_nonzeros, bits, args, MAGNITUDE=magnitude, **options)
         starts = starts_of(counts)
         values = weight.new_empty(int(starts[-1]))
-        launch(
-            compact_nonzeros,
-            programs,
-            (),
-            starts_ptr=starts,
-            values_ptr=integers(values),
-            offsets_ptr=offsets,
-            ROWS_PER_WORD=cdiv(4, geometry["per_row"]),
-            **shared,
-        )
+        args = (dense, mask, starts, integers(values), offsets)
+        launch_vectors(compact_nonzeros, bits, args, ROWS_PER_WORD=cdiv(4, per_row), **options)
         return {"shape": shape, "compressed": values, "bitmask": mask, "row_offsets": offsets}
 
-    rule, sources = (
-        vector_default_config(geometry["dense"].matrix),
-        [mark_nonzeros, compact_nonzeros],
-    )
-    return Job(_problem("encode", weight), weight.device, rule, vector_space, run, sources)
+    problem = _problem("encode", weight)
+    return vector_job(problem, dense.matrix, run, mark_nonzeros, compact_nonzeros)
 
 
 def decoder(tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
     """The job that decodes `tensors` into `out`."""
-    geometry = _geometry(out)
-    mask, total = tensors["bitmask"], geometry["total"]
-    by_rows = out.ndim <= 2 and out.shape[-1] <= _LONGEST_ROW
-    row_words = max(power_of_two(cdiv(geometry["per_row"], 4)), 128) if by_rows else 0
+    bits, mask, values = integers(out), tensors["bitmask"], integers(tensors["compressed"])
+    dense, total = _strided(bits), mask.numel()
+    by_rows = out.ndim <= 2 and out.shape[-1] <= _MAX_ROW
+    row_words = max(power_of_two(cdiv(mask.shape[-1], 4)), 128) if by_rows else 0
+    index_dtype = index_type(8 * total, [bits])
 
     def run(config: Config) -> torch.Tensor:
-        programs = cdiv(total, config["OCTETS"])
         starts = tensors["row_offsets"]
         if not by_rows:
-            counts = out.new_empty(programs, dtype=torch.int32)
-            launch(count_runs, programs, (mask, counts, total, geometry["INDEX"]), **config)
+            counts = out.new_empty(cdiv(total, config["OCTETS"]), dtype=torch.int32)
+            launch(count_nonzeros, len(counts), (mask, counts, total), INDEX=index_dtype, **config)
             starts = starts_of(counts)
-        launch(
-            expand_nonzeros,
-            programs,
-            (),
-            mask_ptr=mask,
-            starts_ptr=starts,
-            values_ptr=integers(tensors["compressed"]),
-            ROW_WORDS=row_words,
-            **geometry,
-            **config,
-        )
+        args, options = (dense, mask, starts, values), {"PARTS": integer_parts(out), **config}
+        launch_vectors(expand_nonzeros, bits, args, ROW_WORDS=row_words, **options)
         return out
 
-    rule, sources = vector_default_config(geometry["dense"].matrix), [count_runs, expand_nonzeros]
-    return Job(_problem("decode", out), out.device, rule, vector_space, run, sources)
+    return vector_job(_problem("decode", out), dense.matrix, run, count_nonzeros, expand_nonzeros)

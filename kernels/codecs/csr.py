@@ -1,11 +1,19 @@
-"""Kernels of `csr`. Elements travel as integers, so every dtype is copied bit for bit.
+"""The encoder and decoder of `csr`: the nonzeros, their columns, and the offset of each row.
 
-Encoding reads the weight once. Each program takes a run of octets, across row ends, and *stages*
-its nonzeros in a slot of its own: one word each, with the position in the run above 16 bits of
-value. A second pass moves them to where the scanned counts say. It goes back to the weight only for
-wider values, and for runs too full for their slots.
+Encoding usually reads the weight once. In `stage_nonzeros`, each program counts the nonzeros in
+its block of vectors and writes them to a staging buffer of its own, one word each:
 
-Decoding clears a stretch of the output and scatters into it while it is still in L2.
+    bit   31                16 15                 0
+          | index in the block | low bits of value |
+
+A scan turns the counts into starts, and `place_nonzeros` copies the staged words there. It reads
+the weight again only for values wider than 16 bits, and for blocks that overflow their buffer.
+
+Decoding is one pass. Each program zeroes its rows a tile at a time, and scatters the values into a
+tile while that is still in L2.
+
+Elements move as integers, so every dtype is copied bit for bit. A 16-byte element is PARTS = 2 of
+them.
 """
 
 from collections.abc import Callable
@@ -15,6 +23,12 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, Problem
+from weightpress.kernels.codecs.vectors import (
+    as_matrices,
+    integer_parts,
+    launch_vectors,
+    vector_job,
+)
 from weightpress.kernels.common.addressing import (
     Matrix,
     as_matrix,
@@ -25,8 +39,6 @@ from weightpress.kernels.common.addressing import (
     run_of,
     tile,
     unstack,
-    vector_default_config,
-    vector_space,
 )
 from weightpress.kernels.common.launch import (
     Tensors,
@@ -47,13 +59,14 @@ from weightpress.kernels.common.words import (
     word,
 )
 
-_SLOT = 2  # staged words to an octet. With a third of them nonzero, 16-bit weights no longer shrink
-_SPAN = 1 << 15  # columns that one program decodes: a multiple of every tile's width
+# Staging holds a density of 1/4. At 1/3, 16-bit weights would be no smaller in this format.
+_STAGED_PER_VECTOR = 2
+_SPAN = 1 << 15  # the most columns that one program decodes; every tile width divides it
 
 
 @triton.jit
 def _load_bits(pointers: tl.tensor, mask: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
-    """Each element's bits; of a 16-byte element, those of its two halves together."""
+    """Each element's bits. The two halves of a 16-byte element are ORed, for a test against 0."""
     bits = tl.load(pointers, mask, 0)
     if PARTS == 2:
         bits |= tl.load(pointers + 1, mask, 0)
@@ -62,22 +75,23 @@ def _load_bits(pointers: tl.tensor, mask: tl.tensor, PARTS: tl.constexpr) -> tl.
 
 @triton.jit
 def _pair(first: tl.tensor, second: tl.tensor) -> tl.tensor:
-    """The low 16 bits of each."""
+    """The low 16 bits of `first` and of `second` in one word."""
     return pair_of(first.to(tl.int16), second.to(tl.int16))
 
 
 @triton.jit
-def _marks(four: tl.tuple, MAGNITUDE: tl.constexpr) -> tl.tensor:
-    """A word with a byte for each of four elements: 1 unless it is zero."""
-    if four[0].dtype.primitive_bitwidth == 16:
-        SIZES: tl.constexpr = (MAGNITUDE & 0xFFFF) * 0x10001
-        left = smaller_halves(_pair(four[0], four[1]) & SIZES, 0x10001)
-        marks = permute(left, smaller_halves(_pair(four[2], four[3]) & SIZES, 0x10001), 0x6420)
+def _nonzero_flags(elements: tl.tuple, MAGNITUDE: tl.constexpr) -> tl.tensor:
+    """A word with one byte for each of four elements: 1 for a nonzero, else 0."""
+    if elements[0].dtype.primitive_bitwidth == 16:
+        MAGNITUDES: tl.constexpr = (MAGNITUDE & 0xFFFF) * 0x10001
+        left = smaller_halves(_pair(elements[0], elements[1]) & MAGNITUDES, 0x10001)
+        right = smaller_halves(_pair(elements[2], elements[3]) & MAGNITUDES, 0x10001)
+        flags = permute(left, right, 0x6420)
     else:
-        marks = word(four[0] & MAGNITUDE != 0)
+        flags = word(elements[0] & MAGNITUDE != 0)
         for i in tl.static_range(1, 4):
-            marks |= word(four[i] & MAGNITUDE != 0) << 8 * i
-    return marks
+            flags |= word(elements[i] & MAGNITUDE != 0) << 8 * i
+    return flags
 
 
 @triton.jit(do_not_specialize=["total"])
@@ -85,34 +99,38 @@ def stage_nonzeros(
     dense: Matrix,
     staged_ptr: tl.tensor,
     counts_ptr: tl.tensor,
-    offsets_ptr: tl.tensor,  # for now, counted from the start of the run in which the row begins
+    offsets_ptr: tl.tensor,  # receives each row's offset within the block where the row begins
     total: tl.tensor,
     per_row: tl.tensor,
     MAGNITUDE: tl.constexpr,  # an element is zero if it has none of these bits
-    SLOT: tl.constexpr,
+    CAPACITY: tl.constexpr,
     PARTS: tl.constexpr,
     INDEX: tl.constexpr,
     OCTETS: tl.constexpr,
 ) -> None:
-    piece = run_of(tl.program_id(0), OCTETS, INDEX)
-    row, octet = locate(piece, per_row)
-    start = (piece if dense.stride_n is None else octet) * 8
-    pointers, inside = tile(dense, row, start, piece < total, 8)
+    """Count each block's nonzeros, and stage them if there are at most CAPACITY."""
+    index = run_of(tl.program_id(0), OCTETS, INDEX)
+    row, vector = locate(index, per_row)
+    start = (index if dense.stride_n is None else vector) * 8
+    pointers, inside = tile(dense, row, start, index < total, 8)
     bits = _load_bits(pointers, inside, PARTS)
     elements = unstack(bits)
-    low, high = _marks(elements[:4], MAGNITUDE), _marks(elements[4:], MAGNITUDE)
-    # Multiplying sums bytes: each byte of these counts the octet's nonzeros before its element.
+    low, high = _nonzero_flags(elements[:4], MAGNITUDE), _nonzero_flags(elements[4:], MAGNITUDE)
+    # A multiplication takes the exclusive prefix sum of the flags, one sum in each byte:
+    #     flags                 d        c      b    a
+    #     flags * 0x01010100    a+b+c    a+b    a    0
     earlier = low * 0x01010100, (low * 0x01010101 >> 24) * 0x01010101 + high * 0x01010100
     count = ((low + high) * 0x01010101 >> 24).to(tl.int32)
     before = tl.cumsum(count, 0) - count
-    found = tl.sum(count, 0)
-    tl.store(counts_ptr + tl.program_id(0), found)
-    tl.store(offsets_ptr + row, before, (octet == 0) & (piece < total))
+    nonzeros = tl.sum(count, 0)
+    tl.store(counts_ptr + tl.program_id(0), nonzeros)
+    tl.store(offsets_ptr + row, before, (vector == 0) & (index < total))
 
-    if found <= SLOT:
-        first_ptr = staged_ptr + tl.program_id(0).to(INDEX) * SLOT + before
+    if nonzeros <= CAPACITY:
+        first_ptr = staged_ptr + tl.program_id(0).to(INDEX) * CAPACITY + before
         for j in tl.static_range(8):
-            # Two elements share a word, and so do their positions.
+            # Elements j and j ^ 1 share one word, and their indices another. `permute` joins the
+            # halves that belong to element j.
             staged = word(tl.arange(0, OCTETS) * 8 + j // 2 * 2) * 0x10001 + 0x10000
             pair = _pair(elements[j // 2 * 2], elements[j // 2 * 2 + 1])
             staged = permute(pair, staged, 0x7632 if j % 2 else 0x5410)
@@ -121,12 +139,12 @@ def stage_nonzeros(
 
 
 @triton.jit
-def _source(
+def _locate_in_block(
     dense: Matrix, first: tl.tensor, position: tl.tensor, per_row: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers to these positions of the run that begins at octet `first`, and their columns."""
-    row, octet = locate(first + (position >> 3), per_row)
-    k = octet * 8 + (position & 7)
+    """Pointers and columns for positions in the block that begins at vector `first`."""
+    row, vector = locate(first + (position >> 3), per_row)
+    k = vector * 8 + (position & 7)
     return entry(dense, row, first * 8 + position if dense.stride_n is None else k), k
 
 
@@ -142,38 +160,40 @@ def place_nonzeros(
     total: tl.tensor,
     per_row: tl.tensor,
     MAGNITUDE: tl.constexpr,
-    SLOT: tl.constexpr,
+    CAPACITY: tl.constexpr,
     PARTS: tl.constexpr,
     INDEX: tl.constexpr,
     OCTETS: tl.constexpr,
 ) -> None:
+    """Write the values, columns and row offsets. Blocks go backwards, to reuse what is in L2."""
     ELEMENT: tl.constexpr = values_ptr.dtype.element_ty
     program = backwards()
     first = program.to(INDEX) * OCTETS
     last = tl.minimum(first + OCTETS, total)
     start = tl.load(starts_ptr + program)
-    found = (tl.load(starts_ptr + program + 1) - start).to(tl.int32)
+    nonzeros = (tl.load(starts_ptr + program + 1) - start).to(tl.int32)
     values_ptr += start * PARTS
     columns_ptr += start
 
-    done = tl.zeros_like(found)
-    if found <= SLOT:
-        while done < found:
+    done = tl.zeros_like(nonzeros)
+    if nonzeros <= CAPACITY:
+        while done < nonzeros:
             i = count_from(done, OCTETS)
-            staged = tl.load(staged_ptr + program.to(INDEX) * SLOT + i, i < found, 0)
-            pointers, k = _source(dense, first, staged >> 16, per_row)
-            tl.store(columns_ptr + i, k.to(tl.int32), i < found)
+            staged = tl.load(staged_ptr + program.to(INDEX) * CAPACITY + i, i < nonzeros, 0)
+            pointers, k = _locate_in_block(dense, first, staged >> 16, per_row)
+            tl.store(columns_ptr + i, k.to(tl.int32), i < nonzeros)
             if ELEMENT.primitive_bitwidth <= 16:
-                tl.store(values_ptr + i, staged.to(ELEMENT), i < found)
+                tl.store(values_ptr + i, staged.to(ELEMENT), i < nonzeros)
             else:
                 for part in tl.static_range(PARTS):
-                    value = tl.load(pointers + part, i < found)
-                    tl.store(values_ptr + i * PARTS + part, value, i < found)
+                    value = tl.load(pointers + part, i < nonzeros)
+                    tl.store(values_ptr + i * PARTS + part, value, i < nonzeros)
             done += OCTETS
     else:
+        # Nothing was staged, so compact the block straight from the weight.
         for eighth in range(8):
             position = count_from(eighth * OCTETS, OCTETS)
-            pointers, k = _source(dense, first, position, per_row)
+            pointers, k = _locate_in_block(dense, first, position, per_row)
             inside = first + (position >> 3) < last
             if dense.K is not None:
                 inside &= k < dense.K
@@ -186,7 +206,7 @@ def place_nonzeros(
                 tl.store(values_ptr + i * PARTS + part, value, kept)
             done += tl.sum(kept.to(tl.int32), 0)
 
-    # Finish the offsets of the rows that begin in this run.
+    # Add the block's start to the offsets of the rows that begin in this block.
     row = locate(first + (per_row - 1), per_row)[0]
     stop = locate(last + (per_row - 1), per_row)[0]
     while row < stop:
@@ -194,12 +214,14 @@ def place_nonzeros(
         offset = tl.load(offsets_ptr + rows, rows < stop) + start.to(tl.int32)
         tl.store(offsets_ptr + rows, offset, rows < stop)
         row += OCTETS
-    tl.store(offsets_ptr + N, start.to(tl.int32) + found, last == total)
+    tl.store(offsets_ptr + N, start.to(tl.int32) + nonzeros, last == total)
 
 
 @triton.jit
-def _first_from(columns_ptr: tl.tensor, low: tl.tensor, high: tl.tensor, k: tl.tensor) -> tl.tensor:
-    """The first of a row's entries `low..high - 1` whose column is at least `k`, else `high`."""
+def _lower_bound(
+    columns_ptr: tl.tensor, low: tl.tensor, high: tl.tensor, k: tl.tensor
+) -> tl.tensor:
+    """Binary search: the first entry in `low..high - 1` with a column >= `k`, else `high`."""
     while low < high:
         middle = low + ((high - low) >> 1)
         earlier = tl.load(columns_ptr + middle) < k
@@ -209,22 +231,23 @@ def _first_from(columns_ptr: tl.tensor, low: tl.tensor, high: tl.tensor, k: tl.t
 
 
 @triton.jit
-def _clear(
+def _zero_tiles(
     dense: Matrix,
     rows: tl.tensor,
     N: tl.tensor,
-    block: tl.tensor,
-    reach: tl.tensor,
+    next_tile: tl.tensor,
+    last_k: tl.tensor,
     PARTS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """Zero blocks of WIDTH columns, from this one to column `reach`. Returns the next block."""
-    while block * WIDTH <= reach:
-        pointers, inside = tile(dense, rows, tl.zeros_like(rows) + block * WIDTH, rows < N, WIDTH)
+    """Zero tiles of WIDTH columns, from `next_tile` through column `last_k`. Return the next."""
+    while next_tile * WIDTH <= last_k:
+        start = tl.zeros_like(rows) + next_tile * WIDTH
+        pointers, inside = tile(dense, rows, start, rows < N, WIDTH)
         for part in tl.static_range(PARTS):
             tl.store(pointers + part, 0, inside)
-        block += 1
-    return block
+        next_tile += 1
+    return next_tile
 
 
 @triton.jit(do_not_specialize=["N"])
@@ -234,34 +257,35 @@ def scatter_nonzeros(
     values_ptr: tl.tensor,
     columns_ptr: tl.tensor,
     N: tl.tensor,
-    SPAN: tl.constexpr,  # if not 0, a program takes this many columns of one row
+    SPAN: tl.constexpr,  # if not 0, a row is split into spans of this many columns
     WIDTH: tl.constexpr,
     PARTS: tl.constexpr,
     INDEX: tl.constexpr,
     OCTETS: tl.constexpr,
 ) -> None:
+    """Decode ROWS short rows, one long row, or one span of a very long row."""
     ROWS: tl.constexpr = OCTETS * 8 // WIDTH
-    LANES: tl.constexpr = WIDTH // 8  # entries of a row in one step
-    top = tl.program_id(0).to(INDEX) * ROWS
+    LANES: tl.constexpr = WIDTH // 8  # the nonzeros of each row that one iteration scatters
+    n0 = tl.program_id(0).to(INDEX) * ROWS
     lane = tl.arange(0, OCTETS)
-    block, right = tl.zeros_like(top), tl.cast(dense.K, INDEX)
+    next_tile, k_end = tl.zeros_like(n0), tl.cast(dense.K, INDEX)
     if ROWS == 1:
         if SPAN:
-            top, span = locate(top, tl.cdiv(right, SPAN))
-            block, right = span * (SPAN // WIDTH), tl.minimum(span * SPAN + SPAN, right)
-        row, low, high = top, tl.load(offsets_ptr + top), tl.load(offsets_ptr + top + 1)
+            n0, span = locate(n0, tl.cdiv(k_end, SPAN))
+            next_tile, k_end = span * (SPAN // WIDTH), tl.minimum(span * SPAN + SPAN, k_end)
+        row, low, high = n0, tl.load(offsets_ptr + n0), tl.load(offsets_ptr + n0 + 1)
         if SPAN:
-            low = _first_from(columns_ptr, low, high, block * WIDTH)
-            high = _first_from(columns_ptr, low, high, right)
+            low = _lower_bound(columns_ptr, low, high, next_tile * WIDTH)
+            high = _lower_bound(columns_ptr, low, high, k_end)
         longest = high - low
     else:
-        row, lane = top + lane // LANES, lane % LANES
+        row, lane = n0 + lane // LANES, lane % LANES
         low = tl.load(offsets_ptr + row, row < N, 0)
         high = tl.load(offsets_ptr + row + 1, row < N, 0)
         longest = tl.max(high - low, 0)
 
-    rows = top + tl.arange(0, ROWS)
-    done = tl.zeros_like(top)
+    rows = n0 + tl.arange(0, ROWS)
+    done = tl.zeros_like(n0)
     while done < longest:
         i = low + done + lane
         stored = done + lane < high - low
@@ -269,61 +293,44 @@ def scatter_nonzeros(
         parts: tl.tuple = ()
         for part in tl.static_range(PARTS):
             parts += (tl.load(values_ptr + i * PARTS + part, stored),)
-        block = _clear(dense, rows, N, block, tl.max(k, 0), PARTS, WIDTH)
+        next_tile = _zero_tiles(dense, rows, N, next_tile, tl.max(k, 0), PARTS, WIDTH)
         tl.debug_barrier()  # another thread may have stored the zero that a value replaces
         for part in tl.static_range(PARTS):
             tl.store(entry(dense, row, k.to(INDEX)) + part, parts[part], stored)
         done += LANES
-    _clear(dense, rows, N, block, right - 1, PARTS, WIDTH)
-
-
-def _parts(dense: torch.Tensor) -> int:
-    return 2 if dense.element_size() == 16 else 1
+    _zero_tiles(dense, rows, N, next_tile, k_end - 1, PARTS, WIDTH)
 
 
 def encoder(
     weight: torch.Tensor, magnitude: int, check_count: Callable[[int], None]
 ) -> Job[Tensors]:
-    """The job that gives every tensor but `row_indices`. `check_count` may refuse the total."""
-    N, K = weight.shape
-    per_row, dense = cdiv(K, 8), as_matrix(integers(weight))
-    total = N * per_row
-    geometry = {
-        "dense": dense.flat() if K % 8 == 0 and dense.ptr.is_contiguous() else dense,
-        "total": total,
-        "per_row": per_row,
-        "MAGNITUDE": magnitude,
-        "PARTS": _parts(weight),
-        "INDEX": index_type(8 * total, [dense.ptr]),
-    }
+    """The job that returns every tensor but `row_indices`.
+
+    An element is zero if it has no bit of `magnitude`. `check_count` gets the number of nonzeros
+    before they are stored, and may raise.
+    """
+    (N, K), bits = weight.shape, integers(weight)
+    (dense,) = as_matrices(8, bits)
+    constants = {"MAGNITUDE": magnitude, "PARTS": integer_parts(weight)}
 
     def run(config: Config) -> Tensors:
-        programs, slot = cdiv(total, config["OCTETS"]), _SLOT * config["OCTETS"]
-        staged = weight.new_empty(programs * slot, dtype=torch.int32)
+        programs = cdiv(N * cdiv(K, 8), config["OCTETS"])
+        capacity = _STAGED_PER_VECTOR * config["OCTETS"]
+        staged = weight.new_empty(programs * capacity, dtype=torch.int32)
         counts = weight.new_empty(programs, dtype=torch.int32)
         offsets = weight.new_empty(N + 1, dtype=torch.int32)
-        shared = {**geometry, **config, "staged_ptr": staged, "offsets_ptr": offsets, "SLOT": slot}
-        launch(stage_nonzeros, programs, (), counts_ptr=counts, **shared)
+        options = {"CAPACITY": capacity, **constants, **config}
+        launch_vectors(stage_nonzeros, bits, (dense, staged, counts, offsets), **options)
         starts = starts_of(counts)
         check_count(nonzeros := int(starts[-1]))
         values = weight.new_empty(nonzeros)
         columns = weight.new_empty(nonzeros, dtype=torch.int32)
-        launch(
-            place_nonzeros,
-            programs,
-            (),
-            starts_ptr=starts,
-            values_ptr=integers(values),
-            columns_ptr=columns,
-            N=N,
-            **shared,
-        )
+        args = (dense, staged, starts, offsets, integers(values), columns, N)
+        launch_vectors(place_nonzeros, bits, args, **options)
         return {"values": values, "row_offsets": offsets, "column_indices": columns}
 
-    problem, sources = Problem("csr.encode", weight.dtype, N, K), [stage_nonzeros, place_nonzeros]
-    return Job(
-        problem, weight.device, vector_default_config(geometry["dense"]), vector_space, run, sources
-    )
+    problem = Problem("csr.encode", weight.dtype, N, K)
+    return vector_job(problem, dense, run, stage_nonzeros, place_nonzeros)
 
 
 def decoder(tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
@@ -340,13 +347,10 @@ def decoder(tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
             (dense, tensors["row_offsets"], values, tensors["column_indices"], N),
             SPAN=_SPAN if K > _SPAN else 0,
             WIDTH=width,
-            PARTS=_parts(out),
+            PARTS=integer_parts(out),
             INDEX=index_type(max(N, K), [dense.ptr, values]),
             **config,
         )
         return out
 
-    problem = Problem("csr.decode", out.dtype, N, K)
-    return Job(
-        problem, out.device, vector_default_config(dense), vector_space, run, [scatter_nonzeros]
-    )
+    return vector_job(Problem("csr.decode", out.dtype, N, K), dense, run, scatter_nonzeros)

@@ -1,4 +1,17 @@
-"""Kernels of `lossless`. A piece is a group of 128 weights, which share a base."""
+"""The encoder and decoder of `lossless`, which stores a bf16 weight in about 12 bits.
+
+    bf16      s hhhhhhh llllllll      h: the upper 7 bits of the exponent
+    `low`               llllllll
+    `high`    s     ddd               d = h - base
+
+A group of 128 weights shares a base, `max(h) - 7` or 0, and so a range of 16 exponents. A weight
+below that range is an *outlier*: its 12 bits are 0, and it is listed with its position.
+
+`encode_groups` reads the weight once, `OCTETS` / 16 groups per program, and counts each program's
+outliers. After a scan, `gather_outliers` reads again only the blocks that have some.
+`decode_vectors` expands a block of vectors per program, and `scatter_outliers` then overwrites the
+outliers.
+"""
 
 from collections.abc import Callable
 
@@ -7,6 +20,7 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, Problem
+from weightpress.kernels.codecs.vectors import as_matrices, launch_vectors, locate_block, vector_job
 from weightpress.kernels.common.addressing import (
     Matrix,
     as_matrix,
@@ -17,60 +31,59 @@ from weightpress.kernels.common.addressing import (
     repeat,
     run_of,
     tile,
-    vector_default_config,
-    vector_space,
 )
 from weightpress.kernels.common.launch import Tensors, cdiv, index_type, integers, launch
 from weightpress.kernels.common.scan import starts_of
 
-_SCATTERED = 256  # exceptions to a program
+_OUTLIERS = 256  # for each program of `scatter_outliers`
 
 
 @triton.jit
 def _load_groups(
-    weight: Matrix, piece: tl.tensor, total: tl.tensor, per_row: tl.tensor
+    weight: Matrix, index: tl.tensor, total: tl.tensor, per_row: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The weights' bits and which of them exist, and each group's row and first column."""
-    row, group = locate(piece, per_row)
-    start = (piece if weight.stride_n is None else group) * 128
-    pointers, mask = tile(weight, row, start, piece < total, 128)
+    """The bits [groups, 128] with their bounds mask, and each group's row and first column."""
+    row, group = locate(index, per_row)
+    start = (index if weight.stride_n is None else group) * 128
+    pointers, mask = tile(weight, row, start, index < total, 128)
     return tl.load(pointers, mask, 0).to(tl.uint16).to(tl.int32), mask, row, start
 
 
 @triton.jit(do_not_specialize=["total"])
-def split_groups(
+def encode_groups(
     weight: Matrix,
     low: Matrix,
     high: Matrix,
     bases_ptr: tl.tensor,
-    counts_ptr: tl.tensor,  # of each program's exceptions
+    counts_ptr: tl.tensor,  # receives each program's number of outliers
     total: tl.tensor,
     per_row: tl.tensor,
     INDEX: tl.constexpr,
     OCTETS: tl.constexpr,
 ) -> None:
-    piece = run_of(tl.program_id(0), OCTETS // 16, INDEX)
-    bits, exists, row, start = _load_groups(weight, piece, total, per_row)
+    index = run_of(tl.program_id(0), OCTETS // 16, INDEX)
+    bits, exists, row, start = _load_groups(weight, index, total, per_row)
     base = tl.maximum((tl.max(bits & 0x7FFF, 1) >> 8) - 7, 0)
-    tl.store(bases_ptr + piece, base.to(tl.uint8), piece < total)
-    rest = bits - (base << 8)[:, None]
-    missed = (bits & 0x7FFF) < (base << 8)[:, None]
-    tl.store(counts_ptr + tl.program_id(0), tl.sum((missed & exists).to(tl.int32)))
+    tl.store(bases_ptr + index, base.to(tl.uint8), index < total)
+    rebased = bits - (base << 8)[:, None]
+    is_outlier = (bits & 0x7FFF) < (base << 8)[:, None]
+    tl.store(counts_ptr + tl.program_id(0), tl.sum((is_outlier & exists).to(tl.int32)))
 
-    rest = tl.reshape(tl.where(missed, 0, rest), OCTETS, 8)
-    octet = octets_of(start, 128)
-    row, inside = repeat(row, 16), repeat(piece < total, 16)
-    pointers, mask = tile(low, row, octet * 8, inside, 8)
-    tl.store(pointers, rest.to(tl.uint8), mask)
-    even, odd = tl.split(tl.reshape(rest, OCTETS, 4, 2))
+    rebased = tl.reshape(tl.where(is_outlier, 0, rebased), OCTETS, 8)
+    vector = octets_of(start, 128)
+    row, inside = repeat(row, 16), repeat(index < total, 16)
+    pointers, mask = tile(low, row, vector * 8, inside, 8)
+    tl.store(pointers, rebased.to(tl.uint8), mask)
+    even, odd = tl.split(tl.reshape(rebased, OCTETS, 4, 2))
+    # Two weights at once: bring each sign down to its three bits of d, then join the nibbles.
     both = even + (odd << 16)
     both = both >> 8 & 0x00070007 | both >> 12 & 0x00080008
-    pointers, mask = tile(high, row, octet * 4, inside, 4)
+    pointers, mask = tile(high, row, vector * 4, inside, 4)
     tl.store(pointers, (both | both >> 12).to(tl.uint8), mask)
 
 
 @triton.jit(do_not_specialize=["total", "K"])
-def list_missed(
+def gather_outliers(
     weight: Matrix,
     bases_ptr: tl.tensor,
     starts_ptr: tl.tensor,
@@ -82,34 +95,37 @@ def list_missed(
     INDEX: tl.constexpr,
     OCTETS: tl.constexpr,
 ) -> None:
-    """Most programs have no exception, and read nothing."""
+    """List the outliers in ascending order. Most programs have none, and read no weights."""
     first = tl.load(starts_ptr + backwards())
     if first < tl.load(starts_ptr + backwards() + 1):
-        piece = run_of(backwards(), OCTETS // 16, INDEX)
-        bits, exists, row, start = _load_groups(weight, piece, total, per_row)
-        base = tl.load(bases_ptr + piece, piece < total).to(tl.int32)
-        missed = ((bits & 0x7FFF) < (base << 8)[:, None]) & exists
+        index = run_of(backwards(), OCTETS // 16, INDEX)
+        bits, exists, row, start = _load_groups(weight, index, total, per_row)
+        base = tl.load(bases_ptr + index, index < total).to(tl.int32)
+        is_outlier = ((bits & 0x7FFF) < (base << 8)[:, None]) & exists
 
-        # Each thread walks through the few that its octet has.
+        # Each thread holds a bit mask of its vector's outliers, and lists one per iteration.
         e = tl.arange(0, 8)[None, :]
-        marks = tl.sum(tl.reshape(missed, OCTETS, 8).to(tl.int32) << e, 1)
-        counts = tl.sum(tl.reshape(missed, OCTETS, 8).to(tl.int32), 1)
-        slot = first + (tl.cumsum(counts, 0) - counts)
+        marks = tl.sum(tl.reshape(is_outlier, OCTETS, 8).to(tl.int32) << e, 1)
+        counts = tl.sum(tl.reshape(is_outlier, OCTETS, 8).to(tl.int32), 1)
+        target = first + (tl.cumsum(counts, 0) - counts)
         row, k = repeat(row, 16), repeat(start, 16) + tl.arange(0, OCTETS) % 16 * 8
-        left = tl.max(counts, 0)
-        while left > 0:
+        remaining = tl.max(counts, 0)
+        while remaining > 0:
+            # The exponent of the lowest set bit, as a float, is that bit's number.
             lowest = (marks & -marks).to(tl.float32).to(tl.int32, bitcast=True)
             column = k + ((lowest >> 23) - 127)
             position = column if weight.stride_n is None else row.to(tl.int64) * K + column
-            tl.store(positions_ptr + slot, position, marks != 0)
-            tl.store(values_ptr + slot, tl.load(entry(weight, row, column), marks != 0), marks != 0)
+            tl.store(positions_ptr + target, position, marks != 0)
+            tl.store(
+                values_ptr + target, tl.load(entry(weight, row, column), marks != 0), marks != 0
+            )
             marks &= marks - 1
-            slot += 1
-            left -= 1
+            target += 1
+            remaining -= 1
 
 
 @triton.jit(do_not_specialize=["total"])
-def merge_octets(
+def decode_vectors(
     out: Matrix,
     low: Matrix,
     high: Matrix,
@@ -119,22 +135,20 @@ def merge_octets(
     INDEX: tl.constexpr,
     OCTETS: tl.constexpr,
 ) -> None:
-    piece = run_of(tl.program_id(0), OCTETS, INDEX)
-    inside = piece < total
-    row, octet = locate(piece, per_row)
-    place = piece if out.stride_n is None else octet
-    pointers, mask = tile(low, row, place * 8, inside, 8)
+    _, inside, row, vector = locate_block(out, total, per_row, INDEX, OCTETS)
+    pointers, mask = tile(low, row, vector * 8, inside, 8)
     bits = tl.load(pointers, mask).to(tl.int32)
-    pointers, mask = tile(high, row, place * 4, inside, 4)
+    pointers, mask = tile(high, row, vector * 4, inside, 4)
     both = tl.load(pointers, mask).to(tl.int32)
-    top = tl.reshape(tl.join(both & 15, both >> 4), OCTETS, 8) * 0x1100 & 0x8700
-    base = tl.load(entry(bases, row, place >> 4), inside).to(tl.int32)
-    pointers, mask = tile(out, row, place * 8, inside, 8)
-    tl.store(pointers, (bits + top + (base << 8)[:, None]).to(tl.int16), mask)
+    # A nibble sddd times 0x1100 is the high byte sdddsddd, and the mask leaves s0000ddd.
+    high_byte = tl.reshape(tl.join(both & 15, both >> 4), OCTETS, 8) * 0x1100 & 0x8700
+    base = tl.load(entry(bases, row, vector >> 4), inside).to(tl.int32)
+    pointers, mask = tile(out, row, vector * 8, inside, 8)
+    tl.store(pointers, (bits + high_byte + (base << 8)[:, None]).to(tl.int16), mask)
 
 
 @triton.jit(do_not_specialize=["count", "K"])
-def put_listed(
+def scatter_outliers(
     out: Matrix,
     positions_ptr: tl.tensor,
     values_ptr: tl.tensor,
@@ -149,63 +163,51 @@ def put_listed(
     tl.store(pointers, tl.load(values_ptr + i, i < count), i < count)
 
 
-def _matrices(dense: torch.Tensor, *others: torch.Tensor) -> list[Matrix]:
-    """Where rows hold whole groups, each is one row."""
-    matrices = [as_matrix(tensor) for tensor in (integers(dense), *others)]
-    flat = dense.shape[1] % 128 == 0 and dense.is_contiguous()
-    return [matrix.flat() for matrix in matrices] if flat else matrices
-
-
-def encoder(weight: torch.Tensor, most: int, raw: Callable[[], Tensors]) -> Job[Tensors]:
-    """With more than `most` exceptions, the result is that of `raw`."""
+def encoder(weight: torch.Tensor, max_outliers: int, raw: Callable[[], Tensors]) -> Job[Tensors]:
+    """The job that encodes `weight`. With more than `max_outliers`, it returns `raw()` instead."""
     N, K = weight.shape
     per_row = cdiv(K, 128)
     index = index_type(N * per_row * 128, [weight])
 
     def run(config: Config) -> Tensors:
-        if most < 0:
+        if max_outliers < 0:
             return raw()
         low, high, bases = (
             weight.new_empty((N, cdiv(K, n)), dtype=torch.uint8) for n in (1, 2, 128)
         )
         programs = cdiv(N * per_row * 16, config["OCTETS"])
         counts, sizes = weight.new_empty(programs, dtype=torch.int32), (N * per_row, per_row)
-        matrices = _matrices(weight, low, high)
-        launch(split_groups, programs, (*matrices, bases, counts, *sizes), INDEX=index, **config)
+        matrices = as_matrices(128, integers(weight), low, high)
+        launch(encode_groups, programs, (*matrices, bases, counts, *sizes), INDEX=index, **config)
         starts = starts_of(counts)
-        if (count := int(starts[-1])) > most:
+        if (count := int(starts[-1])) > max_outliers:
             return raw()
         positions, values = weight.new_empty(count, dtype=torch.int64), weight.new_empty(count)
         if count:
             args = (matrices[0], bases, starts, positions, integers(values), *sizes, K)
-            launch(list_missed, programs, args, INDEX=index, **config)
+            launch(gather_outliers, programs, args, INDEX=index, **config)
         return {"low": low, "high": high, "bases": bases, "positions": positions, "values": values}
 
-    problem, rule = (
-        Problem("lossless.encode", weight.dtype, N, K),
-        vector_default_config(as_matrix(weight)),
-    )
-    return Job(problem, weight.device, rule, vector_space, run, [split_groups, list_missed])
+    problem = Problem("lossless.encode", weight.dtype, N, K)
+    return vector_job(problem, as_matrix(weight), run, encode_groups, gather_outliers)
 
 
 def decoder(tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
+    """The job that decodes `tensors` into `out`."""
     N, K = out.shape
-    octets, positions, values = cdiv(K, 8), tensors["positions"], tensors["values"]
+    low, high, bases = tensors["low"], tensors["high"], tensors["bases"]
+    positions, values = tensors["positions"], tensors["values"]
 
     def run(config: Config) -> torch.Tensor:
-        if tensors["low"].ndim == 1:
+        if low.ndim == 1:  # stored raw
             return out.copy_(values.view(N, K))
-        bits = out if out.dtype == values.dtype else values.new_empty((N, K))
-        matrices = _matrices(bits, tensors["low"], tensors["high"], tensors["bases"])
-        args, index = (*matrices, N * octets, octets), index_type(N * octets * 8, [bits])
-        launch(merge_octets, cdiv(N * octets, config["OCTETS"]), args, INDEX=index, **config)
+        bf16 = out if out.dtype == values.dtype else values.new_empty((N, K))
+        dense, *stored = as_matrices(128, integers(bf16), low, high, bases)
+        launch_vectors(decode_vectors, bf16, (dense, *stored), **config)
         if count := len(positions):
-            args = (matrices[0], positions, integers(values), count, K)
-            launch(put_listed, cdiv(count, _SCATTERED), args, BLOCK=_SCATTERED, num_warps=8)
-        return out if bits is out else out.copy_(bits)
+            args, programs = (dense, positions, integers(values), count, K), cdiv(count, _OUTLIERS)
+            launch(scatter_outliers, programs, args, BLOCK=_OUTLIERS, num_warps=8)
+        return out if bf16 is out else out.copy_(bf16)
 
-    problem, rule = (
-        Problem("lossless.decode", out.dtype, N, K),
-        vector_default_config(as_matrix(out)),
-    )
-    return Job(problem, out.device, rule, vector_space, run, [merge_octets, put_listed])
+    problem = Problem("lossless.decode", out.dtype, N, K)
+    return vector_job(problem, as_matrix(out), run, decode_vectors, scatter_outliers)

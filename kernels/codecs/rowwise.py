@@ -1,6 +1,13 @@
-"""Kernels of `rowwise`: find the rows to keep, number them, and move them.
+"""The encoder and decoder of `rowwise`: the kept rows, and each row's index among them or -1.
 
-Elements travel as integers, so every dtype is copied bit for bit.
+Encoding has three steps:
+1. `find_rows` flags the nonzero rows, unless a mask is given.
+2. `number_rows` turns the flags into the mapping. If that takes several programs, `count_rows` and
+   a scan first give each program its start.
+3. `move_rows` copies the kept rows, a block of vectors per program.
+
+Decoding and embedding look-up are `move_rows` in the other direction. Elements move as integers,
+so every dtype is copied bit for bit.
 """
 
 import torch
@@ -8,15 +15,13 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, Problem
-from weightpress.kernels.common.addressing import (
-    Matrix,
-    as_matrix,
-    locate,
-    run_of,
-    tile,
-    vector_default_config,
-    vector_space,
+from weightpress.kernels.codecs.vectors import (
+    launch_vectors,
+    locate_block,
+    vector_count,
+    vector_job,
 )
+from weightpress.kernels.common.addressing import Matrix, as_matrix, run_of, tile
 from weightpress.kernels.common.launch import (
     Tensors,
     cdiv,
@@ -27,8 +32,8 @@ from weightpress.kernels.common.launch import (
 )
 from weightpress.kernels.common.scan import starts_of
 
-_NUMBERED = 4096  # rows to a program of `count_rows` and `number_rows`
-_PROBE = 128
+_ROWS_PER_PROGRAM = 4096  # in `count_rows` and `number_rows`
+_PROBE = 128  # the columns that `find_rows` reads first
 
 
 @triton.jit
@@ -40,6 +45,7 @@ def _any_nonzero(
     MAGNITUDE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
+    """Whether each `wanted` row has a nonzero in the WIDTH columns from `k` on."""
     pointers, exists = tile(dense, row, tl.zeros_like(row) + k, wanted, WIDTH)
     return tl.max((tl.load(pointers, exists, 0) & MAGNITUDE != 0).to(tl.int32), 1) != 0
 
@@ -55,8 +61,11 @@ def find_rows(
     PROBE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    # A row that stays nearly always shows it at once, so only empty rows are read to their end,
-    # and the weight is read about once in all.
+    """Flag which of a program's ROWS rows have a nonzero.
+
+    A nonzero row nearly always has one in its first PROBE columns. So this kernel reads the empty
+    rows and `move_rows` reads the others, and together they read the weight about once.
+    """
     row = run_of(tl.program_id(0), ROWS, INDEX)
     empty = (row < N) & ~_any_nonzero(dense, row, 0, row < N, MAGNITUDE, PROBE)
     k = tl.full((), PROBE, INDEX)
@@ -70,6 +79,7 @@ def find_rows(
 def _flags(
     keep_ptr: tl.tensor, stride: tl.tensor, N: tl.tensor, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
+    """This program's rows, and 1 for each row that is kept."""
     row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     return row, (tl.load(keep_ptr + row * stride, row < N, 0) != 0).to(tl.int32)
 
@@ -88,12 +98,12 @@ def number_rows(
     N: tl.tensor,
     starts_ptr: tl.tensor,
     mapping_ptr: tl.tensor,
-    ALONE: tl.constexpr,  # the only program writes the total instead of reading its start
+    SINGLE: tl.constexpr,  # a single program starts at 0, and writes the total to `starts_ptr`
     BLOCK: tl.constexpr,
 ) -> None:
     row, keep = _flags(keep_ptr, stride, N, BLOCK)
     number = (tl.cumsum(keep, 0) - 1).to(mapping_ptr.dtype.element_ty)
-    if ALONE:
+    if SINGLE:
         tl.store(starts_ptr, tl.sum(keep, 0))
     else:
         number += tl.load(starts_ptr + tl.program_id(0)).to(number.dtype)
@@ -104,7 +114,10 @@ def number_rows(
 def slot_of(
     mapping_ptr: tl.tensor, row: tl.tensor, wanted: tl.tensor, N: tl.tensor, kept: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Where rows of the dense table are stored, and whether they are. No value leads outside."""
+    """The index of each row among the `kept` stored rows, and whether the row is stored at all.
+
+    A row or a mapping entry that is out of range counts as not stored.
+    """
     slot = tl.load(mapping_ptr + row, wanted & (row >= 0) & (row < N), -1)
     return slot, (slot >= 0) & (slot < kept)
 
@@ -114,7 +127,7 @@ def move_rows(
     dense: Matrix,
     table: Matrix,
     mapping_ptr: tl.tensor,
-    indices_ptr: tl.tensor,  # if given, row i of `dense` is row indices[i] of the dense table
+    indices_ptr: tl.tensor,  # if given, row i of `dense` is row indices[i] of the decoded table
     N: tl.tensor,
     kept: tl.tensor,
     total: tl.tensor,
@@ -123,42 +136,27 @@ def move_rows(
     INDEX: tl.constexpr,
     OCTETS: tl.constexpr,
 ) -> None:
-    piece = run_of(tl.program_id(0), OCTETS, INDEX)
-    inside = piece < total
-    row, octet = locate(piece, per_row)
-    wanted = row if indices_ptr is None else tl.load(indices_ptr + row, inside)
-    slot, stored = slot_of(mapping_ptr, wanted, inside, N, kept)
-    slots, held = tile(table, slot.to(INDEX), octet * 8, stored, 8)
-    pointers, exists = tile(dense, row, octet * 8, inside, 8)
+    """Copy the stored rows from `dense` to `table` if ENCODE. Else fill `dense`, zeros included."""
+    _, inside, row, vector = locate_block(dense, total, per_row, INDEX, OCTETS)
+    source_row = row if indices_ptr is None else tl.load(indices_ptr + row, inside)
+    slot, stored = slot_of(mapping_ptr, source_row, inside, N, kept)
+    table_pointers, table_mask = tile(table, slot.to(INDEX), vector * 8, stored, 8)
+    pointers, exists = tile(dense, row, vector * 8, inside, 8)
     if ENCODE:
-        tl.store(slots, tl.load(pointers, held), held)
+        tl.store(table_pointers, tl.load(pointers, table_mask), table_mask)
     else:
-        tl.store(pointers, tl.load(slots, held, 0), exists)
+        tl.store(pointers, tl.load(table_pointers, table_mask, 0), exists)
 
 
 def _move(
-    dense: torch.Tensor,
-    tensors: Tensors,
-    indices: torch.Tensor | None,
-    config: Config,
-    *,
-    encode: bool,
+    dense: torch.Tensor, tensors: Tensors, indices: torch.Tensor | None, **options: int
 ) -> None:
+    """Launch `move_rows`. `options` holds ENCODE and the configuration."""
     table, mapping = tensors["weight"], tensors["mapping"]
-    per_row = cdiv(dense.shape[1], 8)
-    total = len(dense) * per_row
-    launch(
-        move_rows,
-        cdiv(total, config["OCTETS"]),
-        (as_matrix(integers(dense)), as_matrix(integers(table)), mapping, indices),
-        N=len(mapping),
-        kept=len(table),
-        total=total,
-        per_row=per_row,
-        ENCODE=encode,
-        INDEX=index_type(8 * total, [dense, table]),
-        **config,
-    )
+    matrices = as_matrix(integers(dense)), as_matrix(integers(table))
+    args = (*matrices, mapping, indices, len(mapping), len(table))
+    index = index_type(8 * vector_count(dense), [dense, table])
+    launch_vectors(move_rows, dense, args, INDEX=index, **options)
 
 
 def _nonzero_rows(weight: torch.Tensor, magnitude: int, config: Config) -> torch.Tensor:
@@ -180,50 +178,46 @@ def _nonzero_rows(weight: torch.Tensor, magnitude: int, config: Config) -> torch
     return keep
 
 
-def _number(keep: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, int]:
-    """The mapping, and how many rows it keeps."""
-    programs = cdiv(len(keep), _NUMBERED)
-    flags, options = (keep, keep.stride(0), len(keep)), {"BLOCK": _NUMBERED, "num_warps": 16}
+def _make_mapping(keep: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, int]:
+    """The mapping for the flags `keep`, and the number of kept rows."""
+    programs = cdiv(len(keep), _ROWS_PER_PROGRAM)
+    flags = (keep, keep.stride(0), len(keep))
+    options = {"BLOCK": _ROWS_PER_PROGRAM, "num_warps": 16}
     starts = keep.new_empty(programs, dtype=torch.int32)
     if programs > 1:
         launch(count_rows, programs, (*flags, starts), **options)
         starts = starts_of(starts)
     mapping = keep.new_empty(len(keep), dtype=dtype)
-    launch(number_rows, programs, (*flags, starts, mapping), ALONE=programs == 1, **options)
+    launch(number_rows, programs, (*flags, starts, mapping), SINGLE=programs == 1, **options)
     return mapping, int(starts[-1])
 
 
 def encoder(
     weight: torch.Tensor, mask: torch.Tensor | None, magnitude: int, index_dtype: torch.dtype
 ) -> Job[Tensors]:
-    """The job that keeps the rows of a flat `mask`, or without one the nonzero rows."""
+    """The job that keeps the rows that a 1-D `mask` selects, or by default the nonzero rows."""
 
     def run(config: Config) -> Tensors:
         keep = _nonzero_rows(weight, magnitude, config) if mask is None else integers(mask)
-        mapping, kept = _number(keep, index_dtype)
+        mapping, kept = _make_mapping(keep, index_dtype)
         tensors = {"weight": weight.new_empty((kept, weight.shape[1])), "mapping": mapping}
-        _move(weight, tensors, None, config, encode=True)
+        _move(weight, tensors, None, ENCODE=True, **config)
         return tensors
 
     name = "rowwise.encode" if mask is None else "rowwise.encode.masked"
-    problem, rule = (
-        Problem(name, weight.dtype, *weight.shape),
-        vector_default_config(as_matrix(weight)),
-    )
-    return Job(problem, weight.device, rule, vector_space, run, [find_rows, move_rows])
+    problem = Problem(name, weight.dtype, *weight.shape)
+    return vector_job(problem, as_matrix(weight), run, find_rows, move_rows)
 
 
 def decoder(
     tensors: Tensors, out: torch.Tensor, indices: torch.Tensor | None = None
 ) -> Job[torch.Tensor]:
-    """The job that decodes every row into `out`, or those of contiguous `indices`."""
+    """The job that decodes every row into `out`, or only the rows `indices` (contiguous)."""
 
     def run(config: Config) -> torch.Tensor:
-        _move(out, tensors, indices, config, encode=False)
+        _move(out, tensors, indices, ENCODE=False, **config)
         return out
 
     name, M = ("decode", 0) if indices is None else ("lookup", power_of_two(len(indices)))
     problem = Problem(f"rowwise.{name}", out.dtype, len(tensors["mapping"]), out.shape[1], M)
-    return Job(
-        problem, out.device, vector_default_config(as_matrix(out)), vector_space, run, [move_rows]
-    )
+    return vector_job(problem, as_matrix(out), run, move_rows)

@@ -1,14 +1,18 @@
-"""Kernels of `sparse24`. A thread holds an octet: two groups of four, and one byte of the mask."""
+"""The encoder and decoder of `sparse24`, one pass each.
+
+Each program takes a block of vectors. A vector is two 2:4 groups, and becomes four values and one
+mask byte, with the first group in its low nibble. Elements move as integers, bit for bit.
+"""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, Problem
-from weightpress.kernels.codecs.two_four import keep_largest, spread
+from weightpress.kernels.codecs.two_four import expand, keep_largest
+from weightpress.kernels.codecs.vectors import as_matrices, launch_vectors, locate_block, vector_job
 from weightpress.kernels.common.addressing import (
     Matrix,
     as_matrix,
@@ -16,14 +20,12 @@ from weightpress.kernels.common.addressing import (
     run_of,
     store_shape,
     tile,
-    vector_default_config,
-    vector_space,
 )
 from weightpress.kernels.common.launch import Tensors, cdiv, index_type, integers, launch
 
 
 @triton.jit(do_not_specialize=["N", "K"])
-def keep_pairs(
+def encode_vectors(
     dense: Matrix,
     values: Matrix,
     mask_ptr: tl.tensor,
@@ -32,30 +34,30 @@ def keep_pairs(
     N: tl.tensor,
     K: tl.tensor,
     per_row: tl.tensor,
-    NAN: tl.constexpr,
+    NAN: tl.constexpr,  # NAN and ZERO say how bits rank; see `two_four._key`
     ZERO: tl.constexpr,
     INDEX: tl.constexpr,
     OCTETS: tl.constexpr,
 ) -> None:
-    piece = run_of(tl.program_id(0), OCTETS, INDEX)
-    inside = piece < N.to(INDEX) * per_row
-    row, octet = locate(piece, per_row)
-    place = piece if dense.stride_n is None else octet
-    pointers, exists = tile(dense, row, place * 8, inside, 8)
-    kept, marks, lossy = keep_largest(tl.load(pointers, exists, 0), NAN, ZERO)
-    pointers, exists = tile(values, row, place * 4, inside, 4)
+    index = run_of(tl.program_id(0), OCTETS, INDEX)
+    inside = index < N.to(INDEX) * per_row
+    row, vector = locate(index, per_row)
+    vector = index if dense.stride_n is None else vector
+    pointers, exists = tile(dense, row, vector * 8, inside, 8)
+    kept, nibbles, lossy = keep_largest(tl.load(pointers, exists, 0), NAN, ZERO)
+    pointers, exists = tile(values, row, vector * 4, inside, 4)
     tl.store(pointers, tl.reshape(kept, OCTETS, 4), exists)
-    first, second = tl.split(marks)
-    if dense.K is not None:
-        second = tl.where(octet * 8 + 4 < K, second, 0)
-    tl.store(mask_ptr + piece, (first + second * 16).to(tl.uint8), inside)
+    first, second = tl.split(nibbles)
+    if dense.K is not None:  # a row may end after the first group of a vector
+        second = tl.where(vector * 8 + 4 < K, second, 0)
+    tl.store(mask_ptr + index, (first + second * 16).to(tl.uint8), inside)
     if lossy_ptr is not None:
-        tl.store(lossy_ptr + tl.zeros_like(piece), 1, lossy)
+        tl.store(lossy_ptr + tl.zeros_like(index), 1, lossy)
     store_shape(shape_ptr, (N, K))
 
 
 @triton.jit(do_not_specialize=["total"])
-def spread_pairs(
+def decode_vectors(
     dense: Matrix,
     values: Matrix,
     mask_ptr: tl.tensor,
@@ -64,72 +66,54 @@ def spread_pairs(
     INDEX: tl.constexpr,
     OCTETS: tl.constexpr,
 ) -> None:
-    piece = run_of(tl.program_id(0), OCTETS, INDEX)
-    inside = piece < total
-    row, octet = locate(piece, per_row)
-    place = piece if dense.stride_n is None else octet
-    pointers, exists = tile(values, row, place * 4, inside, 4)
+    index, inside, row, vector = locate_block(dense, total, per_row, INDEX, OCTETS)
+    pointers, exists = tile(values, row, vector * 4, inside, 4)
     first, last = tl.split(tl.reshape(tl.load(pointers, exists), OCTETS, 2, 2))
-    w = spread(first, last, tl.zeros_like(first), tl.load(mask_ptr + piece, inside))
-    pointers, exists = tile(dense, row, place * 8, inside, 8)
+    w = expand(first, last, tl.zeros_like(first), tl.load(mask_ptr + index, inside))
+    pointers, exists = tile(dense, row, vector * 8, inside, 8)
     tl.store(pointers, w, exists)
-
-
-def _matrices(dense: torch.Tensor, values: torch.Tensor) -> tuple[Matrix, Matrix]:
-    wide, narrow = as_matrix(integers(dense)), as_matrix(integers(values))
-    flat = dense.shape[1] % 8 == 0 and dense.is_contiguous()
-    return (wide.flat(), narrow.flat()) if flat else (wide, narrow)
-
-
-def _job(
-    operation: str, dense: torch.Tensor, run: Callable[[Config], Any], kernel: Any
-) -> Job[Any]:
-    problem = Problem(f"sparse24.{operation}", dense.dtype, *dense.shape)
-    return Job(
-        problem, dense.device, vector_default_config(as_matrix(dense)), vector_space, run, [kernel]
-    )
 
 
 def encoder(
     weight: torch.Tensor, nan_key: int, zero_key: int, refuse: Callable[[], None] | None
 ) -> Job[Tensors]:
-    """The job that encodes `weight`. It calls `refuse`, if given, rather than drop a nonzero."""
+    """The job that keeps the two largest magnitudes of each 2:4 group of `weight`.
+
+    If that drops a nonzero, the job calls `refuse`, if given, which should raise.
+    """
     N, K = weight.shape
-    octets = cdiv(K, 8)
+    per_row = cdiv(K, 8)
 
     def run(config: Config) -> Tensors:
         shape = weight.new_empty((2, 1), dtype=torch.int64)
         values = weight.new_empty((N, K // 2))
-        mask = weight.new_empty((N, octets), dtype=torch.uint8)
+        mask = weight.new_empty((N, per_row), dtype=torch.uint8)
         lossy = weight.new_zeros(1, dtype=torch.int32) if refuse else None
+        matrices = as_matrices(8, integers(weight), integers(values))
         launch(
-            keep_pairs,
-            cdiv(N * octets, config["OCTETS"]),
-            (*_matrices(weight, values), mask, shape, lossy, N, K, octets),
+            encode_vectors,
+            cdiv(N * per_row, config["OCTETS"]),
+            (*matrices, mask, shape, lossy, N, K, per_row),
             NAN=nan_key,
             ZERO=zero_key,
-            INDEX=index_type(N * octets * 8, [weight]),
+            INDEX=index_type(N * per_row * 8, [weight]),
             **config,
         )
         if refuse and lossy:
             refuse()
         return {"shape": shape, "compressed": values, "bitmask": mask}
 
-    return _job("encode", weight, run, keep_pairs)
+    problem = Problem("sparse24.encode", weight.dtype, N, K)
+    return vector_job(problem, as_matrix(weight), run, encode_vectors)
 
 
 def decoder(tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
     """The job that decodes `tensors` into `out`."""
-    mask = tensors["bitmask"]
+    matrices = as_matrices(8, integers(out), integers(tensors["compressed"]))
 
     def run(config: Config) -> torch.Tensor:
-        launch(
-            spread_pairs,
-            cdiv(mask.numel(), config["OCTETS"]),
-            (*_matrices(out, tensors["compressed"]), mask, mask.numel(), mask.shape[1]),
-            INDEX=index_type(mask.numel() * 8, [out]),
-            **config,
-        )
+        launch_vectors(decode_vectors, out, (*matrices, tensors["bitmask"]), **config)
         return out
 
-    return _job("decode", out, run, spread_pairs)
+    problem = Problem("sparse24.decode", out.dtype, *out.shape)
+    return vector_job(problem, as_matrix(out), run, decode_vectors)

@@ -1,4 +1,12 @@
-"""Kernels of `sparse24+int4`. A thread holds an octet: two bytes of codes, and one of the mask."""
+"""The encoder and decoder of `sparse24+int4`, one pass each.
+
+A vector is two 2:4 groups. It becomes one mask byte and two bytes of codes: each byte holds a
+group's two kept weights in two's complement, the first in the low nibble. A scale serves 128
+columns, and is computed as for `int4`.
+
+An encoder program keeps GROUPS groups of 128 in registers, in chunks of WIDTH columns as in
+`scaled.one_pass`. A decoder program takes a block of vectors.
+"""
 
 from collections.abc import Callable
 
@@ -7,20 +15,20 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, Problem, combinations
-from weightpress.kernels.codecs.scaled.codec import calibrate, extremes, quantize
+from weightpress.kernels.codecs import Allocator
+from weightpress.kernels.codecs.extremes import absmax_bits
+from weightpress.kernels.codecs.scaled.codec import choose_qparams, quantize
 from weightpress.kernels.codecs.scaled.int_packed import CODECS
-from weightpress.kernels.codecs.two_four import keep_nonzeros, spread
+from weightpress.kernels.codecs.two_four import expand, keep_nonzeros
+from weightpress.kernels.codecs.vectors import as_matrices, launch_vectors, locate_block, vector_job
 from weightpress.kernels.common.addressing import (
     Matrix,
-    as_matrix,
     entry,
     locate,
     octets_of,
     repeat,
     run_of,
     tile,
-    vector_default_config,
-    vector_space,
 )
 from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch
 from weightpress.kernels.common.numerics import difference, narrow, widen
@@ -38,48 +46,48 @@ def encode_groups(
     CODEC: tl.constexpr,
     INDEX: tl.constexpr,
     GROUPS: tl.constexpr,
-    WIDTH: tl.constexpr,  # of a chunk, as in `one_pass`
+    WIDTH: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = weight.ptr.dtype.element_ty
     OCTETS: tl.constexpr = GROUPS * WIDTH // 8
-    piece = run_of(tl.program_id(0), GROUPS, INDEX)
-    row, group = locate(piece, per_row)
-    start = (piece if weight.stride_n is None else group) * 128
-    rows, inside = repeat(row, WIDTH // 8), repeat(piece < total, WIDTH // 8)
-    octet = octets_of(start, WIDTH)
+    index = run_of(tl.program_id(0), GROUPS, INDEX)
+    row, group = locate(index, per_row)
+    start = (index if weight.stride_n is None else group) * 128
+    rows, inside = repeat(row, WIDTH // 8), repeat(index < total, WIDTH // 8)
+    vector = octets_of(start, WIDTH)
 
-    loaded: tl.tuple = ()  # before any store, which no load may pass
+    # Load every chunk first, because the compiler cannot move a load above a store.
+    loaded: tl.tuple = ()
     for i in tl.static_range(128 // WIDTH):
-        pointers, mask = tile(weight, row, start + i * WIDTH, piece < total, WIDTH)
+        pointers, mask = tile(weight, row, start + i * WIDTH, index < total, WIDTH)
         loaded += (tl.load(pointers, mask, 0.0),)
     chunks: tl.tuple = ()
-    seen = tl.zeros((OCTETS,), tl.uint32)
+    any_lossy = tl.zeros((OCTETS,), tl.uint32)
     for i in tl.static_range(128 // WIDTH):
-        kept, marks, lossy = keep_nonzeros(loaded[i])
+        kept, nibbles, lossy = keep_nonzeros(loaded[i])
         chunks += (kept,)
-        first, second = tl.split(marks)
-        place, exists = octet + i * (WIDTH // 8), inside
+        first, second = tl.split(nibbles)
+        offset, exists = vector + i * (WIDTH // 8), inside
         if masks.K is not None:
-            second, exists = (
-                tl.where(2 * place + 1 < codes.K, second, 0),
-                inside & (place < masks.K),
-            )
-        tl.store(entry(masks, rows, place), (first + second * 16).to(tl.uint8), exists)
-        seen |= lossy
-    tl.store(lossy_ptr + tl.zeros_like(octet), 1, seen & 0x40004 != 0)
+            second = tl.where(2 * offset + 1 < codes.K, second, 0)
+            exists = inside & (offset < masks.K)
+        tl.store(entry(masks, rows, offset), (first + second * 16).to(tl.uint8), exists)
+        any_lossy |= lossy
+    tl.store(lossy_ptr + tl.zeros_like(vector), 1, any_lossy & 0x40004 != 0)
 
-    largest = extremes(chunks, True)[1]
-    scale = calibrate(largest, largest, CODEC, True, DTYPE)[0]
-    tl.store(scales_ptr + piece, narrow(scale, DTYPE), piece < total)
+    absmax = absmax_bits(chunks)
+    scale = choose_qparams(absmax, absmax, CODEC, True, DTYPE)[0]
+    tl.store(scales_ptr + index, narrow(scale, DTYPE), index < total)
     for i in tl.static_range(128 // WIDTH):
         fields = quantize(chunks[i], scale[:, None], None, CODEC, True)
         first, second = tl.split(tl.reshape(fields, OCTETS, 2, 2))
-        pointers, mask = tile(codes, rows, (octet + i * (WIDTH // 8)) * 2, inside, 2)
+        pointers, mask = tile(codes, rows, (vector + i * (WIDTH // 8)) * 2, inside, 2)
+        # The XOR turns two offset codes into two's complement.
         tl.store(pointers, (first + second * 16 ^ 0x88).to(tl.uint8), mask)
 
 
 @triton.jit(do_not_specialize=["total"])
-def decode_octets(
+def decode_vectors(
     out: Matrix,
     codes: Matrix,
     masks: Matrix,
@@ -89,28 +97,23 @@ def decode_octets(
     INDEX: tl.constexpr,
     OCTETS: tl.constexpr,
 ) -> None:
-    piece = run_of(tl.program_id(0), OCTETS, INDEX)
-    inside = piece < total
-    row, octet = locate(piece, per_row)
-    place = piece if out.stride_n is None else octet
-    pointers, mask = tile(codes, row, place * 2, inside, 2)
+    _, inside, row, vector = locate_block(out, total, per_row, INDEX, OCTETS)
+    pointers, mask = tile(codes, row, vector * 2, inside, 2)
     both = tl.load(pointers, mask).to(tl.int32) ^ 0x88
-    kept = tl.load(entry(masks, row, place), inside)
-    scale = widen(tl.load(entry(scales, row, place >> 4), inside))[:, None]
+    mask_bytes = tl.load(entry(masks, row, vector), inside)
+    scale = widen(tl.load(entry(scales, row, vector >> 4), inside))[:, None]
 
     eight = tl.full((1, 1), 8, tl.int32)
     first, last = difference(both & 15, eight) * scale, difference(both >> 4, eight) * scale
-    w = spread(first, last, 0.0 * scale, kept)
-    pointers, mask = tile(out, row, place * 8, inside, 8)
+    w = expand(first, last, 0.0 * scale, mask_bytes)
+    pointers, mask = tile(out, row, vector * 8, inside, 8)
     tl.store(pointers, narrow(w, out.ptr.dtype.element_ty), mask)
 
 
 def _matrices(dense: torch.Tensor, tensors: Tensors) -> list[Matrix]:
-    """Where rows hold whole groups, each is one row."""
+    """The weight, the codes, the masks and the scales as kernel arguments."""
     stored = (tensors[name] for name in ("compressed", "bitmask", "weight_scale"))
-    matrices = [as_matrix(tensor) for tensor in (dense, *stored)]
-    flat = dense.shape[1] % 128 == 0 and dense.is_contiguous()
-    return [matrix.flat() for matrix in matrices] if flat else matrices
+    return as_matrices(128, dense, *stored)
 
 
 def _space() -> list[Config]:
@@ -118,10 +121,11 @@ def _space() -> list[Config]:
     return [c for c in configs if c["GROUPS"] * c["WIDTH"] // (32 * c["num_warps"]) in (8, 16)]
 
 
-def encoder(
-    weight: torch.Tensor, allocate: Callable[[], Tensors], refuse: Callable[[], None]
-) -> Job[Tensors]:
-    """The job calls `refuse` rather than drop a nonzero."""
+def encoder(weight: torch.Tensor, allocate: Allocator, refuse: Callable[[], None]) -> Job[Tensors]:
+    """The job that encodes `weight` into the tensors that `allocate` returns.
+
+    If a 2:4 group has more than two nonzeros, the job calls `refuse`, which should raise.
+    """
     N, K = weight.shape
     per_row = cdiv(K, 128)
 
@@ -141,20 +145,17 @@ def encoder(
         return tensors
 
     problem = Problem("sparse24+int4.encode", weight.dtype, N, K)
-    rule = {"GROUPS": 32, "WIDTH": 32, "num_warps": 4}
-    return Job(problem, weight.device, rule, _space, run, [encode_groups, CODECS[4]])
+    default = {"GROUPS": 32, "WIDTH": 32, "num_warps": 4}
+    return Job(problem, weight.device, default, _space, run, [encode_groups, CODECS[4]])
 
 
 def decoder(tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
-    N, K = out.shape
-    octets, matrices = cdiv(K, 8), _matrices(out, tensors)
+    """The job that decodes `tensors` into `out`."""
+    dense, *stored = _matrices(out, tensors)
 
     def run(config: Config) -> torch.Tensor:
-        args, index = (*matrices, N * octets, octets), index_type(N * octets * 8, [out])
-        launch(decode_octets, cdiv(N * octets, config["OCTETS"]), args, INDEX=index, **config)
+        launch_vectors(decode_vectors, out, (dense, *stored), **config)
         return out
 
-    problem = Problem("sparse24+int4.decode", out.dtype, N, K)
-    return Job(
-        problem, out.device, vector_default_config(matrices[0]), vector_space, run, [decode_octets]
-    )
+    problem = Problem("sparse24+int4.decode", out.dtype, *out.shape)
+    return vector_job(problem, dense, run, decode_vectors)

@@ -1,1 +1,6 @@
-"""The kernels of `gptq` and `awq`."""
+"""The kernels of `gptq` and `awq`.
+
+layout            parameters, and where each code is stored
+quantize          the two libraries' arithmetic
+encode, decode    the kernels and their launchers
+"""

@@ -1,4 +1,7 @@
-"""The decoder of Paddle's formats: a tile to a program, inside one group."""
+"""The decoder of Paddle's formats, in one pass.
+
+A program takes a tile of ROWS by WIDTH. A tile lies inside one group, so each row has one scale.
+"""
 
 import torch
 import triton
@@ -14,7 +17,7 @@ from weightpress.kernels.common.numerics import difference, narrow, widen
 @triton.jit
 def decode_tiles(
     out: Matrix,
-    cells_ptr: tl.tensor,
+    packed_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     N: tl.tensor,
     per_row: tl.tensor,
@@ -26,19 +29,19 @@ def decode_tiles(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    down, across = locate(tl.program_id(0).to(INDEX), per_row)
-    top, left = down * ROWS, across * WIDTH
-    codes = load_codes(cells_ptr, top, left, N, out.K, ROWS, WIDTH, LAYOUT, BITS, BIAS)
+    pid_n, pid_k = locate(tl.program_id(0).to(INDEX), per_row)
+    n0, k0 = pid_n * ROWS, pid_k * WIDTH
+    codes = load_codes(packed_ptr, n0, k0, N, out.K, ROWS, WIDTH, LAYOUT, BITS, BIAS)
     if GROUP > 0:
-        scales_ptr += left // GROUP * N
-    owner = run_of(down, ROWS, INDEX)
-    scale = widen(tl.load(scales_ptr + owner, owner < N))
+        scales_ptr += k0 // GROUP * N
+    scale_row = run_of(pid_n, ROWS, INDEX)
+    scale = widen(tl.load(scales_ptr + scale_row, scale_row < N))
     values = difference(codes, tl.zeros_like(codes)) * scale[:, None]
-    n, k = (top + tl.arange(0, ROWS))[:, None], (left + tl.arange(0, WIDTH))[None, :]
+    n, k = (n0 + tl.arange(0, ROWS))[:, None], (k0 + tl.arange(0, WIDTH))[None, :]
     tl.store(entry(out, n, k), narrow(values, out.ptr.dtype.element_ty), (n < N) & (k < out.K))
 
 
-def decoder(scheme: PaddleParams, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
+def decoder(params: PaddleParams, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
     """The job that decodes `tensors` into `out`."""
     N, K = out.shape
 
@@ -47,21 +50,22 @@ def decoder(scheme: PaddleParams, tensors: Tensors, out: torch.Tensor) -> Job[to
         launch(
             decode_tiles,
             cdiv(N, config["ROWS"]) * per_row,
-            (as_matrix(out), scheme.cells(tensors["weight"]), tensors["scale"], N, per_row),
-            GROUP=scheme.group or 0,
+            (as_matrix(out), params.words(tensors["weight"]), tensors["scale"], N, per_row),
+            GROUP=params.group or 0,
             INDEX=index_type(N * K, [out]),
-            **scheme.constants,
+            **params.constants,
             **config,
         )
         return out
 
     def space() -> list[Config]:
-        widths = [width for width in (64, 128, 256, 512) if width <= (scheme.group or width)]
+        widths = [width for width in (64, 128, 256, 512) if width <= (params.group or width)]
         configs = combinations(ROWS=(16, 32, 64, 128), WIDTH=widths, num_warps=(4, 8))
         return [c for c in configs if 8 <= c["ROWS"] * c["WIDTH"] // (32 * c["num_warps"]) <= 64]
 
-    # Where either side runs along N, 64 rows make whole sectors even of nibbles.
-    tall = scheme.layout == "sm70" or is_transposed(out)
-    width = 64 if tall else scheme.group or 256
-    rule = {"ROWS": 4096 // width, "WIDTH": width, "num_warps": 4}
-    return Job(scheme.problem("decode", out), out.device, rule, space, run, [decode_tiles])
+    # If the codes or the output are contiguous along N, take 64 rows: even at 4 bits, they fill
+    # a 32-byte sector.
+    along_n = params.layout == "sm70" or is_transposed(out)
+    width = 64 if along_n else params.group or 256
+    default = {"ROWS": 4096 // width, "WIDTH": width, "num_warps": 4}
+    return Job(params.problem("decode", out), out.device, default, space, run, [decode_tiles])

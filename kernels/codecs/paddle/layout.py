@@ -1,9 +1,20 @@
-"""Paddle's layouts: where each code lies, and loads and stores of tiles of codes.
+"""Paddle's layouts: where each code is stored, and loads and stores of tiles of codes.
 
-Layouts "sm75", "w4a8" and "w4afp8" zip two or four runs of a row, the *ways*, so that a *cell* of
-one or two bytes holds a code from each. An octet of weights then lies in eight consecutive cells,
-and a thread that holds an octet of every way packs them with no help from its neighbours.
-"sm70" is the transpose, zipped along N, and "plain" is row-major.
+Three layouts interleave two or four consecutive segments of a row, the *ways*. A word of one or
+two bytes holds one code from each way:
+
+    layout    bits    segment    word     columns in word j, lowest bits first
+    sm75      8       8          int16    j, j + 8
+    sm75      4       8          int16    j, j + 8, j + 16, j + 24
+    w4a8      4       16         uint8    j, j + 16
+    w4afp8    4       32         uint8    j + 32, j
+
+A vector of 8 weights therefore lies in 8 consecutive words, and a thread that holds one vector of
+every way packs them without data from other threads. "sm75" and "w4a8" also interleave 16 / bits
+rows, 64 columns at a time.
+
+"sm70" is the transpose, [K, N]. Each 32 bits hold their even rows first, then their odd rows.
+"plain" is row-major. A *field* is a code as it is stored, with the bias added.
 """
 
 from typing import NamedTuple
@@ -17,18 +28,18 @@ from weightpress.autotune.space import Problem
 
 @triton.constexpr_function
 def ways(layout: str, bits: int) -> int:
-    """The codes of one row in a cell."""
+    """How many codes of one row share a word."""
     return {"sm75": 16 // bits, "w4a8": 2, "w4afp8": 2}.get(layout, 1)
 
 
 @triton.constexpr_function
-def run_length(layout: str) -> int:
-    """The consecutive columns of one way."""
+def segment_length(layout: str) -> int:
+    """How many consecutive columns belong to one way."""
     return {"w4a8": 16, "w4afp8": 32}.get(layout, 8)
 
 
 class PaddleParams(NamedTuple):
-    """A code is stored as `(code + bias) mod 2**bits`, and `group` of a row share a scale."""
+    """A code is stored as `(code + bias) mod 2**bits`, and `group` columns share a scale."""
 
     name: str
     layout: str
@@ -44,8 +55,8 @@ class PaddleParams(NamedTuple):
     def constants(self) -> dict[str, str | int]:
         return {"LAYOUT": self.layout, "BITS": self.bits, "BIAS": self.bias}
 
-    def cells(self, weight: torch.Tensor) -> torch.Tensor:
-        """The stored codes as `load_codes` and `store_fields` take them."""
+    def words(self, weight: torch.Tensor) -> torch.Tensor:
+        """The stored codes, viewed as the words that `load_codes` and `store_fields` address."""
         return weight.view(torch.int16 if self.layout == "sm75" else torch.uint8)
 
     def problem(self, operation: str, dense: torch.Tensor) -> Problem:
@@ -69,31 +80,34 @@ def position(
     LAYOUT: tl.constexpr,
     BITS: tl.constexpr,
 ) -> tl.tensor:
-    """The place of code (n, k) in the flat buffer, in codes. An even place is a low nibble.
+    """The index of code (n, k) in the flat buffer, counted in codes, low nibbles first.
 
     `n` and `k` broadcast, and their type must hold N * K.
     """
-    PER_HALF: tl.constexpr = 16 // BITS  # codes in 16 bits
+    PER_INT16: tl.constexpr = 16 // BITS  # codes in 16 bits
     if LAYOUT == "plain":
         pos = n * K + k
     elif LAYOUT == "sm70":
-        within = n & (2 * PER_HALF - 1)
-        pos = k * N + (n - within) + (within >> 1) + PER_HALF * (n & 1)
+        within = n & (2 * PER_INT16 - 1)
+        pos = k * N + (n - within) + (within >> 1) + PER_INT16 * (n & 1)
     elif LAYOUT == "w4afp8":
         pos = n * K + (k & -64) + 2 * (k & 31) + 1 - ((k >> 5) & 1)
     else:
         WAYS: tl.constexpr = ways(LAYOUT, BITS)
-        RUN: tl.constexpr = run_length(LAYOUT)
-        line = (n & -PER_HALF) * K + (k & -64) * PER_HALF + (n & (PER_HALF - 1)) * 64
+        SEGMENT: tl.constexpr = segment_length(LAYOUT)
+        line = (n & -PER_INT16) * K + (k & -64) * PER_INT16 + (n & (PER_INT16 - 1)) * 64
         pos = (
-            line + (k & (64 - WAYS * RUN)) + WAYS * (k & (RUN - 1)) + (k & (WAYS * RUN - 1)) // RUN
+            line
+            + (k & (64 - WAYS * SEGMENT))
+            + WAYS * (k & (SEGMENT - 1))
+            + (k & (WAYS * SEGMENT - 1)) // SEGMENT
         )
     return pos
 
 
 @triton.jit
 def signed(field: tl.tensor, BITS: tl.constexpr, BIAS: tl.constexpr) -> tl.tensor:
-    """The code that the lowest BITS of an int32 stand for."""
+    """The signed code for the field in the lowest BITS of an int32."""
     HALF: tl.constexpr = 1 << (BITS - 1)
     return ((field + (HALF - BIAS)) & (2 * HALF - 1)) - HALF
 
@@ -102,16 +116,16 @@ def signed(field: tl.tensor, BITS: tl.constexpr, BIAS: tl.constexpr) -> tl.tenso
 def way_column(
     j: tl.tensor, WAY: tl.constexpr, LAYOUT: tl.constexpr, BITS: tl.constexpr
 ) -> tl.tensor:
-    """The `j`-th of the columns that belong to one way."""
+    """The `j`-th column among those that belong to way WAY."""
     WAYS: tl.constexpr = ways(LAYOUT, BITS)
-    RUN: tl.constexpr = run_length(LAYOUT)
+    SEGMENT: tl.constexpr = segment_length(LAYOUT)
     if WAYS > 1:
-        j = (j // RUN * WAYS + WAY) * RUN + j % RUN
+        j = (j // SEGMENT * WAYS + WAY) * SEGMENT + j % SEGMENT
     return j
 
 
 @triton.jit
-def _cell(
+def _locate_words(
     n: tl.tensor,
     k: tl.tensor,
     N: tl.tensor,
@@ -119,9 +133,9 @@ def _cell(
     LAYOUT: tl.constexpr,
     BITS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """[rows, columns]: the cells of zipped codes, and their shifts.
+    """[rows, columns]: the index of each interleaved code's word, and the code's shift in it.
 
-    `k` holds each octet's first column eight times, which lets the compiler see consecutive cells.
+    `k` repeats each vector's first column 8 times, which lets the compiler see consecutive words.
     """
     WAYS: tl.constexpr = ways(LAYOUT, BITS)
     pos = position(n[:, None], k[None, :], N, K, LAYOUT, BITS)
@@ -131,61 +145,61 @@ def _cell(
 
 @triton.jit
 def store_fields(
-    cells_ptr: tl.tensor,
+    packed_ptr: tl.tensor,
     fields: tl.tuple,
-    top: tl.tensor,
-    left: tl.tensor,
+    n0: tl.tensor,
+    k0: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
     LAYOUT: tl.constexpr,
     BITS: tl.constexpr,
 ) -> None:
-    """Store the tile at (top, left), given for each way as int32 fields: the stored codes."""
+    """Store the tile at row `n0` and column `k0`. `fields` has one int32 tile for each way."""
     ROWS: tl.constexpr = fields[0].shape[0]
     WIDTH: tl.constexpr = fields[0].shape[1] * len(fields)
-    cell = tl.zeros_like(fields[0])
+    word = tl.zeros_like(fields[0])
     for way in tl.static_range(len(fields)):
-        cell += fields[way] << BITS * (1 - way if LAYOUT == "w4afp8" else way)
+        word += fields[way] << BITS * (1 - way if LAYOUT == "w4afp8" else way)
 
     j = tl.arange(0, WIDTH // len(fields))
-    k = left + (j if len(fields) == 1 else way_column(j // 8 * 8, 0, LAYOUT, BITS))
+    k = k0 + (j if len(fields) == 1 else way_column(j // 8 * 8, 0, LAYOUT, BITS))
     if LAYOUT == "sm70":
         if BITS == 4:
-            # Nibbles of different rows meet four columns at a time, a quarter of the work.
+            # Put four columns in one int32 first, so that pairing rows is a quarter of the work.
             shifts = 8 * tl.arange(0, 4)
-            quad = tl.sum(tl.reshape(cell, ROWS, WIDTH // 4, 4) << shifts[None, None, :], 2)
+            quad = tl.sum(tl.reshape(word, ROWS, WIDTH // 4, 4) << shifts[None, None, :], 2)
             quad = tl.permute(tl.reshape(quad, ROWS // 8, 4, 2, WIDTH // 4), 3, 0, 2, 1)
             low, high = tl.split(tl.reshape(quad, WIDTH // 4, ROWS // 2, 2))
-            cell = (low | (high << 4))[:, None, :] >> shifts[None, :, None]
+            word = (low | (high << 4))[:, None, :] >> shifts[None, :, None]
         else:
-            cell = tl.permute(tl.reshape(cell, ROWS // 4, 2, 2, WIDTH), 3, 0, 2, 1)
-        cell = tl.reshape(cell, WIDTH, ROWS * BITS // 8).to(tl.uint8)
-        byte, pitch = _bytes_of_rows(top, N, ROWS, BITS)
+            word = tl.permute(tl.reshape(word, ROWS // 4, 2, 2, WIDTH), 3, 0, 2, 1)
+        word = tl.reshape(word, WIDTH, ROWS * BITS // 8).to(tl.uint8)
+        byte, pitch = _bytes_of_rows(n0, N, ROWS, BITS)
         mask = (k < K)[:, None] & (byte < pitch)[None, :]
-        tl.store(cells_ptr + k[:, None] * pitch + byte[None, :], cell, mask)
+        tl.store(packed_ptr + k[:, None] * pitch + byte[None, :], word, mask)
     else:
-        n = top + tl.arange(0, ROWS)
+        n = n0 + tl.arange(0, ROWS)
         if LAYOUT == "plain":
-            place = position(n[:, None], k[None, :], N, K, LAYOUT, BITS)
+            offset = position(n[:, None], k[None, :], N, K, LAYOUT, BITS)
         else:
-            place = _cell(n, k, N, K, LAYOUT, BITS)[0]
-        cell = cell.to(cells_ptr.dtype.element_ty)
-        tl.store(cells_ptr + place, cell, (n < N)[:, None] & (k < K)[None, :])
+            offset = _locate_words(n, k, N, K, LAYOUT, BITS)[0]
+        word = word.to(packed_ptr.dtype.element_ty)
+        tl.store(packed_ptr + offset, word, (n < N)[:, None] & (k < K)[None, :])
 
 
 @triton.jit
 def _bytes_of_rows(
-    top: tl.tensor, N: tl.tensor, ROWS: tl.constexpr, BITS: tl.constexpr
+    n0: tl.tensor, N: tl.tensor, ROWS: tl.constexpr, BITS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """In "sm70", which bytes of a column hold these rows, and how many bytes a column has."""
-    return top // 16 * (2 * BITS) + tl.arange(0, ROWS * BITS // 8), N // 16 * (2 * BITS)
+    """For "sm70": which bytes of a column hold ROWS rows from `n0` on, and a column's bytes."""
+    return n0 // 16 * (2 * BITS) + tl.arange(0, ROWS * BITS // 8), N // 16 * (2 * BITS)
 
 
 @triton.jit
 def load_codes(
-    cells_ptr: tl.tensor,
-    top: tl.tensor,
-    left: tl.tensor,
+    packed_ptr: tl.tensor,
+    n0: tl.tensor,
+    k0: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
     ROWS: tl.constexpr,
@@ -194,20 +208,20 @@ def load_codes(
     BITS: tl.constexpr,
     BIAS: tl.constexpr,
 ) -> tl.tensor:
-    """[ROWS, WIDTH]: the int32 codes at (top, left), which are multiples of 16. Not for "plain"."""
+    """[ROWS, WIDTH]: the int32 codes at (n0, k0), both multiples of 16. Not for "plain"."""
     tl.static_assert(LAYOUT != "plain")
-    k = left + tl.arange(0, WIDTH)
+    k = k0 + tl.arange(0, WIDTH)
     if LAYOUT == "sm70":
-        byte, pitch = _bytes_of_rows(top, N, ROWS, BITS)
+        byte, pitch = _bytes_of_rows(n0, N, ROWS, BITS)
         mask = (k < K)[:, None] & (byte < pitch)[None, :]
-        field = tl.load(cells_ptr + k[:, None] * pitch + byte[None, :], mask)
+        field = tl.load(packed_ptr + k[:, None] * pitch + byte[None, :], mask)
         if BITS == 4:
             field = tl.join(field, field >> 4)
         field = tl.permute(tl.reshape(field, WIDTH, ROWS * BITS // 32, 2, 16 // BITS), 1, 3, 2, 0)
         field = tl.reshape(field, ROWS, WIDTH).to(tl.int32)
     else:
-        n = top + tl.arange(0, ROWS)
-        place, shift = _cell(n, k // 8 * 8, N, K, LAYOUT, BITS)
-        cell = tl.load(cells_ptr + place, (n < N)[:, None] & (k < K)[None, :])
-        field = cell.to(tl.int32) >> shift
+        n = n0 + tl.arange(0, ROWS)
+        offset, shift = _locate_words(n, k // 8 * 8, N, K, LAYOUT, BITS)
+        word = tl.load(packed_ptr + offset, (n < N)[:, None] & (k < K)[None, :])
+        field = word.to(tl.int32) >> shift
     return signed(field, BITS, BIAS)

@@ -1,4 +1,7 @@
-"""Moves 4-bit codes from Paddle's packed [K/2, N] input into one of its layouts."""
+"""Repacks 4-bit codes from Paddle's [K/2, N] input into one of its layouts, in one pass.
+
+A program takes a tile of ROWS by WIDTH codes.
+"""
 
 import torch
 import triton
@@ -11,9 +14,9 @@ from weightpress.kernels.common.launch import cdiv, index_type, launch
 
 
 @triton.jit
-def arrange_tiles(
+def repack_tiles(
     pairs: Matrix,
-    cells_ptr: tl.tensor,
+    packed_ptr: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
     per_row: tl.tensor,
@@ -24,30 +27,30 @@ def arrange_tiles(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    down, across = locate(tl.program_id(0).to(INDEX), per_row)
-    top, left = down * ROWS, across * WIDTH
-    n = (top + tl.arange(0, ROWS))[:, None]
+    pid_n, pid_k = locate(tl.program_id(0).to(INDEX), per_row)
+    n0, k0 = pid_n * ROWS, pid_k * WIDTH
+    n = (n0 + tl.arange(0, ROWS))[:, None]
     fields: tl.tuple = ()
     j = tl.arange(0, WIDTH // ways(LAYOUT, BITS))
     for way in tl.static_range(ways(LAYOUT, BITS)):
-        k = (left + way_column(j, way, LAYOUT, BITS))[None, :]
+        k = (k0 + way_column(j, way, LAYOUT, BITS))[None, :]
         pair = tl.load(entry(pairs, n, k >> 1), (n < N) & (k < K))
         fields += (((pair.to(tl.int32) >> 4 * (j & 1)[None, :]) + BIAS) & 0xF,)
-    store_fields(cells_ptr, fields, top, left, N, K, LAYOUT, BITS)
+    store_fields(packed_ptr, fields, n0, k0, N, K, LAYOUT, BITS)
 
 
-def arranger(scheme: PaddleParams, pairs: torch.Tensor) -> Job[torch.Tensor]:
-    """The job that stores `pairs`: int8 [N, K/2], with each even column in a low nibble."""
+def arranger(params: PaddleParams, pairs: torch.Tensor) -> Job[torch.Tensor]:
+    """The job that repacks `pairs`: int8 [N, K/2], with each even column in a low nibble."""
     N, K = pairs.shape[0], 2 * pairs.shape[1]
 
     def run(config: Config) -> torch.Tensor:
         out, per_row = pairs.new_empty(K // 2, N), cdiv(K, config["WIDTH"])
         launch(
-            arrange_tiles,
+            repack_tiles,
             cdiv(N, config["ROWS"]) * per_row,
-            (as_matrix(pairs), scheme.cells(out), N, K, per_row),
+            (as_matrix(pairs), params.words(out), N, K, per_row),
             INDEX=index_type(N * K, [pairs]),
-            **scheme.constants,
+            **params.constants,
             **config,
         )
         return out
@@ -55,5 +58,5 @@ def arranger(scheme: PaddleParams, pairs: torch.Tensor) -> Job[torch.Tensor]:
     def space() -> list[Config]:
         return combinations(ROWS=(32, 64, 128), WIDTH=(64, 128), num_warps=(4, 8))
 
-    rule = {"ROWS": 64, "WIDTH": 64, "num_warps": 4}
-    return Job(scheme.problem("arrange", pairs), pairs.device, rule, space, run, [arrange_tiles])
+    default = {"ROWS": 64, "WIDTH": 64, "num_warps": 4}
+    return Job(params.problem("repack", pairs), pairs.device, default, space, run, [repack_tiles])

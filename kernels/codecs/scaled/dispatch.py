@@ -1,32 +1,25 @@
-"""The decoder of the scaled formats, and the choice of their encoder."""
+"""The entry points of the scaled formats: the choice of an encoder, and the one decoder.
 
-from collections.abc import Callable
+Decoding takes one pass. Each program unpacks a block of vectors and multiplies by their scales.
+"""
 
 import torch
 import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job
+from weightpress.kernels.codecs import Allocator
 from weightpress.kernels.codecs.scaled import blocks, one_pass, two_pass
 from weightpress.kernels.codecs.scaled.codec import ScaledParams
 from weightpress.kernels.codecs.scaled.fields import load_codes
-from weightpress.kernels.common.addressing import (
-    Matrix,
-    as_matrix,
-    columns,
-    entry,
-    locate,
-    run_of,
-    tile,
-    vector_default_config,
-    vector_space,
-)
+from weightpress.kernels.codecs.vectors import vector_job
+from weightpress.kernels.common.addressing import Matrix, columns, entry, locate, run_of, tile
 from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch
 from weightpress.kernels.common.numerics import narrow, widen
 
 
 @triton.jit(do_not_specialize=["total"])
-def decode_octets(
+def decode_vectors(
     out: Matrix,
     codes: Matrix,
     scales: Matrix,
@@ -41,78 +34,69 @@ def decode_octets(
     INDEX: tl.constexpr,
     OCTETS: tl.constexpr,
 ) -> None:
-    piece = run_of(tl.program_id(0), OCTETS, INDEX)
-    inside = piece < total
-    row, octet = locate(piece, per_row)
-    place = piece if out.stride_n is None else octet
-    pointers, mask = tile(out, row, place * 8, inside, 8)
-    fields = load_codes(codes, row, place, inside, CODEC.BITS)
+    """ROWS by GROUP weights share a scale, unless `group_index_ptr` lists each column's group."""
+    index = run_of(tl.program_id(0), OCTETS, INDEX)
+    inside = index < total
+    row, vector = locate(index, per_row)
+    offset = index if out.stride_n is None else vector
+    pointers, mask = tile(out, row, offset * 8, inside, 8)
+    fields = load_codes(codes, row, offset, inside, CODEC.BITS)
 
-    PER_OCTET: tl.constexpr = group_index_ptr is None and GROUP % 8 == 0
-    owner = locate(row, ROWS)[0]
-    if PER_OCTET:
-        place = piece if scales.stride_n is None else octet
-        group = locate(place, GROUP // 8)[0] if GROUP > 0 else tl.zeros_like(place)
-        known = inside
+    # Load one scale per vector where its 8 weights must share a group, else one per weight.
+    PER_VECTOR: tl.constexpr = group_index_ptr is None and GROUP % 8 == 0
+    scale_row = locate(row, ROWS)[0]
+    if PER_VECTOR:
+        offset = index if scales.stride_n is None else vector
+        group = locate(offset, GROUP // 8)[0] if GROUP > 0 else tl.zeros_like(offset)
+        scale_mask = inside
     else:
-        k = columns(octet * 8, 8)
+        k = columns(vector * 8, 8)
         group = k // GROUP if group_index_ptr is None else tl.load(group_index_ptr + k, mask)
-        owner, known = owner[:, None], mask
-    scale = widen(tl.load(entry(scales, owner, group), known))
+        scale_row, scale_mask = scale_row[:, None], mask
+    scale = widen(tl.load(entry(scales, scale_row, group), scale_mask))
     if SYMMETRIC:
         zero = tl.zeros(scale.shape, tl.int32)
     else:
-        zero = CODEC.load_zero(zeros, owner, group, known, CODEC.BITS)
-    if PER_OCTET:
+        zero = CODEC.load_zero(zeros, scale_row, group, scale_mask, CODEC.BITS)
+    if PER_VECTOR:
         scale, zero = scale[:, None], zero[:, None]
 
     values = CODEC.to_value(fields, zero, CODEC.BITS) * scale
     tl.store(pointers, narrow(values, out.ptr.dtype.element_ty), mask)
 
 
-def encoder(
-    scheme: ScaledParams, weight: torch.Tensor, allocate: Callable[[], Tensors]
-) -> Job[Tensors]:
+def encoder(params: ScaledParams, weight: torch.Tensor, allocate: Allocator) -> Job[Tensors]:
     """The job that encodes `weight` into the tensors that `allocate` returns."""
-    if scheme.rows not in (1, None):
-        return blocks.encoder(scheme, weight, allocate)
-    if one_pass.fits(scheme, weight.shape[1]):
-        return one_pass.encoder(scheme, weight, allocate)
-    return two_pass.encoder(scheme, weight, allocate)
+    if params.rows not in (1, None):
+        return blocks.encoder(params, weight, allocate)
+    if one_pass.fits(params, weight.shape[1]):
+        return one_pass.encoder(params, weight, allocate)
+    return two_pass.encoder(params, weight, allocate)
 
 
-def decoder(scheme: ScaledParams, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
+def decoder(params: ScaledParams, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
     """The job that decodes `tensors` into `out`."""
     N, K = out.shape
-    octets, span = cdiv(K, 8), scheme.span(K)
+    per_row, size = cdiv(K, 8), params.group_size(K)
     group_index = tensors.get("weight_g_idx")
-    dense, (codes, scales, zeros) = as_matrix(out), scheme.arguments(tensors)
-    if scheme.unpadded(K) and out.is_contiguous():
-        dense, codes = dense.flat(), codes.flat()
-    regular = scheme.rows == 1 and span < K and span % 8 == 0 and K % span == 0
-    if regular and scheme.symmetric and group_index is None:
+    dense, codes, scales, zeros = params.arguments(out, tensors)
+    # Equal groups that fill the rows: a vector's number alone then gives its scale.
+    regular = params.rows == 1 and size < K and size % 8 == 0 and K % size == 0
+    if regular and params.symmetric and group_index is None:
         scales = scales.flat()
 
     def run(config: Config) -> torch.Tensor:
         launch(
-            decode_octets,
-            cdiv(N * octets, config["OCTETS"]),
-            (dense, codes, scales, zeros, group_index, N * octets, octets),
-            CODEC=scheme.codec,
-            SYMMETRIC=scheme.symmetric,
-            ROWS=scheme.rows or 1,
-            GROUP=span if span < K else 0,
-            INDEX=index_type(N * octets * 8, [out]),
+            decode_vectors,
+            cdiv(N * per_row, config["OCTETS"]),
+            (dense, codes, scales, zeros, group_index, N * per_row, per_row),
+            CODEC=params.codec,
+            SYMMETRIC=params.symmetric,
+            ROWS=params.rows or 1,
+            GROUP=size if size < K else 0,
+            INDEX=index_type(N * per_row * 8, [out]),
             **config,
         )
         return out
 
-    problem = scheme.problem("decode", out)
-    return Job(
-        problem,
-        out.device,
-        vector_default_config(dense),
-        vector_space,
-        run,
-        [decode_octets, scheme.codec],
-    )
+    return vector_job(params.problem("decode", out), dense, run, decode_vectors, params.codec)

@@ -1,9 +1,13 @@
-"""Loads and stores of codes. An octet of b-bit fields, lowest first, takes b bytes.
+"""Loads and stores of packed codes. The 8 fields of a vector, lowest first, take BITS bytes.
 
-Those of nibbles are one int32, and the others are addressed as bytes, or for even b as int16.
+With 3 bits, where each digit is one bit of that field:
 
-All work an octet to a thread, which is what a thread holds of a 16-bit dense tile. Wider accesses
-would send the codes through shared memory.
+    byte 2      byte 1      byte 0
+    77766655    54443332    22111000
+
+A vector of 4-bit fields is accessed as one int32, a vector of 2-bit or 6-bit fields as int16 words,
+and the others as bytes. Each thread packs or unpacks whole vectors, because that is how threads
+hold a 16-bit dense tile. Wider accesses would send the codes through shared memory.
 """
 
 import triton
@@ -13,19 +17,19 @@ from weightpress.kernels.common.addressing import Matrix, entry, octets_of, repe
 
 
 @triton.jit
-def _cell(
+def _word_pointers(
     codes: Matrix,
     row: tl.tensor,
-    octet: tl.tensor,
+    vector: tl.tensor,
     inside: tl.tensor,
     NUMBER: tl.constexpr,
     BITS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers to one of the bytes or int16 of each octet, and which of them exist."""
-    place = octet * (8 * BITS // codes.ptr.dtype.element_ty.primitive_bitwidth) + NUMBER
+    """Pointers to the NUMBER-th word (a byte or an int16) of each vector, and their bounds mask."""
+    offset = vector * (8 * BITS // codes.ptr.dtype.element_ty.primitive_bitwidth) + NUMBER
     if codes.K is not None:
-        inside &= place < codes.K
-    return entry(codes, row, place), inside
+        inside &= offset < codes.K
+    return entry(codes, row, offset), inside
 
 
 @triton.jit
@@ -41,46 +45,48 @@ def store_codes(
     """Store `values[i, j]`, for j below LIMIT, as field `start[i] + j` of `row[i]`."""
     WIDTH: tl.constexpr = values.shape[1]
     OCTETS: tl.constexpr = values.numel // 8
-    octet = octets_of(start, WIDTH)
+    vector = octets_of(start, WIDTH)
     row, inside = repeat(row, WIDTH // 8), repeat(inside, WIDTH // 8)
     if LIMIT < WIDTH:
         inside &= tl.arange(0, OCTETS) % (WIDTH // 8) < LIMIT // 8
     values = tl.reshape(values, OCTETS, 8)
     if BITS == 4:
         if codes.K is not None:
-            inside &= octet < codes.K
+            inside &= vector < codes.K
         word = tl.sum(values << 4 * tl.arange(0, 8)[None, :], 1)
-        tl.store(entry(codes, row, octet), word, inside)
+        tl.store(entry(codes, row, vector), word, inside)
     elif BITS == 8:
-        pointers, mask = tile(codes, row, octet * 8, inside, 8)
+        pointers, mask = tile(codes, row, vector * 8, inside, 8)
         tl.store(pointers, values.to(tl.uint8), mask)
     else:
-        fours = tl.reshape(values << BITS * (tl.arange(0, 8) % 4)[None, :], OCTETS, 2, 4)
-        low, high = tl.split(tl.sum(fours, 2))
+        # Pack each half of the vector into 32 bits, then join the halves in 64.
+        halves = tl.reshape(values << BITS * (tl.arange(0, 8) % 4)[None, :], OCTETS, 2, 4)
+        low, high = tl.split(tl.sum(halves, 2))
         stream = low.to(tl.uint64) | (high.to(tl.uint64) << 4 * BITS)
-        CELL: tl.constexpr = codes.ptr.dtype.element_ty
-        for i in tl.static_range(8 * BITS // CELL.primitive_bitwidth):
-            pointer, mask = _cell(codes, row, octet, inside, i, BITS)
-            tl.store(pointer, (stream >> i * CELL.primitive_bitwidth).to(CELL), mask)
+        WORD: tl.constexpr = codes.ptr.dtype.element_ty
+        for i in tl.static_range(8 * BITS // WORD.primitive_bitwidth):
+            pointer, mask = _word_pointers(codes, row, vector, inside, i, BITS)
+            tl.store(pointer, (stream >> i * WORD.primitive_bitwidth).to(WORD), mask)
 
 
 @triton.jit
 def load_codes(
-    codes: Matrix, row: tl.tensor, octet: tl.tensor, inside: tl.tensor, BITS: tl.constexpr
+    codes: Matrix, row: tl.tensor, vector: tl.tensor, inside: tl.tensor, BITS: tl.constexpr
 ) -> tl.tensor:
-    """[octets, 8]: unsigned fields, as uint8 for bytes and else as int32 with junk on top."""
+    """[vectors, 8]: the fields, as uint8 if BITS is 8, else as int32 with junk above BITS."""
     if BITS == 4:
-        word = tl.load(entry(codes, row, octet), inside)
+        word = tl.load(entry(codes, row, vector), inside)
         values = word[:, None] >> 4 * tl.arange(0, 8)[None, :]
     elif BITS == 8:
-        pointers, mask = tile(codes, row, octet * 8, inside, 8)
+        pointers, mask = tile(codes, row, vector * 8, inside, 8)
         values = tl.load(pointers, mask)
     else:
-        CELL: tl.constexpr = codes.ptr.dtype.element_ty.primitive_bitwidth
-        stream = tl.zeros(octet.shape, tl.uint64)
-        for i in tl.static_range(8 * BITS // CELL):
-            pointer, mask = _cell(codes, row, octet, inside, i, BITS)
-            stream |= (tl.load(pointer, mask).to(tl.uint64) & ((1 << CELL) - 1)) << i * CELL
+        WORD_BITS: tl.constexpr = codes.ptr.dtype.element_ty.primitive_bitwidth
+        stream = tl.zeros(vector.shape, tl.uint64)
+        for i in tl.static_range(8 * BITS // WORD_BITS):
+            pointer, mask = _word_pointers(codes, row, vector, inside, i, BITS)
+            word = tl.load(pointer, mask).to(tl.uint64) & ((1 << WORD_BITS) - 1)
+            stream |= word << i * WORD_BITS
         low, high = stream.to(tl.int32), (stream >> 4 * BITS).to(tl.int32)
         j = tl.arange(0, 8)[None, :]
         values = tl.where(j < 4, low[:, None], high[:, None]) >> BITS * (j % 4)

@@ -1,4 +1,4 @@
-"""The codec of `fp8`: one float8_e4m3fn to a byte."""
+"""The codec of `fp8`: each code is one float8_e4m3fn byte, and there are no zero points."""
 
 import triton
 import triton.language as tl
@@ -9,7 +9,7 @@ from weightpress.kernels.common.numerics import from_e4m3, to_e4m3
 
 @triton.jit
 def _to_code(scaled: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    return to_e4m3(scaled + 0.0)  # the zero point of +0 turns a quotient of -0.0 into +0.0
+    return to_e4m3(scaled + 0.0)  # compressed-tensors adds a zero point, which makes -0.0 +0.0
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from weightpress.kernels.common.numerics import difference
 
 @triton.jit
 def _to_code(scaled: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    return offset_code(scaled, BITS).to(tl.uint8) ^ 0x80  # flipping the top bit takes off 128
+    return offset_code(scaled, BITS).to(tl.uint8) ^ 0x80  # flipping bit 7 subtracts the offset
 
 
 @triton.jit

@@ -1,17 +1,23 @@
-"""Encodes a scaled format in two reads: the first finds the extremes, the second the codes.
+"""The encoder for per-tensor scales, very long rows, and groups that end inside a vector.
 
-This serves a scale for the whole tensor, very long rows, and groups that end inside an octet.
+Pass 1, `find_extremes`, cuts each group into chunks of WIDTH columns. A program reduces CHUNKS of
+them, and merges the results into their groups' extremes with atomics.
+
+Pass 2, `encode_vectors`, quantizes a block of vectors per program. It goes through the weight
+backwards, to start with what pass 1 left in L2. Every thread derives its scales from the extremes,
+and the thread that holds a group's first weight stores that group's scale and zero point.
 """
-
-from collections.abc import Callable
 
 import torch
 import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job
-from weightpress.kernels.codecs.scaled.codec import ScaledParams, calibrate, extremes, quantize
+from weightpress.kernels.codecs import Allocator
+from weightpress.kernels.codecs.extremes import extremes
+from weightpress.kernels.codecs.scaled.codec import ScaledParams, choose_qparams, quantize
 from weightpress.kernels.codecs.scaled.fields import store_codes
+from weightpress.kernels.codecs.vectors import vector_job
 from weightpress.kernels.common.addressing import (
     Matrix,
     as_matrix,
@@ -22,8 +28,6 @@ from weightpress.kernels.common.addressing import (
     run_of,
     store_shape,
     tile,
-    vector_default_config,
-    vector_space,
 )
 from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch, power_of_two
 from weightpress.kernels.common.numerics import narrow, nearest_integer
@@ -32,32 +36,32 @@ from weightpress.kernels.common.numerics import narrow, nearest_integer
 @triton.jit(do_not_specialize=["total", "per_group"])
 def find_extremes(
     weight: Matrix,
-    found: Matrix,  # int32 pairs, zeroed
+    ranges: Matrix,  # for each group, two int32 that start as 0: (pos_bits, neg_bits)
     total: tl.tensor,
-    per_group: tl.tensor,
-    per_row: tl.tensor,
-    span: tl.tensor,
+    per_group: tl.tensor,  # chunks
+    per_row: tl.tensor,  # groups
+    size: tl.tensor,
     SYMMETRIC: tl.constexpr,
     INDEX: tl.constexpr,
-    PIECES: tl.constexpr,
+    CHUNKS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    piece = run_of(tl.program_id(0), PIECES, INDEX)
-    inside = piece < total
-    unit, part = locate(piece, per_group)
-    row, group = locate(unit, per_row)
-    pointers, mask = tile(weight, row, group * span + part * WIDTH, inside, WIDTH)
-    w = tl.load(pointers, mask & (columns(part * WIDTH, WIDTH) < span), 0.0)
-    below, above = extremes((w,), SYMMETRIC)
-    tl.atomic_max(entry(found, row, group), above, inside, sem="relaxed")
+    index = run_of(tl.program_id(0), CHUNKS, INDEX)
+    inside = index < total
+    group_index, chunk = locate(index, per_group)
+    row, group = locate(group_index, per_row)
+    pointers, mask = tile(weight, row, group * size + chunk * WIDTH, inside, WIDTH)
+    w = tl.load(pointers, mask & (columns(chunk * WIDTH, WIDTH) < size), 0.0)
+    neg_bits, pos_bits = extremes((w,), SYMMETRIC)
+    tl.atomic_max(entry(ranges, row, group), pos_bits, inside, sem="relaxed")
     if not SYMMETRIC:
-        tl.atomic_max(entry(found, row, group) + 1, below, inside, sem="relaxed")
+        tl.atomic_max(entry(ranges, row, group) + 1, neg_bits, inside, sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["N", "K", "per_row", "span"])
-def encode_octets(
+@triton.jit(do_not_specialize=["N", "K", "per_row", "size"])
+def encode_vectors(
     weight: Matrix,
-    found: Matrix,
+    ranges: Matrix,
     codes: Matrix,
     scales: Matrix,
     zeros: Matrix,
@@ -65,97 +69,91 @@ def encode_octets(
     N: tl.tensor,
     K: tl.tensor,
     per_row: tl.tensor,
-    span: tl.tensor,
+    size: tl.tensor,
     CODEC: tl.constexpr,
     SYMMETRIC: tl.constexpr,
-    SHARED_BY: tl.constexpr,  # the largest of "tensor", "octet" and "weight" that has one scale
-    PADDED: tl.constexpr,
+    SHARED_BY: tl.constexpr,  # "tensor", "vector" or "weight": the largest that has one scale
+    PADDED: tl.constexpr,  # whether a row of codes ends in padding, which must be 0
     INDEX: tl.constexpr,
     OCTETS: tl.constexpr,
 ) -> None:
-    piece = run_of(backwards(), OCTETS, INDEX)
-    inside = piece < N.to(INDEX) * per_row
-    row, octet = locate(piece, per_row)
-    start = (piece if weight.stride_n is None else octet) * 8
+    index = run_of(backwards(), OCTETS, INDEX)
+    inside = index < N.to(INDEX) * per_row
+    row, vector = locate(index, per_row)
+    start = (index if weight.stride_n is None else vector) * 8
     pointers, mask = tile(weight, row, start, inside, 8)
     w = tl.load(pointers, mask, 0.0)
 
     if SHARED_BY == "tensor":
-        owner = tl.zeros((1, 1), INDEX)
-        group, known, first = owner, owner == 0, owner == backwards()
+        scale_row = tl.zeros((1, 1), INDEX)
+        group, scale_mask, is_first = scale_row, scale_row == 0, scale_row == backwards()
     else:
-        k = columns(octet * 8, 1 if SHARED_BY == "octet" else 8)
-        owner = tl.broadcast_to(row[:, None], k.shape)
-        group, j = locate(k, span)
-        known = inside[:, None] & (k < K)
-        first = known & (j == 0)
-    above = tl.load(entry(found, owner, group), known, 0)
-    below = tl.load(entry(found, owner, group) + 1, known, 0)
-    scale, zero = calibrate(below, above, CODEC, SYMMETRIC, w.dtype)
+        k = columns(vector * 8, 1 if SHARED_BY == "vector" else 8)
+        scale_row = tl.broadcast_to(row[:, None], k.shape)
+        group, j = locate(k, size)
+        scale_mask = inside[:, None] & (k < K)
+        is_first = scale_mask & (j == 0)
+    pos_bits = tl.load(entry(ranges, scale_row, group), scale_mask, 0)
+    neg_bits = tl.load(entry(ranges, scale_row, group) + 1, scale_mask, 0)
+    scale, zero = choose_qparams(neg_bits, pos_bits, CODEC, SYMMETRIC, w.dtype)
 
     fields = quantize(w, scale, zero, CODEC, SYMMETRIC)
     if PADDED:
         fields = tl.where(mask, fields, 0)
     store_codes(codes, row, start, fields, inside, 8, CODEC.BITS)
-    tl.store(entry(scales, owner, group), narrow(scale, w.dtype), first)
+    tl.store(entry(scales, scale_row, group), narrow(scale, w.dtype), is_first)
     if not SYMMETRIC:
-        CODEC.store_zero(zeros, owner, group, nearest_integer(zero), first, CODEC.BITS)
+        CODEC.store_zero(zeros, scale_row, group, nearest_integer(zero), is_first, CODEC.BITS)
     store_shape(shape_ptr, (N, K))
 
 
-def _measure(scheme: ScaledParams, weight: torch.Tensor, config: Config) -> Matrix:
-    """The first pass."""
-    if scheme.rows is None and weight.is_contiguous():
+def _find_ranges(params: ScaledParams, weight: torch.Tensor, config: Config) -> Matrix:
+    """Run pass 1, and return the extremes of each group."""
+    if params.rows is None and weight.is_contiguous():
         weight = weight.view(1, -1)  # one long row takes one atomic operation per program
     N, K = weight.shape
-    span = scheme.span(K)
-    width = min(power_of_two(span), 8 * config["OCTETS"])
-    pieces = 8 * config["OCTETS"] // width
-    per_group, per_row = cdiv(span, width), cdiv(K, span)
-    pairs = weight.new_zeros((N if scheme.rows else 1, per_row, 2), dtype=torch.int32)
-    found = Matrix(pairs, None, *(pairs.stride()[:2] if scheme.rows else (0, 0)))
+    size = params.group_size(K)
+    width = min(power_of_two(size), 8 * config["OCTETS"])
+    chunks = 8 * config["OCTETS"] // width
+    per_group, per_row = cdiv(size, width), cdiv(K, size)
+    pairs = weight.new_zeros((N if params.rows else 1, per_row, 2), dtype=torch.int32)
+    ranges = Matrix(pairs, None, *(pairs.stride()[:2] if params.rows else (0, 0)))
     total = N * per_row * per_group
     launch(
         find_extremes,
-        cdiv(total, pieces),
-        (as_matrix(weight), found, total, per_group, per_row, span),
-        SYMMETRIC=scheme.symmetric,
+        cdiv(total, chunks),
+        (as_matrix(weight), ranges, total, per_group, per_row, size),
+        SYMMETRIC=params.symmetric,
         INDEX=index_type(total, [weight, pairs]),
-        PIECES=pieces,
+        CHUNKS=chunks,
         WIDTH=width,
         num_warps=config["num_warps"],
     )
-    return found
+    return ranges
 
 
-def encoder(
-    scheme: ScaledParams, weight: torch.Tensor, allocate: Callable[[], Tensors]
-) -> Job[Tensors]:
+def encoder(params: ScaledParams, weight: torch.Tensor, allocate: Allocator) -> Job[Tensors]:
+    """The job that encodes `weight` into the tensors that `allocate` returns."""
     N, K = weight.shape
-    octets, span = cdiv(K, 8), scheme.span(K)
-    shared_by = "octet" if span % 8 == 0 or span == K else "weight"
+    per_row, size = cdiv(K, 8), params.group_size(K)
+    shared_by = "vector" if size % 8 == 0 or size == K else "weight"
 
     def run(config: Config) -> Tensors:
-        found = _measure(scheme, weight, config)
+        ranges = _find_ranges(params, weight, config)
         tensors = allocate()
-        dense, (codes, scales, zeros) = as_matrix(weight), scheme.arguments(tensors)
-        if scheme.unpadded(K) and weight.is_contiguous():
-            dense, codes = dense.flat(), codes.flat()
+        dense, codes, scales, zeros = params.arguments(weight, tensors)
         launch(
-            encode_octets,
-            cdiv(N * octets, config["OCTETS"]),
-            (dense, found, codes, scales, zeros, tensors.get("weight_shape"), N, K, octets, span),
-            CODEC=scheme.codec,
-            SYMMETRIC=scheme.symmetric,
-            SHARED_BY=shared_by if scheme.rows else "tensor",
+            encode_vectors,
+            cdiv(N * per_row, config["OCTETS"]),
+            (dense, ranges, codes, scales, zeros, tensors.get("weight_shape"), N, K, per_row, size),
+            CODEC=params.codec,
+            SYMMETRIC=params.symmetric,
+            SHARED_BY=shared_by if params.rows else "tensor",
             PADDED=K % 8 != 0,
-            INDEX=index_type(N * octets * 8, [weight, found.ptr]),
+            INDEX=index_type(N * per_row * 8, [weight, ranges.ptr]),
             **config,
         )
         return tensors
 
-    rule, sources = (
-        vector_default_config(as_matrix(weight)),
-        [find_extremes, encode_octets, scheme.codec],
-    )
-    return Job(scheme.problem("encode", weight), weight.device, rule, vector_space, run, sources)
+    problem, sources = params.problem("encode", weight), (find_extremes, encode_vectors)
+    return vector_job(problem, as_matrix(weight), run, *sources, params.codec)

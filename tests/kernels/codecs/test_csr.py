@@ -1,4 +1,4 @@
-"""What only `csr` has: the peer's arrays, any dtype, full runs, long rows, and checked indices."""
+"""What only `csr` has: the peer's arrays, any dtype, full blocks, long rows, and bad indices."""
 
 import pytest
 import torch
@@ -72,7 +72,7 @@ def test_dtypes(dtype, device):
     pool = torch.tensor([0, 1] if dtype == torch.bool else [0] * dtype.itemsize + [0x80, 0xFF])
     picks = torch.randint(len(pool), (12, 720, dtype.itemsize), generator=torch.manual_seed(0))
     elements = pool[picks].to(torch.uint8)
-    elements[:6] *= chosen((6, 720, 1), 0.15)  # these runs fit their slots; the later ones do not
+    elements[:6] *= chosen((6, 720, 1), 0.15)  # these blocks are staged; the later ones overflow
     weight = elements.flatten(1).view(dtype)
     assert_kernels_match(CSR, weight, device)
 
@@ -90,7 +90,7 @@ def test_densities(density, K, device):
 
 
 @pytest.mark.parametrize("extra", [-1, 0, 1])
-def test_a_run_that_just_fills_its_slot(extra, device):
+def test_a_block_that_just_fills_its_staging_buffer(extra, device):
     kept = torch.zeros(3, 4096, dtype=torch.bool)
     kept[:, -(1024 + extra) :] = True
     assert_kernels_match(CSR, numbered(kept), device)

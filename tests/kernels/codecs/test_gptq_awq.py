@@ -1,4 +1,4 @@
-"""What the vectors of gptq and awq do not reach."""
+"""Cases of `gptq` and `awq` that the recorded test vectors do not cover."""
 
 import pytest
 import torch
@@ -28,7 +28,7 @@ def test_a_weight_of_whole_tiles(name, size, shape, device):
     ("dtype", "power"),
     [(torch.bfloat16, -64), (torch.bfloat16, 63), (torch.float16, -14), (torch.float16, 7)],
 )
-def test_scales_at_the_ends_of_the_short_path(bits, dtype, power, device):
+def test_scales_at_the_ends_of_the_fast_path(bits, dtype, power, device):
     format = make_format("gptq", {"bits": bits})
     weight = torch.rand(64, 256, generator=torch.manual_seed(0)) * 2 - 1
     weight[:, 0], weight[:, 128] = 1.01, 1.99

@@ -1,3 +1,5 @@
+"""`lossless`: every bit pattern, and outliers in the codec, the matmul and the embedding."""
+
 import pytest
 import torch
 
@@ -14,14 +16,14 @@ def shuffled(values):
 
 
 def spotted(shape, share=0.01):
-    """With weights that lie outside their window."""
+    """A weight in which `share` of the elements lie below their group's shared exponent range."""
     weight = example(FORMAT, shape)
     tiny = torch.rand(shape, generator=torch.manual_seed(1)) < share
     return torch.where(tiny, weight * 2.0**-40, weight)
 
 
 def among_large_ones():
-    """Each pattern as an exception, unless it is large itself."""
+    """Each pattern as an outlier, unless it is large itself."""
     weight = torch.full((1 << 16, 24), 2.0**127, dtype=torch.bfloat16)
     weight[:, 5] = PATTERNS
     return weight.view(-1, 4096)
@@ -38,7 +40,7 @@ def test_every_bit_pattern(weight, raw, device):
     assert_same(wp.decode(wp.prepare(packed).to_packed()), weight)
 
 
-def test_every_bit_pattern_as_an_exception():
+def test_every_bit_pattern_as_an_outlier():
     packed = wp.encode(weight := among_large_ones(), "lossless")
     assert len(packed.tensors["values"]) == 120 * 512
     assert_same(wp.decode(packed), weight)
@@ -60,7 +62,7 @@ def test_the_bytes_that_the_manual_gives():
     assert (tensors["positions"].tolist(), tensors["values"].tolist()) == ([2], [2.0**-20])
 
 
-def test_exceptions_reach_the_matmul_and_its_cuts(device):
+def test_outliers_reach_the_matmul_and_survive_narrowing(device):
     weight = spotted((144, 320))
     ready = wp.prepare(wp.encode(weight, "lossless").to(device), backend="triton")
     assert len(ready.to_packed().tensors["positions"]) > 300

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-import triton.language as tl
 
 from tests.prune.cases import DTYPES, hard
 from tests.support import assert_same, label, moved, sample
 from weightpress.autotune.search import JunkAllocations
+from weightpress.kernels.common import launch
 from weightpress.kernels.pruning import block_norm
 from weightpress.prune._masks import block_norm_mask
 from weightpress.prune._reference import block_mask
@@ -65,7 +65,7 @@ def test_strides(settings, device):
 
 @pytest.mark.parametrize("settings", [SETTINGS[0], SETTINGS[5]], ids=label)
 def test_wide_indices(settings, device, monkeypatch):
-    monkeypatch.setattr(block_norm, "index_type", lambda *_: tl.int64)
+    monkeypatch.setattr(launch, "INT32_SAFE", 0)
     check(hard((30, 37), torch.bfloat16).T, settings, device)
 
 

@@ -46,7 +46,7 @@ def hard(shape, dtype, seed=0):
 
 
 def oracle(data, level, block, zeros, norm):
-    """The rule as the manual states it, a block at a time."""
+    """Block-norm pruning as the manual states it, a block at a time."""
     (N, K), (h, w) = data.shape, block
     sizes = data.abs() if norm == "L1" else data * data
     sizes = sizes.to(torch.promote_types(data.dtype, torch.float32))

@@ -1,19 +1,19 @@
-"""Input errors that are also what torch raises, so that existing `except` clauses keep working."""
+"""Input errors that also subclass what torch raises, so that `except` clauses keep matching."""
 
 from weightpress.errors import InputError
 
 
 class InputAssertionError(InputError, AssertionError):
-    pass
+    """Raised where torch's sparsifier uses `assert`."""
 
 
 class InputTypeError(InputError, TypeError):
-    pass
+    """Raised for a scheduler without a sparsifier."""
 
 
 class InputRuntimeError(InputError, RuntimeError):
-    pass
+    """Raised for bad arguments to `rowwise_prune`."""
 
 
 class UnsupportedDtypeError(InputError, NotImplementedError):
-    pass
+    """Raised for a dtype that `rowwise_prune` does not take."""

@@ -29,8 +29,9 @@ def block_norm_mask(
 ) -> torch.Tensor:
     """An int8 mask shaped like `data`, in which 1 keeps an element.
 
-    It drops the `zeros_per_block` smallest elements of the share `level` of blocks whose mean
-    size is lowest. Ties go to the lower index, and NaN is the largest size.
+    Blocks are ranked by their mean `abs(x)` ("L1") or `x * x` ("L2"). In the lowest fraction
+    `level` of them, the `zeros_per_block` smallest elements are dropped. Among equals the lower
+    index is dropped first, and NaN ranks highest.
     """
     matrix = _as_matrix(require_tensor(data, "data"))
     h, w = require_block(block_shape)
@@ -44,7 +45,7 @@ def block_norm_mask(
     count = round(level * (cdiv(N, h) * cdiv(K, w)))
     if count == 0 or zeros == 0:
         return data.new_ones(data.shape, dtype=torch.int8)
-    # Padding that follows all of a block's elements changes nothing.
+    # Shrink a block that overhangs the matrix, where that only removes padding at the block's end.
     h = min(h, N)
     w = min(w, K) if h == 1 else w
     task = (matrix, (h, w), count, min(zeros, h * w), norm == "L2")
@@ -65,10 +66,10 @@ def require_block(shape: Sequence[int]) -> Block:
     return h, w
 
 
-def _require_zeros(zeros: int, slots: int) -> int:
-    if not (hasattr(zeros, "__index__") and 0 <= zeros <= slots and zeros == int(zeros)):
+def _require_zeros(zeros: int, elements: int) -> int:
+    if not (hasattr(zeros, "__index__") and 0 <= zeros <= elements and zeros == int(zeros)):
         raise InputError(
-            f"zeros_per_block must be an integer from 0 to the block's {slots} elements, "
+            f"zeros_per_block must be an integer from 0 to the block's {elements} elements, "
             f"got {zeros!r}"
         )
     return int(zeros)

@@ -1,4 +1,8 @@
-"""Block-norm pruning in torch, which is the specification. It works a bounded tile at a time."""
+"""The reference of block-norm pruning in torch, which is its specification.
+
+It scores the blocks, selects the lowest, and masks the smallest elements within them. Each step
+works a tile at a time, which bounds its temporary memory.
+"""
 
 import math
 
@@ -12,11 +16,14 @@ Block = tuple[int, int]
 def block_mask(
     data: torch.Tensor, block: Block, count: int, zeros: int, square: bool
 ) -> torch.Tensor:
-    """The mask of `zeros` elements in each of the `count` lowest blocks. Neither is 0."""
+    """The int8 mask that drops `zeros` elements in each of the `count` lowest-scoring blocks.
+
+    `count` and `zeros` are at least 1. `square` selects the L2 norm over L1.
+    """
     if block == (1, 1):
-        return _spare(data, count, square).view(torch.int8)
-    spared = _spare(_scores(data, block, square), count, False)
-    return _thin(data, spared, block, zeros, square)
+        return _keep_highest(data, count, square).view(torch.int8)
+    keep_block = _keep_highest(_scores(data, block, square), count, False)
+    return _mask_blocks(data, keep_block, block, zeros, square)
 
 
 def _nan_key(dtype: torch.dtype) -> int:
@@ -24,13 +31,13 @@ def _nan_key(dtype: torch.dtype) -> int:
 
 
 def _keys(x: torch.Tensor, square: bool) -> torch.Tensor:
-    """Integers in the order of the sizes of `x`, with all NaNs equal and last."""
+    """Integers that order like `abs(x)`, or like `x * x`. All NaNs are equal and come last."""
     bits = as_integers(x * x if square else x)
     return (bits & torch.iinfo(bits.dtype).max).clamp_(max=_nan_key(x.dtype))
 
 
 def _scores(data: torch.Tensor, block: Block, square: bool) -> torch.Tensor:
-    """Each block's mean size, added up one element at a time in row-major order."""
+    """Each block's mean `abs(x)` or `x * x`, added one element at a time in row-major order."""
     (N, K), (h, w) = data.shape, block
     scores = data.new_empty(cdiv(N, h), cdiv(K, w))
     wide = torch.promote_types(data.dtype, torch.float32)
@@ -47,68 +54,69 @@ def _scores(data: torch.Tensor, block: Block, square: bool) -> torch.Tensor:
     return scores
 
 
-def _limit(scores: torch.Tensor, count: int, square: bool) -> tuple[int, int]:
-    """The `count`-th lowest key, and how many of the `count` equal it.
+def _threshold(scores: torch.Tensor, count: int, square: bool) -> tuple[int, int]:
+    """The `count`-th lowest key, and how many of the `count` lowest keys equal it.
 
-    A sort would need 8 bytes of indices for each score, so this counts 16 bits at a time.
+    This is a radix select, 16 bits at a time. A sort would need 8 bytes of indices for each score.
     """
-    top, limit = 8 * scores.element_size() - 16, 0
+    top, threshold = 8 * scores.element_size() - 16, 0
     for shift in range(top, -1, -16):
         counts = scores.new_zeros(1 << 16, dtype=torch.int64)
         for tile in tiles(scores):
             keys = _keys(scores[tile], square).flatten()
             if shift < top:
-                keys = keys[keys >> (shift + 16) == limit] >> shift & 0xFFFF
+                keys = keys[keys >> (shift + 16) == threshold] >> shift & 0xFFFF
             elif shift:
                 keys >>= shift
             counts += torch.bincount(keys, minlength=1 << 16)
         digit = int((counts.cumsum(0) < count).sum())
         count -= int(counts[:digit].sum())
-        limit = limit << 16 | digit
-    return limit, count
+        threshold = threshold << 16 | digit
+    return threshold, count
 
 
-def _spare(scores: torch.Tensor, count: int, square: bool) -> torch.Tensor:
-    """False for the `count` lowest scores, ties to the lower index."""
-    spared = scores.new_empty(scores.shape, dtype=torch.bool)
-    limit, ties = _limit(scores, count, square)
+def _keep_highest(scores: torch.Tensor, count: int, square: bool) -> torch.Tensor:
+    """False for the `count` lowest scores. Among equal scores, the lower index is pruned first."""
+    keep_block = scores.new_empty(scores.shape, dtype=torch.bool)
+    threshold, ties = _threshold(scores, count, square)
     for tile in tiles(scores):
         keys = _keys(scores[tile], square)
-        spared[tile] = keys >= limit
+        keep_block[tile] = keys >= threshold
         if ties:
-            rows, cols = (keys == limit).nonzero()[:ties].unbind(1)
-            spared[tile][rows, cols] = False
+            rows, cols = (keys == threshold).nonzero()[:ties].unbind(1)
+            keep_block[tile][rows, cols] = False
             ties -= len(rows)
-    return spared
+    return keep_block
 
 
-def _thin(
-    data: torch.Tensor, spared: torch.Tensor, block: Block, zeros: int, square: bool
+def _mask_blocks(
+    data: torch.Tensor, keep_block: torch.Tensor, block: Block, zeros: int, square: bool
 ) -> torch.Tensor:
-    """The mask that drops the `zeros` smallest elements of each block that is not spared."""
+    """The mask that drops the `zeros` smallest elements of each block not in `keep_block`."""
     h, w = block
     mask = data.new_empty(data.shape, dtype=torch.int8)
-    most = max(tile_size(data.device) // (h * w), 1)
-    height = max(most // spared.shape[1], 1)
-    for n in range(0, spared.shape[0], height):
-        for k in range(0, spared.shape[1], most):
-            area = slice(n * h, (n + height) * h), slice(k * w, (k + most) * w)
-            whole = spared[n : n + height, k : k + most]
-            mask[area] = _thin_tile(data[area], whole, block, zeros, square)
+    per_tile = max(tile_size(data.device) // (h * w), 1)
+    height = max(per_tile // keep_block.shape[1], 1)
+    for n in range(0, keep_block.shape[0], height):
+        for k in range(0, keep_block.shape[1], per_tile):
+            area = slice(n * h, (n + height) * h), slice(k * w, (k + per_tile) * w)
+            whole = keep_block[n : n + height, k : k + per_tile]
+            mask[area] = _mask_tile(data[area], whole, block, zeros, square)
     return mask
 
 
-def _thin_tile(
-    tile: torch.Tensor, spared: torch.Tensor, block: Block, zeros: int, square: bool
+def _mask_tile(
+    tile: torch.Tensor, keep_block: torch.Tensor, block: Block, zeros: int, square: bool
 ) -> torch.Tensor:
-    (N, K), (down, across), (h, w) = tile.shape, spared.shape, block
-    keep = spared[:, :, None].repeat(1, 1, h * w)
+    """`_mask_blocks` for one tile of whole blocks. Edge blocks are padded with NaN keys."""
+    (N, K), (rows, cols), (h, w) = tile.shape, keep_block.shape, block
+    keep = keep_block[:, :, None].repeat(1, 1, h * w)
     if zeros < h * w:
         padding = _nan_key(tile.dtype)
-        keys = as_integers(tile).new_full((down * h, across * w), padding)
+        keys = as_integers(tile).new_full((rows * h, cols * w), padding)
         keys[:N, :K] = _keys(tile, square)
-        chosen = keys.view(down, h, across, w).transpose(1, 2)[~spared].flatten(1)
+        chosen = keys.view(rows, h, cols, w).transpose(1, 2)[~keep_block].flatten(1)
         largest = chosen.argsort(dim=1, stable=True)[:, zeros:]
-        keep[~spared] = torch.zeros_like(chosen, dtype=torch.bool).scatter_(1, largest, True)
-    keep = keep.view(down, across, h, w).transpose(1, 2)
-    return keep.reshape(down * h, across * w)[:N, :K]
+        keep[~keep_block] = torch.zeros_like(chosen, dtype=torch.bool).scatter_(1, largest, True)
+    keep = keep.view(rows, cols, h, w).transpose(1, 2)
+    return keep.reshape(rows * h, cols * w)[:N, :K]

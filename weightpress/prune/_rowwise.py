@@ -1,4 +1,4 @@
-"""`rowwise_prune`."""
+"""`rowwise_prune`: a drop-in for `torch._rowwise_prune`, over the `rowwise` format."""
 
 import torch
 
@@ -19,7 +19,7 @@ def rowwise_prune(
     compressed_indices_dtype: torch.dtype | None = None,
     backend: Backend = "auto",
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The rows of `weight` where `mask` is true, and each row's place among them or -1.
+    """The rows of `weight` where `mask` is true, and each row's index among them or -1.
 
     `compressed_indices_dtype` is torch's name for `index_dtype`, which is int32 by default.
     """

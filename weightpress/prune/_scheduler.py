@@ -8,7 +8,7 @@ from weightpress.prune._errors import InputTypeError
 
 
 class _CountedStep:
-    """Takes the place of a sparsifier's `step`, so that a scheduler can tell whether it ran."""
+    """Wraps a sparsifier's `step` and counts its calls, so that a scheduler can check the order."""
 
     def __init__(self, sparsifier: Any) -> None:
         self.sparsifier, self.step = sparsifier, sparsifier.step
@@ -39,7 +39,7 @@ class BaseDataScheduler:
         self.step()
 
     def get_schedule_param(self) -> dict[str, Any]:
-        """The new value for each name, at `last_epoch`."""
+        """The new value of `schedule_param` for each entry, by name, at epoch `last_epoch`."""
         raise NotImplementedError("a scheduler must define get_schedule_param")
 
     def get_last_param(self) -> dict[str, Any]:
@@ -79,7 +79,7 @@ class BaseDataScheduler:
         return {name: config.get(self.schedule_param) for name, config in groups.items()}
 
     def _check_order(self) -> None:
-        # Warning filters match on the opening words, so these are torch's.
+        # Warning filters match the start of a message, so each starts as torch's does.
         if not isinstance(self.data_sparsifier.step, _CountedStep):
             opening = "Seems like `data_sparsifier.step()` has been overridden"
         elif self.data_sparsifier._step_count < 1:
@@ -93,7 +93,7 @@ class BaseDataScheduler:
 
 
 class CubicScheduler(BaseDataScheduler):
-    """Raises each entry's `sparsity_level` from `initial_level` to the one that it has now.
+    """Raises each entry's `sparsity_level` from `initial_level` to its level at construction.
 
     The rise starts at epoch `start` and takes `steps` epochs, fast at first and then slowly.
     """

@@ -1,4 +1,4 @@
-"""`DataNormSparsifier`: a mask for each of some named tensors."""
+"""`DataNormSparsifier`: keeps a block-norm pruning mask for each of a set of named tensors."""
 
 import copy
 import warnings
@@ -14,18 +14,18 @@ from weightpress.prune._masks import NORMS, block_norm_mask, require_block
 
 Data = torch.Tensor | torch.nn.Embedding | torch.nn.EmbeddingBag
 
-_TABLES = (torch.nn.Embedding, torch.nn.EmbeddingBag)
+_EMBEDDINGS = (torch.nn.Embedding, torch.nn.EmbeddingBag)
 
 
 def _masked_key(name: str) -> str:
-    """What torch's state dicts call data that has not been squashed."""
+    """The key under which torch's state dicts hold data whose mask has not been squashed."""
     return f"parametrizations.{name}.original"
 
 
 class DataNormSparsifier:
     """Zeroes the `zeros_per_block` smallest elements of the blocks whose mean norm is lowest.
 
-    `sparsity_level` is the share of blocks that are chosen. The data is held by reference, and
+    `sparsity_level` is the fraction of blocks that are pruned. The data is held by reference, and
     only `squash_mask` writes to it.
     """
 
@@ -59,7 +59,7 @@ class DataNormSparsifier:
         self, name: str, data: Data, reuse_mask: bool = True, **config: Any
     ) -> torch.Tensor:
         """Track `data`, with `config` over the defaults, and return it masked."""
-        if type(data) not in (torch.Tensor, torch.nn.Parameter, *_TABLES):
+        if type(data) not in (torch.Tensor, torch.nn.Parameter, *_EMBEDDINGS):
             raise InputAssertionError(
                 "data must be a Tensor, Parameter, Embedding or EmbeddingBag, "
                 f"got {type(data).__name__}"
@@ -115,7 +115,7 @@ class DataNormSparsifier:
         zeros_per_block: int,
         **_: Any,
     ) -> None:
-        """Recompute one mask. It stays the same object, and becomes int8."""
+        """Recompute one mask in place: the tensor object stays the same, and becomes int8."""
         mask = self.get_mask(name)
         try:
             mask.data = block_norm_mask(
@@ -153,7 +153,7 @@ class DataNormSparsifier:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
-        """Load copies. `strict` drops the entries that `state_dict` lacks."""
+        """Load copies of the data and masks. `strict` drops entries that `state_dict` lacks."""
         if missing := {"state", "data_groups", "_container"} - state_dict.keys():
             raise InputError(f"the state dict has no {min(missing)!r}")
         container, groups = state_dict["_container"], copy.deepcopy(state_dict["data_groups"])

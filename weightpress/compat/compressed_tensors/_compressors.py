@@ -1,4 +1,4 @@
-"""Converting whole state dicts."""
+"""The compressors, which convert whole state dicts to and from the sparse formats."""
 
 import os
 from abc import ABC, abstractmethod
@@ -7,15 +7,12 @@ from pathlib import Path
 from typing import ClassVar
 
 import torch
+from torch.types import Device
 
 from weightpress.checkpoint.dialects.compressed_tensors.sparse import has_old_names
 from weightpress.checkpoint.io.source import open_source
 from weightpress.compat.compressed_tensors._configs import SparsityConfig
-from weightpress.compat.compressed_tensors._tensors import (
-    BitmaskTensor,
-    Device,
-    Sparse24BitMaskTensor,
-)
+from weightpress.compat.compressed_tensors._tensors import BitmaskTensor, Sparse24BitMaskTensor
 from weightpress.errors import InputError
 from weightpress.formats.base import Tensors
 
@@ -47,7 +44,7 @@ class _Compressor(ABC):
         compression_targets: Collection[str] | None = None,
         show_progress: bool = False,
     ) -> Tensors:
-        """Encode the `.weight` of these modules, by default of all. The rest passes through."""
+        """Encode the `.weight` of each target module, by default of all. Keep other tensors."""
         result: Tensors = {}
         for name in _with_progress(model_state) if show_progress else model_state:
             parts = {name: model_state[name]}
@@ -72,9 +69,9 @@ class _Compressor(ABC):
 
         An uncompressed tensor is left out if its name contains one of `params_to_skip_load`.
         """
-        slots = open_source(Path(path_to_model_or_tensors)).locations
+        locations = open_source(Path(path_to_model_or_tensors)).locations
         yield from self._restore(
-            slots, lambda name: slots[name].read().to(device), params_to_skip_load or ()
+            locations, lambda name: locations[name].read().to(device), params_to_skip_load or ()
         )
 
     def decompress_from_state_dict(self, state_dict: Mapping[str, torch.Tensor]) -> _Weights:
@@ -84,6 +81,7 @@ class _Compressor(ABC):
     def _restore(
         self, keys: Collection[str], read: Callable[[str], torch.Tensor], skipped: Collection[str]
     ) -> _Weights:
+        """Decode the weights among `keys`, then yield the other tensors, except the `skipped`."""
         split = (key.rpartition(".") for key in keys)
         groups = {
             prefix: {part: f"{prefix}.{part}" for part in self.compression_param_names}

@@ -1,4 +1,4 @@
-"""The `sparsity_config` objects."""
+"""The `sparsity_config` entry of a checkpoint's config.json, as dataclasses."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Any, Self
 
 @dataclasses.dataclass(kw_only=True)
 class SparsityConfig:
-    registry_requires_subclass: bool = False  # means nothing, but stands in every config.json
+    registry_requires_subclass: bool = False  # unused, but present in every config.json
     format: str
     targets: list[str] | None = None
     ignore: list[str] | None = None

@@ -40,9 +40,9 @@ def sparse24_bitmask_compress(
     N, K = _require_24_shape(tensor.shape)
     if tensor.is_meta:
         return tensor.new_empty(N, K // 2), tensor.new_empty(N, cdiv(K, 8), dtype=torch.uint8)
-    # If K % 4 == 2, groups straddle rows: they are those of the weight as a single row.
+    # If K % 4 == 2, the 2:4 groups cross row ends, so encode the weight as a single row.
     parts = encode(tensor.reshape(1, N * K) if K % 4 else tensor, "sparse24", prune=True).tensors
-    mask = _recut(parts["bitmask"], (1, N * K), (N, K)) if K % 4 else parts["bitmask"]
+    mask = _reshape_mask(parts["bitmask"], (1, N * K), (N, K)) if K % 4 else parts["bitmask"]
     return parts["compressed"].view(N, K // 2), mask
 
 
@@ -54,7 +54,7 @@ def sparse24_bitmask_decompress(
         raise InputError(f"shape {[N, K]} needs {N * K // 2} values, got {Spec.of(values)}")
     if K % 4:
         N, K = 1, N * K
-        bitmasks = _recut(bitmasks, shape, (N, K))
+        bitmasks = _reshape_mask(bitmasks, shape, (N, K))
     dense = decode_parts("sparse24", [N, K], values.reshape(N, K // 2), {"bitmask": bitmasks})
     return dense.view(shape)
 
@@ -84,19 +84,22 @@ def unpack_bitmasks(packed_bitmasks: torch.Tensor, original_shape: Sizes) -> tor
     return unpack(rows, 1, slice(0, shape[-1])).bool().reshape(shape)
 
 
-def _recut(mask: torch.Tensor, old: tuple[int, int], new: tuple[int, int]) -> torch.Tensor:
+def _reshape_mask(mask: torch.Tensor, old: tuple[int, int], new: tuple[int, int]) -> torch.Tensor:
+    """Repack the bitmask of a tensor of shape `old` for the same elements in shape `new`."""
     return pack_bitmasks(unpack_bitmasks(mask, old).reshape(new))
 
 
 def decode_parts(
     format: str, shape: list[int], values: torch.Tensor, parts: Tensors
 ) -> torch.Tensor:
+    """Validate and decode `values` with the format's other stored tensors, `parts`."""
     sizes = torch.tensor(shape, device=require_tensor(values, "compressed").device)
     stored = {"shape": sizes if format == "bitmask" else sizes[:, None], "compressed": values}
     return decode(from_tensors(format, stored | parts, shape=shape, dtype=values.dtype))
 
 
 def sizes_of(shape: Sizes) -> list[int]:
+    """A shape, given as a sequence or a tensor, as a checked list of ints."""
     listed = shape.flatten().tolist() if isinstance(shape, torch.Tensor) else shape
     try:
         sizes = [operator.index(size) for size in listed]

@@ -1,9 +1,10 @@
-"""One compressed weight, as an object."""
+"""`BitmaskTensor` and `Sparse24BitMaskTensor`: the stored tensors of one compressed weight."""
 
 import dataclasses
 from typing import Self
 
 import torch
+from torch.types import Device
 
 from weightpress.compat.compressed_tensors._functions import (
     Sizes,
@@ -15,20 +16,24 @@ from weightpress.compat.compressed_tensors._functions import (
 )
 from weightpress.formats.base import Tensors
 
-Device = torch.device | str | int
-
 
 @dataclasses.dataclass(eq=False)
-class BitmaskTensor:
-    """One weight as `sparse-bitmask`."""
+class _MaskedValues:
+    """What both formats store: the dense shape, the kept values, and one bit per element."""
 
     shape: Sizes
     compressed: torch.Tensor = dataclasses.field(repr=False)
     bitmask: torch.Tensor = dataclasses.field(repr=False)
-    row_offsets: torch.Tensor = dataclasses.field(repr=False)
 
     def __post_init__(self) -> None:
         self.shape = sizes_of(self.shape)
+
+
+@dataclasses.dataclass(eq=False)
+class BitmaskTensor(_MaskedValues):
+    """One weight as `sparse-bitmask`."""
+
+    row_offsets: torch.Tensor = dataclasses.field(repr=False)
 
     @classmethod
     def from_dense(cls, tensor: torch.Tensor) -> Self:
@@ -52,16 +57,8 @@ class BitmaskTensor:
         }
 
 
-@dataclasses.dataclass(eq=False)
-class Sparse24BitMaskTensor:
+class Sparse24BitMaskTensor(_MaskedValues):
     """One weight as `sparse-24-bitmask`."""
-
-    shape: Sizes
-    compressed: torch.Tensor = dataclasses.field(repr=False)
-    bitmask: torch.Tensor = dataclasses.field(repr=False)
-
-    def __post_init__(self) -> None:
-        self.shape = sizes_of(self.shape)
 
     @classmethod
     def from_dense(cls, tensor: torch.Tensor, sparsity_structure: object = "2:4") -> Self:

@@ -1,4 +1,4 @@
-"""Checks of arguments."""
+"""Argument checks for `SparseCS` and the attention masks."""
 
 import torch
 

@@ -1,6 +1,6 @@
-"""The positions that a batch of CSR matrices shares, and differentiable operations over them.
+"""The sparsity pattern that a batch of CSR matrices shares, and differentiable operations on it.
 
-Values are [B, nonzeros]. Nothing here but `to_dense` builds a tensor the size of the matrix.
+Values are [B, nonzeros]. Only `to_dense` builds a tensor the size of the dense matrix.
 """
 
 import functools
@@ -43,7 +43,7 @@ class Pattern:
 
     @functools.cached_property
     def transposed(self) -> tuple["Pattern", torch.Tensor]:
-        """The transpose's pattern, and where each of its entries lies in this one."""
+        """The transpose's pattern, and for each of its entries the index in this pattern."""
         with torch.inference_mode(False):
             columns, order = self.column_indices.sort(stable=True)
             edges = torch.arange(self.shape[1] + 1, dtype=torch.int32, device=columns.device)
@@ -62,7 +62,7 @@ class Pattern:
         return self if moved["row_offsets"] is self.row_offsets else Pattern(self.shape, **moved)
 
     def keep(self, kept: torch.Tensor) -> "Pattern":
-        """Only the entries where `kept` is true."""
+        """The pattern of only those entries where `kept` is true."""
         before = torch.nn.functional.pad(kept.cumsum(0, dtype=torch.int32), (1, 0))
         return Pattern.of(self.shape, before[self.row_offsets], self.column_indices[kept])
 
@@ -87,7 +87,7 @@ class _ToDense(torch.autograd.Function):
 
 
 class _Spmm(torch.autograd.Function):
-    """The matrices times `b` [B, N, P]."""
+    """SpMM: the sparse matrices [B, M, N] times the dense `b` [B, N, P]."""
 
     @staticmethod
     def forward(ctx: Any, pattern: Pattern, values: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -96,7 +96,8 @@ class _Spmm(torch.autograd.Function):
         (B, N, P), M = b.shape, pattern.shape[0]
         if not values.numel() or not P:
             return b.new_zeros((B, M, P))
-        # A row is a weighted bag of b's rows. Unlike index_add, that adds in a fixed order.
+        # An output row is a weighted sum of b's rows. embedding_bag adds them in a fixed order,
+        # which index_add does not.
         batch = torch.arange(B, device=b.device)[:, None]
         sums = torch.nn.functional.embedding_bag(
             (pattern.column_indices + batch * N).flatten(),
@@ -112,13 +113,13 @@ class _Spmm(torch.autograd.Function):
         (values, b), (_, for_values, for_b) = ctx.saved_tensors, ctx.needs_input_grad
         return (
             None,
-            sampled_dots(ctx.pattern, grad, b) if for_values else None,
+            sddmm(ctx.pattern, grad, b) if for_values else None,
             _transposed_spmm(ctx.pattern, values, grad) if for_b else None,
         )
 
 
-class _SampledDots(torch.autograd.Function):
-    """For each entry (m, n), row m of `a` [B, M, D] times row n of `b` [B, N, D]."""
+class _Sddmm(torch.autograd.Function):
+    """SDDMM: for each entry (m, n), row m of `a` [B, M, D] dot row n of `b` [B, N, D]."""
 
     @staticmethod
     def forward(ctx: Any, pattern: Pattern, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -146,15 +147,15 @@ class _SampledDots(torch.autograd.Function):
 
 to_dense: Callable[[Pattern, torch.Tensor], torch.Tensor] = _ToDense.apply
 spmm: Callable[[Pattern, torch.Tensor, torch.Tensor], torch.Tensor] = _Spmm.apply
-sampled_dots: Callable[[Pattern, torch.Tensor, torch.Tensor], torch.Tensor] = _SampledDots.apply
+sddmm: Callable[[Pattern, torch.Tensor, torch.Tensor], torch.Tensor] = _Sddmm.apply
 
 
 def softmax(pattern: Pattern, values: torch.Tensor) -> torch.Tensor:
-    """Over the entries of each row."""
+    """The softmax over the stored entries of each row."""
     B, (M, N), wide, rows = len(values), pattern.shape, _wide(values), pattern.rows
-    tops = wide.new_full((B, M), -torch.inf)
-    tops.scatter_reduce_(1, rows.expand(B, -1), wide.detach(), "amax")
-    powers = (wide - tops[:, rows]).exp()
+    maxima = wide.new_full((B, M), -torch.inf)
+    maxima.scatter_reduce_(1, rows.expand(B, -1), wide.detach(), "amax")
+    powers = (wide - maxima[:, rows]).exp()
     sums = spmm(pattern, powers, wide.new_ones((B, N, 1)))
     return (powers / sums[:, rows, 0]).to(values.dtype)
 

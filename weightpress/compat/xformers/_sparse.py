@@ -7,7 +7,7 @@ import torch
 
 from weightpress.bits import nonzero
 from weightpress.compat.xformers._checks import Device, require_device, require_floats, require_rank
-from weightpress.compat.xformers._pattern import Pattern, sampled_dots, softmax, spmm, to_dense
+from weightpress.compat.xformers._pattern import Pattern, sddmm, softmax, spmm, to_dense
 from weightpress.errors import InputError
 from weightpress.formats.base import Spec
 from weightpress.ops import encode
@@ -58,7 +58,7 @@ class SparseCS:
 
     @property
     def values(self) -> torch.Tensor:
-        """[B, nonzeros]."""
+        """The stored entries, [B, nonzeros]."""
         return self._values
 
     @property
@@ -89,7 +89,7 @@ class SparseCS:
 
     @property
     def shape(self) -> torch.Size:
-        """(M, N), although `ndim` counts the batch."""
+        """(M, N), without the batch, although `ndim` counts it."""
         return self._pattern.shape
 
     @property
@@ -104,7 +104,7 @@ class SparseCS:
         return self._of(self._pattern.to(require_device(device)), self._values.to(device))
 
     def to_dense(self) -> torch.Tensor:
-        """[B, M, N]."""
+        """The dense matrices, [B, M, N]."""
         return to_dense(self._pattern, self._values)
 
     def transpose(self) -> Self:
@@ -113,7 +113,7 @@ class SparseCS:
 
     def logical_and(self, other: torch.Tensor) -> Self:
         """The bool matrices that are true where both these and the dense `other` are nonzero."""
-        other = self._require_here(other, "logical_and's operand").detach().resolve_conj()
+        other = self._require_same_device(other, "logical_and's operand").detach().resolve_conj()
         ours = (len(self._values), *self.shape)
         theirs = (1,) * (3 - other.ndim) + tuple(other.shape)
         needed = (theirs[0] if ours[0] == 1 else ours[0], *self.shape)
@@ -123,7 +123,7 @@ class SparseCS:
                 f"got {Spec.of(other)}"
             )
         kept = nonzero(self._values.detach()) & nonzero(self._pattern.pick(other.expand(needed)))
-        _require_shared(kept)
+        _require_same_pattern(kept)
         pattern = self._pattern.keep(kept.any(0))
         return self._of(pattern, kept.new_ones((len(kept), len(pattern.column_indices))))
 
@@ -138,7 +138,7 @@ class SparseCS:
     def __add__(self, other: "SparseCS") -> Self:
         if not isinstance(other, SparseCS):
             raise InputError(f"SparseCS adds only to a SparseCS, got {type(other).__name__}")
-        self._require_here(other.values, "the other SparseCS")
+        self._require_same_device(other.values, "the other SparseCS")
         if not self._pattern.same_as(other._pattern):
             raise NotImplementedError("SparseCS adds only matrices that store the same positions")
         if len({len(self._values), len(other.values)} - {1}) > 1:
@@ -149,7 +149,7 @@ class SparseCS:
 
     def spmm(self, b: torch.Tensor) -> torch.Tensor:
         """These matrices times `b` [B, N, P], as dense [B, M, P]."""
-        require_floats("spmm", self._values, self._require_here(b, "spmm's b"))
+        require_floats("spmm", self._values, self._require_same_device(b, "spmm's b"))
         B, N = len(self._values), self.shape[1]
         if b.ndim != 3 or b.shape[:2] != (B, N):
             raise InputError(f"spmm needs b to be [{B}, {N}, P], got {Spec.of(b)}")
@@ -157,7 +157,7 @@ class SparseCS:
 
     def matmul_with_mask(self, a: torch.Tensor, b: torch.Tensor) -> Self:
         """`a` [B, M, D] times `b` [B, D, N] at the stored positions only, for any B."""
-        operands = (self._require_here(x, "matmul_with_mask's operands") for x in (a, b))
+        operands = (self._require_same_device(x, "matmul_with_mask's operands") for x in (a, b))
         require_floats("matmul_with_mask", *operands)
         M, N = self.shape
         if a.ndim != 3 or a.shape[1] != M or b.shape != (len(a), a.shape[2], N):
@@ -165,14 +165,14 @@ class SparseCS:
                 f"matmul_with_mask needs [B, {M}, D] and [B, D, {N}], "
                 f"got {Spec.of(a)} and {Spec.of(b)}"
             )
-        return self._of(self._pattern, sampled_dots(self._pattern, a, b.mT))
+        return self._of(self._pattern, sddmm(self._pattern, a, b.mT))
 
     def softmax(self) -> Self:
-        """Over the stored entries of each row."""
+        """The softmax over the stored entries of each row."""
         require_floats("softmax", self._values)
         return self._of(self._pattern, softmax(self._pattern, self._values))
 
-    def _require_here(self, tensor: torch.Tensor, role: str) -> torch.Tensor:
+    def _require_same_device(self, tensor: torch.Tensor, role: str) -> torch.Tensor:
         if require_tensor(tensor, role).device != self.device:
             raise InputError(f"{role} must be on {self.device}, got {tensor.device}")
         return tensor
@@ -199,16 +199,16 @@ def _convert(batch: torch.Tensor) -> tuple[Pattern, torch.Tensor]:
     if B == 1:
         pattern = Pattern(batch.shape[1:], **arrays)
     else:
-        _require_shared(arrays["row_offsets"].diff().view(B, M))
+        _require_same_pattern(arrays["row_offsets"].diff().view(B, M))
         columns = arrays["column_indices"].view(B, len(values) // B)
-        _require_shared(columns)
+        _require_same_pattern(columns)
         pattern = Pattern.of((M, N), arrays["row_offsets"][: M + 1].clone(), columns[0].clone())
     if batch.requires_grad and torch.is_grad_enabled():
         return pattern, pattern.pick(batch)
     return pattern, values.view(B, len(values) // B)
 
 
-def _require_shared(by_matrix: torch.Tensor) -> None:
+def _require_same_pattern(by_matrix: torch.Tensor) -> None:
     for (index,) in (by_matrix != by_matrix[:1]).any(1).nonzero()[:1].tolist():
         raise InputError(
             f"SparseCS needs one sparsity pattern for the whole batch, but matrix {index} "

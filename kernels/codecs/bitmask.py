@@ -28,10 +28,10 @@ from weightpress.autotune.space import Config, Job, Problem
 from weightpress.kernels.codecs.vectors import integer_parts, launch_vectors, vector_job
 from weightpress.kernels.common.addressing import (
     Matrix,
-    backwards,
+    block_indices,
     locate,
     repeat,
-    run_of,
+    reversed_program_id,
     stack,
     store_shape,
     tile,
@@ -42,10 +42,10 @@ from weightpress.kernels.common.launch import (
     index_type,
     integers,
     launch,
-    power_of_two,
+    next_power_of_2,
 )
 from weightpress.kernels.common.numerics import popcount
-from weightpress.kernels.common.scan import starts_of
+from weightpress.kernels.common.scan import exclusive_sum
 
 # In longer rows, scanning the whole mask once beats each program counting from its row's start.
 _MAX_ROW = 1 << 16
@@ -94,10 +94,10 @@ def _load_mask(
     program: tl.tensor,
     total: tl.tensor,
     INDEX: tl.constexpr,
-    OCTETS: tl.constexpr,
+    VECTORS: tl.constexpr,
 ) -> tl.tensor:
     """The mask of one program's block, as uint32 words of four vectors each."""
-    word = run_of(program, OCTETS // 4, INDEX)
+    word = block_indices(program, VECTORS // 4, INDEX)
     bits = tl.load(mask_ptr.to(tl.pointer_type(tl.uint32)) + word, word < total >> 2, 0)
     # The last word of the mask may be partial.
     if total % 4 != 0:
@@ -119,10 +119,10 @@ def mark_nonzeros(
     MAGNITUDE: tl.constexpr,  # an element is zero if it has none of these bits
     PARTS: tl.constexpr,
     INDEX: tl.constexpr,
-    OCTETS: tl.constexpr,
+    VECTORS: tl.constexpr,
 ) -> None:
     """Write the mask, the number of nonzeros in each block, and the shape."""
-    index = run_of(tl.program_id(0), OCTETS, INDEX)
+    index = block_indices(tl.program_id(0), VECTORS, INDEX)
     pointers, inside = _pointers(dense, index, total, per_row)
     bits = tl.load(pointers, inside, 0)
     if PARTS == 2:
@@ -145,21 +145,21 @@ def compact_nonzeros(
     ROWS_PER_WORD: tl.constexpr,  # the most rows that can begin in one mask word
     PARTS: tl.constexpr,
     INDEX: tl.constexpr,
-    OCTETS: tl.constexpr,
+    VECTORS: tl.constexpr,
 ) -> None:
     """Write the values and the row offsets. Blocks go backwards, to reuse what is still in L2."""
-    program = backwards()
-    pointers, inside = _pointers(dense, run_of(program, OCTETS, INDEX), total, per_row)
+    program = reversed_program_id()
+    pointers, inside = _pointers(dense, block_indices(program, VECTORS, INDEX), total, per_row)
     parts: tl.tuple = ()
     for part in tl.static_range(PARTS):
-        parts += (tl.reshape(tl.load(pointers + part, inside), OCTETS * 8),)
+        parts += (tl.reshape(tl.load(pointers + part, inside), VECTORS * 8),)
     start = tl.load(starts_ptr + program)
-    bits = _load_mask(mask_ptr, program, total, INDEX, OCTETS)
+    bits = _load_mask(mask_ptr, program, total, INDEX, VECTORS)
     count = popcount(bits)
     before = tl.cumsum(count, 0) - count
 
     # Adjacent lanes take adjacent weights, so that a warp's store fills whole sectors.
-    bit = 1 << (tl.arange(0, OCTETS * 8) % 32).to(tl.uint32)
+    bit = 1 << (tl.arange(0, VECTORS * 8) % 32).to(tl.uint32)
     word = repeat(bits, 32)
     position = (repeat(before, 32) + popcount(word & (bit - 1))).to(tl.uint32)
     for part in tl.static_range(PARTS):
@@ -167,7 +167,7 @@ def compact_nonzeros(
         tl.store(targets, parts[part], word & bit != 0)
 
     # Write the offset of each row that begins in this block.
-    first = run_of(program, OCTETS // 4, INDEX) * 4
+    first = block_indices(program, VECTORS // 4, INDEX) * 4
     row = locate(first + (per_row - 1), per_row)[0]  # the first to begin in or after each word
     for i in tl.static_range(ROWS_PER_WORD):
         vector = (row + i) * per_row
@@ -182,10 +182,10 @@ def count_nonzeros(
     counts_ptr: tl.tensor,
     total: tl.tensor,
     INDEX: tl.constexpr,
-    OCTETS: tl.constexpr,
+    VECTORS: tl.constexpr,
 ) -> None:
     """Write the number of set mask bits in each block."""
-    bits = _load_mask(mask_ptr, tl.program_id(0), total, INDEX, OCTETS)
+    bits = _load_mask(mask_ptr, tl.program_id(0), total, INDEX, VECTORS)
     tl.store(counts_ptr + tl.program_id(0), tl.sum(popcount(bits), 0))
 
 
@@ -200,13 +200,13 @@ def expand_nonzeros(
     ROW_WORDS: tl.constexpr,  # 0, or at least the mask words of one row
     PARTS: tl.constexpr,
     INDEX: tl.constexpr,
-    OCTETS: tl.constexpr,
+    VECTORS: tl.constexpr,
 ) -> None:
     """Write each block of the dense tensor: values where the mask is set, and zeros elsewhere."""
-    bits = _load_mask(mask_ptr, tl.program_id(0), total, INDEX, OCTETS)
+    bits = _load_mask(mask_ptr, tl.program_id(0), total, INDEX, VECTORS)
     if ROW_WORDS:
         # Add the set bits between the start of this block's first row and the block itself.
-        first = tl.program_id(0).to(INDEX) * OCTETS
+        first = tl.program_id(0).to(INDEX) * VECTORS
         row, vector = locate(first, per_row)
         words_ptr = mask_ptr.to(tl.pointer_type(tl.uint32)) + ((first - vector) >> 2)
         i = tl.arange(0, ROW_WORDS)
@@ -220,9 +220,11 @@ def expand_nonzeros(
     before = tl.cumsum(count, 0) - count
 
     # A thread gathers a whole vector, so that it can write the 8 weights in one store.
-    shift = (tl.arange(0, OCTETS) % 4 * 8).to(tl.uint32)
+    shift = (tl.arange(0, VECTORS) % 4 * 8).to(tl.uint32)
     word = repeat(bits, 4)
-    pointers, inside = _pointers(dense, run_of(tl.program_id(0), OCTETS, INDEX), total, per_row)
+    pointers, inside = _pointers(
+        dense, block_indices(tl.program_id(0), VECTORS, INDEX), total, per_row
+    )
     for part in tl.static_range(PARTS):
         position = (repeat(before, 4) + popcount(word & ((1 << shift) - 1))).to(tl.uint32)
         elements: tl.tuple = ()
@@ -250,11 +252,11 @@ def encoder(weight: torch.Tensor, magnitude: int) -> Job[Tensors]:
         shape = weight.new_empty(weight.ndim, dtype=torch.int64)
         mask = weight.new_empty((*leading, per_row), dtype=torch.uint8)
         offsets = weight.new_empty(leading, dtype=torch.int64)
-        counts = weight.new_empty(cdiv(mask.numel(), config["OCTETS"]), dtype=torch.int32)
+        counts = weight.new_empty(cdiv(mask.numel(), config["VECTORS"]), dtype=torch.int32)
         options = {"PARTS": integer_parts(weight), **config}
         args: tuple[Any, ...] = (dense, mask, counts, shape, tuple(weight.shape))
         launch_vectors(mark_nonzeros, bits, args, MAGNITUDE=magnitude, **options)
-        starts = starts_of(counts)
+        starts = exclusive_sum(counts)
         values = weight.new_empty(int(starts[-1]))
         args = (dense, mask, starts, integers(values), offsets)
         launch_vectors(compact_nonzeros, bits, args, ROWS_PER_WORD=cdiv(4, per_row), **options)
@@ -269,15 +271,15 @@ def decoder(tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
     bits, mask, values = integers(out), tensors["bitmask"], integers(tensors["compressed"])
     dense, total = _strided(bits), mask.numel()
     by_rows = out.ndim <= 2 and out.shape[-1] <= _MAX_ROW
-    row_words = max(power_of_two(cdiv(mask.shape[-1], 4)), 128) if by_rows else 0
+    row_words = max(next_power_of_2(cdiv(mask.shape[-1], 4)), 128) if by_rows else 0
     index_dtype = index_type(8 * total, [bits])
 
     def run(config: Config) -> torch.Tensor:
         starts = tensors["row_offsets"]
         if not by_rows:
-            counts = out.new_empty(cdiv(total, config["OCTETS"]), dtype=torch.int32)
+            counts = out.new_empty(cdiv(total, config["VECTORS"]), dtype=torch.int32)
             launch(count_nonzeros, len(counts), (mask, counts, total), INDEX=index_dtype, **config)
-            starts = starts_of(counts)
+            starts = exclusive_sum(counts)
         args, options = (dense, mask, starts, values), {"PARTS": integer_parts(out), **config}
         launch_vectors(expand_nonzeros, bits, args, ROW_WORDS=row_words, **options)
         return out

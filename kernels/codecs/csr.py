@@ -32,11 +32,11 @@ from weightpress.kernels.codecs.vectors import (
 from weightpress.kernels.common.addressing import (
     Matrix,
     as_matrix,
-    backwards,
+    block_indices,
     count_from,
     entry,
     locate,
-    run_of,
+    reversed_program_id,
     tile,
     unstack,
 )
@@ -46,16 +46,16 @@ from weightpress.kernels.common.launch import (
     index_type,
     integers,
     launch,
-    power_of_two,
+    next_power_of_2,
 )
-from weightpress.kernels.common.scan import starts_of
+from weightpress.kernels.common.scan import exclusive_sum
 from weightpress.kernels.common.words import (
     add_byte,
     advance,
-    held,
-    pair_of,
+    min_u16x2,
+    opaque_constant,
+    pack_pair,
     permute,
-    smaller_halves,
     word,
 )
 
@@ -76,7 +76,7 @@ def _load_bits(pointers: tl.tensor, mask: tl.tensor, PARTS: tl.constexpr) -> tl.
 @triton.jit
 def _pair(first: tl.tensor, second: tl.tensor) -> tl.tensor:
     """The low 16 bits of `first` and of `second` in one word."""
-    return pair_of(first.to(tl.int16), second.to(tl.int16))
+    return pack_pair(first.to(tl.int16), second.to(tl.int16))
 
 
 @triton.jit
@@ -84,8 +84,8 @@ def _nonzero_flags(elements: tl.tuple, MAGNITUDE: tl.constexpr) -> tl.tensor:
     """A word with one byte for each of four elements: 1 for a nonzero, else 0."""
     if elements[0].dtype.primitive_bitwidth == 16:
         MAGNITUDES: tl.constexpr = (MAGNITUDE & 0xFFFF) * 0x10001
-        left = smaller_halves(_pair(elements[0], elements[1]) & MAGNITUDES, 0x10001)
-        right = smaller_halves(_pair(elements[2], elements[3]) & MAGNITUDES, 0x10001)
+        left = min_u16x2(_pair(elements[0], elements[1]) & MAGNITUDES, 0x10001)
+        right = min_u16x2(_pair(elements[2], elements[3]) & MAGNITUDES, 0x10001)
         flags = permute(left, right, 0x6420)
     else:
         flags = word(elements[0] & MAGNITUDE != 0)
@@ -106,10 +106,10 @@ def stage_nonzeros(
     CAPACITY: tl.constexpr,
     PARTS: tl.constexpr,
     INDEX: tl.constexpr,
-    OCTETS: tl.constexpr,
+    VECTORS: tl.constexpr,
 ) -> None:
     """Count each block's nonzeros, and stage them if there are at most CAPACITY."""
-    index = run_of(tl.program_id(0), OCTETS, INDEX)
+    index = block_indices(tl.program_id(0), VECTORS, INDEX)
     row, vector = locate(index, per_row)
     start = (index if dense.stride_n is None else vector) * 8
     pointers, inside = tile(dense, row, start, index < total, 8)
@@ -131,10 +131,10 @@ def stage_nonzeros(
         for j in tl.static_range(8):
             # Elements j and j ^ 1 share one word, and their indices another. `permute` joins the
             # halves that belong to element j.
-            staged = word(tl.arange(0, OCTETS) * 8 + j // 2 * 2) * 0x10001 + 0x10000
+            staged = word(tl.arange(0, VECTORS) * 8 + j // 2 * 2) * 0x10001 + 0x10000
             pair = _pair(elements[j // 2 * 2], elements[j // 2 * 2 + 1])
             staged = permute(pair, staged, 0x7632 if j % 2 else 0x5410)
-            kept = (high if j >= 4 else low) & held(1 << j % 4 * 8) != 0
+            kept = (high if j >= 4 else low) & opaque_constant(1 << j % 4 * 8) != 0
             tl.store(advance(first_ptr, add_byte(0, earlier[j // 4], j % 4), 4), staged, kept)
 
 
@@ -163,13 +163,13 @@ def place_nonzeros(
     CAPACITY: tl.constexpr,
     PARTS: tl.constexpr,
     INDEX: tl.constexpr,
-    OCTETS: tl.constexpr,
+    VECTORS: tl.constexpr,
 ) -> None:
     """Write the values, columns and row offsets. Blocks go backwards, to reuse what is in L2."""
     ELEMENT: tl.constexpr = values_ptr.dtype.element_ty
-    program = backwards()
-    first = program.to(INDEX) * OCTETS
-    last = tl.minimum(first + OCTETS, total)
+    program = reversed_program_id()
+    first = program.to(INDEX) * VECTORS
+    last = tl.minimum(first + VECTORS, total)
     start = tl.load(starts_ptr + program)
     nonzeros = (tl.load(starts_ptr + program + 1) - start).to(tl.int32)
     values_ptr += start * PARTS
@@ -178,7 +178,7 @@ def place_nonzeros(
     done = tl.zeros_like(nonzeros)
     if nonzeros <= CAPACITY:
         while done < nonzeros:
-            i = count_from(done, OCTETS)
+            i = count_from(done, VECTORS)
             staged = tl.load(staged_ptr + program.to(INDEX) * CAPACITY + i, i < nonzeros, 0)
             pointers, k = _locate_in_block(dense, first, staged >> 16, per_row)
             tl.store(columns_ptr + i, k.to(tl.int32), i < nonzeros)
@@ -188,11 +188,11 @@ def place_nonzeros(
                 for part in tl.static_range(PARTS):
                     value = tl.load(pointers + part, i < nonzeros)
                     tl.store(values_ptr + i * PARTS + part, value, i < nonzeros)
-            done += OCTETS
+            done += VECTORS
     else:
         # Nothing was staged, so compact the block straight from the weight.
         for eighth in range(8):
-            position = count_from(eighth * OCTETS, OCTETS)
+            position = count_from(eighth * VECTORS, VECTORS)
             pointers, k = _locate_in_block(dense, first, position, per_row)
             inside = first + (position >> 3) < last
             if dense.K is not None:
@@ -210,10 +210,10 @@ def place_nonzeros(
     row = locate(first + (per_row - 1), per_row)[0]
     stop = locate(last + (per_row - 1), per_row)[0]
     while row < stop:
-        rows = count_from(row, OCTETS)
+        rows = count_from(row, VECTORS)
         offset = tl.load(offsets_ptr + rows, rows < stop) + start.to(tl.int32)
         tl.store(offsets_ptr + rows, offset, rows < stop)
-        row += OCTETS
+        row += VECTORS
     tl.store(offsets_ptr + N, start.to(tl.int32) + nonzeros, last == total)
 
 
@@ -261,13 +261,13 @@ def scatter_nonzeros(
     WIDTH: tl.constexpr,
     PARTS: tl.constexpr,
     INDEX: tl.constexpr,
-    OCTETS: tl.constexpr,
+    VECTORS: tl.constexpr,
 ) -> None:
     """Decode ROWS short rows, one long row, or one span of a very long row."""
-    ROWS: tl.constexpr = OCTETS * 8 // WIDTH
+    ROWS: tl.constexpr = VECTORS * 8 // WIDTH
     LANES: tl.constexpr = WIDTH // 8  # the nonzeros of each row that one iteration scatters
     n0 = tl.program_id(0).to(INDEX) * ROWS
-    lane = tl.arange(0, OCTETS)
+    lane = tl.arange(0, VECTORS)
     next_tile, k_end = tl.zeros_like(n0), tl.cast(dense.K, INDEX)
     if ROWS == 1:
         if SPAN:
@@ -314,14 +314,14 @@ def encoder(
     constants = {"MAGNITUDE": magnitude, "PARTS": integer_parts(weight)}
 
     def run(config: Config) -> Tensors:
-        programs = cdiv(N * cdiv(K, 8), config["OCTETS"])
-        capacity = _STAGED_PER_VECTOR * config["OCTETS"]
+        programs = cdiv(N * cdiv(K, 8), config["VECTORS"])
+        capacity = _STAGED_PER_VECTOR * config["VECTORS"]
         staged = weight.new_empty(programs * capacity, dtype=torch.int32)
         counts = weight.new_empty(programs, dtype=torch.int32)
         offsets = weight.new_empty(N + 1, dtype=torch.int32)
         options = {"CAPACITY": capacity, **constants, **config}
         launch_vectors(stage_nonzeros, bits, (dense, staged, counts, offsets), **options)
-        starts = starts_of(counts)
+        starts = exclusive_sum(counts)
         check_count(nonzeros := int(starts[-1]))
         values = weight.new_empty(nonzeros)
         columns = weight.new_empty(nonzeros, dtype=torch.int32)
@@ -339,8 +339,8 @@ def decoder(tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
     dense, values = as_matrix(integers(out)), integers(tensors["values"])
 
     def run(config: Config) -> torch.Tensor:
-        size = 8 * config["OCTETS"]
-        width = min(max(power_of_two(K), 8), size)
+        size = 8 * config["VECTORS"]
+        width = min(max(next_power_of_2(K), 8), size)
         launch(
             scatter_nonzeros,
             cdiv(N, size // width) * cdiv(K, _SPAN),

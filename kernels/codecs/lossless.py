@@ -7,7 +7,7 @@
 A group of 128 weights shares a base, `max(h) - 7` or 0, and so a range of 16 exponents. A weight
 below that range is an *outlier*: its 12 bits are 0, and it is listed with its position.
 
-`encode_groups` reads the weight once, `OCTETS` / 16 groups per program, and counts each program's
+`encode_groups` reads the weight once, `VECTORS` / 16 groups per program, and counts each program's
 outliers. After a scan, `gather_outliers` reads again only the blocks that have some.
 `decode_vectors` expands a block of vectors per program, and `scatter_outliers` then overwrites the
 outliers.
@@ -24,16 +24,16 @@ from weightpress.kernels.codecs.vectors import as_matrices, launch_vectors, loca
 from weightpress.kernels.common.addressing import (
     Matrix,
     as_matrix,
-    backwards,
+    block_indices,
     entry,
     locate,
-    octets_of,
     repeat,
-    run_of,
+    reversed_program_id,
     tile,
+    vectors_of,
 )
 from weightpress.kernels.common.launch import Tensors, cdiv, index_type, integers, launch
-from weightpress.kernels.common.scan import starts_of
+from weightpress.kernels.common.scan import exclusive_sum
 
 _OUTLIERS = 256  # for each program of `scatter_outliers`
 
@@ -59,9 +59,9 @@ def encode_groups(
     total: tl.tensor,
     per_row: tl.tensor,
     INDEX: tl.constexpr,
-    OCTETS: tl.constexpr,
+    VECTORS: tl.constexpr,
 ) -> None:
-    index = run_of(tl.program_id(0), OCTETS // 16, INDEX)
+    index = block_indices(tl.program_id(0), VECTORS // 16, INDEX)
     bits, exists, row, start = _load_groups(weight, index, total, per_row)
     base = tl.maximum((tl.max(bits & 0x7FFF, 1) >> 8) - 7, 0)
     tl.store(bases_ptr + index, base.to(tl.uint8), index < total)
@@ -69,12 +69,12 @@ def encode_groups(
     is_outlier = (bits & 0x7FFF) < (base << 8)[:, None]
     tl.store(counts_ptr + tl.program_id(0), tl.sum((is_outlier & exists).to(tl.int32)))
 
-    rebased = tl.reshape(tl.where(is_outlier, 0, rebased), OCTETS, 8)
-    vector = octets_of(start, 128)
+    rebased = tl.reshape(tl.where(is_outlier, 0, rebased), VECTORS, 8)
+    vector = vectors_of(start, 128)
     row, inside = repeat(row, 16), repeat(index < total, 16)
     pointers, mask = tile(low, row, vector * 8, inside, 8)
     tl.store(pointers, rebased.to(tl.uint8), mask)
-    even, odd = tl.split(tl.reshape(rebased, OCTETS, 4, 2))
+    even, odd = tl.split(tl.reshape(rebased, VECTORS, 4, 2))
     # Two weights at once: bring each sign down to its three bits of d, then join the nibbles.
     both = even + (odd << 16)
     both = both >> 8 & 0x00070007 | both >> 12 & 0x00080008
@@ -93,22 +93,22 @@ def gather_outliers(
     per_row: tl.tensor,
     K: tl.tensor,
     INDEX: tl.constexpr,
-    OCTETS: tl.constexpr,
+    VECTORS: tl.constexpr,
 ) -> None:
     """List the outliers in ascending order. Most programs have none, and read no weights."""
-    first = tl.load(starts_ptr + backwards())
-    if first < tl.load(starts_ptr + backwards() + 1):
-        index = run_of(backwards(), OCTETS // 16, INDEX)
+    first = tl.load(starts_ptr + reversed_program_id())
+    if first < tl.load(starts_ptr + reversed_program_id() + 1):
+        index = block_indices(reversed_program_id(), VECTORS // 16, INDEX)
         bits, exists, row, start = _load_groups(weight, index, total, per_row)
         base = tl.load(bases_ptr + index, index < total).to(tl.int32)
         is_outlier = ((bits & 0x7FFF) < (base << 8)[:, None]) & exists
 
         # Each thread holds a bit mask of its vector's outliers, and lists one per iteration.
         e = tl.arange(0, 8)[None, :]
-        marks = tl.sum(tl.reshape(is_outlier, OCTETS, 8).to(tl.int32) << e, 1)
-        counts = tl.sum(tl.reshape(is_outlier, OCTETS, 8).to(tl.int32), 1)
+        marks = tl.sum(tl.reshape(is_outlier, VECTORS, 8).to(tl.int32) << e, 1)
+        counts = tl.sum(tl.reshape(is_outlier, VECTORS, 8).to(tl.int32), 1)
         target = first + (tl.cumsum(counts, 0) - counts)
-        row, k = repeat(row, 16), repeat(start, 16) + tl.arange(0, OCTETS) % 16 * 8
+        row, k = repeat(row, 16), repeat(start, 16) + tl.arange(0, VECTORS) % 16 * 8
         remaining = tl.max(counts, 0)
         while remaining > 0:
             # The exponent of the lowest set bit, as a float, is that bit's number.
@@ -133,15 +133,15 @@ def decode_vectors(
     total: tl.tensor,
     per_row: tl.tensor,
     INDEX: tl.constexpr,
-    OCTETS: tl.constexpr,
+    VECTORS: tl.constexpr,
 ) -> None:
-    _, inside, row, vector = locate_block(out, total, per_row, INDEX, OCTETS)
+    _, inside, row, vector = locate_block(out, total, per_row, INDEX, VECTORS)
     pointers, mask = tile(low, row, vector * 8, inside, 8)
     bits = tl.load(pointers, mask).to(tl.int32)
     pointers, mask = tile(high, row, vector * 4, inside, 4)
     both = tl.load(pointers, mask).to(tl.int32)
     # A nibble sddd times 0x1100 is the high byte sdddsddd, and the mask leaves s0000ddd.
-    high_byte = tl.reshape(tl.join(both & 15, both >> 4), OCTETS, 8) * 0x1100 & 0x8700
+    high_byte = tl.reshape(tl.join(both & 15, both >> 4), VECTORS, 8) * 0x1100 & 0x8700
     base = tl.load(entry(bases, row, vector >> 4), inside).to(tl.int32)
     pointers, mask = tile(out, row, vector * 8, inside, 8)
     tl.store(pointers, (bits + high_byte + (base << 8)[:, None]).to(tl.int16), mask)
@@ -175,11 +175,11 @@ def encoder(weight: torch.Tensor, max_outliers: int, raw: Callable[[], Tensors])
         low, high, bases = (
             weight.new_empty((N, cdiv(K, n)), dtype=torch.uint8) for n in (1, 2, 128)
         )
-        programs = cdiv(N * per_row * 16, config["OCTETS"])
+        programs = cdiv(N * per_row * 16, config["VECTORS"])
         counts, sizes = weight.new_empty(programs, dtype=torch.int32), (N * per_row, per_row)
         matrices = as_matrices(128, integers(weight), low, high)
         launch(encode_groups, programs, (*matrices, bases, counts, *sizes), INDEX=index, **config)
-        starts = starts_of(counts)
+        starts = exclusive_sum(counts)
         if (count := int(starts[-1])) > max_outliers:
             return raw()
         positions, values = weight.new_empty(count, dtype=torch.int64), weight.new_empty(count)

@@ -23,15 +23,15 @@ from weightpress.kernels.codecs.vectors import as_matrices, launch_vectors, loca
 from weightpress.kernels.common.addressing import (
     Matrix,
     as_matrix,
-    backwards,
+    block_indices,
     entry,
     locate,
-    octets_of,
     repeat,
-    run_of,
+    reversed_program_id,
     stack,
     tile,
     unstack,
+    vectors_of,
 )
 from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch
 from weightpress.kernels.common.numerics import (
@@ -42,7 +42,7 @@ from weightpress.kernels.common.numerics import (
     to_e4m3,
     widen,
 )
-from weightpress.kernels.common.words import bytes_of, held
+from weightpress.kernels.common.words import bytes_of, opaque_constant
 
 
 class MicroscaledParams(NamedTuple):
@@ -75,12 +75,12 @@ def _to_e2m1(y: tl.tensor, signed: tl.tensor) -> tl.tensor:
     large = tl.fma(magnitude, 0.5, 2.0**23 + 4).to(tl.uint32, bitcast=True)
     rounded = tl.minimum(tl.minimum(tl.minimum(small, 0x4B000007), middle), large)
     signed = (signed + 0.0).to(tl.uint32, bitcast=True)  # adding 0 clears -0.0
-    OCTETS: tl.constexpr = y.numel // 8
-    magnitudes = unstack(tl.reshape(rounded, OCTETS, 8))
-    sign_words = unstack(tl.reshape(signed, OCTETS, 8))
+    VECTORS: tl.constexpr = y.numel // 8
+    magnitudes = unstack(tl.reshape(rounded, VECTORS, 8))
+    sign_words = unstack(tl.reshape(signed, VECTORS, 8))
     codes, signs = magnitudes[7], sign_words[7] >> 28
     for i in tl.static_range(6, -1, -1):
-        codes, signs = codes * held(16) + magnitudes[i], signs << 4 | sign_words[i] >> 28
+        codes, signs = codes * opaque_constant(16) + magnitudes[i], signs << 4 | sign_words[i] >> 28
     # The bits of 2**23 in the eight shifted terms add up to 0xFB000000, modulo 2**32.
     return codes - 0xFB000000 | signs & 0x88888888
 
@@ -104,10 +104,10 @@ def find_absmax(
     total: tl.tensor,
     per_row: tl.tensor,
     INDEX: tl.constexpr,
-    OCTETS: tl.constexpr,
+    VECTORS: tl.constexpr,
 ) -> None:
     """Merge the bits of each block's `max |w|` into `absmax_ptr`, which starts as 0."""
-    index = run_of(backwards(), OCTETS, INDEX)
+    index = block_indices(reversed_program_id(), VECTORS, INDEX)
     row, vector = locate(index, per_row)
     start = (index if weight.stride_n is None else vector) * 8
     pointers, mask = tile(weight, row, start, index < total, 8)
@@ -135,10 +135,10 @@ def encode_groups(
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     INDEX: tl.constexpr,
-    OCTETS: tl.constexpr,
+    VECTORS: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = weight.ptr.dtype.element_ty
-    index, inside, row, group = locate_block(weight, total, per_row, INDEX, OCTETS * 8 // GROUP)
+    index, inside, row, group = locate_block(weight, total, per_row, INDEX, VECTORS * 8 // GROUP)
     start = group * GROUP
     pointers, mask = tile(weight, row, start, inside, GROUP)
     w = tl.load(pointers, mask, 0.0)
@@ -176,12 +176,12 @@ def encode_groups(
     stored = tl.where(absmax < float("inf"), stored, 0x7F if GROUP == 16 else 0xFF)
     tl.store(scales_ptr + index, stored.to(tl.uint8), inside)
 
-    vector = octets_of(start, GROUP)
+    vector = vectors_of(start, GROUP)
     row, inside = repeat(row, GROUP // 8), repeat(inside, GROUP // 8)
     if BITS == 4:
         fields = stack(bytes_of(words, tl.uint8))
     else:
-        fields = tl.reshape(to_e4m3(round_to(y, DTYPE) + 0.0), OCTETS, 8)
+        fields = tl.reshape(to_e4m3(round_to(y, DTYPE) + 0.0), VECTORS, 8)
     pointers, mask = tile(codes, row, vector * BITS, inside, BITS)
     tl.store(pointers, fields, mask)
 
@@ -197,15 +197,15 @@ def decode_vectors(
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     INDEX: tl.constexpr,
-    OCTETS: tl.constexpr,
+    VECTORS: tl.constexpr,
 ) -> None:
-    _, inside, row, vector = locate_block(out, total, per_row, INDEX, OCTETS)
+    _, inside, row, vector = locate_block(out, total, per_row, INDEX, VECTORS)
     pointers, mask = tile(codes, row, vector * BITS, inside, BITS)
     fields = tl.load(pointers, mask)
     if BITS == 4:
         # Move the code's bits (s, ee, m) into an fp32, which is then 2**-126 times the value:
         #     s 000000ee m0000000000000000000000
-        nibbles = tl.reshape(tl.join(fields & 15, fields >> 4), OCTETS, 8).to(tl.uint32)
+        nibbles = tl.reshape(tl.join(fields & 15, fields >> 4), VECTORS, 8).to(tl.uint32)
         values = (nibbles * 0x10400000 & 0x81C00000).to(tl.float32, bitcast=True) * 2.0**126
     else:
         values = from_e4m3(fields)
@@ -239,9 +239,12 @@ def encoder(
         elif stored_scale is not None:
             absmax = weight.new_zeros(1, dtype=torch.int32)
             # Larger blocks make fewer atomics on the one address.
-            larger = {"OCTETS": 4 * config["OCTETS"], "num_warps": min(4 * config["num_warps"], 16)}
+            larger = {
+                "VECTORS": 4 * config["VECTORS"],
+                "num_warps": min(4 * config["num_warps"], 16),
+            }
             launch_vectors(find_absmax, weight, (dense, absmax), INDEX=index, **larger)
-        programs = cdiv(N * per_row * group, 8 * config["OCTETS"])
+        programs = cdiv(N * per_row * group, 8 * config["VECTORS"])
         args = (dense, codes, scales.ptr, stored_scale, absmax, N * per_row, per_row)
         launch(encode_groups, programs, args, BITS=params.bits, GROUP=group, INDEX=index, **config)
         return tensors

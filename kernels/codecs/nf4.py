@@ -2,7 +2,7 @@
 
 As in bitsandbytes, the weight is flattened to one long row, and each block of SIZE weights shares
 an fp32 absmax. A code indexes 16 levels in [-1, 1], and a byte holds the earlier code in its high
-nibble. Each program takes `OCTETS` consecutive vectors, which when encoding are whole blocks. A
+nibble. Each program takes `VECTORS` consecutive vectors, which when encoding are whole blocks. A
 short last block gets a launch of its own.
 """
 
@@ -18,9 +18,9 @@ from weightpress.kernels.codecs.vectors import as_matrices, flat_pointers, vecto
 from weightpress.kernels.common.addressing import (
     Matrix,
     as_matrix,
+    block_indices,
     columns,
     locate,
-    run_of,
     vector_default_config,
     vector_space,
 )
@@ -56,9 +56,9 @@ def encode_blocks(
     SIZE: tl.constexpr,
     SHORT: tl.constexpr,  # for a short last block, which bitsandbytes rounds differently
     INDEX: tl.constexpr,
-    OCTETS: tl.constexpr,
+    VECTORS: tl.constexpr,
 ) -> None:
-    block = first + run_of(tl.program_id(0), OCTETS * 8 // SIZE, INDEX)
+    block = first + block_indices(tl.program_id(0), VECTORS * 8 // SIZE, INDEX)
     i = columns(block * SIZE, SIZE)
     w = tl.load(flat_pointers(weight, i), i < stop, 0.0)
     absmax = from_bits(absmax_bits((w,)), w.dtype)
@@ -76,8 +76,8 @@ def encode_blocks(
     midpoints = (tl.load(levels_ptr + j) + tl.load(levels_ptr + tl.minimum(j + 1, 15))) * 0.5
     codes = near + ((_look_up(midpoints, near) - y).to(tl.uint32, bitcast=True) >> 31).to(tl.int32)
 
-    even, odd = tl.split(tl.reshape(codes, OCTETS, 4, 2))
-    pairs = columns((first * (SIZE // 8) + run_of(tl.program_id(0), OCTETS, INDEX)) * 4, 4)
+    even, odd = tl.split(tl.reshape(codes, VECTORS, 4, 2))
+    pairs = columns((first * (SIZE // 8) + block_indices(tl.program_id(0), VECTORS, INDEX)) * 4, 4)
     tl.store(codes_ptr + pairs, (even * 16 + odd).to(tl.uint8), pairs < (stop + SHORT) >> 1)
 
 
@@ -91,12 +91,12 @@ def decode_vectors(
     pairs: tl.tensor,
     SIZE: tl.constexpr,
     INDEX: tl.constexpr,
-    OCTETS: tl.constexpr,
+    VECTORS: tl.constexpr,
 ) -> None:
-    vector = run_of(tl.program_id(0), OCTETS, INDEX)
+    vector = block_indices(tl.program_id(0), VECTORS, INDEX)
     i = columns(vector * 4, 4)
     both = tl.load(codes_ptr + i, i < pairs, 0).to(tl.int32)
-    codes = tl.reshape(tl.join(both >> 4, both & 15), OCTETS, 8)
+    codes = tl.reshape(tl.join(both >> 4, both & 15), VECTORS, 8)
     scale = tl.load(absmax_ptr + locate(vector, SIZE // 8)[0], vector * 8 < count)
     w = _look_up(tl.load(levels_ptr + tl.arange(0, 16)), codes) * scale[:, None]
     i = columns(vector * 8, 8)
@@ -120,21 +120,21 @@ def encoder(weight: torch.Tensor, size: int, state: bytes) -> Job[Tensors]:
         levels = _constant(LEVELS, torch.float32, weight.device).clone()
         args = (*as_matrices(1, weight), codes, absmax, levels)
         if whole:
-            programs = cdiv(whole * size, 8 * config["OCTETS"])
+            programs = cdiv(whole * size, 8 * config["VECTORS"])
             launch(encode_blocks, programs, (*args, 0, whole * size), SHORT=0, **options, **config)
         if count % size:
-            last = {"OCTETS": size // 8, "num_warps": cdiv(size, 256)}
+            last = {"VECTORS": size // 8, "num_warps": cdiv(size, 256)}
             launch(encode_blocks, 1, (*args, whole, count), SHORT=1, **options, **last)
         text = _constant(tuple(state), torch.uint8, weight.device).clone()
         names = ("", ".absmax", ".quant_map", ".quant_state.bitsandbytes__nf4")
         return {f"weight{n}": t for n, t in zip(names, (codes, absmax, levels, text), strict=True)}
 
     def space() -> list[Config]:
-        return [config for config in vector_space() if 8 * config["OCTETS"] >= size]
+        return [config for config in vector_space() if 8 * config["VECTORS"] >= size]
 
     default = vector_default_config(as_matrix(weight))
-    if 8 * default["OCTETS"] < size:
-        default = {"OCTETS": size // 8, "num_warps": size // 256}
+    if 8 * default["VECTORS"] < size:
+        default = {"VECTORS": size // 8, "num_warps": size // 256}
     problem = Problem(f"nf4.encode.b{size}", weight.dtype, *weight.shape)
     return Job(problem, weight.device, default, space, run, [encode_blocks])
 
@@ -145,7 +145,7 @@ def decoder(tensors: Tensors, size: int, out: torch.Tensor) -> Job[torch.Tensor]
     args = (*as_matrices(1, out), *stored, count, cdiv(count, 2))
 
     def run(config: Config) -> torch.Tensor:
-        programs = cdiv(count, 8 * config["OCTETS"])
+        programs = cdiv(count, 8 * config["VECTORS"])
         launch(decode_vectors, programs, args, SIZE=size, INDEX=index_type(count, [out]), **config)
         return out
 

@@ -21,16 +21,16 @@ from weightpress.kernels.codecs.vectors import (
     vector_count,
     vector_job,
 )
-from weightpress.kernels.common.addressing import Matrix, as_matrix, run_of, tile
+from weightpress.kernels.common.addressing import Matrix, as_matrix, block_indices, tile
 from weightpress.kernels.common.launch import (
     Tensors,
     cdiv,
     index_type,
     integers,
     launch,
-    power_of_two,
+    next_power_of_2,
 )
-from weightpress.kernels.common.scan import starts_of
+from weightpress.kernels.common.scan import exclusive_sum
 
 _ROWS_PER_PROGRAM = 4096  # in `count_rows` and `number_rows`
 _PROBE = 128  # the columns that `find_rows` reads first
@@ -66,7 +66,7 @@ def find_rows(
     A nonzero row nearly always has one in its first PROBE columns. So this kernel reads the empty
     rows and `move_rows` reads the others, and together they read the weight about once.
     """
-    row = run_of(tl.program_id(0), ROWS, INDEX)
+    row = block_indices(tl.program_id(0), ROWS, INDEX)
     empty = (row < N) & ~_any_nonzero(dense, row, 0, row < N, MAGNITUDE, PROBE)
     k = tl.full((), PROBE, INDEX)
     while (k < dense.K) & (tl.max(empty.to(tl.int32), 0) != 0):
@@ -111,7 +111,7 @@ def number_rows(
 
 
 @triton.jit
-def slot_of(
+def stored_row(
     mapping_ptr: tl.tensor, row: tl.tensor, wanted: tl.tensor, N: tl.tensor, kept: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """The index of each row among the `kept` stored rows, and whether the row is stored at all.
@@ -134,12 +134,12 @@ def move_rows(
     per_row: tl.tensor,
     ENCODE: tl.constexpr,
     INDEX: tl.constexpr,
-    OCTETS: tl.constexpr,
+    VECTORS: tl.constexpr,
 ) -> None:
     """Copy the stored rows from `dense` to `table` if ENCODE. Else fill `dense`, zeros included."""
-    _, inside, row, vector = locate_block(dense, total, per_row, INDEX, OCTETS)
+    _, inside, row, vector = locate_block(dense, total, per_row, INDEX, VECTORS)
     source_row = row if indices_ptr is None else tl.load(indices_ptr + row, inside)
-    slot, stored = slot_of(mapping_ptr, source_row, inside, N, kept)
+    slot, stored = stored_row(mapping_ptr, source_row, inside, N, kept)
     table_pointers, table_mask = tile(table, slot.to(INDEX), vector * 8, stored, 8)
     pointers, exists = tile(dense, row, vector * 8, inside, 8)
     if ENCODE:
@@ -162,8 +162,8 @@ def _move(
 def _nonzero_rows(weight: torch.Tensor, magnitude: int, config: Config) -> torch.Tensor:
     N, K = weight.shape
     keep = weight.new_empty(N, dtype=torch.int8)
-    width = min(power_of_two(K), 8 * config["OCTETS"])
-    rows = 8 * config["OCTETS"] // width
+    width = min(next_power_of_2(K), 8 * config["VECTORS"])
+    rows = 8 * config["VECTORS"] // width
     launch(
         find_rows,
         cdiv(N, rows),
@@ -186,7 +186,7 @@ def _make_mapping(keep: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor,
     starts = keep.new_empty(programs, dtype=torch.int32)
     if programs > 1:
         launch(count_rows, programs, (*flags, starts), **options)
-        starts = starts_of(starts)
+        starts = exclusive_sum(starts)
     mapping = keep.new_empty(len(keep), dtype=dtype)
     launch(number_rows, programs, (*flags, starts, mapping), SINGLE=programs == 1, **options)
     return mapping, int(starts[-1])
@@ -218,6 +218,6 @@ def decoder(
         _move(out, tensors, indices, ENCODE=False, **config)
         return out
 
-    name, M = ("decode", 0) if indices is None else ("lookup", power_of_two(len(indices)))
+    name, M = ("decode", 0) if indices is None else ("lookup", next_power_of_2(len(indices)))
     problem = Problem(f"rowwise.{name}", out.dtype, len(tensors["mapping"]), out.shape[1], M)
     return vector_job(problem, as_matrix(out), run, move_rows)

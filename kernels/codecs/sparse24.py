@@ -16,8 +16,8 @@ from weightpress.kernels.codecs.vectors import as_matrices, launch_vectors, loca
 from weightpress.kernels.common.addressing import (
     Matrix,
     as_matrix,
+    block_indices,
     locate,
-    run_of,
     store_shape,
     tile,
 )
@@ -37,16 +37,16 @@ def encode_vectors(
     NAN: tl.constexpr,  # NAN and ZERO say how bits rank; see `two_four._key`
     ZERO: tl.constexpr,
     INDEX: tl.constexpr,
-    OCTETS: tl.constexpr,
+    VECTORS: tl.constexpr,
 ) -> None:
-    index = run_of(tl.program_id(0), OCTETS, INDEX)
+    index = block_indices(tl.program_id(0), VECTORS, INDEX)
     inside = index < N.to(INDEX) * per_row
     row, vector = locate(index, per_row)
     vector = index if dense.stride_n is None else vector
     pointers, exists = tile(dense, row, vector * 8, inside, 8)
     kept, nibbles, lossy = keep_largest(tl.load(pointers, exists, 0), NAN, ZERO)
     pointers, exists = tile(values, row, vector * 4, inside, 4)
-    tl.store(pointers, tl.reshape(kept, OCTETS, 4), exists)
+    tl.store(pointers, tl.reshape(kept, VECTORS, 4), exists)
     first, second = tl.split(nibbles)
     if dense.K is not None:  # a row may end after the first group of a vector
         second = tl.where(vector * 8 + 4 < K, second, 0)
@@ -64,11 +64,11 @@ def decode_vectors(
     total: tl.tensor,
     per_row: tl.tensor,
     INDEX: tl.constexpr,
-    OCTETS: tl.constexpr,
+    VECTORS: tl.constexpr,
 ) -> None:
-    index, inside, row, vector = locate_block(dense, total, per_row, INDEX, OCTETS)
+    index, inside, row, vector = locate_block(dense, total, per_row, INDEX, VECTORS)
     pointers, exists = tile(values, row, vector * 4, inside, 4)
-    first, last = tl.split(tl.reshape(tl.load(pointers, exists), OCTETS, 2, 2))
+    first, last = tl.split(tl.reshape(tl.load(pointers, exists), VECTORS, 2, 2))
     w = expand(first, last, tl.zeros_like(first), tl.load(mask_ptr + index, inside))
     pointers, exists = tile(dense, row, vector * 8, inside, 8)
     tl.store(pointers, w, exists)
@@ -92,7 +92,7 @@ def encoder(
         matrices = as_matrices(8, integers(weight), integers(values))
         launch(
             encode_vectors,
-            cdiv(N * per_row, config["OCTETS"]),
+            cdiv(N * per_row, config["VECTORS"]),
             (*matrices, mask, shape, lossy, N, K, per_row),
             NAN=nan_key,
             ZERO=zero_key,

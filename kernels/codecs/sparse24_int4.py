@@ -23,12 +23,12 @@ from weightpress.kernels.codecs.two_four import expand, keep_nonzeros
 from weightpress.kernels.codecs.vectors import as_matrices, launch_vectors, locate_block, vector_job
 from weightpress.kernels.common.addressing import (
     Matrix,
+    block_indices,
     entry,
     locate,
-    octets_of,
     repeat,
-    run_of,
     tile,
+    vectors_of,
 )
 from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch
 from weightpress.kernels.common.numerics import difference, narrow, widen
@@ -49,12 +49,12 @@ def encode_groups(
     WIDTH: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = weight.ptr.dtype.element_ty
-    OCTETS: tl.constexpr = GROUPS * WIDTH // 8
-    index = run_of(tl.program_id(0), GROUPS, INDEX)
+    VECTORS: tl.constexpr = GROUPS * WIDTH // 8
+    index = block_indices(tl.program_id(0), GROUPS, INDEX)
     row, group = locate(index, per_row)
     start = (index if weight.stride_n is None else group) * 128
     rows, inside = repeat(row, WIDTH // 8), repeat(index < total, WIDTH // 8)
-    vector = octets_of(start, WIDTH)
+    vector = vectors_of(start, WIDTH)
 
     # Load every chunk first, because the compiler cannot move a load above a store.
     loaded: tl.tuple = ()
@@ -62,7 +62,7 @@ def encode_groups(
         pointers, mask = tile(weight, row, start + i * WIDTH, index < total, WIDTH)
         loaded += (tl.load(pointers, mask, 0.0),)
     chunks: tl.tuple = ()
-    any_lossy = tl.zeros((OCTETS,), tl.uint32)
+    any_lossy = tl.zeros((VECTORS,), tl.uint32)
     for i in tl.static_range(128 // WIDTH):
         kept, nibbles, lossy = keep_nonzeros(loaded[i])
         chunks += (kept,)
@@ -80,7 +80,7 @@ def encode_groups(
     tl.store(scales_ptr + index, narrow(scale, DTYPE), index < total)
     for i in tl.static_range(128 // WIDTH):
         fields = quantize(chunks[i], scale[:, None], None, CODEC, True)
-        first, second = tl.split(tl.reshape(fields, OCTETS, 2, 2))
+        first, second = tl.split(tl.reshape(fields, VECTORS, 2, 2))
         pointers, mask = tile(codes, rows, (vector + i * (WIDTH // 8)) * 2, inside, 2)
         # The XOR turns two offset codes into two's complement.
         tl.store(pointers, (first + second * 16 ^ 0x88).to(tl.uint8), mask)
@@ -95,9 +95,9 @@ def decode_vectors(
     total: tl.tensor,
     per_row: tl.tensor,
     INDEX: tl.constexpr,
-    OCTETS: tl.constexpr,
+    VECTORS: tl.constexpr,
 ) -> None:
-    _, inside, row, vector = locate_block(out, total, per_row, INDEX, OCTETS)
+    _, inside, row, vector = locate_block(out, total, per_row, INDEX, VECTORS)
     pointers, mask = tile(codes, row, vector * 2, inside, 2)
     both = tl.load(pointers, mask).to(tl.int32) ^ 0x88
     mask_bytes = tl.load(entry(masks, row, vector), inside)

@@ -16,7 +16,7 @@ predicates would take more work on the ALU. A group's mask is a nibble, with bit
 import triton
 import triton.language as tl
 
-from weightpress.kernels.common.words import smaller_halves
+from weightpress.kernels.common.words import min_u16x2
 
 _NO_SIGNS = tl.constexpr(0x7FFF7FFF)  # clears the signs of two 16-bit floats
 
@@ -73,7 +73,7 @@ def _select(
 @triton.jit
 def _nonzero(word: tl.tensor, PAIRED: tl.constexpr) -> tl.tensor:
     """Flag the floats other than +0 and -0."""
-    return smaller_halves(word & _NO_SIGNS, 0x10001) if PAIRED else tl.minimum(word & 0x7FFFFFFF, 1)
+    return min_u16x2(word & _NO_SIGNS, 0x10001) if PAIRED else tl.minimum(word & 0x7FFFFFFF, 1)
 
 
 @triton.jit
@@ -105,7 +105,7 @@ def _key(x: tl.tensor, NAN: tl.constexpr, ZERO: tl.constexpr, PAIRED: tl.constex
     for e4m3, whose -0.0 ranks below +0.0. `formats/sparse24.py` lists both for each dtype.
     """
     if PAIRED:
-        key = smaller_halves(x & _NO_SIGNS, NAN * 0x10001)
+        key = min_u16x2(x & _NO_SIGNS, NAN * 0x10001)
     else:
         WIDTH: tl.constexpr = x.dtype.primitive_bitwidth
         wide = x.to(tl.int64 if WIDTH == 64 else tl.int32)
@@ -120,7 +120,7 @@ def _key(x: tl.tensor, NAN: tl.constexpr, ZERO: tl.constexpr, PAIRED: tl.constex
 def _min_max(a: tl.tensor, b: tl.tensor, PAIRED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The minimum and the maximum of two keys."""
     if PAIRED:
-        less = smaller_halves(a, b)
+        less = min_u16x2(a, b)
         more = a ^ b ^ less
     else:
         less, more = tl.minimum(a, b), tl.maximum(a, b)

@@ -1,7 +1,7 @@
 """How most codecs divide a weight among programs and threads, and how they are launched.
 
 A *vector* is 8 consecutive weights of a row, which at 16 bits is one 128-bit load. Vectors are
-numbered in row-major order, and each program takes a *block* of `OCTETS` consecutive numbers.
+numbered in row-major order, and each program takes a *block* of `VECTORS` consecutive numbers.
 Blocks cross row ends, so a 1-D grid serves every shape. With K = 20 and blocks of 4:
 
     columns   0..7   8..15  16..19
@@ -25,9 +25,9 @@ from weightpress.autotune.space import Config, Job, Problem, Result
 from weightpress.kernels.common.addressing import (
     Matrix,
     as_matrix,
+    block_indices,
     entry,
     locate,
-    run_of,
     vector_default_config,
     vector_space,
 )
@@ -42,7 +42,7 @@ def locate_block(
 
     A flat `dense` is a single row, so there the offset is the number itself.
     """
-    index = run_of(tl.program_id(0), COUNT, INDEX)
+    index = block_indices(tl.program_id(0), COUNT, INDEX)
     inside = index < total
     row, offset = locate(index, per_row)
     return index, inside, row, index if dense.stride_n is None else offset
@@ -87,7 +87,7 @@ def launch_vectors(kernel: Any, dense: torch.Tensor, args: tuple[Any, ...], **op
     """
     total, per_row = vector_count(dense), cdiv(dense.shape[-1], 8)
     options.setdefault("INDEX", index_type(8 * total, [dense]))
-    launch(kernel, cdiv(total, options["OCTETS"]), (*args, total, per_row), **options)
+    launch(kernel, cdiv(total, options["VECTORS"]), (*args, total, per_row), **options)
 
 
 def vector_job(

@@ -36,15 +36,15 @@ def vector_default_config(matrix: Matrix) -> Config:
     tensor = matrix.ptr
     sizes = (tensor.data_ptr(), matrix.K or 0, matrix.stride_n or 0)
     vectors = matrix.stride_k == 1 and all(size % 16 == 0 for size in sizes)
-    return {"OCTETS": 512 if vectors and tensor.element_size() <= 4 else 128, "num_warps": 4}
+    return {"VECTORS": 512 if vectors and tensor.element_size() <= 4 else 128, "num_warps": 4}
 
 
 def vector_space() -> list[Config]:
-    """The search space of a kernel whose programs each take OCTETS vectors of 8 weights."""
+    """The search space of a kernel whose programs each take VECTORS vectors of 8 weights."""
     return [
         config
-        for config in combinations(OCTETS=(128, 256, 512, 1024, 2048), num_warps=(2, 4, 8))
-        if 1 <= config["OCTETS"] // (32 * config["num_warps"]) <= 8
+        for config in combinations(VECTORS=(128, 256, 512, 1024, 2048), num_warps=(2, 4, 8))
+        if 1 <= config["VECTORS"] // (32 * config["num_warps"]) <= 8
     ]
 
 
@@ -60,20 +60,20 @@ def count_from(first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def run_of(program: tl.tensor, COUNT: tl.constexpr, INDEX: tl.constexpr) -> tl.tensor:
+def block_indices(program: tl.tensor, COUNT: tl.constexpr, INDEX: tl.constexpr) -> tl.tensor:
     """The numbers of a program's COUNT pieces."""
     return count_from(program.to(INDEX) * COUNT, COUNT)
 
 
 @triton.jit
-def octets_of(start: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def vectors_of(start: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """The numbers of the vectors in pieces that begin at `start`, hinted as in `count_from`."""
     within = tl.arange(0, start.shape[0] * WIDTH // 8) % (WIDTH // 8)
     return tl.multiple_of(tl.max_contiguous(repeat(start >> 3, WIDTH // 8) + within, 1), 1)
 
 
 @triton.jit
-def backwards() -> tl.tensor:
+def reversed_program_id() -> tl.tensor:
     """The program id, reversed, so that a second pass starts with what the first left in L2."""
     return tl.num_programs(0) - 1 - tl.program_id(0)
 

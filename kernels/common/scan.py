@@ -26,7 +26,7 @@ def scan_counts(
     tl.store(starts_ptr + i, tl.sum(earlier, 0) + (tl.cumsum(counts, 0) - counts), i <= total)
 
 
-def starts_of(counts: torch.Tensor) -> torch.Tensor:
+def exclusive_sum(counts: torch.Tensor) -> torch.Tensor:
     """The exclusive prefix sum of int32 `counts` (each below 2**19), then their total: int64."""
     total = counts.numel()
     starts = counts.new_empty(total + 1, dtype=torch.int64)

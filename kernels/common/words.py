@@ -76,7 +76,7 @@ def and_xor(x: tl.tensor, MASK: tl.constexpr, FLIP: tl.constexpr) -> tl.tensor:
 def add_byte(total: tl.tensor, quad: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
     """`total` plus byte BYTE of a word. As a `dp4a` it spares the ALU, the busiest pipe."""
     if has_ptx(6, 1):
-        operands = [quad, held(1 << 8 * BYTE), word(total)]
+        operands = [quad, opaque_constant(1 << 8 * BYTE), word(total)]
         total = tl.inline_asm_elementwise(
             "dp4a.u32.u32 $0, $1, $2, $3;", "=r,r,r,r", operands, tl.uint32, True, 1
         )
@@ -90,7 +90,12 @@ def high_half(x: tl.tensor) -> tl.tensor:
     """`x >> 16`, as a `dp2a`, which spares the ALU."""
     if has_ptx(6, 1):
         x = tl.inline_asm_elementwise(
-            "dp2a.lo.u32.u32 $0, $1, $2, 0;", "=r,r,r", [x, held(0x100)], tl.uint32, True, 1
+            "dp2a.lo.u32.u32 $0, $1, $2, 0;",
+            "=r,r,r",
+            [x, opaque_constant(0x100)],
+            tl.uint32,
+            True,
+            1,
         )
     else:
         x >>= 16
@@ -100,12 +105,14 @@ def high_half(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def advance(pointer: tl.tensor, count: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
     """`pointer` plus `count * BYTES` bytes, as one multiply-add in place of two shifts."""
-    moved = pointer.to(tl.pointer_type(tl.uint8)) + word(count).to(tl.uint64) * held(BYTES)
+    moved = pointer.to(tl.pointer_type(tl.uint8)) + word(count).to(tl.uint64) * opaque_constant(
+        BYTES
+    )
     return moved.to(tl.pointer_type(pointer.dtype.element_ty))
 
 
 @triton.jit
-def smaller_halves(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def min_u16x2(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """The minimum of two words in each unsigned 16-bit half."""
     b = word(b)
     if has_ptx(9, 0):
@@ -116,7 +123,7 @@ def smaller_halves(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def held(VALUE: tl.constexpr) -> tl.tensor:
+def opaque_constant(VALUE: tl.constexpr) -> tl.tensor:
     """A constant that ptxas cannot see, so keeps in a register and does not rematerialize."""
     value = word(VALUE)
     if has_ptx(2, 0):
@@ -157,7 +164,7 @@ def split_pair(pair: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tens
 
 
 @triton.jit
-def pair_of(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+def pack_pair(low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return word(low.to(tl.uint16, bitcast=True)) | (word(high.to(tl.uint16, bitcast=True)) << 16)
 
 
@@ -176,7 +183,7 @@ def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor, DTYPE: tl.constexpr) -> tl.te
     else:
         x, y, z = split_pair(a, DTYPE), split_pair(b, DTYPE), split_pair(c, DTYPE)
         low = narrow(widen(x[0]) * widen(y[0]) + widen(z[0]), DTYPE)
-        d = pair_of(low, narrow(widen(x[1]) * widen(y[1]) + widen(z[1]), DTYPE))
+        d = pack_pair(low, narrow(widen(x[1]) * widen(y[1]) + widen(z[1]), DTYPE))
     return d
 
 

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, Problem, combinations
-from weightpress.kernels.codecs.rowwise import slot_of
-from weightpress.kernels.common.launch import Tensors, cdiv, launch, power_of_two
+from weightpress.kernels.codecs.rowwise import stored_row
+from weightpress.kernels.common.launch import Tensors, cdiv, launch, next_power_of_2
 from weightpress.kernels.common.numerics import narrow, widen
 
 
@@ -48,7 +48,7 @@ def reduce_bags(
         for j in tl.static_range(STEP):
             inside = i + j < end
             index = tl.load(indices_ptr + i + j, inside)
-            slot, stored = slot_of(mapping_ptr, index, inside, N, kept)
+            slot, stored = stored_row(mapping_ptr, index, inside, N, kept)
             length = tl.where(stored, K, 0)
             x = _wide(tl.load(table_ptr + slot.to(tl.int64) * K + k, k < length, 0.0))
             if weights_ptr is not None:
@@ -83,7 +83,7 @@ def job(
     bags, K = out.shape
 
     def run(config: Config) -> torch.Tensor:
-        width = min(power_of_two(K), 256 * config["num_warps"])
+        width = min(next_power_of_2(K), 256 * config["num_warps"])
         args = (out, table, mapping, indices, offsets, weights)
         sizes = (len(mapping), K, len(table), len(offsets), len(indices))
         launch(reduce_bags, bags * cdiv(K, width), args + sizes, MODE=mode, WIDTH=width, **config)
@@ -92,5 +92,5 @@ def job(
     def space() -> list[Config]:
         return combinations(STEP=(2, 4, 8), num_warps=(1, 2, 4))
 
-    problem = Problem(f"rowwise.bag.{mode}", out.dtype, len(mapping), K, power_of_two(bags))
+    problem = Problem(f"rowwise.bag.{mode}", out.dtype, len(mapping), K, next_power_of_2(bags))
     return Job(problem, out.device, {"STEP": 4, "num_warps": 1}, space, run, [reduce_bags])

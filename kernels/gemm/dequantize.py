@@ -16,9 +16,9 @@ import triton.language as tl
 from weightpress.kernels.common.words import (
     and_xor,
     e4m3_pair,
-    held,
     high_half,
     multiply_pairs,
+    opaque_constant,
     permute,
     shuffle_lookup,
     subtract_pairs,
@@ -117,7 +117,7 @@ def nf4_wide(words: tl.tuple, P: tl.constexpr) -> tl.tuple:
 def _selectors(codes: tl.tensor, HIGH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """`permute` selectors for four nibbles: an index into 8 bytes, and a choice of two tables."""
     indices = codes & 0x77777777
-    tops = codes + indices * held(0xFFFFFFFF)  # a multiply-add spares the ALU
+    tops = codes + indices * opaque_constant(0xFFFFFFFF)  # a multiply-add spares the ALU
     return high_half(indices) if HIGH else indices, (tops >> 1 + 16 * HIGH) + 0x3210
 
 
@@ -126,7 +126,10 @@ def _look_up_bytes(
     selectors: tl.tuple, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, D: tl.constexpr
 ) -> tl.tensor:
     """Four bytes from a table of sixteen, in the words A to D."""
-    below, above = permute(held(A), B, selectors[0]), permute(held(C), D, selectors[0])
+    below, above = (
+        permute(opaque_constant(A), B, selectors[0]),
+        permute(opaque_constant(C), D, selectors[0]),
+    )
     return permute(below, above, selectors[1])
 
 

@@ -22,7 +22,7 @@ from weightpress.kernels.common.launch import (
     device_properties,
     index_type,
     launch,
-    power_of_two,
+    next_power_of_2,
 )
 from weightpress.kernels.gemm import configs, workspace
 from weightpress.kernels.gemm.activations import copy_activations
@@ -92,7 +92,7 @@ class GemmSpec:
         if not self.experts:
             return problem
         active = min(self.experts, M)
-        per_expert = max(power_of_two(cdiv(M, active)), 16)
+        per_expert = max(next_power_of_2(cdiv(M, active)), 16)
         return problem._replace(M=per_expert, rows=self.N, active_experts=active)
 
 
@@ -110,13 +110,13 @@ class GemmPlan:
             fused_matmul,
             DECODER=spec.decoder,
             EXPERTS=spec.experts,
-            EXPERTS_POW2=power_of_two(spec.experts + 1),
+            EXPERTS_POW2=next_power_of_2(spec.experts + 1),
             STAGES=config.get("num_stages"),
             INDEX=index_type(256 * 128 * spec.layout.k_tiles, ()),
             X_BLOCK_SCALES=spec.mma_8bit and spec.x_block_scales,
             **{"LATE": 0, **config},
         )
-        self._copy_width = min(power_of_two(128 * spec.layout.k_tiles), 4096)
+        self._copy_width = min(next_power_of_2(128 * spec.layout.k_tiles), 4096)
         self._copy = self._copy_launcher()
 
     def bind(self, like: torch.Tensor) -> Runner:

@@ -16,7 +16,7 @@ from weightpress.kernels.common.addressing import locate
 from weightpress.kernels.common.constants import Constants
 from weightpress.kernels.common.launch import launch
 from weightpress.kernels.common.numerics import popcount
-from weightpress.kernels.common.scan import starts_of
+from weightpress.kernels.common.scan import exclusive_sum
 from weightpress.kernels.common.words import word
 from weightpress.quant.weight import StoredCodes
 
@@ -208,7 +208,7 @@ def compact(dense: torch.Tensor, k_tiles: int) -> tuple[torch.Tensor, ...]:
     sizes, programs = (N, K, k_tiles, masks.numel()), cdiv(masks.numel(), 256)
     launch(mark_weights, programs, (dense, marks, *sizes), BLOCK=256, num_warps=8)
     launch(pad_runs, cdiv(runs, 128), (marks, masks, offsets, chunks, runs), BLOCK=128, num_warps=4)
-    starts = starts_of(chunks)
+    starts = exclusive_sum(chunks)
     codes = dense.new_zeros((int(starts[-1]), dense.element_size()), dtype=torch.int32)
     if len(codes):
         args = (dense, masks, starts, offsets, codes.view(torch.uint8), *sizes)

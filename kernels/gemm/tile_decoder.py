@@ -18,10 +18,10 @@ from weightpress.kernels.common.words import (
     broadcast_half,
     bytes_of,
     e4m3_pair,
+    min_u16x2,
     multiply_pairs,
     permute,
     scale_pairs,
-    smaller_halves,
     split_pair,
     word,
 )
@@ -196,12 +196,12 @@ def _byte_scales(
         both = e4m3_pair(both, 0, DECODER.SCALE)
     elif not DECODER.FOLDED:
         both = permute(both, 0, 0x4140)  # bf16 exponents, but 0 stands for the subnormal 2**-127
-        both = both * 128 + (0x10001 - smaller_halves(both, 0x10001)) * 64
+        both = both * 128 + (0x10001 - min_u16x2(both, 0x10001)) * 64
     elif tl.bfloat16 == DECODER.SCALE:
         both = permute(both, 0, 0x4140) * 128 + 0x3F003F00  # times 2**126
     else:  # as fp16, times 2**14. Bytes up to 98 give 0, as all their weights round to 0
         both = permute(both, 0, 0x4140)
-        both = both - smaller_halves(both, 98 * 0x10001) << 10
+        both = both - min_u16x2(both, 98 * 0x10001) << 10
     odd = (32 * tl.arange(0, 4) + 8 * P)[None, :, None] // DECODER.GROUP % 2
     return tl.where(odd == 1, both >> 16, both)
 

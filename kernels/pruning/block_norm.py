@@ -9,7 +9,7 @@ import torch
 
 from weightpress.autotune.space import Config, Job, Problem, combinations
 from weightpress.kernels.common.addressing import as_matrix
-from weightpress.kernels.common.launch import cdiv, index_type, launch, power_of_two
+from weightpress.kernels.common.launch import cdiv, index_type, launch, next_power_of_2
 from weightpress.kernels.pruning.masks import mask_blocks
 from weightpress.kernels.pruning.radix_select import KERNELS, keep_highest
 from weightpress.kernels.pruning.scores import BlockGrid, score_blocks
@@ -30,7 +30,7 @@ def masker(
     (N, K), (h, w) = data.shape, block
     shape = (cdiv(N, h), cdiv(K, w))
     grid = BlockGrid(N, K, shape[1], shape[0] * shape[1])
-    index = index_type(grid.total * power_of_two(h * w), [data])
+    index = index_type(grid.total * next_power_of_2(h * w), [data])
 
     def run(config: Config) -> torch.Tensor:
         if h * w == 1:  # each element is its own score, so the selection is the mask
@@ -44,7 +44,7 @@ def masker(
             launch(score_blocks, cdiv(grid.total, blocks), args, BLOCKS=blocks, **options)
             keep = keep_highest(scores, count, False, config)
         mask = data.new_empty((N, K), dtype=torch.int8)
-        chunk = min(power_of_two(h * w), config["TILE"])
+        chunk = min(next_power_of_2(h * w), config["TILE"])
         blocks = config["TILE"] // chunk
         launch(
             mask_blocks,

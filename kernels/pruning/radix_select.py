@@ -20,7 +20,7 @@ from weightpress.autotune.space import Config
 from weightpress.kernels.codecs.vectors import as_matrices, flat_pointers
 from weightpress.kernels.common.addressing import Matrix
 from weightpress.kernels.common.launch import cdiv, index_type, launch
-from weightpress.kernels.common.scan import starts_of
+from weightpress.kernels.common.scan import exclusive_sum
 from weightpress.kernels.pruning.keys import order_key
 
 # Each program of `count_digits` takes several tiles, because all contend for the same atomics.
@@ -141,7 +141,7 @@ def keep_highest(scores: torch.Tensor, count: int, square: bool, config: Config)
     ties = scores.new_empty(tiles, dtype=torch.int32)
     launch(count_ties, tiles, (matrix, total, passes[-1], ties), **options)
     keep = scores.new_empty(scores.shape, dtype=torch.int8)
-    starts = starts_of(ties)
+    starts = exclusive_sum(ties)
     launch(mark_kept, tiles, (matrix, total, passes[-1], starts, keep, count), **options)
     return keep
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from weightpress.kernels.common.addressing import Matrix, entry, locate, run_of
+from weightpress.kernels.common.addressing import Matrix, block_indices, entry, locate
 from weightpress.kernels.common.numerics import round_to, widen
 from weightpress.kernels.pruning.keys import to_dtype
 
@@ -48,7 +48,7 @@ def score_blocks(
     DTYPE: tl.constexpr = scores_ptr.dtype.element_ty
     SUM: tl.constexpr = tl.float64 if tl.float64 == DTYPE else tl.float32
     UNROLL: tl.constexpr = min(W & -W, 4)
-    block = run_of(tl.program_id(0), BLOCKS, INDEX)
+    block = block_indices(tl.program_id(0), BLOCKS, INDEX)
     inside = block < grid.total
     block_row, block_column = locate(block, grid.per_row)
     n0, k0 = block_row * H, block_column * W

@@ -63,7 +63,7 @@ def test_eval(talker, src, tmp_path, cli):
     assert "at least 2 tokens, got 1" in cli("eval", talker, "--text", text).err
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_text_as_people_save_it(encoding, newline, tmp_path):
     (path := tmp_path / "text").write_text("café\nau lait\n", encoding, newline=newline)
@@ -72,10 +72,7 @@ def test_text_as_people_save_it(encoding, newline, tmp_path):
 
 @pytest.mark.parametrize(
     ("encoding", "text"),
-    [
-        *((name, "one\ncafé au lait") for name in ("cp1252", "utf-16-le", "utf-16", "utf-32")),
-        *((name, "only ASCII") for name in ("utf-16-le", "utf-16-be", "utf-32-le", "utf-16")),
-    ],
+    [("cp1252", "one\ncafé au lait"), ("utf-16-le", "日本 and ASCII")],
 )
 def test_text_in_another_encoding_is_refused(encoding, text, tmp_path):
     (path := tmp_path / "text").write_text(text, encoding)

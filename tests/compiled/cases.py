@@ -43,7 +43,7 @@ def lookup():
 
 def rearrange(name):
     pairs = torch.zeros(64, 64, dtype=torch.int8).T
-    return [paddle_repack.arranger(make_format(name, {}).kernel_params(), pairs)]
+    return [paddle_repack.repacker(make_format(name, {}).kernel_params(), pairs)]
 
 
 def matmul(name, options, M, K, dtype, activations, N=4096, encoded=None):

@@ -63,7 +63,7 @@ def test_a_failed_save_leaves_the_earlier_model(src, out, monkeypatch):
 
 def test_a_save_replaces_the_model_in_a_folder_and_keeps_the_rest(src, out):
     folder, model = save(out, *llama(), shards=2), wp.pack_model(stock(src), "int4")
-    for size, shards in [("100kB", 3), ("1GB", 1)]:
+    for size, shards in [("80kB", 3), ("1GB", 1)]:
         model.save_pretrained(folder, max_shard_size=size)
         assert len(list(folder.glob("*.safetensors"))) == shards
         assert (folder / "model.safetensors.index.json").exists() == (shards > 1)

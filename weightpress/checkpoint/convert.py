@@ -21,8 +21,8 @@ from weightpress.checkpoint.stored_weight import StoredWeight
 from weightpress.errors import InputError, WeightpressError
 from weightpress.formats.registry import make_format
 from weightpress.ops import decode
-from weightpress.planning.conversion import recode
-from weightpress.planning.conversion_plan import plan_conversion
+from weightpress.planning.conversion import plan_conversion
+from weightpress.planning.recoding import recode
 
 
 def convert(

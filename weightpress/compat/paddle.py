@@ -140,6 +140,6 @@ def _rearrange(format: PaddleFormat, pairs: torch.Tensor, backend: str) -> torch
 
     if resolve_backend(backend, pairs.device) == "torch" or not pairs.numel():
         return reference()
-    from weightpress.kernels.codecs.paddle.repack import arranger
+    from weightpress.kernels.codecs.paddle.repack import repacker
 
-    return run_exact(arranger(format.kernel_params(), pairs), reference)
+    return run_exact(repacker(format.kernel_params(), pairs), reference)

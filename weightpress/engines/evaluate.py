@@ -1,5 +1,7 @@
 """`weightpress eval`: reads a text file, and measures a loaded model's perplexity on it."""
 
+import io
+import json
 import math
 from pathlib import Path
 from typing import Any
@@ -12,13 +14,14 @@ from weightpress.errors import InputError
 
 
 def read_text(path: Path) -> str:
-    """A UTF-8 file, with or without a byte-order mark. Every kind of line end becomes a newline."""
+    """A file in UTF-8, or in UTF-16 or 32 with a byte-order mark, with any line ends."""
+    data = path.expanduser().read_bytes()
     try:
-        text = path.expanduser().read_text("utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
-        raise InputError(f"{path}, line {line}, is not UTF-8 text; save it as UTF-8") from None
-    if "\0" in text:  # UTF-16 with no byte-order mark can be valid UTF-8, full of NULs
+        raise InputError(f"{path}, line {line}, is not Unicode text; save it as UTF-8") from None
+    if "\0" in text:
         raise InputError(f"{path} holds NUL characters; if it is text, save it as UTF-8")
     return text
 

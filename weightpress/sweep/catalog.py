@@ -60,7 +60,7 @@ def _keys(config: Config) -> frozenset[str]:
 
 def _sample_jobs() -> Iterator[Job[Any]]:
     from weightpress.kernels.codecs import rowwise
-    from weightpress.kernels.codecs.paddle.repack import arranger
+    from weightpress.kernels.codecs.paddle.repack import repacker
     from weightpress.kernels.embedding import lossless_lookup, rowwise_bag
     from weightpress.kernels.pruning.block_norm import masker
 
@@ -79,4 +79,4 @@ def _sample_jobs() -> Iterator[Job[Any]]:
     yield from (masker(table, (1, 4), 2, 4, l2) for l2 in (False, True))
     for name in ("paddle-w4a8", "paddle-w4afp8"):
         paddle: Any = make_format(name, {})
-        yield arranger(paddle.kernel_params(), table.to(torch.int8))
+        yield repacker(paddle.kernel_params(), table.to(torch.int8))

@@ -29,9 +29,9 @@ from weightpress.kernels.codecs.gptq_awq.quantize import (
     has_fast_scales,
 )
 from weightpress.kernels.common.addressing import Matrix, as_matrix, entry, locate, stack, unstack
-from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch, power_of_two
+from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch, next_power_of_2
 from weightpress.kernels.common.numerics import narrow
-from weightpress.kernels.common.words import held
+from weightpress.kernels.common.words import opaque_constant
 
 
 @triton.jit
@@ -95,7 +95,7 @@ def _quantize_packs(
     PACK_FACTOR: tl.constexpr = 4 if BITS == 8 else 8
     shifts = BITS * tl.arange(0, PACK_FACTOR)[None, None, :]
     # With factors that the compiler cannot turn into shifts, each field takes one multiply-add.
-    factors = tl.where(shifts == 0, 1, held(1).to(tl.int32) << shifts)
+    factors = tl.where(shifts == 0, 1, opaque_constant(1).to(tl.int32) << shifts)
     parts: tl.tuple = ()
     for i in tl.static_range(len(chunks)):
         if METHOD == "awq":
@@ -269,7 +269,7 @@ def _default_config(params: GptqAwqParams, K: int) -> Config:
     # Every thread that shares a group computes its scale, so keep WIDTH small.
     if params.group <= 32:
         return {"ROWS": 128, "WIDTH": 16, "CHUNKS": 2, "num_warps": 4}
-    chunks = power_of_two(params.group // 32)
+    chunks = next_power_of_2(params.group // 32)
     return {"ROWS": 32 if ragged else 64, "WIDTH": 32, "CHUNKS": chunks, "num_warps": 4}
 
 

@@ -20,7 +20,7 @@ from weightpress.kernels.common.numerics import (
     round_to,
     widen,
 )
-from weightpress.kernels.common.words import pair_of, smaller_halves, word
+from weightpress.kernels.common.words import min_u16x2, pack_pair, word
 
 
 @triton.jit
@@ -113,5 +113,5 @@ def awq_packs(w: tl.tensor, scale: tl.tensor, zero: tl.tensor) -> tl.tensor:
     codes, least = unstack(tl.reshape(bits, w.shape[0], w.shape[1] // 8, 8)), word(least) * 0x10001
     packs = (0 - least) * 0x1111  # subtracts `least` from all four pairs in advance
     for i in tl.static_range(4):
-        packs += smaller_halves(pair_of(codes[2 * i], codes[2 * i + 1]), least + 0xF000F) << 4 * i
+        packs += min_u16x2(pack_pair(codes[2 * i], codes[2 * i + 1]), least + 0xF000F) << 4 * i
     return packs

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, combinations
 from weightpress.kernels.codecs.paddle.layout import PaddleParams, is_transposed, load_codes
-from weightpress.kernels.common.addressing import Matrix, as_matrix, entry, locate, run_of
+from weightpress.kernels.common.addressing import Matrix, as_matrix, block_indices, entry, locate
 from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch
 from weightpress.kernels.common.numerics import difference, narrow, widen
 
@@ -34,7 +34,7 @@ def decode_tiles(
     codes = load_codes(packed_ptr, n0, k0, N, out.K, ROWS, WIDTH, LAYOUT, BITS, BIAS)
     if GROUP > 0:
         scales_ptr += k0 // GROUP * N
-    scale_row = run_of(pid_n, ROWS, INDEX)
+    scale_row = block_indices(pid_n, ROWS, INDEX)
     scale = widen(tl.load(scales_ptr + scale_row, scale_row < N))
     values = difference(codes, tl.zeros_like(codes)) * scale[:, None]
     n, k = (n0 + tl.arange(0, ROWS))[:, None], (k0 + tl.arange(0, WIDTH))[None, :]

@@ -21,8 +21,8 @@ from weightpress.kernels.codecs.paddle.layout import (
     ways,
 )
 from weightpress.kernels.codecs.paddle.quantize import quantize_chunk, rounding_method, row_factors
-from weightpress.kernels.common.addressing import Matrix, as_matrix, entry, locate, run_of
-from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch, power_of_two
+from weightpress.kernels.common.addressing import Matrix, as_matrix, block_indices, entry, locate
+from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch, next_power_of_2
 from weightpress.kernels.common.numerics import maximum, narrow, round_to, widen
 
 _PER_THREAD = 64  # the weights that a thread can keep in registers
@@ -104,7 +104,7 @@ def encode_tiles(
             fields = quantize_chunk(chunk, factors, METHOD, BITS, BIAS)
             store_fields(packed_ptr, fields, n0, step * WIDTH, N, weight.K, LAYOUT, BITS)
 
-    scale_row = run_of(pid_n, ROWS, INDEX)
+    scale_row = block_indices(pid_n, ROWS, INDEX)
     if SIGNED_ZERO:
         first = tl.load(entry(weight, scale_row, start), scale_row < N)
         scale = tl.where(absmax == 0, widen(first), scale)
@@ -115,7 +115,7 @@ def _default_config(params: PaddleParams, size: int, along_n: bool, aligned: boo
     if params.group:
         rows = 64 if along_n and aligned else 4096 // params.group
         return {"ROWS": rows, "WIDTH": params.group, "num_warps": max(rows * params.group >> 10, 4)}
-    width = max(power_of_two(size), 64)
+    width = max(next_power_of_2(size), 64)
     if along_n:
         width = min(width, 512 if aligned else 128)
         return {"ROWS": 32, "WIDTH": width, "num_warps": max(width // 32, 4) if aligned else 8}
@@ -135,7 +135,9 @@ def _space(params: PaddleParams, size: int, along_n: bool) -> list[Config]:
 
     configs = combinations(
         ROWS=[1 << shift for shift in range(4 if along_n else 0, 8)],
-        WIDTH=[1 << shift for shift in range(6, 16) if 1 << shift <= max(power_of_two(size), 64)],
+        WIDTH=[
+            1 << shift for shift in range(6, 16) if 1 << shift <= max(next_power_of_2(size), 64)
+        ],
         num_warps=(2, 4, 8) if size <= 256 else (4, 8, 16),
     )
     return [config for config in configs if sensible(config)]

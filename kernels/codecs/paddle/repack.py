@@ -39,7 +39,7 @@ def repack_tiles(
     store_fields(packed_ptr, fields, n0, k0, N, K, LAYOUT, BITS)
 
 
-def arranger(params: PaddleParams, pairs: torch.Tensor) -> Job[torch.Tensor]:
+def repacker(params: PaddleParams, pairs: torch.Tensor) -> Job[torch.Tensor]:
     """The job that repacks `pairs`: int8 [N, K/2], with each even column in a low nibble."""
     N, K = pairs.shape[0], 2 * pairs.shape[1]
 

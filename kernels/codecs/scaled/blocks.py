@@ -13,7 +13,7 @@ from weightpress.kernels.codecs import Allocator
 from weightpress.kernels.codecs.extremes import absmax_bits
 from weightpress.kernels.codecs.scaled.codec import ScaledParams, choose_qparams, quantize
 from weightpress.kernels.codecs.scaled.fields import store_codes
-from weightpress.kernels.common.addressing import Matrix, entry, locate, run_of, tile
+from weightpress.kernels.common.addressing import Matrix, block_indices, entry, locate, tile
 from weightpress.kernels.common.launch import Tensors, index_type, launch
 from weightpress.kernels.common.numerics import narrow
 
@@ -34,7 +34,7 @@ def encode_blocks(
     CHUNKS: tl.constexpr,
 ) -> None:
     HEIGHT: tl.constexpr = ROWS // CHUNKS
-    block_row, group = locate(run_of(tl.program_id(0), 1, INDEX), per_row)
+    block_row, group = locate(block_indices(tl.program_id(0), 1, INDEX), per_row)
     row = block_row * ROWS + tl.arange(0, HEIGHT)
     start = tl.broadcast_to(group * GROUP, HEIGHT)
 

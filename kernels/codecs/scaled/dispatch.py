@@ -13,7 +13,14 @@ from weightpress.kernels.codecs.scaled import blocks, one_pass, two_pass
 from weightpress.kernels.codecs.scaled.codec import ScaledParams
 from weightpress.kernels.codecs.scaled.fields import load_codes
 from weightpress.kernels.codecs.vectors import vector_job
-from weightpress.kernels.common.addressing import Matrix, columns, entry, locate, run_of, tile
+from weightpress.kernels.common.addressing import (
+    Matrix,
+    block_indices,
+    columns,
+    entry,
+    locate,
+    tile,
+)
 from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch
 from weightpress.kernels.common.numerics import narrow, widen
 
@@ -32,10 +39,10 @@ def decode_vectors(
     ROWS: tl.constexpr,
     GROUP: tl.constexpr,  # 0 for whole rows
     INDEX: tl.constexpr,
-    OCTETS: tl.constexpr,
+    VECTORS: tl.constexpr,
 ) -> None:
     """ROWS by GROUP weights share a scale, unless `group_index_ptr` lists each column's group."""
-    index = run_of(tl.program_id(0), OCTETS, INDEX)
+    index = block_indices(tl.program_id(0), VECTORS, INDEX)
     inside = index < total
     row, vector = locate(index, per_row)
     offset = index if out.stride_n is None else vector
@@ -88,7 +95,7 @@ def decoder(params: ScaledParams, tensors: Tensors, out: torch.Tensor) -> Job[to
     def run(config: Config) -> torch.Tensor:
         launch(
             decode_vectors,
-            cdiv(N * per_row, config["OCTETS"]),
+            cdiv(N * per_row, config["VECTORS"]),
             (dense, codes, scales, zeros, group_index, N * per_row, per_row),
             CODEC=params.codec,
             SYMMETRIC=params.symmetric,

@@ -13,7 +13,7 @@ hold a 16-bit dense tile. Wider accesses would send the codes through shared mem
 import triton
 import triton.language as tl
 
-from weightpress.kernels.common.addressing import Matrix, entry, octets_of, repeat, tile
+from weightpress.kernels.common.addressing import Matrix, entry, repeat, tile, vectors_of
 
 
 @triton.jit
@@ -44,12 +44,12 @@ def store_codes(
 ) -> None:
     """Store `values[i, j]`, for j below LIMIT, as field `start[i] + j` of `row[i]`."""
     WIDTH: tl.constexpr = values.shape[1]
-    OCTETS: tl.constexpr = values.numel // 8
-    vector = octets_of(start, WIDTH)
+    VECTORS: tl.constexpr = values.numel // 8
+    vector = vectors_of(start, WIDTH)
     row, inside = repeat(row, WIDTH // 8), repeat(inside, WIDTH // 8)
     if LIMIT < WIDTH:
-        inside &= tl.arange(0, OCTETS) % (WIDTH // 8) < LIMIT // 8
-    values = tl.reshape(values, OCTETS, 8)
+        inside &= tl.arange(0, VECTORS) % (WIDTH // 8) < LIMIT // 8
+    values = tl.reshape(values, VECTORS, 8)
     if BITS == 4:
         if codes.K is not None:
             inside &= vector < codes.K
@@ -60,7 +60,7 @@ def store_codes(
         tl.store(pointers, values.to(tl.uint8), mask)
     else:
         # Pack each half of the vector into 32 bits, then join the halves in 64.
-        halves = tl.reshape(values << BITS * (tl.arange(0, 8) % 4)[None, :], OCTETS, 2, 4)
+        halves = tl.reshape(values << BITS * (tl.arange(0, 8) % 4)[None, :], VECTORS, 2, 4)
         low, high = tl.split(tl.sum(halves, 2))
         stream = low.to(tl.uint64) | (high.to(tl.uint64) << 4 * BITS)
         WORD: tl.constexpr = codes.ptr.dtype.element_ty

@@ -18,8 +18,15 @@ from weightpress.kernels.codecs import Allocator
 from weightpress.kernels.codecs.extremes import extremes
 from weightpress.kernels.codecs.scaled.codec import ScaledParams, choose_qparams, quantize
 from weightpress.kernels.codecs.scaled.fields import store_codes
-from weightpress.kernels.common.addressing import Matrix, columns, locate, run_of, store_shape, tile
-from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch, power_of_two
+from weightpress.kernels.common.addressing import (
+    Matrix,
+    block_indices,
+    columns,
+    locate,
+    store_shape,
+    tile,
+)
+from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch, next_power_of_2
 from weightpress.kernels.common.numerics import narrow, nearest_integer
 
 _MAX_GROUP = 1 << 15  # 16 warps hold a group of this size at 64 weights per thread
@@ -45,7 +52,7 @@ def encode_groups(
 ) -> None:
     CHUNKS: tl.constexpr = (GROUP + WIDTH - 1) // WIDTH
     DTYPE: tl.constexpr = weight.ptr.dtype.element_ty
-    index = run_of(tl.program_id(0), GROUPS, INDEX)
+    index = block_indices(tl.program_id(0), GROUPS, INDEX)
     inside = index < N.to(INDEX) * per_row
     row, group = locate(index, per_row)
     start = (index if weight.stride_n is None else group) * GROUP
@@ -80,12 +87,12 @@ def _default_config(size: int, symmetric: bool) -> Config:
     if size <= 512:
         # Eight threads per group store whole 32-byte sectors, even of 4-bit codes. A zero point
         # takes so long to compute that asymmetric groups are better shared by four threads or two.
-        width = max(power_of_two(size), 8)
+        width = max(next_power_of_2(size), 8)
         if size > 64 or not symmetric:
             width = min(max(width // 2, 8), 64 if symmetric or size > 128 else 32)
         groups = 1024 // width * max(4 // cdiv(size, width), 1)
         return {"WIDTH": width, "GROUPS": groups, "num_warps": 4}
-    width = power_of_two(cdiv(size, 4))
+    width = next_power_of_2(cdiv(size, 4))
     if -size % (width // 2) < -size % width or width > 4096:
         width //= 2  # up to eight chunks, with fewer idle lanes
     warps = max(width // 256, 4)
@@ -98,7 +105,7 @@ def _space(size: int) -> list[Config]:
         return 8 <= per_chunk <= 16 and 16 <= per_chunk * cdiv(size, config["WIDTH"]) <= 64
 
     configs = combinations(
-        WIDTH=sorted({max(power_of_two(size) >> shift, 8) for shift in range(4)}),
+        WIDTH=sorted({max(next_power_of_2(size) >> shift, 8) for shift in range(4)}),
         GROUPS=[1 << shift for shift in range(10)],
         num_warps=(2, 4, 8) if size <= 1024 else (4, 8, 16, 32),
     )

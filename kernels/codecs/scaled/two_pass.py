@@ -21,15 +21,15 @@ from weightpress.kernels.codecs.vectors import vector_job
 from weightpress.kernels.common.addressing import (
     Matrix,
     as_matrix,
-    backwards,
+    block_indices,
     columns,
     entry,
     locate,
-    run_of,
+    reversed_program_id,
     store_shape,
     tile,
 )
-from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch, power_of_two
+from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch, next_power_of_2
 from weightpress.kernels.common.numerics import narrow, nearest_integer
 
 
@@ -46,7 +46,7 @@ def find_extremes(
     CHUNKS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    index = run_of(tl.program_id(0), CHUNKS, INDEX)
+    index = block_indices(tl.program_id(0), CHUNKS, INDEX)
     inside = index < total
     group_index, chunk = locate(index, per_group)
     row, group = locate(group_index, per_row)
@@ -75,9 +75,9 @@ def encode_vectors(
     SHARED_BY: tl.constexpr,  # "tensor", "vector" or "weight": the largest that has one scale
     PADDED: tl.constexpr,  # whether a row of codes ends in padding, which must be 0
     INDEX: tl.constexpr,
-    OCTETS: tl.constexpr,
+    VECTORS: tl.constexpr,
 ) -> None:
-    index = run_of(backwards(), OCTETS, INDEX)
+    index = block_indices(reversed_program_id(), VECTORS, INDEX)
     inside = index < N.to(INDEX) * per_row
     row, vector = locate(index, per_row)
     start = (index if weight.stride_n is None else vector) * 8
@@ -86,7 +86,7 @@ def encode_vectors(
 
     if SHARED_BY == "tensor":
         scale_row = tl.zeros((1, 1), INDEX)
-        group, scale_mask, is_first = scale_row, scale_row == 0, scale_row == backwards()
+        group, scale_mask, is_first = scale_row, scale_row == 0, scale_row == reversed_program_id()
     else:
         k = columns(vector * 8, 1 if SHARED_BY == "vector" else 8)
         scale_row = tl.broadcast_to(row[:, None], k.shape)
@@ -113,8 +113,8 @@ def _find_ranges(params: ScaledParams, weight: torch.Tensor, config: Config) -> 
         weight = weight.view(1, -1)  # one long row takes one atomic operation per program
     N, K = weight.shape
     size = params.group_size(K)
-    width = min(power_of_two(size), 8 * config["OCTETS"])
-    chunks = 8 * config["OCTETS"] // width
+    width = min(next_power_of_2(size), 8 * config["VECTORS"])
+    chunks = 8 * config["VECTORS"] // width
     per_group, per_row = cdiv(size, width), cdiv(K, size)
     pairs = weight.new_zeros((N if params.rows else 1, per_row, 2), dtype=torch.int32)
     ranges = Matrix(pairs, None, *(pairs.stride()[:2] if params.rows else (0, 0)))
@@ -144,7 +144,7 @@ def encoder(params: ScaledParams, weight: torch.Tensor, allocate: Allocator) -> 
         dense, codes, scales, zeros = params.arguments(weight, tensors)
         launch(
             encode_vectors,
-            cdiv(N * per_row, config["OCTETS"]),
+            cdiv(N * per_row, config["VECTORS"]),
             (dense, ranges, codes, scales, zeros, tensors.get("weight_shape"), N, K, per_row, size),
             CODEC=params.codec,
             SYMMETRIC=params.symmetric,

@@ -6,7 +6,7 @@ import torch
 import weightpress as wp
 from tests.support import assert_kernels_match, assert_same, decode, encode, example, label
 from weightpress.formats.bitmask import Bitmask
-from weightpress.kernels.common.scan import starts_of
+from weightpress.kernels.common.scan import exclusive_sum
 
 BITMASK = Bitmask()
 DTYPES = [
@@ -73,4 +73,4 @@ def test_densities_and_rows_that_straddle_words(density, K, device):
 def test_scan_passes_32_bits(length, device):
     counts = torch.randint(2**18, 2**19, (length,), generator=torch.manual_seed(0))
     expected = torch.cat([torch.zeros(1, dtype=torch.int64), counts.cumsum(0)])
-    assert_same(starts_of(counts.int().to(device)), expected)
+    assert_same(exclusive_sum(counts.int().to(device)), expected)

@@ -24,7 +24,7 @@ from weightpress.autotune.search import JunkAllocations
 from weightpress.compat.paddle import weight_dequantize, weight_only_linear, weight_quantize
 from weightpress.formats.paddle import LlmInt8, PaddleInt4, PaddleInt8, PaddleW4A8, PaddleW4AFp8
 from weightpress.kernels.codecs.paddle.layout import position
-from weightpress.kernels.codecs.paddle.repack import arranger
+from weightpress.kernels.codecs.paddle.repack import repacker
 from weightpress.kernels.common.launch import launch
 from weightpress.specs import Spec
 
@@ -111,7 +111,7 @@ def test_w4_formats_are_int4_rearranged(algo, backend, device):
 def test_every_configuration_rearranges_alike(cls, device, full):
     pairs = torch.randint(-128, 128, (96, 80), generator=torch.manual_seed(0), dtype=torch.int8)
     expected = weight_quantize(pairs, cls().layout)[0]
-    job = arranger(cls().kernel_params(), moved(pairs.T, device))
+    job = repacker(cls().kernel_params(), moved(pairs.T, device))
     for config in job.candidates()[:: 1 if full else 11]:
         with JunkAllocations():
             assert_same(job.run(config), expected)

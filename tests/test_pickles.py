@@ -1,4 +1,4 @@
-"""Pickles that an earlier version wrote must open for good, so never write objects.pt anew."""
+"""Pickles that an earlier version wrote must open for good, so never write the frozen ones anew."""
 
 import io
 import pickle
@@ -34,6 +34,15 @@ def test_frozen_pickles_open():
     assert_near(objects["Linear"](x), stored["Linear"])
     for name in ("Embedding rowwise", "Embedding lossless", "EmbeddingBag"):
         assert_same(objects[name](ids), stored[name])
+
+
+def test_a_frozen_packed_model_and_its_w8a8_state_dict_open():
+    stored = torch.load(vectors.FOLDER / "frozen" / "packed_model.pt", weights_only=False)
+    assert_near(stored["model"](stored["x"]), stored["y"])
+    fresh = wp.pack_model(torch.nn.Sequential(torch.nn.Linear(128, 16)), "int8", activations="int8")
+    fresh.load_state_dict(stored["state"])
+    assert_same(fresh.state_dict(), stored["state"])
+    assert_near(fresh(stored["x"]), stored["state y"])
 
 
 def saved(value, **options):

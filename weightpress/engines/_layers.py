@@ -7,15 +7,17 @@ import torch
 
 from weightpress.backends import Backend
 from weightpress.errors import InputError
+from weightpress.formats.int_packed import Int8
 from weightpress.matmul import linear
 from weightpress.matmul.dispatch import ACTIVATIONS
 from weightpress.nn.embedding import Embedding
 from weightpress.nn.linear import Linear
-from weightpress.packed import Packed, from_tensors
+from weightpress.packed import Packed, wrap
 from weightpress.planning.modules import is_conv1d, is_linear, tied_parameters
 from weightpress.planning.names import key_of
 from weightpress.planning.plan import ModelWeight
 from weightpress.prepared import prepare
+from weightpress.specs import Spec
 
 DECLARED = "auto"  # as `activations`: whatever the checkpoint declares
 
@@ -32,6 +34,10 @@ def activations_of(weight: ModelWeight, asked: str | None) -> str | None:
     return weight.activations
 
 
+def _empty_weight(like: Any, packed: Packed) -> torch.Tensor:
+    return torch.empty(0, dtype=like.weight.dtype, device=packed.device)
+
+
 class ModelLinear(Linear, torch.nn.Linear):  # type: ignore[misc]
     """A packed linear layer with an empty `weight`, whose dtype and device model code reads.
 
@@ -42,31 +48,20 @@ class ModelLinear(Linear, torch.nn.Linear):  # type: ignore[misc]
         self, packed: Packed, like: Any, transposed: bool, activations: str | None, backend: Backend
     ) -> None:
         """`like` is the module that this one replaces, and gives the bias and the dtype."""
-        super().__init__(
-            packed, like._parameters.get("bias"), activations=activations, backend=backend
-        )
+        bias = like._parameters.get("bias")
+        super().__init__(packed, bias, activations=activations, backend=backend)
         self.transposed = transposed
-        self.register_buffer(
-            "weight", torch.empty(0, dtype=like.weight.dtype, device=packed.device)
-        )
+        self.register_buffer("weight", _empty_weight(like, packed))
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Stored state dicts have a W8A8 layer as `int8`, where the plan chooses `int8-plain`."""
         ours, layer = f"{prefix}packed.", self._prepared
-        if (
-            layer.format == "int8-plain"
-            and {f"{ours}weight_{p}" for p in ("packed", "scale")} <= state.keys()
-        ):
-            tensors = {k.removeprefix(ours): t for k, t in state.items() if k.startswith(ours)}
-            groups, symmetric = (
-                tensors["weight_scale"].shape[-1],
-                "weight_zero_point" not in tensors,
-            )
-            options = {
-                "group_size": self.in_features // groups if groups > 1 else None,
-                "symmetric": symmetric,
-            }
-            packed = from_tensors("int8", tensors, shape=layer.shape, dtype=layer.dtype, **options)
+        tensors = {k.removeprefix(ours): t for k, t in state.items() if k.startswith(ours)}
+        if layer.format == "int8-plain" and {"weight_packed", "weight_scale"} <= tensors.keys():
+            groups = tensors["weight_scale"].shape[-1]
+            size = self.in_features // groups if groups > 1 else None
+            format = Int8(group_size=size, symmetric="weight_zero_point" not in tensors)
+            packed = wrap(format, tensors, Spec(tuple(layer.shape), layer.dtype))
             self._set_weight(prepare(packed.to(layer.device), backend=self.backend))
         super()._load_from_state_dict(state, prefix, *rest)
 
@@ -80,8 +75,7 @@ class ModelEmbedding(Embedding):
     def __init__(self, packed: Packed, like: Any, backend: Backend) -> None:
         super().__init__(packed, backend=backend)
         self.padding_idx = like.padding_idx
-        empty = torch.empty(0, dtype=like.weight.dtype, device=packed.device)
-        self.register_buffer("weight", empty)
+        self.register_buffer("weight", _empty_weight(like, packed))
 
     @property
     def _prepared(self) -> Any:
@@ -113,6 +107,12 @@ class TokenTable(NamedTuple):
 
     name: str
     heads: list[str]
+
+    def packed_modules(self, model: Any, packed: Packed, backend: Backend) -> dict[str, Any]:
+        """The modules that replace the embedding and its heads, by name."""
+        embedding = ModelEmbedding(packed, model.get_submodule(self.name), backend)
+        heads = {head: TiedHead(embedding, model.get_submodule(head).bias) for head in self.heads}
+        return {self.name: embedding, **heads}
 
 
 def token_table(model: Any) -> TokenTable | None:

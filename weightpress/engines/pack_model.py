@@ -8,11 +8,12 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from weightpress.backends import Backend
 from weightpress.engines._expert_stacks import stack_block
 from weightpress.engines._experts import ModelExperts
-from weightpress.engines._layers import ModelEmbedding, ModelLinear, TiedHead, token_table
+from weightpress.engines._layers import ModelLinear, token_table
 from weightpress.errors import InputError, error_context
 from weightpress.packed import Packed
 from weightpress.planning.encoding import PlanEncoder, measure
@@ -51,9 +52,12 @@ def pack_model(
             return encoder.encode(weight, matrix(weight))
 
     new: dict[str, torch.nn.Module] = {}
-    for weight in plan.packed:
-        if not weight.experts_module:
-            new |= _packed_modules(model, weight, encode(weight), backend)
+    for weight in (weight for weight in plan.packed if not weight.experts_module):
+        old, packed = model.get_submodule(name := _owner(weight)), encode(weight)
+        if is_linear(old) and not weight.tied:
+            new[name] = ModelLinear(packed, old, weight.transposed, weight.activations, backend)
+        elif table := token_table(model):
+            new |= table.packed_modules(model, packed, backend)
     blocks = find_blocks(w for w in plan.weights if w.experts_module).values()
     stacks = [(block.weights[0], stack_block(block, encode, backend)) for block in blocks]
     for warning in plan.warnings:
@@ -73,10 +77,8 @@ def pack_model(
 
 def plan_model(model: torch.nn.Module, request: Request, backend: Backend) -> Plan:
     """As for the model's files, except that a layer that no module of ours can replace is dense."""
-    parameters = (
-        item for item in model.named_parameters() if not torch.nn.parameter.is_lazy(item[1])
-    )
-    inventory = inventory_of_model(model, {name: Spec.of(tensor) for name, tensor in parameters})
+    specs = {name: Spec.of(p) for name, p in model.named_parameters() if not is_lazy(p)}
+    inventory = inventory_of_model(model, specs)
     table, matrix = token_table(model), _matrix_reader(model)
 
     def obstacle(weight: ModelWeight) -> str | None:
@@ -108,27 +110,11 @@ def _matrix_reader(model: Any) -> Callable[[ModelWeight], torch.Tensor]:
 
     def matrix(weight: ModelWeight) -> torch.Tensor:
         tensor = model.get_parameter(weight.parameter).detach()
-        is_one_expert = tensor.ndim > len(weight.spec.shape)
-        return weight.orient(
-            split_experts(weight.parameter)[weight.name] if is_one_expert else tensor
-        )
+        if tensor.ndim > len(weight.spec.shape):  # one expert of a stack
+            tensor = split_experts(weight.parameter)[weight.name]
+        return weight.orient(tensor)
 
     return matrix
-
-
-def _packed_modules(
-    model: torch.nn.Module, weight: ModelWeight, packed: Packed, backend: Backend
-) -> dict[str, torch.nn.Module]:
-    """The modules that take over a weight: a linear layer, or an embedding and its tied heads."""
-    old = model.get_submodule(name := _owner(weight))
-    if is_linear(old) and not weight.tied:
-        with error_context(f"tensor {weight.name}"):
-            return {name: ModelLinear(packed, old, weight.transposed, weight.activations, backend)}
-    table = token_table(model)
-    assert table is not None
-    embedding = ModelEmbedding(packed, model.get_submodule(table.name), backend)
-    biases = {head: model.get_submodule(head)._parameters["bias"] for head in table.heads}
-    return {table.name: embedding} | {h: TiedHead(embedding, bias) for h, bias in biases.items()}
 
 
 def _hand_over_hooks(old: torch.nn.Module, new: torch.nn.Module) -> None:

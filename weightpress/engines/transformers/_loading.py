@@ -17,9 +17,8 @@ from weightpress.engines._expert_stacks import stack_block, stray_tensors
 from weightpress.engines._experts import ModelExperts, sizes_of
 from weightpress.engines._layers import (
     DECLARED,
-    ModelEmbedding,
     ModelLinear,
-    TiedHead,
+    TokenTable,
     activations_of,
     token_table,
 )
@@ -117,7 +116,7 @@ class ModelLoader:
 
     def _reserve_table(
         self, packed: dict[str, StoredWeight]
-    ) -> tuple[str, list[str], StoredWeight] | None:
+    ) -> tuple[TokenTable, StoredWeight] | None:
         """Take from `packed` a token embedding that can stay so, with the heads tied to it."""
         model, found = self._model, token_table(self._model)
         if not found:
@@ -135,7 +134,7 @@ class ModelLoader:
         for module, size in [(name, weight.nbytes), *((head, 0) for head in heads)]:
             model.set_submodule(module, _Reserved(model.get_submodule(module), size))
             model.all_tied_weights_keys.pop(key_of(module, "weight"), None)
-        return name, heads, weight
+        return TokenTable(name, heads), weight
 
     def _can_replace(self, module: torch.nn.Module, weight: StoredWeight) -> bool:
         fits = is_linear(module) and is_conv1d(module) == weight.transposed
@@ -193,13 +192,11 @@ class ModelLoader:
             # transformers has not seen the experts fused, and would not split them to save them.
             self._model._weight_conversions = None
 
-    def _load_table(self, name: str, heads: list[str], weight: StoredWeight) -> None:
-        model, reserved = self._model, self._model.get_submodule(name)
-        packed = self._checkpoint.packed(weight).to(reserved.room.device)
-        table = ModelEmbedding(packed, reserved, self._backend)
-        model.set_submodule(name, table)
-        for head in heads:
-            model.set_submodule(head, TiedHead(table, model.get_submodule(head).bias))
+    def _load_table(self, table: TokenTable, weight: StoredWeight) -> None:
+        device = self._model.get_submodule(table.name).room.device
+        packed = self._checkpoint.packed(weight).to(device)
+        for name, module in table.packed_modules(self._model, packed, self._backend).items():
+            self._model.set_submodule(name, module)
 
     def _load_layer(self, name: str, weight: StoredWeight, activations: str | None) -> None:
         reserved = self._model.get_submodule(name)
@@ -229,7 +226,7 @@ class ModelLoader:
         """The stored tensors of the packed weights, under the file's names and the model's."""
         layers = {key_of(name, "weight"): weight for name, (weight, _) in self._layers.items()}
         if self._table:
-            layers[key_of(self._table[0], "weight")] = self._table[2]
+            layers[key_of(self._table[0].name, "weight")] = self._table[1]
         keys = set()
         for name, weight in (layers | self._decoded).items():
             theirs, ours = weight.name.rpartition(".")[0], name.rpartition(".")[0]

@@ -9,7 +9,7 @@ import weightpress as wp
 from tests.checkpoint.models import llama, save
 from tests.engines.live import assert_close, logits, small, transformers
 from tests.support import run_python
-from weightpress.planning.hub_kernels import without_hub_kernels
+from weightpress.planning.hub_kernel_guard import without_hub_kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore:(Stock|vLLM|transformers may)")
 hub_kernels = pytest.importorskip("transformers.integrations.hub_kernels")

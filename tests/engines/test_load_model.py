@@ -41,6 +41,15 @@ def test_lossless_embeddings_stay_packed(tied, tmp_path, out):
         assert_same(logits(wp.load_model(tmp_path / "saved", device="cpu")), logits(model))
 
 
+def test_lossless_tables_that_cannot_stay_packed_are_decoded(tmp_path, out):
+    model = small("gpt2").bfloat16()
+    model.save_pretrained(tmp_path / "src")
+    wp.compress(tmp_path / "src", out, "lossless")
+    loaded = wp.load_model(out, device="cpu")
+    assert_same(loaded.transformer.wpe.weight.data, model.transformer.wpe.weight.data)
+    assert_close(logits(loaded), logits(model))
+
+
 def test_the_kernels_run_it(src, out, device):
     wp.compress(src, out, "int4")
     model = wp.load_model(out, backend="triton", device=device)

@@ -7,7 +7,7 @@ import torch
 
 import weightpress as wp
 from tests.checkpoint.models import Q, contents, llama, load, save
-from tests.engines.live import logits, small, stock
+from tests.engines.live import assert_close, logits, small, stock
 from tests.engines.test_experts import expert_model
 from tests.support import assert_same
 from weightpress.checkpoint.io.safetensors_file import TensorLocation
@@ -22,10 +22,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:(Stock|vLLM|transformers|Pruning
         ("llama", "int8", {"activations": "int8", "ignore": "o_proj"}),
         ("llama", "awq", {}),
         ("llama", "nf4", {}),
+        ("llama", "nvfp4", {}),
         ("llama", "lossless", {}),
         ("llama", "bitmask", {"prune": 0.5, "layers": {"down": "mxfp4"}}),
         ("gpt2", "fp8", {}),
-        ("mixtral", "nvfp4", {}),
+        ("mixtral", "mxfp4", {}),
         ("mixtral", "gptq", {}),
         ("qwen3_moe", "fp8", {"strategy": "tensor"}),
         ("gpt_oss", "int4", {}),
@@ -69,6 +70,47 @@ def test_a_save_replaces_the_model_in_a_folder_and_keeps_the_rest(src, out):
         assert (folder / "model.safetensors.index.json").exists() == (shards > 1)
         assert_same(logits(wp.load_model(folder, device="cpu")), logits(model))
     assert (folder / "tokenizer.json").exists()
+
+
+@pytest.mark.parametrize("format", ["int4", "lossless"])
+def test_saving_the_config_again_changes_nothing(format, src, out):
+    model = wp.pack_model(stock(src), format)
+    model.save_pretrained(out)
+    config = load(out)[1]["quantization_config"]
+    for owner in (model, wp.load_model(out)):
+        owner.config.save_pretrained(out)
+        assert load(out)[1]["quantization_config"] == config
+
+
+@pytest.mark.parametrize(("format", "ignore"), [("nvfp4", ()), ("int4", r"\.experts\.")])
+def test_experts_that_stock_transformers_would_lose_are_saved_in_our_dialect(
+    format, ignore, tmp_path, out
+):
+    model = wp.pack_model(stock(expert_model("mixtral", tmp_path / "src")), format, ignore=ignore)
+    model.save_pretrained(out)
+    assert load(out)[1]["quantization_config"]["quant_method"] == "weightpress"
+    assert_same(logits(stock(out)), logits(model))
+    assert wp.verify(tmp_path / "src", out).ok
+
+
+@pytest.mark.parametrize("kind", ["biogpt", "roberta"])
+def test_stock_transformers_finds_a_tied_head_of_any_name(kind, tmp_path, out):
+    model = small(kind, intermediate_size=128, is_decoder=True)
+    model.save_pretrained(tmp_path / "src")
+    wp.compress(tmp_path / "src", out, "fp8")
+    wp.pack_model(model, "fp8").save_pretrained(tmp_path / "saved")
+    for folder in (out, tmp_path / "saved"):
+        assert_close(logits(stock(folder)), logits(model))
+
+
+def test_a_model_with_peft_adapters_inside_is_refused(src, out):
+    peft = pytest.importorskip("peft")
+    adapter = peft.LoraConfig(target_modules=["q_proj"])
+    model = peft.get_peft_model(wp.pack_model(stock(src), "int4"), adapter)
+    with pytest.raises(wp.WeightpressError, match="save the PeftModel"):
+        model.get_base_model().save_pretrained(out)
+    model.save_pretrained(out)
+    assert (out / "adapter_model.safetensors").exists()
 
 
 def test_only_the_main_process_writes(src, out):

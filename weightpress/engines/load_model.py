@@ -16,7 +16,7 @@ from weightpress.engines._layers import DECLARED
 from weightpress.errors import BackendError, InputError, error_context
 from weightpress.matmul.dispatch import ACTIVATIONS
 from weightpress.planning.architectures import load_config, named_class
-from weightpress.planning.hub_kernels import without_hub_kernels
+from weightpress.planning.hub_kernel_guard import without_hub_kernels
 from weightpress.specs import FLOATS
 
 

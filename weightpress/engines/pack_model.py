@@ -11,6 +11,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from weightpress.backends import Backend
+from weightpress.checkpoint.dialects.manifest import signature
 from weightpress.engines._expert_stacks import stack_block
 from weightpress.engines._experts import ModelExperts
 from weightpress.engines._layers import ModelLinear, token_table
@@ -71,7 +72,8 @@ def pack_model(
         _hand_over_hooks(model.get_submodule(name), module)
         model.set_submodule(name, module.train(model.training))
     if new and is_transformers_model(model):
-        importlib.import_module("weightpress.engines.transformers").mark_packed(model, plan.prune)
+        signed = {"producer": signature(plan)} if plan.prune else None  # for `verify` after a save
+        importlib.import_module("weightpress.engines.transformers").mark_packed(model, signed)
     return model
 
 

@@ -1,1 +1,1 @@
-"""Decides what happens to each tensor of a model, before anything is encoded or written."""
+"""Decides what becomes of each tensor of a model, and encodes a weight as was decided."""

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from weightpress.errors import InputError
-from weightpress.planning.hub_kernels import without_hub_kernels
+from weightpress.planning.hub_kernel_guard import without_hub_kernels
 
 
 def load_config(settings: Mapping[str, Any]) -> Any:

@@ -49,8 +49,7 @@ def inventory_of_model(model: Any, specs: Mapping[str, Spec], rename: bool = Tru
         config, saved = model.config.to_dict(), _as_saved(model, specs) if rename else saved
     facts, weights = _ModelFacts(model), []
     for weight in _by_names({name: spec for name, (_, spec) in saved.items()}, config):
-        parameter = saved[weight.name][0]
-        weights.append(replace(facts.correct(weight, parameter, False), parameter=parameter))
+        weights.append(facts.correct(replace(weight, live=True), saved[weight.name][0], False))
     return Inventory(type(model).__name__, weights)
 
 
@@ -104,7 +103,7 @@ class _ModelFacts:
     def correct(self, weight: ModelWeight, parameter: str, converted: bool) -> ModelWeight:
         path = parameter.rpartition(".")[0]
         module, tied = self._model.get_submodule(path), self._tied.get(parameter, ())
-        weight = replace(weight, tied=tied)
+        weight = replace(weight, parameter=parameter, tied=tied)
         if weight.role == Role.OTHER:
             return weight
         if is_experts(module):

@@ -27,7 +27,8 @@ class ModelWeight:
     role: Role = Role.LINEAR
     tied: tuple[str, ...] = ()  # the model's parameters that are this tensor, if there are several
     experts_module: str | None = None  # the module that fuses it with other experts' weights
-    parameter: str = field(default="", compare=False)  # its home in a live model
+    parameter: str = ""  # the model's parameter that holds it, if the model is known
+    live: bool = field(default=False, compare=False)  # listed from a model, not from files
     reason: str | None = None  # why it stays dense
     activations: str | None = None  # as `linear` takes them, or else what a file declares
     parts: dict[str, Spec] = field(default_factory=dict)  # the tensors of its format

@@ -76,7 +76,7 @@ def parse_options(settings: Iterable[str]) -> dict[str, Any]:
 
 def matches(pattern: re.Pattern[str], weight: ModelWeight) -> bool:
     """Whether the pattern is found in a name of the tensor, or of its module."""
-    names = filter(None, (weight.name, weight.parameter))
+    names = (weight.name, weight.parameter) if weight.live else (weight.name,)
     return any(pattern.search(name) or pattern.search(module_of(name) or name) for name in names)
 
 

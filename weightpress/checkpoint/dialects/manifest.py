@@ -32,6 +32,12 @@ def dense_config(model: Json) -> Json:
     return {key: value for key, value in model.items() if key not in (*CONFIG_KEYS, _COPIED_BY)}
 
 
+def signature(plan: Plan) -> Json:
+    """The `producer` of a checkpoint, by which `verify` knows how to encode it again."""
+    pruned = {"prune": plan.prune} if plan.prune else {}
+    return {"name": _PRODUCER, "version": __version__, **pruned}
+
+
 def our_signature(model: Json, config: Json) -> Json | None:
     """What `make_manifest` noted in a checkpoint, or None if another tool encoded the weights."""
     producer = config.get("producer") if config else model.get(_COPIED_BY)
@@ -42,16 +48,15 @@ def our_signature(model: Json, config: Json) -> Json | None:
 
 def make_manifest(plan: Plan, model: Json, native_only: bool = False) -> Manifest:
     """In a peer's dialect if one can hold the plan, and else in ours. `model` is config.json."""
-    producer: Json = {"name": _PRODUCER, "version": __version__}
     if not plan.packed:
-        return Manifest([*map(place, plan.weights)], {**model, _COPIED_BY: producer}, [])
+        return Manifest([*map(place, plan.weights)], {**model, _COPIED_BY: signature(plan)}, [])
     dialect: WritableDialect = Native()
     if not native_only and _fits_a_peer(plan.packed):
         writable = (d for d in DIALECTS.values() if isinstance(d, WritableDialect))
         dialect = next(d for d in writable if d.can_write(plan.packed))
     config = dialect.write_config(plan.weights, model)
-    producer |= {} if isinstance(dialect, Native) else _dtype_note(plan.packed)
-    config["producer"] = producer | ({"prune": plan.prune} if plan.prune else {})
+    note = {} if isinstance(dialect, Native) else _dtype_note(plan.packed)
+    config["producer"] = signature(plan) | note
     return _manifest(dialect, plan, model, config)
 
 

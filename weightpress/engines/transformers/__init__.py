@@ -32,7 +32,7 @@ class _Config(QuantizationConfigMixin):  # type: ignore[misc]
     """Carries the JSON. The checkpoint's reader checks it."""
 
     def __init__(self, **fields: Any) -> None:
-        self.__dict__.update(fields, quant_method=Native.method)
+        vars(self).update({"quant_method": Native.method, **fields})
 
 
 @register_quantizer(Native.method)
@@ -66,18 +66,23 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
             loading.finish(info)
 
         setattr(model, _HOOK, finish)
-        self._prune = checkpoint.pruning.amount if checkpoint.pruning else None
+        self._stored_config = checkpoint.config
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         if _HOOK in vars(model):
             raise BackendError("transformers finished without a step that packed weights need")
-        mark_packed(model, self._prune)
+        mark_packed(model, self._stored_config)
 
 
-def mark_packed(model: Any, prune: float | str | None = None) -> bool:
-    """Tell transformers whether the model has packed layers now, and return that."""
+def mark_packed(model: Any, stored: dict[str, Any] | None = None) -> bool:
+    """Tell transformers whether the model has packed layers now, and return that.
+
+    `stored` is the `quantization_config` of the files that the model was loaded from or saved to.
+    The model's config keeps it, so that saving the config alone does not spoil those files.
+    """
     earlier = getattr(model.config, "quantization_config", None)
-    quantizer = _Quantizer(_Config(prune=prune or getattr(earlier, "prune", None)))
+    stored = stored or (vars(earlier) if isinstance(earlier, _Config) else {})
+    quantizer = _Quantizer(_Config(**stored))
     if is_packed := any(isinstance(module, PackedModule) for module in model.modules()):
         model.config.quantization_config = quantizer.quantization_config
         model.hf_quantizer, model.is_quantized = quantizer, True
@@ -100,7 +105,8 @@ def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
         raise InputError("a packed model cannot be saved as a variant or a distributed checkpoint")
     if getattr(model, "should_save_on_this_rank", bool)(given.get("is_main_process", True)):
         folder, size = given["save_directory"], given.get("max_shard_size", DEFAULT_SIZE)
-        save_packed(model, folder, size, given.get("save_original_format", True))
+        rename = given.get("save_original_format", True)
+        mark_packed(model, save_packed(model, folder, size, rename))
         if given.get("push_to_hub"):
             options = {"repo_id": Path(folder).name, **given.get("kwargs", {})}
             model.push_to_hub(token=given.get("token"), max_shard_size=size, **options)

@@ -174,7 +174,9 @@ class ModelLoader:
         info.missing_keys = {key for key in info.missing_keys if id(tensors[key]) not in filled}
         info.unexpected_keys = set(info.unexpected_keys) - self._packed_keys() - self._zero_biases()
         info.unexpected_keys -= self._expert_keys(info.unexpected_keys)
-        loaded = _shapes(self._model) | {key: list(shape) for key, shape, _ in info.mismatched_keys}
+        # A weight that we decode shows here with the shape of its empty stand-in.
+        wrong = {k: list(shape) for k, shape, _ in info.mismatched_keys if k not in self._decoded}
+        loaded = _shapes(self._model) | wrong
         info.mismatched_keys = set()  # or its own error, which names nothing, would replace ours
         with error_context(self._checkpoint.source.name):
             _refuse("missing", info.missing_keys)

@@ -10,16 +10,17 @@ import torch
 from transformers import modeling_utils
 from transformers.core_model_loading import revert_weight_conversion
 
-from weightpress.checkpoint.dialects.manifest import make_manifest
+from weightpress.checkpoint.dialects.manifest import make_manifest, our_signature
 from weightpress.checkpoint.io.filenames import CONFIG
 from weightpress.checkpoint.io.safetensors_file import TensorLocation
-from weightpress.checkpoint.io.source import Location, Source, read_json
+from weightpress.checkpoint.io.source import Json, Location, Source, read_json
 from weightpress.checkpoint.runner.io_workers import IOWorker
 from weightpress.checkpoint.runner.output import open_output
 from weightpress.checkpoint.stored_weight import StoredWeight
 from weightpress.engines._expert_stacks import unstack
 from weightpress.engines._experts import ModelExperts
 from weightpress.engines._layers import ModelEmbedding, ModelLinear
+from weightpress.errors import InputError
 from weightpress.nn.holder import Holder
 from weightpress.packed import Packed
 from weightpress.planning.experts import find_blocks
@@ -31,17 +32,22 @@ from weightpress.specs import Spec
 PackedModule = ModelLinear | ModelEmbedding | ModelExperts
 
 
-def save_packed(model: Any, folder: Location, max_shard_size: int | str, rename: bool) -> None:
-    """`rename` gives the tensors the names of the model's original checkpoints."""
+def save_packed(model: Any, folder: Location, max_shard_size: int | str, rename: bool) -> Json:
+    """Returns the `quantization_config`. `rename` restores the names of the model's checkpoints."""
     modules = {name: m for name, m in model.named_modules() if isinstance(m, PackedModule)}
+    if any(".base_layer" in name for name in modules):
+        raise InputError("this model has PEFT's adapters in it; save the PeftModel, or unload them")
     weights, packed = _packed_weights(model, modules, rename)
     dense = _dense_tensors(model, modules)
+    known = inventory_of_model(model, {name: Spec.of(t) for name, t in dense.items()}, rename)
+    listed = {weight.name: weight for weight in known.weights}
     dense = revert_weight_conversion(model, dense) if rename else dense
-    weights += [ModelWeight(name, Spec.of(tensor)) for name, tensor in dense.items()]
-    weights.sort(
-        key=lambda weight: (-weight.spec.dtype.itemsize, weight.name)
-    )  # as safetensors does
-    plan = Plan(weights, getattr(model.config.quantization_config, "prune", None))
+    for name, spec in ((name, Spec.of(tensor)) for name, tensor in dense.items()):
+        weights.append(replace(listed.get(name, ModelWeight(name, spec)), spec=spec))
+    weights.sort(key=lambda w: (-w.spec.dtype.itemsize, w.name))  # the order of safetensors
+    signature = our_signature({}, vars(model.config.quantization_config)) or {}
+    plan = Plan(weights, signature.get("prune"))
+    ours = any(map(_has_irregular_groups, packed.values())) or any(map(_lost_by_stock, weights))
 
     def write(weight: StoredWeight, _: IOWorker, locations: Mapping[str, TensorLocation]) -> float:
         if weight.format is None:
@@ -55,11 +61,11 @@ def save_packed(model: Any, folder: Location, max_shard_size: int | str, rename:
         open_output(folder, max_shard_size=max_shard_size, overwrite=True) as output,
     ):
         source = _write_configs(model, Path(scratch))
-        irregular = any(_has_irregular_groups(weight) for weight in packed.values())
-        manifest = make_manifest(plan, source.config, native_only=irregular)
+        manifest = make_manifest(plan, source.config, native_only=ours)
         output.begin(source, {"command": "save_pretrained"})
         output.warn(manifest.warnings)
         output.write(manifest.weights, manifest.config, write)
+    return dict(manifest.config["quantization_config"])
 
 
 def _packed_weights(
@@ -126,6 +132,12 @@ def _has_irregular_groups(packed: Packed) -> bool:
     groups = packed.tensors.get("g_idx", packed.tensors.get("weight_g_idx"))
     in_order = groups is None or groups.tolist() == [k // size for k in range(K)]
     return K % size != 0 or "weight_g_idx" in packed.tensors or not in_order
+
+
+def _lost_by_stock(weight: ModelWeight) -> bool:
+    """Experts that transformers would misread in a peer's dialect, and raise nothing."""
+    is_expert = weight.stacked or weight.experts_module is not None
+    return is_expert and (weight.format is None or weight.format.name == "nvfp4")
 
 
 def _write_configs(model: Any, scratch: Path) -> Source:

@@ -32,7 +32,7 @@ class _Config(QuantizationConfigMixin):  # type: ignore[misc]
     """Carries the JSON. The checkpoint's reader checks it."""
 
     def __init__(self, **fields: Any) -> None:
-        vars(self).update({"quant_method": Native.method, **fields})
+        self.__dict__.update({"quant_method": Native.method, **fields})
 
 
 @register_quantizer(Native.method)
@@ -81,7 +81,7 @@ def mark_packed(model: Any, stored: dict[str, Any] | None = None) -> bool:
     The model's config keeps it, so that saving the config alone does not spoil those files.
     """
     earlier = getattr(model.config, "quantization_config", None)
-    stored = stored or (vars(earlier) if isinstance(earlier, _Config) else {})
+    stored = stored or (earlier.__dict__ if isinstance(earlier, _Config) else {})
     quantizer = _Quantizer(_Config(**stored))
     if is_packed := any(isinstance(module, PackedModule) for module in model.modules()):
         model.config.quantization_config = quantizer.quantization_config

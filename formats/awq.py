@@ -6,14 +6,12 @@ scales   float16                 all arithmetic is in float16, whatever the weig
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 
 from weightpress.bits import cdiv, tiles
 from weightpress.formats.common.gptq_awq import GptqAwqFormat, GptqAwqPacker
-from weightpress.formats.common.packer import Packer
-from weightpress.formats.common.validation import require_choice
+from weightpress.formats.common.validation import require_options
 from weightpress.quant.elements import INT
 from weightpress.quant.granularity import Granularity
 from weightpress.quant.scheme import QParams, Scheme
@@ -49,9 +47,8 @@ class AwqPacker(GptqAwqPacker):
 
     def to_words(self, codes: torch.Tensor) -> torch.Tensor:
         padded = torch.nn.functional.pad(codes, (0, -codes.shape[1] % 8), value=-self.offset)
-        return super().to_words(
-            padded.reshape(len(codes), padded.shape[1] // 8, 4, 2).mT.flatten(1)
-        )
+        words = padded.reshape(len(codes), padded.shape[1] // 8, 4, 2)
+        return super().to_words(words.mT.flatten(1))
 
     def from_words(self, words: torch.Tensor, count: int) -> torch.Tensor:
         padded = super().from_words(words, 8 * words.shape[1])
@@ -65,19 +62,18 @@ class AwqPacker(GptqAwqPacker):
         return self.from_words(words, rows.stop - rows.start // 8 * 8).T[rows.start % 8 :]
 
 
-@dataclass(frozen=True, kw_only=True)
 class Awq(GptqAwqFormat):
     name = "awq"
     _remedy = "Use int4 or gptq"
     variants = ({}, {"group_size": None})
 
     def __post_init__(self) -> None:
-        require_choice(self, "bits", (4,))
+        require_options(self, bits=(4,))
         super().__post_init__()
 
     @property
     def scheme(self) -> Scheme:
         return AwqScheme(INT[4], Granularity(1, self.group_size), symmetric=False)
 
-    def packer(self, weight: Spec) -> Packer:
+    def packer(self, weight: Spec) -> AwqPacker:
         return AwqPacker(self.scheme, weight)

@@ -3,18 +3,22 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, dataclass_transform
 
 import torch
 
 from weightpress.autotune.space import Job
+from weightpress.errors import InputError
 from weightpress.quant.weight import QuantizedWeight
-from weightpress.specs import Spec, Tensors, allocate, dtype_name
+from weightpress.specs import FLOATS, Spec, Tensors, allocate, dtype_name
+
+Variants = tuple[Mapping[str, Any], ...]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+@dataclasses.dataclass(frozen=True)
 class Format(ABC):
-    """A storage format. The dataclass fields are its options, checked on construction.
+    """A storage format. Every subclass is a frozen dataclass, whose fields are its options.
 
     `encode` and `decode` are the pure-torch reference, which is the specification. `encoder` and
     `decoder` set up the kernels, import them on first use, and never see an empty weight.
@@ -26,7 +30,10 @@ class Format(ABC):
     # Whether the stored size depends on the weights. If so, `specs` is only a bound.
     variable_size: ClassVar[bool] = False
     # Sets of options that between them reach every kernel. Tests, benchmarks and `check` run each.
-    variants: ClassVar[tuple[Mapping[str, Any], ...]] = ({},)
+    variants: ClassVar[Variants] = ({},)
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(cls, frozen=True, kw_only=True)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -101,8 +108,12 @@ class Format(ABC):
         others = [self.options | {"strategy": strategy} for strategy in dict.fromkeys(strategies)]
         return [self, *(type(self)(**options) for options in others)]
 
-    def check_output(self, dtype: torch.dtype) -> None:  # noqa: B027
+    def check_output(self, dtype: torch.dtype) -> None:
         """Raise unless the format can decode to this dtype."""
+        if dtype not in FLOATS:
+            raise InputError(
+                f"{self.name} decodes to bfloat16, float16 or float32, not {dtype_name(dtype)}"
+            )
 
     def check_finite(self, weight: torch.Tensor, tensors: Tensors) -> None:  # noqa: B027
         """Raise if `weight` held a value that `tensors` cannot stand for. Reads from the device."""

@@ -13,21 +13,12 @@ from collections.abc import Iterator
 
 import torch
 
+from weightpress import bits
 from weightpress.autotune.space import Config, Job
-from weightpress.bits import (
-    as_integers,
-    cdiv,
-    magnitude_bits,
-    nonzero,
-    pack,
-    popcount,
-    tiles,
-    unpack,
-)
 from weightpress.errors import InputError
 from weightpress.formats.base import Format
-from weightpress.formats.common.sparse_rows import encoded_slabs, scattered_weight
-from weightpress.formats.common.validation import require_specs, require_stored_shape
+from weightpress.formats.common.sparse_rows import UnstructuredFormat
+from weightpress.formats.common.validation import require_shape, require_specs
 from weightpress.quant.weight import QuantizedWeight
 from weightpress.specs import Spec, Tensors
 
@@ -41,7 +32,7 @@ def _tiles(tensor: torch.Tensor, first: int = 0) -> Iterator[tuple[torch.Tensor,
         for i, part in enumerate(tensor):
             yield from _tiles(part, first + i * part.shape[:-1].numel())
         return
-    for rows, cols in tiles(matrix):
+    for rows, cols in bits.tiles(matrix):
         yield matrix[rows, cols], slice(first + rows.start, first + rows.stop), cols
 
 
@@ -49,11 +40,9 @@ def _row_offsets(counts: torch.Tensor) -> torch.Tensor:
     return counts.cumsum(0) - counts
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Bitmask(Format):
+class Bitmask(UnstructuredFormat):
     name = "bitmask"
-    sparse = True
-    variable_size = True
+    example_sparsity = 0.5
 
     def check(self, weight: Spec) -> None:
         if not weight.shape:
@@ -64,25 +53,25 @@ class Bitmask(Format):
         return {
             "shape": Spec((len(weight.shape),), torch.int64),
             "compressed": Spec((weight.numel if nonzeros is None else nonzeros,), weight.dtype),
-            "bitmask": Spec((*leading, cdiv(K, 8)), torch.uint8),
+            "bitmask": Spec((*leading, bits.cdiv(K, 8)), torch.uint8),
             "row_offsets": Spec(tuple(leading), torch.int64),
         }
 
     def measure(self, weight: torch.Tensor) -> dict[str, Spec]:
-        nonzeros = sum(int(nonzero(tile).count_nonzero()) for tile, _, _ in _tiles(weight))
+        nonzeros = sum(int(bits.nonzero(tile).count_nonzero()) for tile, _, _ in _tiles(weight))
         return self.specs(Spec.of(weight), nonzeros)
 
     def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
         stored = tensors["compressed"].numel() if "compressed" in tensors else 0
         require_specs(self, tensors, self.specs(weight, stored), weight)
-        require_stored_shape(self, tensors, "shape", weight)
+        require_shape(self, tensors, "shape", weight)
         mask, offsets, K = tensors["bitmask"], tensors["row_offsets"], weight.shape[-1]
         if K % 8 and (mask[..., -1] >> K % 8).any():
             raise InputError(f"{self.name}: bitmask has bits set beyond the last column, {K - 1}")
 
         counts = offsets.new_zeros(offsets.numel())
         for tile, rows, _ in _tiles(mask):
-            counts[rows] += popcount(tile).sum(1)
+            counts[rows] += bits.popcount(tile).sum(1)
         if (marked := int(counts.sum())) != stored:
             raise InputError(
                 f"{self.name}: bitmask marks {marked} values, but compressed holds {stored}"
@@ -94,16 +83,18 @@ class Bitmask(Format):
     def encode(self, weight: torch.Tensor) -> Tensors:
         specs = self.specs(Spec.of(weight))
         counts = weight.new_zeros(specs["row_offsets"].numel, dtype=torch.int64)
-        mask = weight.new_zeros((len(counts), cdiv(weight.shape[-1], 8)), dtype=torch.uint8)
+        mask = weight.new_zeros((len(counts), bits.cdiv(weight.shape[-1], 8)), dtype=torch.uint8)
         for tile, rows, cols in _tiles(weight):
-            kept = nonzero(tile)
-            mask[rows, cols.start // 8 : cdiv(cols.stop, 8)] = pack(kept.view(torch.uint8), 1)
+            kept = bits.nonzero(tile)
+            mask[rows, cols.start // 8 : bits.cdiv(cols.stop, 8)] = bits.pack(
+                kept.view(torch.uint8), 1
+            )
             counts[rows] += kept.sum(1)
 
         values, start = weight.new_empty(int(counts.sum())), 0
         for tile, _, _ in _tiles(weight):
-            kept = as_integers(tile)[nonzero(tile)]
-            as_integers(values)[start : start + len(kept)] = kept
+            kept = bits.as_integers(tile)[bits.nonzero(tile)]
+            bits.as_integers(values)[start : start + len(kept)] = kept
             start += len(kept)
         return {
             "shape": torch.tensor(weight.shape, device=weight.device),
@@ -113,18 +104,18 @@ class Bitmask(Format):
         }
 
     def decode(self, tensors: Tensors, out: torch.Tensor) -> None:
-        values, start = as_integers(tensors["compressed"].to(out.dtype)), 0
+        values, start = bits.as_integers(tensors["compressed"].to(out.dtype)), 0
         mask = tensors["bitmask"].view(-1, tensors["bitmask"].shape[-1])
         for tile, rows, cols in _tiles(out):
-            kept = unpack(mask[rows], 1, cols).bool()
+            kept = bits.unpack(mask[rows], 1, cols).bool()
             stop = start + int(kept.count_nonzero())
-            as_integers(tile).zero_()[kept] = values[start:stop]
+            bits.as_integers(tile).zero_()[kept] = values[start:stop]
             start = stop
 
     def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
         from weightpress.kernels.codecs import bitmask
 
-        job = bitmask.encoder(weight, magnitude_bits(weight.dtype))
+        job = bitmask.encoder(weight, bits.magnitude_bits(weight.dtype))
 
         def run(config: Config) -> Tensors:
             # The kernel's offsets run through all rows, but from rank 3 the format's do not.
@@ -140,29 +131,21 @@ class Bitmask(Format):
 
         return bitmask.decoder({**tensors, "compressed": tensors["compressed"].to(out.dtype)}, out)
 
-    def to_quantized(self, tensors: Tensors, weight: Spec, use_kernels: bool) -> QuantizedWeight:
+    def _stored_rows(self, tensors: Tensors, rows: slice) -> Tensors:
         values, offsets = tensors["compressed"], tensors["row_offsets"]
-
-        def rows_of(rows: slice) -> Tensors:
-            start = int(offsets[rows.start])
-            stop = int(offsets[rows.stop]) if rows.stop < len(offsets) else len(values)
-            return {
-                "compressed": values[start:stop].clone(),  # the kernels need aligned memory
-                "bitmask": tensors["bitmask"][rows],
-                "row_offsets": offsets[rows] - start,
-            }
-
-        return scattered_weight(self, rows_of, weight, values.device, use_kernels)
+        start = int(offsets[rows.start])
+        stop = int(offsets[rows.stop]) if rows.stop < len(offsets) else len(values)
+        return {
+            "compressed": values[start:stop].clone(),  # the kernels need aligned memory
+            "bitmask": tensors["bitmask"][rows],
+            "row_offsets": offsets[rows] - start,
+        }
 
     def from_quantized(self, weight: QuantizedWeight) -> tuple[Format, Tensors]:
-        slabs, total = encoded_slabs(self, weight), 0
+        slabs, total = self._encode_slabs(weight), 0
         for slab in slabs:
             slab["row_offsets"] += total
             total += len(slab["compressed"])
         tensors = {name: torch.cat([slab[name] for slab in slabs]) for name in slabs[0]}
         shape = torch.tensor([weight.N, weight.K], device=weight.device)
         return self, {**tensors, "shape": shape}
-
-    def example(self, weight: Spec, generator: torch.Generator) -> torch.Tensor:
-        dropped = torch.rand(weight.shape, generator=generator, device=generator.device) < 0.5
-        return super().example(weight, generator).masked_fill_(dropped, 0)

@@ -13,11 +13,11 @@ from collections.abc import Iterator
 
 import torch
 
-from weightpress.autotune.space import Config, Job
+from weightpress.autotune.space import Job
 from weightpress.bits import as_integers, magnitude_bits, nonzero, tiles
 from weightpress.errors import InputError
 from weightpress.formats.base import Format
-from weightpress.formats.common.sparse_rows import encoded_slabs, scattered_weight
+from weightpress.formats.common.sparse_rows import UnstructuredFormat
 from weightpress.formats.common.validation import require_specs
 from weightpress.quant.weight import QuantizedWeight
 from weightpress.specs import Spec, Tensors, require_range
@@ -30,12 +30,10 @@ def longest_first(row_offsets: torch.Tensor) -> torch.Tensor:
     return row_offsets.diff().argsort(descending=True, stable=True).int()
 
 
-def rows_of(row_offsets: torch.Tensor, entries: slice) -> torch.Tensor:
-    """The row, as int32, of each of these stored entries."""
-    numbers = torch.arange(
-        entries.start, entries.stop, dtype=row_offsets.dtype, device=row_offsets.device
-    )
-    return torch.searchsorted(row_offsets, numbers, right=True, out_int32=True) - 1
+def rows_of(offsets: torch.Tensor, entries: slice) -> torch.Tensor:
+    """The row, as int32, of each of these stored entries, given the `row_offsets`."""
+    numbers = torch.arange(entries.start, entries.stop, dtype=offsets.dtype, device=offsets.device)
+    return torch.searchsorted(offsets, numbers, right=True, out_int32=True) - 1
 
 
 def _stretches(vector: torch.Tensor) -> Iterator[slice]:
@@ -43,11 +41,9 @@ def _stretches(vector: torch.Tensor) -> Iterator[slice]:
     return (stretch for _, stretch in tiles(vector[None]))
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Csr(Format):
+class Csr(UnstructuredFormat):
     name = "csr"
-    sparse = True
-    variable_size = True
+    example_sparsity = 0.9
 
     def check(self, weight: Spec) -> None:
         if len(weight.shape) != 2:
@@ -158,37 +154,26 @@ class Csr(Format):
         from weightpress.kernels.codecs import csr
 
         job = csr.encoder(weight, magnitude_bits(weight.dtype), self._check_count)
-
-        def run(config: Config) -> Tensors:
-            return _arrays(**job.run(config))
-
-        return dataclasses.replace(job, run=run)
+        return dataclasses.replace(job, run=lambda config: _arrays(**job.run(config)))
 
     def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
         from weightpress.kernels.codecs import csr
 
         return csr.decoder({**tensors, "values": tensors["values"].to(out.dtype)}, out)
 
-    def to_quantized(self, tensors: Tensors, weight: Spec, use_kernels: bool) -> QuantizedWeight:
-        def stored_rows(rows: slice) -> Tensors:
-            offsets = tensors["row_offsets"][rows.start : rows.stop + 1]
-            entries = slice(int(offsets[0]), int(offsets[-1]))
-            cut = {name: tensors[name][entries].clone() for name in ("values", "column_indices")}
-            return {**cut, "row_offsets": offsets - entries.start}
-
-        return scattered_weight(self, stored_rows, weight, tensors["values"].device, use_kernels)
+    def _stored_rows(self, tensors: Tensors, rows: slice) -> Tensors:
+        offsets = tensors["row_offsets"][rows.start : rows.stop + 1]
+        entries = slice(int(offsets[0]), int(offsets[-1]))
+        cut = {name: tensors[name][entries].clone() for name in ("values", "column_indices")}
+        return {**cut, "row_offsets": offsets - entries.start}
 
     def from_quantized(self, weight: QuantizedWeight) -> tuple[Format, Tensors]:
-        slabs = encoded_slabs(self, weight)
+        slabs = self._encode_slabs(weight)
         values = torch.cat([slab["values"] for slab in slabs])
         columns = torch.cat([slab["column_indices"] for slab in slabs])
         self._check_count(len(values))
         counts = torch.cat([columns.new_zeros(1), *(slab["row_offsets"].diff() for slab in slabs)])
         return self, _arrays(values, counts.cumsum(0).int(), columns)
-
-    def example(self, weight: Spec, generator: torch.Generator) -> torch.Tensor:
-        dropped = torch.rand(weight.shape, generator=generator, device=generator.device) < 0.9
-        return super().example(weight, generator).masked_fill_(dropped, 0)
 
 
 def _arrays(

@@ -8,30 +8,22 @@ which multiplies as `weight_scale` does.
 """
 
 import re
-from dataclasses import dataclass
 
 import torch
 
 from weightpress.autotune.space import Job
 from weightpress.errors import InputError
-from weightpress.formats.common.packer import Packer
-from weightpress.formats.common.quantized import QuantizedFormat
-from weightpress.formats.common.scaled import BytePacker, scaled_params
-from weightpress.formats.common.validation import require_choice
+from weightpress.formats.common.scaled import STRATEGIES, ScaledFormat
+from weightpress.formats.common.validation import require_options
 from weightpress.quant.elements import FP8
 from weightpress.quant.granularity import Granularity
 from weightpress.quant.scheme import Scheme
 from weightpress.specs import Spec, Tensors
 
-_STRATEGIES = {
-    "channel": Granularity(1, None),
-    "tensor": Granularity(None, None),
-    "block": Granularity(128, 128),
-}
+_STRATEGIES = STRATEGIES | {"block": Granularity(128, 128)}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Fp8(QuantizedFormat):
+class Fp8(ScaledFormat):
     strategy: str = "channel"
 
     name = "fp8"
@@ -40,7 +32,7 @@ class Fp8(QuantizedFormat):
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[1-9]\d{0,5}x[1-9]\d{0,5}", str(self.strategy)):
-            require_choice(self, "strategy", _STRATEGIES)
+            require_options(self, strategy=_STRATEGIES)
         elif self.strategy == "128x128":
             object.__setattr__(self, "strategy", "block")
 
@@ -48,9 +40,6 @@ class Fp8(QuantizedFormat):
     def scheme(self) -> Scheme:
         named = _STRATEGIES.get(self.strategy)
         return Scheme(FP8, named or Granularity(*map(int, self.strategy.split("x"))))
-
-    def packer(self, weight: Spec) -> Packer:
-        return BytePacker(self.scheme, weight)
 
     def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
         tensors = dict(tensors)
@@ -70,13 +59,5 @@ class Fp8(QuantizedFormat):
         return super().encode(weight)
 
     def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
-        from weightpress.kernels.codecs.scaled import dispatch, fp8
-
         self._require_writable()
-        params = scaled_params(self, fp8.CODEC)
-        return dispatch.encoder(params, weight, lambda: self._allocate(weight))
-
-    def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
-        from weightpress.kernels.codecs.scaled import dispatch, fp8
-
-        return dispatch.decoder(scaled_params(self, fp8.CODEC), tensors, out)
+        return super().encoder(weight)

@@ -14,8 +14,7 @@ import torch
 
 from weightpress.bits import cdiv
 from weightpress.formats.common.gptq_awq import GptqAwqFormat, GptqAwqPacker
-from weightpress.formats.common.packer import Packer
-from weightpress.formats.common.validation import require_choice
+from weightpress.formats.common.validation import require_options
 from weightpress.quant.elements import INT
 from weightpress.quant.granularity import Granularity
 from weightpress.quant.scheme import QParams, Scheme
@@ -96,7 +95,6 @@ class GptqPacker(GptqAwqPacker):
         return (zeros + self.offset) % (2 * self.offset) - self.offset
 
 
-@dataclass(frozen=True, kw_only=True)
 class Gptq(GptqAwqFormat):
     symmetric: bool = True
     version: int = 1
@@ -111,16 +109,14 @@ class Gptq(GptqAwqFormat):
     )
 
     def __post_init__(self) -> None:
-        require_choice(self, "bits", (2, 3, 4, 8))
-        require_choice(self, "symmetric", (True, False))
-        require_choice(self, "version", (1, 2))
+        require_options(self, bits=(2, 3, 4, 8), symmetric=(True, False), version=(1, 2))
         super().__post_init__()
 
     @property
     def scheme(self) -> Scheme:
         return GptqScheme(INT[self.bits], Granularity(1, self.group_size), self.symmetric)
 
-    def packer(self, weight: Spec) -> Packer:
+    def packer(self, weight: Spec) -> GptqPacker:
         return GptqPacker(self.scheme, weight, self.version)
 
     def validate(self, tensors: Tensors, weight: Spec) -> Tensors:

@@ -5,28 +5,17 @@ weight_scale       the weight's dtype, [N, 1] or [1]
 weight_zero_point  int8, shaped like the scale, if asymmetric
 """
 
-from dataclasses import dataclass
-
-import torch
-
-from weightpress.autotune.space import Job
 from weightpress.formats.base import Format
-from weightpress.formats.common.packer import Packer
-from weightpress.formats.common.quantized import QuantizedFormat
-from weightpress.formats.common.scaled import BytePacker, scaled_params
-from weightpress.formats.common.validation import require_choice
+from weightpress.formats.common.scaled import STRATEGIES, ScaledFormat
+from weightpress.formats.common.validation import require_options
 from weightpress.formats.int_packed import Int8
 from weightpress.quant.elements import INT
-from weightpress.quant.granularity import Granularity
 from weightpress.quant.scheme import Scheme
 from weightpress.quant.weight import QuantizedWeight
-from weightpress.specs import Spec, Tensors
-
-_STRATEGIES = {"channel": Granularity(1, None), "tensor": Granularity(None, None)}
+from weightpress.specs import Tensors
 
 
-@dataclass(frozen=True, kw_only=True)
-class Int8Plain(QuantizedFormat):
+class Int8Plain(ScaledFormat):
     strategy: str = "channel"
     symmetric: bool = True
 
@@ -40,26 +29,11 @@ class Int8Plain(QuantizedFormat):
     )
 
     def __post_init__(self) -> None:
-        require_choice(self, "strategy", _STRATEGIES)
-        require_choice(self, "symmetric", (True, False))
+        require_options(self, strategy=STRATEGIES, symmetric=(True, False))
 
     @property
     def scheme(self) -> Scheme:
-        return Scheme(INT[8], _STRATEGIES[self.strategy], self.symmetric)
-
-    def packer(self, weight: Spec) -> Packer:
-        return BytePacker(self.scheme, weight)
-
-    def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
-        from weightpress.kernels.codecs.scaled import dispatch, int8_plain
-
-        params = scaled_params(self, int8_plain.CODEC)
-        return dispatch.encoder(params, weight, lambda: self._allocate(weight))
-
-    def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
-        from weightpress.kernels.codecs.scaled import dispatch, int8_plain
-
-        return dispatch.decoder(scaled_params(self, int8_plain.CODEC), tensors, out)
+        return Scheme(INT[8], STRATEGIES[self.strategy], self.symmetric)
 
     def _fall_back(self, weight: QuantizedWeight) -> tuple[Format, Tensors]:
         return Int8(symmetric=self.symmetric).from_quantized(weight)

@@ -10,24 +10,17 @@ Each row is one stream of bits. Up to release 0.17.1, no field crossed a word; w
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import ClassVar
 
 import torch
 
-from weightpress.autotune.space import Job
 from weightpress.bits import cdiv, to_words
 from weightpress.errors import InputError
-from weightpress.formats.base import Format
+from weightpress.formats.base import Format, Variants
 from weightpress.formats.common.packer import WordPacker
-from weightpress.formats.common.quantized import QuantizedFormat
-from weightpress.formats.common.scaled import scaled_params
-from weightpress.formats.common.validation import (
-    require_choice,
-    require_specs,
-    require_stored_shape,
-)
+from weightpress.formats.common.scaled import ScaledFormat
+from weightpress.formats.common.validation import require_options, require_shape, require_specs
 from weightpress.quant.elements import INT
 from weightpress.quant.granularity import Granularity
 from weightpress.quant.scheme import QParams, Scheme
@@ -64,16 +57,11 @@ class IntPacker(WordPacker):
         return super().stored_codes(tensors)._replace(add=-self.offset)
 
 
-@dataclass(frozen=True, kw_only=True)
-class PackedInt(QuantizedFormat):
+class PackedInt(ScaledFormat):
     group_size: int | None = 128
     symmetric: bool = True
 
-    bits: ClassVar[int]
-    variants: ClassVar[tuple[Mapping[str, Any], ...]] = (
-        {},
-        {"group_size": None, "symmetric": False},
-    )
+    variants: ClassVar[Variants] = ({}, {"group_size": None, "symmetric": False})
 
     def __post_init__(self) -> None:
         size = self.group_size
@@ -82,7 +70,7 @@ class PackedInt(QuantizedFormat):
                 f"{self.name}: option group_size must be a positive integer, or None for one "
                 f"scale per row, got {size!r}"
             )
-        require_choice(self, "symmetric", (True, False))
+        require_options(self, symmetric=(True, False))
 
     @property
     def scheme(self) -> Scheme:
@@ -91,23 +79,13 @@ class PackedInt(QuantizedFormat):
     def packer(self, weight: Spec) -> IntPacker:
         return IntPacker(self.scheme, weight)
 
-    def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
-        from weightpress.kernels.codecs.scaled import dispatch, int_packed
-
-        def allocate() -> Tensors:
-            tensors = self._allocate(weight)
-            if not self.symmetric:  # the kernel ORs zero points into place
-                tensors["weight_zero_point"].zero_()
-            if self.bits not in (4, 8) and weight.shape[1] % 32:  # the kernel skips the padding
-                tensors["weight_packed"].zero_()
-            return tensors
-
-        return dispatch.encoder(scaled_params(self, int_packed.CODECS[self.bits]), weight, allocate)
-
-    def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
-        from weightpress.kernels.codecs.scaled import dispatch, int_packed
-
-        return dispatch.decoder(scaled_params(self, int_packed.CODECS[self.bits]), tensors, out)
+    def _allocate(self, weight: torch.Tensor) -> Tensors:
+        tensors = super()._allocate(weight)
+        if not self.symmetric:  # the kernel ORs zero points into place
+            tensors["weight_zero_point"].zero_()
+        if self.bits not in (4, 8) and weight.shape[1] % 32:  # the kernel skips the padding
+            tensors["weight_packed"].zero_()
+        return tensors
 
     def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
         packer = self.packer(weight)
@@ -120,7 +98,7 @@ class PackedInt(QuantizedFormat):
         if groups is not None:
             specs["weight_g_idx"] = Spec(weight.shape[1:], torch.int32)
         require_specs(self, tensors, specs, weight)
-        require_stored_shape(self, tensors, "weight_shape", weight)
+        require_shape(self, tensors, "weight_shape", weight)
 
         if zeros is not None and unpacked:
             require_range(f"{self}: weight_zero_point", zeros, INT[self.bits].code_range)
@@ -175,7 +153,7 @@ class PackedInt(QuantizedFormat):
 
 
 # Widths 4 and 8 have kernels of their own, which take more variants to reach.
-_MORE_VARIANTS: tuple[Mapping[str, Any], ...] = (
+_MORE_VARIANTS: Variants = (
     {},
     {"group_size": 32},
     {"symmetric": False},

@@ -10,15 +10,13 @@ values     bfloat16 [outliers]       the outliers. Their entries in low and high
 Where that saves nothing, `values` holds all N * K weights, and the other tensors are empty.
 """
 
-from dataclasses import dataclass
-
 import torch
 
 from weightpress.autotune.space import Job
 from weightpress.bits import cdiv, tiles
 from weightpress.errors import InputError
 from weightpress.formats.base import Format
-from weightpress.formats.common.validation import require_float_output, require_names, require_specs
+from weightpress.formats.common.validation import require_matrix, require_names, require_specs
 from weightpress.quant.shared_exponents import GROUP, SharedExponents, max_outliers, merge, split
 from weightpress.quant.weight import QData, QuantizedWeight, stored_qdata
 from weightpress.specs import Spec, Tensors
@@ -38,17 +36,12 @@ def _is_raw(tensors: Tensors) -> bool:
     return tensors["low"].ndim == 1
 
 
-@dataclass(frozen=True, kw_only=True)
 class Lossless(Format):
     name = "lossless"
     variable_size = True
 
     def check(self, weight: Spec) -> None:
-        if len(weight.shape) != 2 or weight.dtype != torch.bfloat16:
-            raise InputError(f"{self.name} needs a 2-D weight [N, K] in bfloat16, got {weight}")
-
-    def check_output(self, dtype: torch.dtype) -> None:
-        require_float_output(self, dtype)
+        require_matrix(self, weight, [torch.bfloat16])
 
     def fit(self, weight: Spec) -> Spec:
         return weight._replace(dtype=torch.bfloat16)
@@ -106,8 +99,7 @@ class Lossless(Format):
     def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
         from weightpress.kernels.codecs.lossless import encoder
 
-        most = max_outliers(*weight.shape)
-        return encoder(weight, most, lambda: _copied(weight))
+        return encoder(weight, max_outliers(*weight.shape), lambda: _copied(weight))
 
     def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
         from weightpress.kernels.codecs.lossless import decoder
@@ -117,13 +109,11 @@ class Lossless(Format):
     def to_quantized(self, tensors: Tensors, weight: Spec, use_kernels: bool) -> QuantizedWeight:
         (N, K), device = weight.shape, tensors["values"].device
         if _is_raw(tensors):
-            qdata = stored_qdata(tensors["values"].view(N, K), 8, 2 * K)
-            return QuantizedWeight("plain", "bfloat16", N, K, device, (qdata,))
-        encoded = SharedExponents(**tensors)
-        qdata = QData(lambda rows: merge(encoded, rows, slice(0, K)).view(torch.uint8))
-        return QuantizedWeight(
-            "lossless", "bfloat16", N, K, device, (qdata,), shared_exponents=encoded
-        )
+            qdata = (stored_qdata(tensors["values"].view(N, K), 8, 2 * K),)
+            return QuantizedWeight("plain", "bfloat16", N, K, device, qdata)
+        stored = SharedExponents(**tensors)
+        qdata = (QData(lambda rows: merge(stored, rows, slice(0, K)).view(torch.uint8)),)
+        return QuantizedWeight("lossless", "bfloat16", N, K, device, qdata, shared_exponents=stored)
 
     def from_quantized(self, weight: QuantizedWeight) -> tuple[Format, Tensors]:
         encoded = split(weight.pieces(), weight.N, weight.K, weight.device)

@@ -42,9 +42,8 @@ class MxScheme(Scheme):
         exponent = exponent.sub_(int(math.log2(self.element.max))).clamp_(0, 255).to(torch.uint8)
         if weight.dtype == torch.float16:  # the peer's scale underflows, and it takes 1 instead
             exponent.masked_fill_(largest < 0.75 * 2.0**-14, 127)
-        return QParams(
-            Spec.of(weight), exponent.masked_fill_(~largest.isfinite(), _NOT_FINITE["e8m0"])
-        )
+        exponent.masked_fill_(~largest.isfinite(), _NOT_FINITE["e8m0"])
+        return QParams(Spec.of(weight), exponent)
 
     def _quantize(self, w: torch.Tensor, qparams: QParams) -> torch.Tensor:
         return self.element.to_codes((w.float() / self._scale_values(qparams)).to(w.dtype).float())
@@ -102,9 +101,8 @@ class MicroscaledPacker(Packer):
 
     def write_codes(self, tensors: Tensors, rows: slice, cols: slice, codes: torch.Tensor) -> None:
         span = slice(cols.start * self.bits // 8, cdiv(cols.stop * self.bits, 8))
-        tensors[self.codes_name].view(torch.uint8)[rows, span] = pack(
-            codes.view(torch.uint8), self.bits
-        )
+        stored = tensors[self.codes_name].view(torch.uint8)
+        stored[rows, span] = pack(codes.view(torch.uint8), self.bits)
 
     def read_codes(self, tensors: Tensors, rows: slice, cols: slice) -> torch.Tensor:
         stored = tensors[self.codes_name][rows]
@@ -120,7 +118,6 @@ class MicroscaledPacker(Packer):
         return QParams(self.weight, scales, global_scale=tensors.get("weight_global_scale"))
 
 
-@dataclass(frozen=True, kw_only=True)
 class Microscaled(QuantizedFormat):
     bits: ClassVar[int]
     group: ClassVar[int] = 32
@@ -178,7 +175,6 @@ class Mxfp8(Microscaled):
     bits = 8
 
 
-@dataclass(frozen=True, kw_only=True)
 class Nvfp4(Microscaled):
     global_scale: Any = None  # a number, or a tensor of one. None fits it to the weight
 

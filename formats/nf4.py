@@ -9,7 +9,6 @@ Nested scales are read, and become plain ones.
 """
 
 import json
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from weightpress.bits import cdiv, same_bits
 from weightpress.errors import InputError
 from weightpress.formats.common.packer import Packer
 from weightpress.formats.common.quantized import QuantizedFormat
-from weightpress.formats.common.validation import require_choice, require_names, require_specs
+from weightpress.formats.common.validation import require_names, require_options, require_specs
 from weightpress.quant.elements import NF4
 from weightpress.quant.granularity import FlatBlocks
 from weightpress.quant.scheme import QParams, Scheme
@@ -112,7 +111,6 @@ class Nf4Packer(Packer):
         return StoredCodes(tensors["weight"], 4, 0, self.weight.shape[1], position)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Nf4(QuantizedFormat):
     block_size: int = 64
 
@@ -120,7 +118,7 @@ class Nf4(QuantizedFormat):
     variants = ({}, {"block_size": 1024})
 
     def __post_init__(self) -> None:
-        require_choice(self, "block_size", _SIZES)
+        require_options(self, block_size=_SIZES)
 
     @property
     def scheme(self) -> Scheme:

@@ -15,7 +15,7 @@ from weightpress.errors import InputError
 from weightpress.formats.base import Format
 from weightpress.formats.common.paddle_packer import HALVES, ROWS, PaddlePacker, k_multiple
 from weightpress.formats.common.quantized import QuantizedFormat
-from weightpress.formats.common.validation import require_choice
+from weightpress.formats.common.validation import require_matrix, require_options
 from weightpress.formats.int_packed import WIDTHS
 from weightpress.quant.elements import INT
 from weightpress.quant.granularity import Granularity
@@ -65,7 +65,6 @@ class PaddleScheme(Scheme):
         return (whole + (2 * (ratio - whole)).trunc()).to(torch.int8)
 
 
-@dataclass(frozen=True, kw_only=True)
 class PaddleFormat(QuantizedFormat):
     arch: int = 80
     group_size: int | None = None
@@ -76,9 +75,9 @@ class PaddleFormat(QuantizedFormat):
     _arches: ClassVar[tuple[int, ...]] = (70, 75, 80, 86, 89, 90, 100)
 
     def __post_init__(self) -> None:
-        require_choice(self, "arch", self._arches)
-        require_choice(self, "group_size", (None, 64, 128))
-        require_choice(self, "rounding", ("cpu", "cuda"))
+        require_options(
+            self, arch=self._arches, group_size=(None, 64, 128), rounding=("cpu", "cuda")
+        )
 
     @property
     def layout(self) -> str:
@@ -95,13 +94,9 @@ class PaddleFormat(QuantizedFormat):
         return PaddlePacker(self.scheme, weight, self.layout, self.bias)
 
     def check(self, weight: Spec) -> None:
-        if len(weight.shape) != 2 or weight.dtype not in HALVES:
-            raise InputError(
-                f"{self.name} needs a 2-D weight [N, K] in bfloat16 or float16, got {weight}"
-            )
-        for axis, size, step in zip(
-            "NK", weight.shape, (ROWS, k_multiple(self.layout)), strict=True
-        ):
+        require_matrix(self, weight, HALVES)
+        N, K = weight.shape
+        for axis, size, step in ("N", N, ROWS), ("K", K, k_multiple(self.layout)):
             if size % step:
                 raise InputError(
                     f"{self.name} with arch {self.arch} needs {axis} to be a multiple of {step}, "
@@ -168,18 +163,16 @@ class _W4(PaddleFormat):
     bits = 4
     _arches = PaddleFormat._arches[1:]
 
-    @property
-    def layout(self) -> str:
-        return self.name.removeprefix("paddle-")
-
 
 class PaddleW4A8(_W4):
     name = "paddle-w4a8"
+    layout = "w4a8"
     bias = 0
 
 
 class PaddleW4AFp8(_W4):
     name = "paddle-w4afp8"
+    layout = "w4afp8"
     bias = 7
     variants = ({}, {"group_size": 128, "rounding": "cuda"})
 
@@ -188,12 +181,9 @@ class LlmInt8(PaddleFormat):
     """Plain int8 rows with fp32 scales. It is not registered: only `compat.paddle` offers it."""
 
     name = "llm.int8"
+    layout = "plain"
     bits = 8
     bias = 0
-
-    @property
-    def layout(self) -> str:
-        return "plain"
 
     @property
     def scheme(self) -> PaddleScheme:

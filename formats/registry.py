@@ -23,28 +23,11 @@ from weightpress.formats.sparse24_int4 import Sparse24Int4
 from weightpress.formats.stacked import BitmaskFp8, BitmaskInt8, Sparse24Fp8, Sparse24Int8
 
 _CLASSES: list[type[Format]] = [
-    Bitmask,
-    Sparse24,
-    Csr,
-    Rowwise,
+    *(Bitmask, Sparse24, Csr, Rowwise),
     *WIDTHS.values(),
-    Int8Plain,
-    Fp8,
-    Mxfp4,
-    Mxfp8,
-    Nvfp4,
-    Nf4,
-    Gptq,
-    Awq,
-    PaddleInt8,
-    PaddleInt4,
-    PaddleW4A8,
-    PaddleW4AFp8,
-    BitmaskInt8,
-    BitmaskFp8,
-    Sparse24Int8,
-    Sparse24Fp8,
-    Sparse24Int4,
+    *(Int8Plain, Fp8, Mxfp4, Mxfp8, Nvfp4, Nf4, Gptq, Awq),
+    *(PaddleInt8, PaddleInt4, PaddleW4A8, PaddleW4AFp8),
+    *(BitmaskInt8, BitmaskFp8, Sparse24Int8, Sparse24Fp8, Sparse24Int4),
     Lossless,
 ]
 FORMATS = {cls.name: cls for cls in _CLASSES}

@@ -5,7 +5,6 @@ mapping  int32 or int64 [N]            each row's place in `weight`, or -1 for a
 """
 
 import dataclasses
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from weightpress.bits import as_integers, magnitude_bits, tiles
 from weightpress.errors import InputError
 from weightpress.formats.base import Format
 from weightpress.formats.common.sparse_rows import element_of
-from weightpress.formats.common.validation import require_choice, require_specs
+from weightpress.formats.common.validation import require_options, require_specs
 from weightpress.quant.weight import QuantizedWeight, stored_qdata
 from weightpress.specs import Spec, Tensors, dtype_name
 
@@ -39,7 +38,6 @@ def look_up(tensors: Tensors, out: torch.Tensor, indices: torch.Tensor | None = 
         as_integers(out)[rows, cols].zero_()[slots >= 0] = as_integers(found)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Rowwise(Format):
     mask: torch.Tensor | None = None  # True keeps a row. None keeps rows with a nonzero
     index_dtype: Any = torch.int32  # or its name, as a file or a command line gives it
@@ -53,7 +51,7 @@ class Rowwise(Format):
         for dtype in (torch.int32, torch.int64):
             if self.index_dtype in (dtype_name(dtype), str(dtype)):
                 object.__setattr__(self, "index_dtype", dtype)
-        require_choice(self, "index_dtype", (torch.int32, torch.int64))
+        require_options(self, index_dtype=(torch.int32, torch.int64))
         mask = self.mask
         if mask is not None and not (isinstance(mask, torch.Tensor) and mask.dtype == torch.bool):
             got = Spec.of(mask) if isinstance(mask, torch.Tensor) else type(mask).__name__
@@ -134,16 +132,13 @@ class Rowwise(Format):
     def to_quantized(self, tensors: Tensors, weight: Spec, use_kernels: bool) -> QuantizedWeight:
         (N, K), table = weight.shape, tensors["weight"]
         qdata = (stored_qdata(table, 8, K * table.element_size()),)
-        kept = (tensors["mapping"] >= 0).nonzero()[:, 0]
-        return QuantizedWeight(
-            "plain", element_of(table.dtype), N, K, table.device, qdata, kept=kept
-        )
+        element, kept = element_of(table.dtype), (tensors["mapping"] >= 0).nonzero()[:, 0]
+        return QuantizedWeight("plain", element, N, K, table.device, qdata, kept=kept)
 
     def from_quantized(self, weight: QuantizedWeight) -> tuple[Format, Tensors]:
         keep = torch.zeros(weight.N, dtype=torch.bool, device=weight.device)
         keep[slice(None) if weight.kept is None else weight.kept] = True
-        table = weight.whole()
-        return self, {"weight": table, "mapping": _mapping(keep).to(self.index_dtype)}
+        return self, {"weight": weight.whole(), "mapping": _mapping(keep).to(self.index_dtype)}
 
     def example(self, weight: Spec, generator: torch.Generator) -> torch.Tensor:
         dropped = torch.rand(weight.shape[0], generator=generator, device=generator.device) < 0.5

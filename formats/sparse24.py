@@ -7,7 +7,6 @@ bitmask     uint8 [N, ceil(K / 8)]         as in `bitmask`; two of every four bi
 
 import functools
 import itertools
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -17,11 +16,7 @@ from weightpress.bits import as_integers, cdiv, pack, popcount, tiles, unpack
 from weightpress.errors import InputError, NotSparseError
 from weightpress.formats.base import Format
 from weightpress.formats.common.sparse_rows import element_of
-from weightpress.formats.common.validation import (
-    require_choice,
-    require_specs,
-    require_stored_shape,
-)
+from weightpress.formats.common.validation import require_options, require_shape, require_specs
 from weightpress.quant.weight import QuantizedWeight, stored_qdata
 from weightpress.specs import Spec, Tensors, dtype_name
 
@@ -98,7 +93,6 @@ def require_two_of_four(name: str, mask: torch.Tensor, K: int) -> None:
             )
 
 
-@dataclass(frozen=True, kw_only=True)
 class Sparse24(Format):
     prune: bool = False
 
@@ -107,7 +101,7 @@ class Sparse24(Format):
     variants = ({}, {"prune": True})
 
     def __post_init__(self) -> None:
-        require_choice(self, "prune", (True, False))
+        require_options(self, prune=(True, False))
 
     def check(self, weight: Spec) -> None:
         if len(weight.shape) != 2 or weight.shape[1] % 4:
@@ -150,7 +144,7 @@ class Sparse24(Format):
 
     def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
         require_specs(self, tensors, self.specs(weight), weight)
-        require_stored_shape(self, tensors, "shape", weight)
+        require_shape(self, tensors, "shape", weight)
         require_two_of_four(self.name, tensors["bitmask"], weight.shape[1])
         return tensors
 
@@ -187,11 +181,9 @@ class Sparse24(Format):
 
     def to_quantized(self, tensors: Tensors, weight: Spec, use_kernels: bool) -> QuantizedWeight:
         (N, K), values = weight.shape, tensors["compressed"]
-        qdata = (
-            stored_qdata(values, 8, K // 2 * values.element_size()),
-            stored_qdata(tensors["bitmask"], 1, K),
-        )
-        return QuantizedWeight("2:4", element_of(values.dtype), N, K, values.device, qdata)
+        kept = stored_qdata(values, 8, K // 2 * values.element_size())
+        mask = stored_qdata(tensors["bitmask"], 1, K)
+        return QuantizedWeight("2:4", element_of(values.dtype), N, K, values.device, (kept, mask))
 
     def from_quantized(self, weight: QuantizedWeight) -> tuple[Format, Tensors]:
         if weight.storage != "2:4":  # the zeros among the codes decide the mask
@@ -200,9 +192,8 @@ class Sparse24(Format):
         mask = torch.empty((N, cdiv(K, 8)), dtype=torch.uint8, device=weight.device)
         for rows in weight.slabs():
             mask[rows] = pack(weight.qdata[1].read(rows), 1)
-        values = weight.whole()
         shape = torch.tensor([[N], [K]], device=weight.device)
-        return self, {"shape": shape, "compressed": values, "bitmask": mask}
+        return self, {"shape": shape, "compressed": weight.whole(), "bitmask": mask}
 
     def example(self, weight: Spec, generator: torch.Generator) -> torch.Tensor:
         dense = super().example(weight, generator)

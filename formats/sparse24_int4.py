@@ -8,7 +8,7 @@ The mask marks the nonzero weights in each 2:4 group. If there are under two, it
 group's column 1, and then its column 2.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
@@ -22,7 +22,7 @@ from weightpress.formats.common.validation import require_specs
 from weightpress.formats.int_packed import Int4
 from weightpress.formats.sparse24 import Sparse24, require_two_of_four
 from weightpress.quant.elements import INT
-from weightpress.quant.scheme import QParams, Scheme
+from weightpress.quant.scheme import Scheme
 from weightpress.quant.weight import QuantizedWeight, stored_qdata
 from weightpress.specs import Spec, Tensors
 
@@ -38,16 +38,14 @@ class Sparse24Int4Packer(Packer):
             "weight_scale": Spec(self.table_shape, self.weight.dtype),
         }
 
-    def write_codes(
-        self,
-        tensors: Tensors,
-        rows: slice,
-        cols: slice,
-        codes: torch.Tensor,
-        keep: torch.Tensor | None = None,
+    def write_codes(self, tensors: Tensors, rows: slice, cols: slice, codes: torch.Tensor) -> None:
+        self.write_kept(tensors, rows, cols, codes, codes != 0)
+
+    def write_kept(
+        self, tensors: Tensors, rows: slice, cols: slice, codes: torch.Tensor, keep: torch.Tensor
     ) -> None:
-        """`keep` marks at most two codes of each four. By default it marks those that are not 0."""
-        mask = (codes != 0 if keep is None else keep).reshape(len(codes), -1, 4)
+        """Store the codes that `keep` marks, at most two of each four. Overwrites `keep`."""
+        mask = keep.reshape(len(codes), -1, 4)
         for column in (1, 2):
             mask[:, :, column] |= mask.sum(2, dtype=torch.uint8) < 2
         mask = mask.flatten(1)
@@ -63,14 +61,7 @@ class Sparse24Int4Packer(Packer):
         kept = unpack(tensors["compressed"][rows], 4, slice(cols.start // 2, cols.stop // 2))
         return INT[4].from_fields(kept.new_zeros(mask.shape).masked_scatter_(mask, kept))
 
-    def write_qparams(self, tensors: Tensors, qparams: QParams) -> None:
-        tensors["weight_scale"].copy_(qparams.scales)
 
-    def read_qparams(self, tensors: Tensors) -> QParams:
-        return QParams(self.weight, tensors["weight_scale"])
-
-
-@dataclass(frozen=True, kw_only=True)
 class Sparse24Int4(QuantizedFormat):
     name = "sparse24+int4"
     sparse = True
@@ -111,20 +102,19 @@ class Sparse24Int4(QuantizedFormat):
         tensors = packer.pack(qparams, [])
         for rows, cols in tiles(weight):
             codes = scheme.quantize(weight[rows, cols], qparams, rows.start, cols.start)
-            packer.write_codes(tensors, rows, cols, codes, nonzero(weight[rows, cols]))
+            packer.write_kept(tensors, rows, cols, codes, nonzero(weight[rows, cols]))
         return tensors
 
     def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
-        from weightpress.kernels.codecs import sparse24_int4
+        from weightpress.kernels.codecs.sparse24_int4 import encoder
 
-        return sparse24_int4.encoder(
-            weight, lambda: self._allocate(weight), lambda: _STORAGE.require_sparse(weight)
-        )
+        refuse = _STORAGE.require_sparse
+        return encoder(weight, lambda: self._allocate(weight), lambda: refuse(weight))
 
     def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
-        from weightpress.kernels.codecs import sparse24_int4
+        from weightpress.kernels.codecs.sparse24_int4 import decoder
 
-        return sparse24_int4.decoder(tensors, out)
+        return decoder(tensors, out)
 
     def to_quantized(self, tensors: Tensors, weight: Spec, use_kernels: bool) -> QuantizedWeight:
         K, unpacked = weight.shape[1], super().to_quantized(tensors, weight, use_kernels)
@@ -140,6 +130,6 @@ class Sparse24Int4(QuantizedFormat):
         packer = self.packer(weight.spec)
         tensors = packer.pack(qparams, [])
         for rows, cols, codes in weight.pieces():
-            keep = weight.qdata[1].read(rows).bool() if weight.storage == "2:4" else None
-            packer.write_codes(tensors, rows, cols, codes, keep)
+            keep = weight.qdata[1].read(rows).bool() if weight.storage == "2:4" else codes != 0
+            packer.write_kept(tensors, rows, cols, codes, keep)
         return self, tensors

@@ -5,7 +5,6 @@ stay dense.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
@@ -26,7 +25,6 @@ from weightpress.specs import Spec, Tensors
 _DENSE_PARTS = ("weight_scale", "weight_zero_point")
 
 
-@dataclass(frozen=True, kw_only=True)
 class Stacked(Format):
     """A quantizer whose codes are bytes, over a sparse storage. The options are the quantizer's."""
 
@@ -50,14 +48,11 @@ class Stacked(Format):
         return self.quantizer.scheme
 
     def _codes(self, weight: Spec) -> Spec:
-        return self.quantizer.specs(weight)["weight"]
+        return weight._replace(dtype=self.scheme.element.dtype)
 
     def check(self, weight: Spec) -> None:
         self.quantizer.check(weight)
         self.storage.check(weight)
-
-    def check_output(self, dtype: torch.dtype) -> None:
-        self.quantizer.check_output(dtype)
 
     def check_finite(self, weight: torch.Tensor, tensors: Tensors) -> None:
         self.quantizer.check_finite(weight, tensors)
@@ -99,7 +94,7 @@ class Stacked(Format):
         return self._stack(weight, self.quantizer.encode(weight), self.storage.encode)
 
     def _empty_codes(self, dense: torch.Tensor) -> torch.Tensor:
-        return dense.new_empty(dense.shape, dtype=self._codes(Spec.of(dense)).dtype)
+        return dense.new_empty(dense.shape, dtype=self.scheme.element.dtype)
 
     def decode(self, tensors: Tensors, out: torch.Tensor) -> None:
         codes = self._empty_codes(out)
@@ -147,7 +142,6 @@ class Stacked(Format):
         raise unstorable(self)
 
 
-@dataclass(frozen=True, kw_only=True)
 class OverInt8(Stacked):
     strategy: str = "channel"
     symmetric: bool = True
@@ -155,7 +149,6 @@ class OverInt8(Stacked):
     quantizer_class = Int8Plain
 
 
-@dataclass(frozen=True, kw_only=True)
 class OverFp8(Stacked):
     strategy: str = "channel"
 

@@ -17,6 +17,8 @@ from weightpress.formats.registry import make_format
 from weightpress.packed import Packed, require_dtype, require_tensor
 from weightpress.specs import Spec, Tensors
 
+Fill = Callable[[torch.Tensor], None]  # a reference that writes its result into the argument
+
 
 def encode(
     weight: torch.Tensor,
@@ -94,7 +96,7 @@ def decode_job(
 ) -> tuple[Job[torch.Tensor], Checker]:
     """As `encode_job`, for a decoder that fills `out`."""
     job = format.decoder(tensors, out)
-    return job, _fills(job, out, partial(format.decode, tensors))
+    return job, _fill_checker(job, out, partial(format.decode, tensors))
 
 
 def run_exact(job: Job[torch.Tensor], reference: Callable[[], torch.Tensor]) -> torch.Tensor:
@@ -102,16 +104,12 @@ def run_exact(job: Job[torch.Tensor], reference: Callable[[], torch.Tensor]) -> 
     return run_job(job, _checker(job.run, reference, same_bits))
 
 
-def run_into(
-    job: Job[torch.Tensor], out: torch.Tensor, fill: Callable[[torch.Tensor], None]
-) -> None:
+def run_into(job: Job[torch.Tensor], out: torch.Tensor, fill: Fill) -> None:
     """Run a job that must write to `out` what the reference `fill` would."""
-    run_job(job, _fills(job, out, fill))
+    run_job(job, _fill_checker(job, out, fill))
 
 
-def _fills(
-    job: Job[torch.Tensor], out: torch.Tensor, fill: Callable[[torch.Tensor], None]
-) -> Checker:
+def _fill_checker(job: Job[torch.Tensor], out: torch.Tensor, fill: Fill) -> Checker:
     def reference() -> torch.Tensor:
         expected = torch.empty_like(out)
         fill(expected)

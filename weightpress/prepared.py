@@ -148,10 +148,10 @@ def _unpickle_blocks(
     """Stored pickles call this by name, so it must stay here, and `_BLOCK` must not change."""
     data = b"".join(block.to_bytes(_BLOCK, "little") for block in blocks)
     blocks.clear()  # the unpickler would keep them until a whole model is loaded
-    (format, options, shape, dtype), tensors = weight, safetensors.torch.load(data[:size])
-    return _unpickle(
-        from_tensors(format, tensors, shape=shape, dtype=dtype, **options).to(like.device)
-    )
+    format, options, shape, dtype = weight
+    tensors = safetensors.torch.load(data[:size])
+    packed = from_tensors(format, tensors, shape=shape, dtype=dtype, **options)
+    return _unpickle(packed.to(like.device))
 
 
 def cat(parts: Iterable[Prepared], dim: int = 0) -> Prepared:
@@ -173,10 +173,8 @@ def require_alike(parts: Iterable[Prepared], dim: int, caller: str) -> list[Prep
     def kind(part: Prepared) -> str:
         layout = part._layout
         words = [layout.storage, "asymmetric" * layout.has_zeros, layout.element]
-        if (bits := getattr(part._format, "bits", 8)) not in (
-            4,
-            8,
-        ):  # narrower than the element that holds it
+        bits = getattr(part._format, "bits", 8)
+        if bits not in (4, 8):  # narrower than the element that holds the codes
             words[-1] = f"int{bits}"
         if part.format == "lossless":  # its storage may have fallen back to "plain"
             words[0] = part.format

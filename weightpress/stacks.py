@@ -20,22 +20,8 @@ class Stack:
 
     def __init__(self, rows: Prepared, experts: int, N: int) -> None:
         self._rows, self.shape = rows, torch.Size((experts, N, rows.shape[1]))
-
-    @property
-    def format(self) -> str:
-        return self._rows.format
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self._rows.dtype
-
-    @property
-    def device(self) -> torch.device:
-        return self._rows.device
-
-    @property
-    def nbytes(self) -> int:
-        return self._rows.nbytes
+        self.format, self.dtype = rows.format, rows.dtype
+        self.device, self.nbytes = rows.device, rows.nbytes
 
     def to(self, device: torch.device | str | int) -> "Stack":
         return Stack(self._rows.to(device), *self.shape[:2])

@@ -7,7 +7,6 @@ scales   float [groups, N]
 A weight decodes as `(code - zero) * scale`. Fields beyond N or K are 0.
 """
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
@@ -63,7 +62,6 @@ class GptqAwqPacker(WordPacker):
         return StoredCodes(data, self.bits, -self.offset, width, position, self.layout)
 
 
-@dataclass(frozen=True, kw_only=True)
 class GptqAwqFormat(QuantizedFormat):
     bits: int = 4
     group_size: int | None = 128

@@ -48,12 +48,15 @@ class Packer(ABC):
     def read_codes(self, tensors: Tensors, rows: slice, cols: slice) -> torch.Tensor:
         """The codes of one of `tiles`, or of any whole rows."""
 
-    @abstractmethod
     def write_qparams(self, tensors: Tensors, qparams: QParams) -> None:
         """Fill every tensor but the codes."""
+        tensors["weight_scale"].view(self.table_shape).copy_(qparams.scales)
+        if qparams.zeros is not None:
+            tensors["weight_zero_point"].view(self.table_shape).copy_(qparams.zeros)
 
-    @abstractmethod
-    def read_qparams(self, tensors: Tensors) -> QParams: ...
+    def read_qparams(self, tensors: Tensors) -> QParams:
+        zeros = tensors["weight_zero_point"].view(self.table_shape) if self.stores_zeros else None
+        return QParams(self.weight, tensors["weight_scale"].view(self.table_shape), zeros)
 
     def stored_codes(self, tensors: Tensors) -> StoredCodes:
         """The codes as the repacking kernel reads them. By default, each row is a bit stream."""

@@ -1,7 +1,6 @@
 """A quantized format is a scheme, which rounds, and a packer, which arranges the bytes."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
@@ -10,17 +9,12 @@ from weightpress.bits import round_into
 from weightpress.errors import InputError
 from weightpress.formats.base import Format
 from weightpress.formats.common.packer import Packer
-from weightpress.formats.common.validation import (
-    require_finite,
-    require_float_output,
-    require_specs,
-)
+from weightpress.formats.common.validation import require_finite, require_matrix, require_specs
 from weightpress.quant.scheme import QParams, Scheme
 from weightpress.quant.weight import QData, QuantizedWeight
 from weightpress.specs import FLOATS, Spec, Tensors, dtype_name, require_range
 
 
-@dataclass(frozen=True, kw_only=True)
 class QuantizedFormat(Format):
     """Subclasses give options, a scheme, a packer and the fused kernels."""
 
@@ -96,14 +90,7 @@ class QuantizedFormat(Format):
                     require_range(f"{self.name}: zero points", weight.zeros[rows], valid)
 
     def check(self, weight: Spec) -> None:
-        if len(weight.shape) != 2 or weight.dtype not in FLOATS:
-            raise InputError(
-                f"{self.name} needs a 2-D weight [N, K] in bfloat16, float16 or float32, "
-                f"got {weight}"
-            )
-
-    def check_output(self, dtype: torch.dtype) -> None:
-        require_float_output(self, dtype)
+        require_matrix(self, weight, FLOATS)
 
     def check_finite(self, weight: torch.Tensor, tensors: Tensors) -> None:
         # A NaN or an infinity always reaches its scale, so only then is the weight read again.

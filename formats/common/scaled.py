@@ -1,16 +1,19 @@
 """What `int2` to `int8`, `int8-plain` and `fp8` share: kernels, and a packer for the last two."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 
+from weightpress.autotune.space import Job
 from weightpress.formats.common.packer import Packer
 from weightpress.formats.common.quantized import QuantizedFormat
-from weightpress.quant.scheme import QParams
+from weightpress.quant.granularity import Granularity
 from weightpress.specs import Spec, Tensors
 
 if TYPE_CHECKING:
-    from weightpress.kernels.codecs.scaled.codec import Codec, ScaledParams
+    from weightpress.kernels.codecs.scaled.codec import ScaledParams
+
+STRATEGIES = {"channel": Granularity(1, None), "tensor": Granularity(None, None)}
 
 
 class BytePacker(Packer):
@@ -22,9 +25,9 @@ class BytePacker(Packer):
             "weight": Spec(self.weight.shape, self.scheme.element.dtype),
             "weight_scale": Spec(table, self.weight.dtype),
         }
-        return (
-            specs | {"weight_zero_point": Spec(table, torch.int8)} if self.stores_zeros else specs
-        )
+        if self.stores_zeros:
+            specs["weight_zero_point"] = Spec(table, torch.int8)
+        return specs
 
     def write_codes(self, tensors: Tensors, rows: slice, cols: slice, codes: torch.Tensor) -> None:
         tensors["weight"][rows, cols] = codes
@@ -32,20 +35,30 @@ class BytePacker(Packer):
     def read_codes(self, tensors: Tensors, rows: slice, cols: slice) -> torch.Tensor:
         return tensors["weight"][rows, cols]
 
-    def write_qparams(self, tensors: Tensors, qparams: QParams) -> None:
-        tensors["weight_scale"].view(self.table_shape).copy_(qparams.scales)
-        if qparams.zeros is not None:
-            tensors["weight_zero_point"].view(self.table_shape).copy_(qparams.zeros)
 
-    def read_qparams(self, tensors: Tensors) -> QParams:
-        zeros = tensors["weight_zero_point"].view(self.table_shape) if self.stores_zeros else None
-        return QParams(self.weight, tensors["weight_scale"].view(self.table_shape), zeros)
+class ScaledFormat(QuantizedFormat):
+    """A format that the kernels of `kernels/codecs/scaled` encode and decode."""
 
+    bits: ClassVar[int]
 
-def scaled_params(format: QuantizedFormat, codec: "Codec") -> "ScaledParams":
-    """The format as the kernels in `kernels/codecs/scaled` see it."""
-    from weightpress.kernels.codecs.scaled.codec import ScaledParams
+    def packer(self, weight: Spec) -> Packer:
+        return BytePacker(self.scheme, weight)
 
-    scheme = format.scheme
-    rows, columns = scheme.granularity.rows, scheme.granularity.columns
-    return ScaledParams(format.name, codec, rows, columns, scheme.symmetric)
+    def _kernel_params(self) -> "ScaledParams":
+        from weightpress.kernels.codecs.scaled import fp8, int8_plain, int_packed
+        from weightpress.kernels.codecs.scaled.codec import ScaledParams
+
+        byte_codecs = {"fp8": fp8.CODEC, "int8-plain": int8_plain.CODEC}
+        codec, scheme = byte_codecs.get(self.name, int_packed.CODECS[self.bits]), self.scheme
+        rows, columns = scheme.granularity.rows, scheme.granularity.columns
+        return ScaledParams(self.name, codec, rows, columns, scheme.symmetric)
+
+    def encoder(self, weight: torch.Tensor) -> Job[Tensors]:
+        from weightpress.kernels.codecs.scaled.dispatch import encoder
+
+        return encoder(self._kernel_params(), weight, lambda: self._allocate(weight))
+
+    def decoder(self, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
+        from weightpress.kernels.codecs.scaled.dispatch import decoder
+
+        return decoder(self._kernel_params(), tensors, out)

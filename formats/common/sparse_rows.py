@@ -1,6 +1,7 @@
 """What the sparse formats share on the way to a `QuantizedWeight` and back."""
 
-from collections.abc import Callable
+from abc import abstractmethod
+from typing import ClassVar
 
 import torch
 
@@ -21,31 +22,43 @@ def element_of(dtype: torch.dtype) -> str:
     )
 
 
-def scattered_weight(
-    format: Format,
-    rows_of: Callable[[slice], Tensors],
-    weight: Spec,
-    device: torch.device,
-    use_kernels: bool,
-) -> QuantizedWeight:
-    """A weight whose nonzeros lie anywhere. `rows_of` gives the stored tensors of some rows."""
-    N, K = weight.shape
+class UnstructuredFormat(Format):
+    """A format whose nonzeros may lie anywhere. It is unpacked and packed by slabs of rows."""
 
-    def read(rows: slice) -> torch.Tensor:
-        slab = torch.empty((rows.stop - rows.start, K), dtype=weight.dtype, device=device)
-        if use_kernels:
-            job = format.decoder(rows_of(rows), slab)
-            job.run(job.default_config)
-        else:
-            format.decode(rows_of(rows), slab)
-        return slab.view(torch.uint8)
+    example_sparsity: ClassVar[float]
 
-    return QuantizedWeight("bitmask", element_of(weight.dtype), N, K, device, (QData(read),))
+    sparse = True
+    variable_size = True
 
+    @abstractmethod
+    def _stored_rows(self, tensors: Tensors, rows: slice) -> Tensors:
+        """What the decoders need to decode these rows of a matrix."""
 
-def encoded_slabs(format: Format, weight: QuantizedWeight) -> list[Tensors]:
-    """Each slab of rows, encoded in the format. An empty weight is one slab."""
-    if slabs := [format.encode(weight.codes(rows)) for rows in weight.slabs()]:
-        return slabs
-    dtype = ELEMENTS[weight.element].dtype
-    return [format.encode(torch.empty(weight.N, weight.K, dtype=dtype, device=weight.device))]
+    def check_output(self, dtype: torch.dtype) -> None:
+        """Every dtype will do."""
+
+    def to_quantized(self, tensors: Tensors, weight: Spec, use_kernels: bool) -> QuantizedWeight:
+        (N, K), device = weight.shape, tensors["row_offsets"].device
+
+        def read(rows: slice) -> torch.Tensor:
+            slab = torch.empty((rows.stop - rows.start, K), dtype=weight.dtype, device=device)
+            if use_kernels:
+                job = self.decoder(self._stored_rows(tensors, rows), slab)
+                job.run(job.default_config)
+            else:
+                self.decode(self._stored_rows(tensors, rows), slab)
+            return slab.view(torch.uint8)
+
+        return QuantizedWeight("bitmask", element_of(weight.dtype), N, K, device, (QData(read),))
+
+    def _encode_slabs(self, weight: QuantizedWeight) -> list[Tensors]:
+        """Each slab of rows, encoded apart. An empty weight is one slab."""
+        if slabs := [self.encode(weight.codes(rows)) for rows in weight.slabs()]:
+            return slabs
+        dtype = ELEMENTS[weight.element].dtype
+        return [self.encode(torch.empty(weight.N, weight.K, dtype=dtype, device=weight.device))]
+
+    def example(self, weight: Spec, generator: torch.Generator) -> torch.Tensor:
+        shape, device = weight.shape, generator.device
+        dropped = torch.rand(shape, generator=generator, device=device) < self.example_sparsity
+        return super().example(weight, generator).masked_fill_(dropped, 0)

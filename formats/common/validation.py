@@ -1,28 +1,29 @@
 """Checks of options and stored tensors. Each error says what was needed and what arrived."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 import torch
 
 from weightpress.bits import tiles
 from weightpress.errors import InputError
 from weightpress.formats.base import Format
-from weightpress.specs import FLOATS, Spec, Tensors, dtype_name
+from weightpress.specs import Spec, Tensors, dtype_name
 
 
-def require_choice(format: Format, option: str, choices: Collection[object]) -> None:
-    value = getattr(format, option)
-    if not any(type(value) is type(choice) and value == choice for choice in choices):
-        listed = " or ".join(map(repr, choices))
-        raise InputError(f"{format.name}: option {option} must be {listed}, got {value!r}")
+def require_options(format: Format, **choices: Collection[object]) -> None:
+    """Raise unless each named option is one of its choices, and of that choice's type."""
+    for option, allowed in choices.items():
+        value = getattr(format, option)
+        if not any(type(value) is type(choice) and value == choice for choice in allowed):
+            listed = " or ".join(map(repr, allowed))
+            raise InputError(f"{format.name}: option {option} must be {listed}, got {value!r}")
 
 
-def require_float_output(format: Format, dtype: torch.dtype) -> None:
-    if dtype not in FLOATS:
-        raise InputError(
-            f"{format.name} decodes to bfloat16, float16 or float32, not {dtype_name(dtype)}"
-        )
+def require_matrix(format: Format, weight: Spec, dtypes: Collection[torch.dtype]) -> None:
+    if len(weight.shape) != 2 or weight.dtype not in dtypes:
+        known = " or ".join(", ".join(map(dtype_name, dtypes)).rsplit(", ", 1))
+        raise InputError(f"{format.name} needs a 2-D weight [N, K] in {known}, got {weight}")
 
 
 def require_names(format: Format, tensors: Tensors, names: Collection[str]) -> None:
@@ -32,9 +33,7 @@ def require_names(format: Format, tensors: Tensors, names: Collection[str]) -> N
         raise InputError(f"{format}: unexpected tensor {', '.join(extra)}; need {sorted(names)}")
 
 
-def require_specs(
-    format: Format, tensors: Tensors, specs: Mapping[str, Spec], weight: Spec
-) -> None:
+def require_specs(format: Format, tensors: Tensors, specs: dict[str, Spec], weight: Spec) -> None:
     require_names(format, tensors, specs)
     for name, spec in specs.items():
         if Spec.of(tensors[name]) != spec:
@@ -44,7 +43,7 @@ def require_specs(
             )
 
 
-def require_stored_shape(format: Format, tensors: Tensors, name: str, weight: Spec) -> None:
+def require_shape(format: Format, tensors: Tensors, name: str, weight: Spec) -> None:
     """Raise unless the tensor of this name lists the weight's sizes."""
     if (stored := tensors[name].flatten().tolist()) != list(weight.shape):
         raise InputError(f"{format}: tensor {name} says {stored}, not {list(weight.shape)}")

@@ -3,20 +3,16 @@
 As in Paddle, a weight is [K, N] = [in, out], the transpose of torch's.
 """
 
+from collections.abc import Mapping
+
 import torch
 
 from weightpress.backends import Backend, resolve_backend
 from weightpress.errors import InputError
+from weightpress.formats import paddle
 from weightpress.formats.common.paddle_packer import HALVES
 from weightpress.formats.common.validation import require_finite
-from weightpress.formats.paddle import (
-    LlmInt8,
-    PaddleFormat,
-    PaddleInt4,
-    PaddleInt8,
-    PaddleW4A8,
-    PaddleW4AFp8,
-)
+from weightpress.formats.paddle import PaddleFormat
 from weightpress.matmul import linear
 from weightpress.ops import decode, encode_as, run_exact
 from weightpress.packed import Packed, require_tensor, wrap
@@ -24,12 +20,9 @@ from weightpress.specs import Spec
 
 __all__ = ["weight_dequantize", "weight_only_linear", "weight_quantize"]
 
-_WEIGHT_ONLY: dict[str, type[PaddleFormat]] = {
-    "weight_only_int8": PaddleInt8,
-    "weight_only_int4": PaddleInt4,
-}
-_REARRANGING: dict[str, type[PaddleFormat]] = {"w4a8": PaddleW4A8, "w4afp8": PaddleW4AFp8}
-_ALGORITHMS: dict[str, type[PaddleFormat]] = {**_WEIGHT_ONLY, "llm.int8": LlmInt8, **_REARRANGING}
+_WEIGHT_ONLY = {"weight_only_int8": paddle.PaddleInt8, "weight_only_int4": paddle.PaddleInt4}
+_REARRANGING = {"w4a8": paddle.PaddleW4A8, "w4afp8": paddle.PaddleW4AFp8}
+_ALGORITHMS = {**_WEIGHT_ONLY, "llm.int8": paddle.LlmInt8, **_REARRANGING}
 
 
 def weight_quantize(
@@ -115,7 +108,7 @@ def _stored(codes: object, scale: object, algo: str, arch: int, group_size: int)
 
 
 def _format(
-    known: dict[str, type[PaddleFormat]], algo: str, arch: int, group_size: int, rounding: str
+    known: Mapping[str, type[PaddleFormat]], algo: str, arch: int, group_size: int, rounding: str
 ) -> PaddleFormat:
     if not isinstance(algo, str) or algo not in known:
         raise InputError(f"algo must be {' or '.join(map(repr, known))}, got {algo!r}")

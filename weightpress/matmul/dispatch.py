@@ -65,10 +65,14 @@ def check(
             f"a weight of shape {[layout.N, layout.K]} needs x to be [..., {layout.K}] in "
             f"bfloat16, float16 or float32, got {Spec.of(x)}"
         )
-    if bias is not None and (bias.shape != (layout.N,) or bias.dtype not in FLOATS):
-        raise InputError(f"bias must be a float tensor [{layout.N}], got {Spec.of(bias)}")
+    check_bias(bias, layout.N)
     check_device(device, x=x, bias=bias)
     check_activations(layout, activations)
+
+
+def check_bias(bias: torch.Tensor | None, *shape: int) -> None:
+    if bias is not None and (bias.shape != shape or bias.dtype not in FLOATS):
+        raise InputError(f"bias must be a float tensor {list(shape)}, got {Spec.of(bias)}")
 
 
 def check_device(device: torch.device, **tensors: torch.Tensor | None) -> None:
@@ -132,10 +136,7 @@ def _make_runner(
 
 
 def tuned_plan(
-    case: Signature,
-    x: torch.Tensor,
-    bias: torch.Tensor | None,
-    make_job: Callable[[bool], Tunable],
+    case: Signature, x: torch.Tensor, bias: torch.Tensor | None, make_job: Callable[[bool], Tunable]
 ) -> "GemmPlan":
     """The cached plan for a case. `make_job` is told whether x is `aligned`; see `GemmPlan`."""
     K = x.shape[-1]

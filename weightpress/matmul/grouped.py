@@ -15,7 +15,7 @@ from weightpress.matmul import dispatch, reference
 from weightpress.matmul.jobs import matmul_job
 from weightpress.matmul.operator import autocast, is_direct
 from weightpress.packed import require_tensor
-from weightpress.specs import FLOATS, Spec
+from weightpress.specs import Spec
 from weightpress.stacks import Stack, padded
 
 
@@ -48,8 +48,7 @@ def _check(args: _GroupedArgs) -> None:
             f"offsets must be int32 or int64 [{shape[0]}], where each expert's rows end, "
             f"got {Spec.of(ends)}"
         )
-    if bias is not None and (bias.shape != shape or bias.dtype not in FLOATS):
-        raise InputError(f"bias must be a float tensor {list(shape)}, got {Spec.of(bias)}")
+    dispatch.check_bias(bias, *shape)
     dispatch.check_device(device, offsets=ends, bias=bias)
 
 

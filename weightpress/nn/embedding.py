@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -60,7 +61,7 @@ class _Lookup(torch.nn.Module):
 
     _formats: tuple[str, ...] = ("rowwise",)
 
-    def __init__(self, packed: Packed, backend: Backend) -> None:
+    def __init__(self, packed: Packed, *, backend: Backend = "auto") -> None:
         super().__init__()
         require_backend(backend)
         if not isinstance(packed, Packed) or packed.format not in self._formats:
@@ -84,13 +85,11 @@ class _Lookup(torch.nn.Module):
         return tensor.flatten().contiguous()
 
     def _indices(self, input: torch.Tensor) -> torch.Tensor:
-        indices = self._integers(input, "input")
+        indices, last = self._integers(input, "input"), self.num_embeddings - 1
         if indices.numel() and _may_sync(indices):
             low, high = torch.stack(indices.aminmax()).tolist()
-            if low < 0 or high >= self.num_embeddings:
-                raise InputError(
-                    f"input must lie in 0..{self.num_embeddings - 1}, got {low}..{high}"
-                )
+            if low < 0 or high > last:
+                raise InputError(f"input must lie in 0..{last}, got {low}..{high}")
         return indices
 
 
@@ -107,9 +106,6 @@ class Embedding(_Lookup):
 
     _formats = ("rowwise", "lossless")
 
-    def __init__(self, packed: Packed, *, backend: Backend = "auto") -> None:
-        super().__init__(packed, backend)
-
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         indices = self._indices(input)
         if isinstance(self.packed, Holder):
@@ -121,10 +117,7 @@ class Embedding(_Lookup):
 
 def _kept_rows(table: _Table, indices: torch.Tensor, backend: Backend) -> torch.Tensor:
     out = table.weight.new_empty((len(indices), table.weight.shape[1]))
-
-    def reference(out: torch.Tensor) -> None:
-        rowwise.look_up(table.tensors, out, indices)
-
+    reference = partial(rowwise.look_up, table.tensors, indices=indices)
     if resolve_backend(backend, out.device) == "triton" and out.numel():
         from weightpress.kernels.codecs.rowwise import decoder
 
@@ -145,7 +138,7 @@ class EmbeddingBag(_Lookup):
         include_last_offset: bool = False,
         backend: Backend = "auto",
     ) -> None:
-        super().__init__(packed, backend)
+        super().__init__(packed, backend=backend)
         if mode not in _MODES:
             raise InputError(f"mode must be 'sum', 'mean' or 'max', got {mode!r}")
         if not packed.dtype.is_floating_point:
@@ -162,10 +155,7 @@ class EmbeddingBag(_Lookup):
         offsets, bags = self._offsets(input, offsets)
         weights = None if per_sample_weights is None else self._weights(input, per_sample_weights)
         out: torch.Tensor = self.packed.weight.new_empty((bags, self.embedding_dim))
-
-        def reference(out: torch.Tensor) -> None:
-            _reduce(tensors, indices, offsets, weights, self.mode, out)
-
+        reference = partial(_reduce, tensors, indices, offsets, weights, self.mode)
         if resolve_backend(self.backend, out.device) == "triton" and out.numel():
             from weightpress.kernels.embedding.rowwise_bag import job
 

@@ -70,16 +70,8 @@ class Holder(torch.nn.Module):
             destination[prefix + self._prefix + name] = tensor
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
-    def _load_from_state_dict(
-        self,
-        state: dict[str, Any],
-        prefix: str,
-        metadata: dict[str, Any],
-        strict: bool,
-        missing: list[str],
-        unexpected: list[str],
-        errors: list[str],
-    ) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        metadata, _strict, missing, _unexpected, errors = rest
         ours = prefix + self._prefix
         given = {key.removeprefix(ours): state[key] for key in state if key.startswith(ours)}
         current = self.prepared
@@ -95,7 +87,7 @@ class Holder(torch.nn.Module):
         else:
             missing += [ours + name for name in current._format.specs(spec)]
         others = {key: value for key, value in state.items() if not key.startswith(ours)}
-        super()._load_from_state_dict(others, prefix, metadata, strict, missing, unexpected, errors)
+        super()._load_from_state_dict(others, prefix, *rest)
 
     def _replace(self, old: Prepared, new: Prepared) -> None:
         """Take a new weight, in place if possible: a captured graph reads the old addresses."""
@@ -105,11 +97,8 @@ class Holder(torch.nn.Module):
             return prepared._layout._replace(fast_scales=False), prepared.device, sizes
 
         # A graph that captured the kernel for `fast_scales` would misread other scales.
-        if (
-            not self._shared
-            and footprint(old) == footprint(new)
-            and new._layout.fast_scales >= old._layout.fast_scales
-        ):
+        readable = new._layout.fast_scales >= old._layout.fast_scales
+        if readable and not self._shared and footprint(old) == footprint(new):
             with torch.inference_mode(old._tensors[0].is_inference()):
                 for target, source in zip(old._tensors, new._tensors, strict=True):
                     target.copy_(source)

@@ -5,13 +5,11 @@ from typing import Any
 import torch
 
 from weightpress.backends import Backend
-from weightpress.errors import InputError
-from weightpress.matmul.dispatch import check_activations
+from weightpress.matmul.dispatch import check_activations, check_bias
 from weightpress.matmul.operator import call
 from weightpress.nn.holder import Holder
 from weightpress.packed import Packed, require_tensor
 from weightpress.prepared import Prepared
-from weightpress.specs import FLOATS, Spec
 
 
 class Linear(Holder):
@@ -36,9 +34,7 @@ class Linear(Holder):
         self.activations = activations
         self.out_features, self.in_features = self._prepared.shape
         if bias is not None:
-            spec = Spec.of(require_tensor(bias, "bias"))
-            if spec.shape != (self.out_features,) or spec.dtype not in FLOATS:
-                raise InputError(f"bias must be a float tensor [{self.out_features}], got {spec}")
+            check_bias(require_tensor(bias, "bias"), self.out_features)
             if not isinstance(bias, torch.nn.Parameter):
                 bias = torch.nn.Parameter(bias.detach(), requires_grad=False)
         self.register_parameter("bias", bias)

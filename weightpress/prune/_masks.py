@@ -84,11 +84,9 @@ def _require_level(level: object) -> float:
 
 
 def _as_matrix(data: torch.Tensor) -> torch.Tensor:
+    spec, matrix = Spec.of(data), data.squeeze()
     if data.dtype not in _DTYPES:
-        raise InputError(
-            f"pruning needs bfloat16, float16, float32 or float64, got {Spec.of(data)}"
-        )
-    matrix = data.squeeze()
+        raise InputError(f"pruning needs bfloat16, float16, float32 or float64, got {spec}")
     if matrix.ndim > 2:
-        raise InputError(f"pruning needs at most two axes longer than 1, got {Spec.of(data)}")
+        raise InputError(f"pruning needs at most two axes longer than 1, got {spec}")
     return matrix if matrix.ndim == 2 else matrix.view(1, matrix.numel())

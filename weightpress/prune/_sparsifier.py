@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from weightpress.backends import Backend
-from weightpress.errors import InputError
+from weightpress.errors import InputError, error_context
 from weightpress.prune._errors import InputAssertionError
 from weightpress.prune._masks import NORMS, block_norm_mask, require_block
 
@@ -92,7 +92,6 @@ class DataNormSparsifier:
 
     def get_data(self, name: str, return_original: bool = True) -> torch.Tensor:
         """The unmasked data, or else `mask * data`."""
-        self._require_known(name)
         if return_original:
             self._require_masked(name)
         elif name not in self._squashed:
@@ -117,12 +116,10 @@ class DataNormSparsifier:
     ) -> None:
         """Recompute one mask in place: the tensor object stays the same, and becomes int8."""
         mask = self.get_mask(name)
-        try:
+        with error_context(f"data {name}"):
             mask.data = block_norm_mask(
                 data, sparsity_level, sparse_block_shape, zeros_per_block, self.norm, self.backend
             )
-        except InputError as error:
-            raise InputError(f"data {name}: {error}") from None
 
     def squash_mask(
         self, *, leave_parametrized: bool = True, names: Iterable[str] | None = None
@@ -130,7 +127,6 @@ class DataNormSparsifier:
         """Stop masking. With `leave_parametrized`, first write `mask * data` into the data."""
         chosen = list(dict.fromkeys(self.data_groups if names is None else names))
         for name in chosen:
-            self._require_known(name)
             self._require_masked(name)
         for name in chosen:
             if leave_parametrized:
@@ -140,17 +136,12 @@ class DataNormSparsifier:
 
     def state_dict(self) -> dict[str, Any]:
         """Masks, settings and data, as torch lays them out. `norm` and `defaults` are left out."""
-        return {
-            "state": {
-                name: state | {"mask": state["mask"].to_sparse()}
-                for name, state in self.state.items()
-            },
-            "data_groups": self.data_groups,
-            "_container": {
-                name if name in self._squashed else _masked_key(name): data.detach()
-                for name, data in self._data.items()
-            },
+        masks = {name: s | {"mask": s["mask"].to_sparse()} for name, s in self.state.items()}
+        container = {
+            name if name in self._squashed else _masked_key(name): data.detach()
+            for name, data in self._data.items()
         }
+        return {"state": masks, "data_groups": self.data_groups, "_container": container}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         """Load copies of the data and masks. `strict` drops entries that `state_dict` lacks."""
@@ -186,5 +177,6 @@ class DataNormSparsifier:
             raise InputError(f"no data is named {name!r}; there are {list(self._data)}")
 
     def _require_masked(self, name: str) -> None:
+        self._require_known(name)
         if name in self._squashed:
             raise InputError(f"the mask of {name} has been squashed; add the data again")

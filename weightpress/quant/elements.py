@@ -57,12 +57,10 @@ class IntegerType(ElementType):
         return scaled.clamp_(self.min, self.max).round_().to(torch.int8)
 
     def from_fields(self, fields: torch.Tensor) -> torch.Tensor:
-        return (
-            (fields << 4).view(torch.int8) >> 4 if self.bits <= 4 else super().from_fields(fields)
-        )
+        return super().from_fields(fields) if self.bits > 4 else (fields << 4).view(torch.int8) >> 4
 
     def to_fields(self, codes: torch.Tensor) -> torch.Tensor:
-        return super().to_fields(codes) & 15 if self.bits <= 4 else super().to_fields(codes)
+        return super().to_fields(codes) if self.bits > 4 else super().to_fields(codes) & 15
 
     @property
     def container(self) -> ElementType:
@@ -108,6 +106,10 @@ class E2M1Type(TableType):
         return codes
 
 
+def _integer(bits: int) -> IntegerType:
+    return IntegerType(f"int{bits}", bits, torch.int8, -(1 << (bits - 1)), (1 << (bits - 1)) - 1)
+
+
 def _float(name: str, dtype: torch.dtype) -> ElementType:
     info = torch.finfo(dtype)
     return ElementType(name, info.bits, dtype, info.min, info.max)
@@ -115,19 +117,14 @@ def _float(name: str, dtype: torch.dtype) -> ElementType:
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
-INT = {
-    bits: IntegerType(f"int{bits}", bits, torch.int8, -(1 << (bits - 1)), (1 << (bits - 1)) - 1)
-    for bits in range(2, 9)
-}
+INT = {bits: _integer(bits) for bits in range(2, 9)}
 E2M1 = E2M1Type("e2m1", 4, torch.uint8, -6.0, 6.0, (*_E2M1, *(-level for level in _E2M1)))
 NF4 = TableType("nf4", 4, torch.uint8, -1.0, 1.0, LEVELS)
 FP8 = _float("fp8", torch.float8_e4m3fn)
 _UNQUANTIZED = [_float(name, getattr(torch, name)) for name in ("bfloat16", "float16", "float32")]
 
 # The types that a `QuantizedWeight` can hold. Other integers travel in their `container`.
-ELEMENTS: dict[str, ElementType] = {
-    element.name: element for element in (INT[4], E2M1, NF4, INT[8], FP8, *_UNQUANTIZED)
-}
+ELEMENTS = {element.name: element for element in (INT[4], E2M1, NF4, INT[8], FP8, *_UNQUANTIZED)}
 
 
 def scale_values(scales: torch.Tensor, kind: str) -> torch.Tensor:

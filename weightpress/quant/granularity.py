@@ -94,16 +94,13 @@ class FlatBlocks(Granularity):
         return lo, hi
 
     def abs_max(self, weight: torch.Tensor) -> torch.Tensor:
-        return torch.cat(
-            [Granularity(1, self.columns).abs_max(s) for s in self._stretches(weight)], 1
-        )
+        tables = map(Granularity(1, self.columns).abs_max, self._stretches(weight))
+        return torch.cat(list(tables), 1)
 
     def _stretches(self, weight: torch.Tensor) -> Iterator[torch.Tensor]:
         """The flattened weight as rows of bounded length that hold whole blocks; at least one."""
-        K, length = (
-            weight.shape[1] or 1,
-            cdiv(tile_size(weight.device), self.columns) * self.columns,
-        )
+        K = weight.shape[1] or 1
+        length = cdiv(tile_size(weight.device), self.columns) * self.columns
         for start in range(0, weight.numel() or 1, length):
             rows = weight[start // K : cdiv(start + length, K)]
             yield rows.flatten()[None, start % K : start % K + length]

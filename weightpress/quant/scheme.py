@@ -104,9 +104,8 @@ class Scheme:
         def spread(table: torch.Tensor) -> torch.Tensor:
             if groups is None:
                 return self.granularity.look_up(table, rows, slice(left, right, run), K)[:, :, None]
-            return table[rows].gather(1, groups[left:right].long().expand(len(tile), -1))[
-                :, :, None
-            ]
+            index = groups[left:right].long().expand(len(tile), -1)
+            return table[rows].gather(1, index)[:, :, None]
 
         zeros, hint = (None if table is None else spread(table) for table in (zeros, hint))
         aligned = QParams(weight, spread(scales), zeros, global_scale, None, hint)

@@ -60,9 +60,8 @@ def split(
         low[rows, cols] = bits.to(torch.uint8).masked_fill(outlier, 0)
         high[rows, cols.start // 2 : cdiv(cols.stop, 2)] = pack(nibbles, 4)
         bases[rows, cols.start // GROUP : cdiv(cols.stop, GROUP)] = base
-    return SharedExponents(
-        low, high, bases, torch.cat(positions), torch.cat(values).view(torch.bfloat16)
-    )
+    outliers = torch.cat(values).view(torch.bfloat16)
+    return SharedExponents(low, high, bases, torch.cat(positions), outliers)
 
 
 def merge_fields(low: torch.Tensor, nibbles: torch.Tensor, bases: torch.Tensor) -> torch.Tensor:
@@ -75,9 +74,8 @@ def merge(stored: SharedExponents, rows: slice, cols: slice) -> torch.Tensor:
     """The bf16 bits, as int16, of whole rows or of a part of one row that starts a group."""
     low, high, bases, positions, values = stored
     groups = slice(cols.start // GROUP, cdiv(cols.stop, GROUP))
-    bits = merge_fields(
-        low[rows, cols], unpack(high[rows], 4, cols), bases[rows, groups]
-    ).contiguous()
+    nibbles = unpack(high[rows], 4, cols)
+    bits = merge_fields(low[rows, cols], nibbles, bases[rows, groups]).contiguous()
     first = rows.start * low.shape[1] + cols.start
     edges = positions.new_tensor([first, first + bits.numel()])
     listed = slice(*torch.searchsorted(positions, edges).tolist())

@@ -11,11 +11,10 @@ from weightpress.bits import same_bits
 from weightpress.errors import InputError
 from weightpress.quant.weight import QData, QuantizedWeight
 
+_Reader = Callable[[int, slice], torch.Tensor]  # (index, rows) -> those rows of `qdata[index]`
 
-def _with_qdata(
-    weight: QuantizedWeight, read: Callable[[int, slice], torch.Tensor]
-) -> QuantizedWeight:
-    """`read(index, rows)` gives rows of the new `qdata[index]`."""
+
+def _with_qdata(weight: QuantizedWeight, read: _Reader) -> QuantizedWeight:
     qdata = tuple(QData(partial(read, index)) for index in range(len(weight.qdata)))
     return replace(weight, qdata=qdata, shared_exponents=None)
 
@@ -69,12 +68,12 @@ def join_rows(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
     tops = [0, *accumulate(part.N for part in parts)]
 
     def read(index: int, rows: slice) -> torch.Tensor:
-        spans = [
-            (max(rows.start - n, 0), min(rows.stop - n, p.stored))
-            for p, n in zip(parts, firsts, strict=False)
-        ]
-        pieces = zip(parts, spans, strict=True)
-        return torch.cat([p.qdata[index].read(slice(a, b)) for p, (a, b) in pieces if a < b])
+        pieces = []
+        for part, first in zip(parts, firsts, strict=False):
+            start, stop = max(rows.start - first, 0), min(rows.stop - first, part.stored)
+            if start < stop:
+                pieces.append(part.qdata[index].read(slice(start, stop)))
+        return torch.cat(pieces)
 
     # Columns stay in one group only if they share a group in every part.
     used = groups = torch.zeros(len(parts), 1, dtype=torch.int64, device="cpu")
@@ -88,13 +87,9 @@ def join_rows(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
     kept = None
     if any(part.kept is not None for part in parts):
         kept = torch.cat([_kept(part) + top for part, top in zip(parts, tops, strict=False)])
-    global_scale = [part.global_scale for part in parts if part.global_scale is not None]
-    whole = replace(
-        parts[0],
-        N=tops[-1],
-        kept=kept,
-        global_scale=torch.cat(global_scale) if global_scale else None,
-    )
+    global_scales = [part.global_scale for part in parts if part.global_scale is not None]
+    global_scale = torch.cat(global_scales) if global_scales else None
+    whole = replace(parts[0], N=tops[-1], kept=kept, global_scale=global_scale)
     return _with_tables(_with_qdata(whole, read), make, groups)
 
 

@@ -97,7 +97,8 @@ class QuantizedWeight:
         weight, scales, zeros, global_scale, groups, _ = qparams
         if zeros is not None and scheme.symmetric and not zeros.any():  # GPTQ stores them anyway
             zeros = None
-        in_order = _regular_groups(self.K, scheme.granularity.group_size(self.K))
+        size = scheme.granularity.group_size(self.K)
+        in_order = torch.arange(self.K, device="cpu") // size if size and size < self.K else None
         return replace(
             self,
             scales=per_row(scales),
@@ -146,11 +147,8 @@ class QuantizedWeight:
 
     def fields(self, index: int, columns: int) -> int:
         """How many fields in a row of `qdata[index]` stand for so many columns."""
-        if index:
-            return columns
-        return (
-            columns * ELEMENTS[self.element].dtype.itemsize // (2 if self.storage == "2:4" else 1)
-        )
+        codes = columns // 2 if self.storage == "2:4" else columns
+        return columns if index else codes * ELEMENTS[self.element].dtype.itemsize
 
     def slabs(self) -> Iterator[slice]:
         """The stored rows, in multiples of 16. Only a tiny weight fits in a single slab."""
@@ -218,23 +216,15 @@ class QuantizedWeight:
         return table[:, firsts]
 
 
-def _regular_groups(K: int, size: int | None) -> torch.Tensor | None:
-    return torch.arange(K, device="cpu") // size if size and size < K else None
-
-
 def _check_codes(scheme: Scheme, codes: torch.Tensor, qparams: QParams) -> None:
     """Raise unless the tensors suit the scheme and each other."""
     shape, element = qparams.weight.shape, scheme.element
     table = scheme.granularity.table_shape(shape)
     floats = qparams.scales.dtype if qparams.scales.dtype in FLOATS else torch.float32
+    scale_dtype = torch.uint8 if scheme.byte_scales else floats
     for name, tensor, spec, valid in [
         ("codes", codes, Spec(shape, element.dtype), element.code_range),
-        (
-            "scales",
-            qparams.scales,
-            Spec(table, torch.uint8 if scheme.byte_scales else floats),
-            None,
-        ),
+        ("scales", qparams.scales, Spec(table, scale_dtype), None),
         ("zeros", qparams.zeros, Spec(table, torch.int8), element.code_range),
         ("global_scale", qparams.global_scale, Spec((1,), torch.float32), None),
         ("groups", qparams.groups, Spec(shape[1:], torch.int64), range(table[1])),

@@ -13,7 +13,7 @@ from weightpress.checkpoint.dialects.compressed_tensors.sparse import has_old_na
 from weightpress.checkpoint.io.source import open_source
 from weightpress.compat.compressed_tensors._configs import SparsityConfig
 from weightpress.compat.compressed_tensors._tensors import BitmaskTensor, Sparse24BitMaskTensor
-from weightpress.errors import InputError
+from weightpress.errors import InputError, error_context
 from weightpress.specs import Tensors
 
 _Weights = Iterator[tuple[str, torch.Tensor]]
@@ -49,10 +49,8 @@ class _Compressor(ABC):
         for name in _with_progress(model_state) if show_progress else model_state:
             parts = {name: model_state[name]}
             if self.should_compress(name, compression_targets):
-                try:
+                with error_context(name):
                     parts = self.compress_weight(name.removesuffix(".weight"), parts[name])
-                except InputError as error:
-                    raise InputError(f"{name}: {error}") from None
             if taken := [key for key in parts if key in result]:
                 raise InputError(f"compressing would store two tensors as {taken[0]}")
             result |= parts
@@ -95,10 +93,8 @@ class _Compressor(ABC):
 
         old_names = has_old_names(groups, keys)
         for prefix, group in groups.items():
-            try:
+            with error_context(prefix):
                 weight = self.decompress_weight({part: read(key) for part, key in group.items()})
-            except InputError as error:
-                raise InputError(f"{prefix}: {error}") from None
             yield prefix if old_names else f"{prefix}.weight", weight
         for key in others:
             if not any(word in key for word in skipped):

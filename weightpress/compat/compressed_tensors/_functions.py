@@ -89,10 +89,9 @@ def _reshape_mask(mask: torch.Tensor, old: tuple[int, int], new: tuple[int, int]
     return pack_bitmasks(unpack_bitmasks(mask, old).reshape(new))
 
 
-def decode_parts(
-    format: str, shape: list[int], values: torch.Tensor, parts: Tensors
-) -> torch.Tensor:
+def decode_parts(format: str, shape: Sizes, values: torch.Tensor, parts: Tensors) -> torch.Tensor:
     """Validate and decode `values` with the format's other stored tensors, `parts`."""
+    shape = sizes_of(shape)
     sizes = torch.tensor(shape, device=require_tensor(values, "compressed").device)
     stored = {"shape": sizes if format == "bitmask" else sizes[:, None], "compressed": values}
     return decode(from_tensors(format, stored | parts, shape=shape, dtype=values.dtype))

@@ -6,14 +6,8 @@ from typing import Self
 import torch
 from torch.types import Device
 
-from weightpress.compat.compressed_tensors._functions import (
-    Sizes,
-    bitmask_compress,
-    decode_parts,
-    sizes_of,
-    sparse24_bitmask_compress,
-    sparse24_bitmask_decompress,
-)
+from weightpress.compat.compressed_tensors import _functions
+from weightpress.compat.compressed_tensors._functions import Sizes, decode_parts, sizes_of
 from weightpress.specs import Tensors
 
 
@@ -28,6 +22,17 @@ class _MaskedValues:
     def __post_init__(self) -> None:
         self.shape = sizes_of(self.shape)
 
+    def _stored(self) -> Tensors:
+        """Every field but the shape."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)[1:]}
+
+    def curr_memory_size_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._stored().values())
+
+    def _named(self, module: str, shape: torch.Tensor, device: Device) -> Tensors:
+        parts = {"shape": shape, **self._stored()}
+        return {f"{module}.{name}": tensor.to(device) for name, tensor in parts.items()}
+
 
 @dataclasses.dataclass(eq=False)
 class BitmaskTensor(_MaskedValues):
@@ -38,23 +43,15 @@ class BitmaskTensor(_MaskedValues):
     @classmethod
     def from_dense(cls, tensor: torch.Tensor) -> Self:
         """Encode where `tensor` is, and keep the result on the CPU."""
-        parts = [part.cpu() for part in bitmask_compress(tensor)]
+        parts = [part.cpu() for part in _functions.bitmask_compress(tensor)]
         return cls(tensor.shape, *parts)
 
     def decompress(self) -> torch.Tensor:
         parts = {"bitmask": self.bitmask, "row_offsets": self.row_offsets}
-        return decode_parts("bitmask", sizes_of(self.shape), self.compressed, parts)
-
-    def curr_memory_size_bytes(self) -> int:
-        return self.compressed.nbytes + self.bitmask.nbytes + self.row_offsets.nbytes
+        return decode_parts("bitmask", self.shape, self.compressed, parts)
 
     def dict(self, name_prefix: str, device: Device = "cpu") -> Tensors:
-        return {
-            f"{name_prefix}.shape": torch.tensor(self.shape, device=device),
-            f"{name_prefix}.compressed": self.compressed.to(device),
-            f"{name_prefix}.bitmask": self.bitmask.to(device),
-            f"{name_prefix}.row_offsets": self.row_offsets.to(device),
-        }
+        return self._named(name_prefix, torch.tensor(self.shape, device=device), device)
 
 
 class Sparse24BitMaskTensor(_MaskedValues):
@@ -63,7 +60,7 @@ class Sparse24BitMaskTensor(_MaskedValues):
     @classmethod
     def from_dense(cls, tensor: torch.Tensor, sparsity_structure: object = "2:4") -> Self:
         """Prune and encode where `tensor` is, and keep the result on the CPU."""
-        parts = sparse24_bitmask_compress(tensor, sparsity_structure)
+        parts = _functions.sparse24_bitmask_compress(tensor, sparsity_structure)
         return cls(tensor.shape, *(part if part.is_meta else part.cpu() for part in parts))
 
     @classmethod
@@ -73,15 +70,8 @@ class Sparse24BitMaskTensor(_MaskedValues):
         return cls(shape, compressed, bitmask)
 
     def decompress(self) -> torch.Tensor:
-        return sparse24_bitmask_decompress(self.compressed, self.bitmask, self.shape)
-
-    def curr_memory_size_bytes(self) -> int:
-        return self.compressed.nbytes + self.bitmask.nbytes
+        return _functions.sparse24_bitmask_decompress(self.compressed, self.bitmask, self.shape)
 
     def dict(self, name_prefix: str, device: Device = "cpu") -> Tensors:
-        module = name_prefix.removesuffix(".weight")
-        return {
-            f"{module}.shape": torch.tensor(self.shape, device=device)[:, None],
-            f"{module}.compressed": self.compressed.to(device),
-            f"{module}.bitmask": self.bitmask.to(device),
-        }
+        shape = torch.tensor(self.shape, device=device)[:, None]
+        return self._named(name_prefix.removesuffix(".weight"), shape, device)

@@ -111,11 +111,9 @@ class _Spmm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (values, b), (_, for_values, for_b) = ctx.saved_tensors, ctx.needs_input_grad
-        return (
-            None,
-            sddmm(ctx.pattern, grad, b) if for_values else None,
-            _transposed_spmm(ctx.pattern, values, grad) if for_b else None,
-        )
+        grad_values = sddmm(ctx.pattern, grad, b) if for_values else None
+        grad_b = _transposed_spmm(ctx.pattern, values, grad) if for_b else None
+        return None, grad_values, grad_b
 
 
 class _Sddmm(torch.autograd.Function):
@@ -138,11 +136,9 @@ class _Sddmm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (a, b), (_, for_a, for_b) = ctx.saved_tensors, ctx.needs_input_grad
-        return (
-            None,
-            spmm(ctx.pattern, grad, b) if for_a else None,
-            _transposed_spmm(ctx.pattern, grad, a) if for_b else None,
-        )
+        grad_a = spmm(ctx.pattern, grad, b) if for_a else None
+        grad_b = _transposed_spmm(ctx.pattern, grad, a) if for_b else None
+        return None, grad_a, grad_b
 
 
 to_dense: Callable[[Pattern, torch.Tensor], torch.Tensor] = _ToDense.apply

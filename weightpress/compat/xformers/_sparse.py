@@ -22,6 +22,9 @@ class SparseCS:
     Conversion runs where `matrix` is. The result lies on `device`, by default the CPU.
     """
 
+    ndim = 3
+    is_sparse = True
+
     def __init__(self, matrix: torch.Tensor, device: Device | None = None) -> None:
         require_rank(matrix, "SparseCS", 2, 3)
         pattern, values = _convert(matrix if matrix.ndim == 3 else matrix[None])
@@ -91,14 +94,6 @@ class SparseCS:
     def shape(self) -> torch.Size:
         """(M, N), without the batch, although `ndim` counts it."""
         return self._pattern.shape
-
-    @property
-    def ndim(self) -> int:
-        return 3
-
-    @property
-    def is_sparse(self) -> bool:
-        return True
 
     def to(self, device: Device) -> Self:
         return self._of(self._pattern.to(require_device(device)), self._values.to(device))

@@ -131,6 +131,11 @@ class Format(ABC):
         values = torch.randn(shape, generator=generator, device=generator.device)
         return values.mul_(0.02).to(dtype)
 
+    def _require_unscaled(self, weight: QuantizedWeight) -> None:
+        """For `from_quantized` in a format that stores the codes as the weights themselves."""
+        if weight.scales is not None:
+            raise InputError(f"{self.name} has no scales, got a weight with them")
+
     def _allocate(self, weight: torch.Tensor) -> Tensors:
         """Uninitialized tensors for an encoder to fill."""
         return allocate(self.specs(Spec.of(weight)), weight.device)

@@ -116,5 +116,6 @@ class Lossless(Format):
         return QuantizedWeight("lossless", "bfloat16", N, K, device, qdata, shared_exponents=stored)
 
     def from_quantized(self, weight: QuantizedWeight) -> tuple[Format, Tensors]:
+        self._require_unscaled(weight)
         encoded = split(weight.pieces(), weight.N, weight.K, weight.device)
         return self, encoded._asdict() if encoded else _raw(weight.whole())

@@ -136,6 +136,7 @@ class Rowwise(Format):
         return QuantizedWeight("plain", element, N, K, table.device, qdata, kept=kept)
 
     def from_quantized(self, weight: QuantizedWeight) -> tuple[Format, Tensors]:
+        self._require_unscaled(weight)
         keep = torch.zeros(weight.N, dtype=torch.bool, device=weight.device)
         keep[slice(None) if weight.kept is None else weight.kept] = True
         return self, {"weight": weight.whole(), "mapping": _mapping(keep).to(self.index_dtype)}

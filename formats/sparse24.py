@@ -186,6 +186,7 @@ class Sparse24(Format):
         return QuantizedWeight("2:4", element_of(values.dtype), N, K, values.device, (kept, mask))
 
     def from_quantized(self, weight: QuantizedWeight) -> tuple[Format, Tensors]:
+        self._require_unscaled(weight)
         if weight.storage != "2:4":  # the zeros among the codes decide the mask
             return self, self.encode(weight.whole())
         N, K = weight.N, weight.K

@@ -18,7 +18,6 @@ from weightpress.errors import InputError, NotSparseError
 from weightpress.formats.base import Format
 from weightpress.formats.common.packer import Packer
 from weightpress.formats.common.quantized import QuantizedFormat
-from weightpress.formats.common.validation import require_specs
 from weightpress.formats.int_packed import Int4
 from weightpress.formats.sparse24 import Sparse24, require_two_of_four
 from weightpress.quant.elements import INT
@@ -90,7 +89,7 @@ class Sparse24Int4(QuantizedFormat):
         return super().measure(weight)
 
     def validate(self, tensors: Tensors, weight: Spec) -> Tensors:
-        require_specs(self, tensors, self.specs(weight), weight)
+        super().validate(tensors, weight)
         require_two_of_four(self.name, tensors["bitmask"], weight.shape[1])
         return tensors
 

@@ -5,6 +5,7 @@ stay dense.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import ClassVar
 
 import torch
@@ -137,7 +138,7 @@ class Stacked(Format):
             if qparams := weight.to_qparams(quantizer.scheme.granularity):
                 tables = quantizer.packer(weight.spec).pack(qparams, [])
                 del tables["weight"]
-                _, codes = self.storage.from_quantized(weight)
+                _, codes = self.storage.from_quantized(replace(weight, scales=None))
                 return type(self)(**quantizer.options), codes | tables
         raise unstorable(self)
 

@@ -53,6 +53,7 @@ class UnstructuredFormat(Format):
 
     def _encode_slabs(self, weight: QuantizedWeight) -> list[Tensors]:
         """Each slab of rows, encoded apart. An empty weight is one slab."""
+        self._require_unscaled(weight)
         if slabs := [self.encode(weight.codes(rows)) for rows in weight.slabs()]:
             return slabs
         dtype = ELEMENTS[weight.element].dtype

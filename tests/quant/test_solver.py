@@ -18,6 +18,7 @@ from tests.support import (
 )
 from weightpress.bits import as_integers, same_tensors
 from weightpress.formats.registry import make_format
+from weightpress.packed import wrap
 from weightpress.quant.scheme import QParams
 from weightpress.quant.weight import QuantizedWeight
 from weightpress.specs import Spec
@@ -154,6 +155,53 @@ def test_columns_in_any_order(name, index):
     assert_same(wp.decode(packed)[:, perm], wp.decode(encode(format, weight[:, perm], "torch")))
 
 
+@pytest.mark.parametrize(("format", "dtype"), sample(QUANTIZED, FLOATS, 3))
+def test_float_scales_of_any_dtype_are_stored_and_read_back(format, dtype):
+    weight, scheme = example(format, (16, 128)), format.scheme
+    qparams = scheme.choose_qparams(weight)
+    if not scheme.byte_scales:
+        qparams = qparams._replace(scales=qparams.scales.to(dtype))
+    codes = scheme.quantize(weight, qparams)
+    stored_as, tensors = format.from_quantized(QuantizedWeight.from_codes(scheme, codes, qparams))
+    packed = wrap(stored_as, tensors, qparams.weight)
+    expected = scheme.dequantize(codes, qparams)
+    assert torch.equal(decode(packed, "torch", dtype=torch.float32), expected)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=label)
+def test_the_kernel_of_sparse24_int4_reads_scales_of_any_dtype(device, dtype):
+    format = make_format("sparse24+int4", {})
+    packed = encode(format, example(format, (16, 256)), "torch")
+    tensors = packed.tensors | {"weight_scale": packed.tensors["weight_scale"].to(dtype) * 0.9}
+    packed = wrap(format, tensors, packed._weight)
+    assert_same(decode(packed.to(device), "triton").cpu(), decode(packed, "torch"))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("fp8", {"strategy": "block"}), ("int8-plain", {"strategy": "tensor"}), ("nf4", {})],
+)
+def test_listed_groups_need_scales_for_each_row(name, options):
+    scheme, weight = make_format(name, options).scheme, torch.ones(2, 256)
+    qparams = scheme.choose_qparams(weight)
+    codes, listed = (
+        scheme.quantize(weight, qparams),
+        qparams._replace(groups=torch.zeros(256).long()),
+    )
+    with pytest.raises(wp.WeightpressError, match="scales of its own for each row"):
+        scheme.quantize(weight, listed)
+    with pytest.raises(wp.WeightpressError, match="scales of its own for each row"):
+        QuantizedWeight.from_codes(scheme, codes, listed)
+
+
+@pytest.mark.parametrize(("name", "options"), [("int4", {"symmetric": False}), ("nf4", {})])
+def test_a_mask_is_refused_where_the_columns_left_out_would_not_be_zero(name, options):
+    scheme, mask = make_format(name, options).scheme, torch.arange(64)[None] % 2 == 0
+    qparams = scheme.choose_qparams(mask.float())
+    with pytest.raises(wp.WeightpressError, match="code 0 to stand for 0"):
+        QuantizedWeight.from_codes(scheme, scheme.quantize(mask.float(), qparams), qparams, mask)
+
+
 CODES = torch.ones(2, 8, dtype=torch.int8)
 QPARAMS = QParams(Spec((2, 8), torch.float32), torch.ones(2, 1))
 
@@ -190,6 +238,7 @@ def test_a_mask_must_be_two_of_four(mask):
         ("int4", "int4", {"global_scale": torch.ones(1)}, "global scale"),
         ("int4", "sparse24+int4", {}, "two zeros in every four"),
         ("int8", "sparse24+int8", {}, "not 2:4 sparse"),
+        *(("int8", name, {}, "has no scales") for name in UNQUANTIZED),
     ],
 )
 def test_a_format_refuses_what_it_would_lose(made_for, stored_as, changes, message):

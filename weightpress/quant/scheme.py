@@ -19,6 +19,7 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
+from weightpress.errors import InputError
 from weightpress.quant.elements import ElementType, scale_values
 from weightpress.quant.granularity import Granularity
 from weightpress.specs import Spec
@@ -81,6 +82,11 @@ class Scheme:
             values -= qparams.zeros.float()
         return values.mul_(self._scale_values(qparams)).flatten(1)
 
+    def check_groups(self, groups: torch.Tensor | None) -> None:
+        """Raise if columns are listed by group, but the granularity has no groups within rows."""
+        if groups is not None and self.granularity != Granularity(1, self.granularity.columns):
+            raise InputError("groups need a scheme with scales of its own for each row")
+
     def _quantize(self, w: torch.Tensor, qparams: QParams) -> torch.Tensor:
         """Codes, from weights and parameters that broadcast against each other."""
         scaled = w / qparams.scales
@@ -97,6 +103,7 @@ class Scheme:
     ) -> tuple[torch.Tensor, QParams]:
         """A view of the tile as [rows, runs, weights that share], and tables [rows, runs, 1]."""
         weight, scales, zeros, global_scale, groups, hint = qparams
+        self.check_groups(groups)
         K, rows, right = weight.shape[1], slice(top, top + len(tile)), left + tile.shape[1]
         run = math.gcd(self.granularity.group_size(K) or 0, left, right) or 1
         run = run if groups is None else 1

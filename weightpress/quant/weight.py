@@ -12,7 +12,7 @@ import torch
 
 from weightpress.bits import as_integers, cdiv, pack, same_bits, tile_size, unpack
 from weightpress.errors import InputError
-from weightpress.quant.elements import ELEMENTS, scale_values
+from weightpress.quant.elements import ELEMENTS, NF4, scale_values
 from weightpress.quant.granularity import Granularity
 from weightpress.quant.scheme import QParams, Scheme
 from weightpress.quant.shared_exponents import SharedExponents
@@ -81,6 +81,8 @@ class QuantizedWeight:
             right = Spec.of(mask) == Spec((N, K), torch.bool) and K % 4 == 0
             if not right or (mask.reshape(-1, 4).sum(1) != 2).any():
                 raise InputError(f"mask must be bool {[N, K]}, and mark two of every four columns")
+            if qparams.zeros is not None or element == NF4:
+                raise InputError("a mask needs code 0 to stand for 0: no zero points, and not nf4")
             fields = fields.masked_select(mask).view(N, K // 2)
             masks = [stored_qdata(pack(mask.view(torch.uint8), 1).contiguous(), 1, K)]
         qdata = stored_qdata(pack(fields, element.bits), element.bits, fields.shape[1])
@@ -219,6 +221,7 @@ class QuantizedWeight:
 def _check_codes(scheme: Scheme, codes: torch.Tensor, qparams: QParams) -> None:
     """Raise unless the tensors suit the scheme and each other."""
     shape, element = qparams.weight.shape, scheme.element
+    scheme.check_groups(qparams.groups)
     table = scheme.granularity.table_shape(shape)
     floats = qparams.scales.dtype if qparams.scales.dtype in FLOATS else torch.float32
     scale_dtype = torch.uint8 if scheme.byte_scales else floats

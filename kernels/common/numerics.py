@@ -17,6 +17,19 @@ def has_ptx(major: int, minor: int) -> bool:
 
 
 @triton.jit
+def asm(
+    CODE: tl.constexpr,
+    CONSTRAINTS: tl.constexpr,
+    operands: tl.tuple,
+    DTYPE: tl.constexpr,
+    PACK: tl.constexpr = 1,
+    PURE: tl.constexpr = True,
+) -> tl.tensor:
+    """Inline PTX, by default for one element at a time and without side effects."""
+    return tl.inline_asm_elementwise(CODE, CONSTRAINTS, operands, DTYPE.value, PURE, PACK)
+
+
+@triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
     """Convert bf16, fp16 or fp32 to fp32."""
     if x.dtype == tl.bfloat16:
@@ -34,13 +47,9 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """
     PAIRS: tl.constexpr = has_ptx(8, 0) and x.numel > 1
     if PAIRS and tl.bfloat16 == DTYPE:
-        y = tl.inline_asm_elementwise(
-            "cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], tl.bfloat16, is_pure=True, pack=2
-        )
+        y = asm("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], tl.bfloat16, PACK=2)
     elif PAIRS and tl.float16 == DTYPE:
-        y = tl.inline_asm_elementwise(
-            "cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [x], tl.float16, is_pure=True, pack=2
-        )
+        y = asm("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [x], tl.float16, PACK=2)
     elif has_ptx(8, 0) and tl.float32 == DTYPE:
         y = x
     else:
@@ -60,9 +69,7 @@ def round_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Round fp32 to the nearest value of DTYPE and keep it in fp32."""
     if has_ptx(8, 0) and tl.bfloat16 == DTYPE:
         # A bf16x2 whose low half is zero has the same bits as the fp32 of its high half.
-        x = tl.inline_asm_elementwise(
-            "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [x], tl.float32, is_pure=True, pack=1
-        )
+        x = asm("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [x], tl.float32)
     elif tl.float32 != DTYPE:
         x = widen(narrow(x, DTYPE))
     return x
@@ -70,9 +77,7 @@ def round_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _reciprocal(x: tl.tensor) -> tl.tensor:
-    return tl.inline_asm_elementwise(
-        "rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1
-    )
+    return asm("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32)
 
 
 @triton.jit
@@ -139,9 +144,7 @@ def clamp_unsigned(x: tl.tensor, MOST: tl.constexpr) -> tl.tensor:
     """Clamp int32 to 0..MOST. From sm_90 on, this and an addition before it are one instruction."""
     if has_ptx(9, 0):
         most = tl.full(x.shape, MOST, tl.int32)
-        x = tl.inline_asm_elementwise(
-            "min.relu.s32 $0, $1, $2;", "=r,r,r", [x, most], tl.int32, is_pure=True, pack=1
-        )
+        x = asm("min.relu.s32 $0, $1, $2;", "=r,r,r", [x, most], tl.int32)
     else:
         x = tl.maximum(tl.minimum(x, MOST), 0)
     return x
@@ -158,7 +161,7 @@ def difference(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def to_e4m3(x: tl.tensor) -> tl.tensor:
     """Convert fp32 to the bytes of float8_e4m3fn, saturating at 448, ties to even."""
     if has_ptx(8, 9):
-        code = tl.inline_asm_elementwise(
+        code = asm(
             """{
             .reg .b16 low, high;
             cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;
@@ -168,8 +171,7 @@ def to_e4m3(x: tl.tensor) -> tl.tensor:
             "=r,r,r,r,r",
             [x],
             tl.uint8,
-            is_pure=True,
-            pack=4,
+            PACK=4,
         )
     else:
         size = tl.minimum(tl.abs(x), 448.0)
@@ -185,7 +187,7 @@ def to_e4m3(x: tl.tensor) -> tl.tensor:
 def from_e4m3(code: tl.tensor) -> tl.tensor:
     """Convert the bytes of float8_e4m3fn to fp32."""
     if has_ptx(8, 9):
-        x = tl.inline_asm_elementwise(
+        x = asm(
             """{
             .reg .b16 low, high;
             mov.b32 {low, high}, $2;
@@ -195,8 +197,7 @@ def from_e4m3(code: tl.tensor) -> tl.tensor:
             "=r,=r,r",
             [code],
             tl.float16,
-            is_pure=True,
-            pack=4,
+            PACK=4,
         ).to(tl.float32)
     else:
         # Sign extension fills the top exponent bit of an fp16 too, so the mask clears it.
@@ -210,13 +211,9 @@ def from_e4m3(code: tl.tensor) -> tl.tensor:
 def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """`tl.maximum` of two integer tiles, leaving 16-bit elements packed in pairs."""
     if has_ptx(9, 0) and a.dtype == tl.int16:
-        c = tl.inline_asm_elementwise(
-            "max.s16x2 $0, $1, $2;", "=r,r,r", [a, b], a.dtype, is_pure=True, pack=2
-        )
+        c = asm("max.s16x2 $0, $1, $2;", "=r,r,r", [a, b], a.dtype, PACK=2)
     elif has_ptx(9, 0) and a.dtype == tl.uint16:
-        c = tl.inline_asm_elementwise(
-            "max.u16x2 $0, $1, $2;", "=r,r,r", [a, b], a.dtype, is_pure=True, pack=2
-        )
+        c = asm("max.u16x2 $0, $1, $2;", "=r,r,r", [a, b], a.dtype, PACK=2)
     else:
         c = tl.maximum(a, b)
     return c
@@ -226,9 +223,7 @@ def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def popcount(x: tl.tensor) -> tl.tensor:
     """The number of set bits in each uint32, as int32."""
     if has_ptx(2, 0):
-        count = tl.inline_asm_elementwise(
-            "popc.b32 $0, $1;", "=r,r", [x], tl.int32, is_pure=True, pack=1
-        )
+        count = asm("popc.b32 $0, $1;", "=r,r", [x], tl.int32)
     else:
         x -= (x >> 1) & 0x55555555
         x = (x & 0x33333333) + ((x >> 2) & 0x33333333)

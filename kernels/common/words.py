@@ -10,7 +10,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from weightpress.kernels.common.numerics import from_e4m3, has_ptx, narrow, widen
+from weightpress.kernels.common.numerics import asm, from_e4m3, has_ptx, narrow, widen
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -42,9 +42,7 @@ def permute(a: tl.tensor, b: tl.tensor, selector: tl.tensor, SIGNS: tl.constexpr
     """
     a, b, selector = word(a), word(b), word(selector)
     if has_ptx(2, 0):
-        picked = tl.inline_asm_elementwise(
-            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, selector], tl.uint32, True, 1
-        )
+        picked = asm("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, selector], tl.uint32)
     else:
         both = a.to(tl.uint64) | (b.to(tl.uint64) << 32)
         picked = word(both >> (selector << 3 & 56)) & 0xFF
@@ -59,13 +57,8 @@ def permute(a: tl.tensor, b: tl.tensor, selector: tl.tensor, SIGNS: tl.constexpr
 def and_xor(x: tl.tensor, MASK: tl.constexpr, FLIP: tl.constexpr) -> tl.tensor:
     """`x & MASK ^ FLIP`. With two literals, the compiler would spend two instructions."""
     if has_ptx(5, 0):
-        x = tl.inline_asm_elementwise(
-            "lop3.b32 $0, $1, $2, $3, 0x6A;",
-            "=r,r,r,r",
-            [x, word(MASK), word(FLIP)],
-            tl.uint32,
-            True,
-            1,
+        x = asm(
+            "lop3.b32 $0, $1, $2, $3, 0x6A;", "=r,r,r,r", [x, word(MASK), word(FLIP)], tl.uint32
         )
     else:
         x = x & MASK ^ FLIP
@@ -77,9 +70,7 @@ def add_byte(total: tl.tensor, quad: tl.tensor, BYTE: tl.constexpr) -> tl.tensor
     """`total` plus byte BYTE of a word. As a `dp4a` it spares the ALU, the busiest pipe."""
     if has_ptx(6, 1):
         operands = [quad, opaque_constant(1 << 8 * BYTE), word(total)]
-        total = tl.inline_asm_elementwise(
-            "dp4a.u32.u32 $0, $1, $2, $3;", "=r,r,r,r", operands, tl.uint32, True, 1
-        )
+        total = asm("dp4a.u32.u32 $0, $1, $2, $3;", "=r,r,r,r", operands, tl.uint32)
     else:
         total += quad >> 8 * BYTE & 0xFF
     return total
@@ -89,14 +80,7 @@ def add_byte(total: tl.tensor, quad: tl.tensor, BYTE: tl.constexpr) -> tl.tensor
 def high_half(x: tl.tensor) -> tl.tensor:
     """`x >> 16`, as a `dp2a`, which spares the ALU."""
     if has_ptx(6, 1):
-        x = tl.inline_asm_elementwise(
-            "dp2a.lo.u32.u32 $0, $1, $2, 0;",
-            "=r,r,r",
-            [x, opaque_constant(0x100)],
-            tl.uint32,
-            True,
-            1,
-        )
+        x = asm("dp2a.lo.u32.u32 $0, $1, $2, 0;", "=r,r,r", [x, opaque_constant(0x100)], tl.uint32)
     else:
         x >>= 16
     return x
@@ -105,9 +89,8 @@ def high_half(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def advance(pointer: tl.tensor, count: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
     """`pointer` plus `count * BYTES` bytes, as one multiply-add in place of two shifts."""
-    moved = pointer.to(tl.pointer_type(tl.uint8)) + word(count).to(tl.uint64) * opaque_constant(
-        BYTES
-    )
+    bytes_ptr = pointer.to(tl.pointer_type(tl.uint8))
+    moved = bytes_ptr + word(count).to(tl.uint64) * opaque_constant(BYTES)
     return moved.to(tl.pointer_type(pointer.dtype.element_ty))
 
 
@@ -116,7 +99,7 @@ def min_u16x2(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """The minimum of two words in each unsigned 16-bit half."""
     b = word(b)
     if has_ptx(9, 0):
-        c = tl.inline_asm_elementwise("min.u16x2 $0, $1, $2;", "=r,r,r", [a, b], tl.uint32, True, 1)
+        c = asm("min.u16x2 $0, $1, $2;", "=r,r,r", [a, b], tl.uint32)
     else:
         c = tl.minimum(a & 0xFFFF, b & 0xFFFF) | tl.minimum(a, b) & 0xFFFF0000
     return c
@@ -127,7 +110,7 @@ def opaque_constant(VALUE: tl.constexpr) -> tl.tensor:
     """A constant that ptxas cannot see, so keeps in a register and does not rematerialize."""
     value = word(VALUE)
     if has_ptx(2, 0):
-        value = tl.inline_asm_elementwise(
+        value = asm(
             """{
             .reg .b32 own, lower;
             mov.u32 own, %lanemask_eq;
@@ -138,8 +121,6 @@ def opaque_constant(VALUE: tl.constexpr) -> tl.tensor:
             "=r,r",
             [value],
             tl.uint32,
-            is_pure=True,
-            pack=1,
         )
     return value
 
@@ -149,9 +130,7 @@ def broadcast_half(pair: tl.tensor, HIGH: tl.constexpr) -> tl.tensor:
     """One half of a word, copied to both halves. As an operand of pair arithmetic it is free."""
     half = (pair >> 16 * HIGH).to(tl.uint16)
     if has_ptx(2, 0):
-        pair = tl.inline_asm_elementwise(
-            "mov.b32 $0, {$1, $1};", "=r,h", [half], tl.uint32, True, 1
-        )
+        pair = asm("mov.b32 $0, {$1, $1};", "=r,h", [half], tl.uint32)
     else:
         pair = word(half) * 0x10001
     return pair
@@ -173,13 +152,9 @@ def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor, DTYPE: tl.constexpr) -> tl.te
     """`a * b + c` on pairs. The product must be exact in fp32. The fallback rounds twice."""
     b, c = word(b), word(c)
     if has_ptx(8, 0) and tl.bfloat16 == DTYPE:
-        d = tl.inline_asm_elementwise(
-            "fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.uint32, True, 1
-        )
+        d = asm("fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.uint32)
     elif has_ptx(6, 0) and tl.float16 == DTYPE:
-        d = tl.inline_asm_elementwise(
-            "fma.rn.f16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.uint32, True, 1
-        )
+        d = asm("fma.rn.f16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.uint32)
     else:
         x, y, z = split_pair(a, DTYPE), split_pair(b, DTYPE), split_pair(c, DTYPE)
         low = narrow(widen(x[0]) * widen(y[0]) + widen(z[0]), DTYPE)
@@ -215,9 +190,7 @@ def e4m3_pair(quad: tl.tensor, HIGH: tl.constexpr, DTYPE: tl.constexpr) -> tl.te
     """Convert the low or the high two e4m3 bytes of a word to a pair."""
     if has_ptx(8, 9):
         two = (quad >> 16 * HIGH).to(tl.uint16)
-        pair = tl.inline_asm_elementwise(
-            "cvt.rn.f16x2.e4m3x2 $0, $1;", "=r,h", [two], tl.uint32, True, 1
-        )
+        pair = asm("cvt.rn.f16x2.e4m3x2 $0, $1;", "=r,h", [two], tl.uint32)
     else:
         small = (permute(quad, 0, 0xB3A2 if HIGH else 0x9180, 0xFF00FF00) << 7) & 0xBF80BF80
         pair = multiply_pairs(small, 0x5C005C00, tl.float16)  # 256
@@ -235,7 +208,7 @@ def bytes_of(quad: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
     """The four bytes of a word, lowest first."""
     if has_ptx(2, 0):
         # Where the compiler sees how the word was made, it computes each byte apart and packs them.
-        quad = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [quad], tl.uint32, True, 1)
+        quad = asm("mov.b32 $0, $1;", "=r,r", [quad], tl.uint32)
     return quad.to(DTYPE), (quad >> 8).to(DTYPE), (quad >> 16).to(DTYPE), (quad >> 24).to(DTYPE)
 
 
@@ -258,11 +231,9 @@ def _select(index: tl.tensor, TABLE: tl.constexpr) -> tl.tensor:
 def shuffle_lookup(index: tl.tensor, TABLE: tl.constexpr) -> tl.tensor:
     """`TABLE[index % 16]` in fp32. Each lane of a warp holds an entry, and a shuffle reads it."""
     if has_ptx(3, 0):
-        lane = tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.uint32, True, 1)
+        lane = asm("mov.u32 $0, %laneid;", "=r", [], tl.uint32)
         operands = [_select(lane, TABLE), index]
-        entry = tl.inline_asm_elementwise(
-            "shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;", "=r,r,r", operands, tl.float32, True, 1
-        )
+        entry = asm("shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;", "=r,r,r", operands, tl.float32)
     else:
         entry = _select(index, TABLE)
     return entry
@@ -275,9 +246,7 @@ def prefetch(pointers: tl.tensor, PIPELINED: tl.constexpr) -> None:
     In a loop around sm_100's tensor cores, Triton's pipeliner refuses assembly with side effects.
     """
     if has_ptx(2, 0) and not (PIPELINED and has_ptx(10, 0) and not has_ptx(12, 0)):
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1
-        )
+        asm("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, PURE=False)
 
 
 @triton.constexpr_function
@@ -298,9 +267,7 @@ def protect_operands() -> None:
     Waiting here, and not after the dot, lets the tensor cores work while the next loads are issued.
     """
     if _ptxas_overwrites_operands():
-        tl.inline_asm_elementwise(
-            "wgmma.wait_group.sync.aligned 0; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1
-        )
+        asm("wgmma.wait_group.sync.aligned 0; mov.b32 $0, 0;", "=r", [], tl.int32, PURE=False)
 
 
 @triton.jit

@@ -34,10 +34,8 @@ class Job(Generic[Result]):
 
     def candidates(self) -> list[Config]:
         """The search space, with the default config first."""
-        return [
-            self.default_config,
-            *(config for config in self.space() if config != self.default_config),
-        ]
+        others = [config for config in self.space() if config != self.default_config]
+        return [self.default_config, *others]
 
 
 def combinations(**values: Sequence[int]) -> list[Config]:

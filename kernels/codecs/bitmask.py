@@ -25,25 +25,11 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, Problem
-from weightpress.kernels.codecs.vectors import integer_parts, launch_vectors, vector_job
-from weightpress.kernels.common.addressing import (
-    Matrix,
-    block_indices,
-    locate,
-    repeat,
-    reversed_program_id,
-    stack,
-    store_shape,
-    tile,
-)
-from weightpress.kernels.common.launch import (
-    Tensors,
-    cdiv,
-    index_type,
-    integers,
-    launch,
-    next_power_of_2,
-)
+from weightpress.bits import cdiv
+from weightpress.kernels.codecs.vectors import integer_parts, launch_vectors, load_bits, vector_job
+from weightpress.kernels.common import addressing
+from weightpress.kernels.common.addressing import Matrix, block_indices, locate, repeat, tile
+from weightpress.kernels.common.launch import Tensors, index_type, integers, launch, next_power_of_2
 from weightpress.kernels.common.numerics import popcount
 from weightpress.kernels.common.scan import exclusive_sum
 
@@ -89,15 +75,8 @@ def _pointers(
 
 
 @triton.jit
-def _load_mask(
-    mask_ptr: tl.tensor,
-    program: tl.tensor,
-    total: tl.tensor,
-    INDEX: tl.constexpr,
-    VECTORS: tl.constexpr,
-) -> tl.tensor:
-    """The mask of one program's block, as uint32 words of four vectors each."""
-    word = block_indices(program, VECTORS // 4, INDEX)
+def _load_mask(mask_ptr: tl.tensor, word: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """The mask's uint32 words with the numbers `word`. Each covers four vectors."""
     bits = tl.load(mask_ptr.to(tl.pointer_type(tl.uint32)) + word, word < total >> 2, 0)
     # The last word of the mask may be partial.
     if total % 4 != 0:
@@ -124,13 +103,11 @@ def mark_nonzeros(
     """Write the mask, the number of nonzeros in each block, and the shape."""
     index = block_indices(tl.program_id(0), VECTORS, INDEX)
     pointers, inside = _pointers(dense, index, total, per_row)
-    bits = tl.load(pointers, inside, 0)
-    if PARTS == 2:
-        bits |= tl.load(pointers + 1, inside, 0)
+    bits = load_bits(pointers, inside, PARTS)
     byte = tl.sum(tl.where((bits & MAGNITUDE) != 0, (1 << tl.arange(0, 8))[None, :], 0), 1)
     tl.store(mask_ptr + index, byte.to(tl.uint8), index < total)
     tl.store(counts_ptr + tl.program_id(0), tl.sum(popcount(byte), 0))
-    store_shape(shape_ptr, shape)
+    addressing.store_shape(shape_ptr, shape)
 
 
 @triton.jit(do_not_specialize=["total"])
@@ -148,13 +125,13 @@ def compact_nonzeros(
     VECTORS: tl.constexpr,
 ) -> None:
     """Write the values and the row offsets. Blocks go backwards, to reuse what is still in L2."""
-    program = reversed_program_id()
+    program = addressing.reversed_program_id()
     pointers, inside = _pointers(dense, block_indices(program, VECTORS, INDEX), total, per_row)
     parts: tl.tuple = ()
     for part in tl.static_range(PARTS):
         parts += (tl.reshape(tl.load(pointers + part, inside), VECTORS * 8),)
     start = tl.load(starts_ptr + program)
-    bits = _load_mask(mask_ptr, program, total, INDEX, VECTORS)
+    bits = _load_mask(mask_ptr, block_indices(program, VECTORS // 4, INDEX), total)
     count = popcount(bits)
     before = tl.cumsum(count, 0) - count
 
@@ -185,7 +162,7 @@ def count_nonzeros(
     VECTORS: tl.constexpr,
 ) -> None:
     """Write the number of set mask bits in each block."""
-    bits = _load_mask(mask_ptr, tl.program_id(0), total, INDEX, VECTORS)
+    bits = _load_mask(mask_ptr, block_indices(tl.program_id(0), VECTORS // 4, INDEX), total)
     tl.store(counts_ptr + tl.program_id(0), tl.sum(popcount(bits), 0))
 
 
@@ -203,7 +180,7 @@ def expand_nonzeros(
     VECTORS: tl.constexpr,
 ) -> None:
     """Write each block of the dense tensor: values where the mask is set, and zeros elsewhere."""
-    bits = _load_mask(mask_ptr, tl.program_id(0), total, INDEX, VECTORS)
+    bits = _load_mask(mask_ptr, block_indices(tl.program_id(0), VECTORS // 4, INDEX), total)
     if ROW_WORDS:
         # Add the set bits between the start of this block's first row and the block itself.
         first = tl.program_id(0).to(INDEX) * VECTORS
@@ -222,9 +199,8 @@ def expand_nonzeros(
     # A thread gathers a whole vector, so that it can write the 8 weights in one store.
     shift = (tl.arange(0, VECTORS) % 4 * 8).to(tl.uint32)
     word = repeat(bits, 4)
-    pointers, inside = _pointers(
-        dense, block_indices(tl.program_id(0), VECTORS, INDEX), total, per_row
-    )
+    index = block_indices(tl.program_id(0), VECTORS, INDEX)
+    pointers, inside = _pointers(dense, index, total, per_row)
     for part in tl.static_range(PARTS):
         position = (repeat(before, 4) + popcount(word & ((1 << shift) - 1))).to(tl.uint32)
         elements: tl.tuple = ()
@@ -232,7 +208,7 @@ def expand_nonzeros(
             kept = (word >> shift) & (1 << j) != 0
             elements += (tl.load(values_ptr + (start * PARTS + part) + position * PARTS, kept, 0),)
             position = tl.where(kept, position + 1, position)
-        tl.store(pointers + part, stack(elements), inside)
+        tl.store(pointers + part, addressing.stack(elements), inside)
 
 
 def _problem(operation: str, dense: torch.Tensor) -> Problem:

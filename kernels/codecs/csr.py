@@ -23,41 +23,14 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, Problem
-from weightpress.kernels.codecs.vectors import (
-    as_matrices,
-    integer_parts,
-    launch_vectors,
-    vector_job,
-)
-from weightpress.kernels.common.addressing import (
-    Matrix,
-    as_matrix,
-    block_indices,
-    count_from,
-    entry,
-    locate,
-    reversed_program_id,
-    tile,
-    unstack,
-)
-from weightpress.kernels.common.launch import (
-    Tensors,
-    cdiv,
-    index_type,
-    integers,
-    launch,
-    next_power_of_2,
-)
+from weightpress.bits import cdiv
+from weightpress.kernels.codecs import vectors
+from weightpress.kernels.codecs.vectors import as_matrices, launch_vectors, vector_job
+from weightpress.kernels.common import addressing, words
+from weightpress.kernels.common.addressing import Matrix, block_indices, count_from, entry, locate
+from weightpress.kernels.common.launch import Tensors, index_type, integers, launch, next_power_of_2
 from weightpress.kernels.common.scan import exclusive_sum
-from weightpress.kernels.common.words import (
-    add_byte,
-    advance,
-    min_u16x2,
-    opaque_constant,
-    pack_pair,
-    permute,
-    word,
-)
+from weightpress.kernels.common.words import add_byte, advance, permute, word
 
 # Staging holds a density of 1/4. At 1/3, 16-bit weights would be no smaller in this format.
 _STAGED_PER_VECTOR = 2
@@ -65,18 +38,9 @@ _SPAN = 1 << 15  # the most columns that one program decodes; every tile width d
 
 
 @triton.jit
-def _load_bits(pointers: tl.tensor, mask: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
-    """Each element's bits. The two halves of a 16-byte element are ORed, for a test against 0."""
-    bits = tl.load(pointers, mask, 0)
-    if PARTS == 2:
-        bits |= tl.load(pointers + 1, mask, 0)
-    return bits
-
-
-@triton.jit
 def _pair(first: tl.tensor, second: tl.tensor) -> tl.tensor:
     """The low 16 bits of `first` and of `second` in one word."""
-    return pack_pair(first.to(tl.int16), second.to(tl.int16))
+    return words.pack_pair(first.to(tl.int16), second.to(tl.int16))
 
 
 @triton.jit
@@ -84,8 +48,8 @@ def _nonzero_flags(elements: tl.tuple, MAGNITUDE: tl.constexpr) -> tl.tensor:
     """A word with one byte for each of four elements: 1 for a nonzero, else 0."""
     if elements[0].dtype.primitive_bitwidth == 16:
         MAGNITUDES: tl.constexpr = (MAGNITUDE & 0xFFFF) * 0x10001
-        left = min_u16x2(_pair(elements[0], elements[1]) & MAGNITUDES, 0x10001)
-        right = min_u16x2(_pair(elements[2], elements[3]) & MAGNITUDES, 0x10001)
+        left = words.min_u16x2(_pair(elements[0], elements[1]) & MAGNITUDES, 0x10001)
+        right = words.min_u16x2(_pair(elements[2], elements[3]) & MAGNITUDES, 0x10001)
         flags = permute(left, right, 0x6420)
     else:
         flags = word(elements[0] & MAGNITUDE != 0)
@@ -112,9 +76,9 @@ def stage_nonzeros(
     index = block_indices(tl.program_id(0), VECTORS, INDEX)
     row, vector = locate(index, per_row)
     start = (index if dense.stride_n is None else vector) * 8
-    pointers, inside = tile(dense, row, start, index < total, 8)
-    bits = _load_bits(pointers, inside, PARTS)
-    elements = unstack(bits)
+    pointers, inside = addressing.tile(dense, row, start, index < total, 8)
+    bits = vectors.load_bits(pointers, inside, PARTS)
+    elements = addressing.unstack(bits)
     low, high = _nonzero_flags(elements[:4], MAGNITUDE), _nonzero_flags(elements[4:], MAGNITUDE)
     # A multiplication takes the exclusive prefix sum of the flags, one sum in each byte:
     #     flags                 d        c      b    a
@@ -134,7 +98,7 @@ def stage_nonzeros(
             staged = word(tl.arange(0, VECTORS) * 8 + j // 2 * 2) * 0x10001 + 0x10000
             pair = _pair(elements[j // 2 * 2], elements[j // 2 * 2 + 1])
             staged = permute(pair, staged, 0x7632 if j % 2 else 0x5410)
-            kept = (high if j >= 4 else low) & opaque_constant(1 << j % 4 * 8) != 0
+            kept = (high if j >= 4 else low) & words.opaque_constant(1 << j % 4 * 8) != 0
             tl.store(advance(first_ptr, add_byte(0, earlier[j // 4], j % 4), 4), staged, kept)
 
 
@@ -167,7 +131,7 @@ def place_nonzeros(
 ) -> None:
     """Write the values, columns and row offsets. Blocks go backwards, to reuse what is in L2."""
     ELEMENT: tl.constexpr = values_ptr.dtype.element_ty
-    program = reversed_program_id()
+    program = addressing.reversed_program_id()
     first = program.to(INDEX) * VECTORS
     last = tl.minimum(first + VECTORS, total)
     start = tl.load(starts_ptr + program)
@@ -197,7 +161,7 @@ def place_nonzeros(
             inside = first + (position >> 3) < last
             if dense.K is not None:
                 inside &= k < dense.K
-            bits = _load_bits(pointers, inside, PARTS)
+            bits = vectors.load_bits(pointers, inside, PARTS)
             kept = (bits & MAGNITUDE) != 0
             i = done + tl.cumsum(kept.to(tl.int32), 0) - 1
             tl.store(columns_ptr + i, k.to(tl.int32), kept)
@@ -243,7 +207,7 @@ def _zero_tiles(
     """Zero tiles of WIDTH columns, from `next_tile` through column `last_k`. Return the next."""
     while next_tile * WIDTH <= last_k:
         start = tl.zeros_like(rows) + next_tile * WIDTH
-        pointers, inside = tile(dense, rows, start, rows < N, WIDTH)
+        pointers, inside = addressing.tile(dense, rows, start, rows < N, WIDTH)
         for part in tl.static_range(PARTS):
             tl.store(pointers + part, 0, inside)
         next_tile += 1
@@ -311,7 +275,7 @@ def encoder(
     """
     (N, K), bits = weight.shape, integers(weight)
     (dense,) = as_matrices(8, bits)
-    constants = {"MAGNITUDE": magnitude, "PARTS": integer_parts(weight)}
+    constants = {"MAGNITUDE": magnitude, "PARTS": vectors.integer_parts(weight)}
 
     def run(config: Config) -> Tensors:
         programs = cdiv(N * cdiv(K, 8), config["VECTORS"])
@@ -336,21 +300,16 @@ def encoder(
 def decoder(tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
     """The job that decodes `tensors` into `out`."""
     N, K = out.shape
-    dense, values = as_matrix(integers(out)), integers(tensors["values"])
+    dense, values = addressing.as_matrix(integers(out)), integers(tensors["values"])
+    args = (dense, tensors["row_offsets"], values, tensors["column_indices"], N)
+    constants = {"SPAN": _SPAN if K > _SPAN else 0, "PARTS": vectors.integer_parts(out)}
+    index = index_type(max(N, K), [dense.ptr, values])
 
     def run(config: Config) -> torch.Tensor:
         size = 8 * config["VECTORS"]
         width = min(max(next_power_of_2(K), 8), size)
-        launch(
-            scatter_nonzeros,
-            cdiv(N, size // width) * cdiv(K, _SPAN),
-            (dense, tensors["row_offsets"], values, tensors["column_indices"], N),
-            SPAN=_SPAN if K > _SPAN else 0,
-            WIDTH=width,
-            PARTS=integer_parts(out),
-            INDEX=index_type(max(N, K), [dense.ptr, values]),
-            **config,
-        )
+        programs = cdiv(N, size // width) * cdiv(K, _SPAN)
+        launch(scatter_nonzeros, programs, args, WIDTH=width, INDEX=index, **constants, **config)
         return out
 
     return vector_job(Problem("csr.decode", out.dtype, N, K), dense, run, scatter_nonzeros)

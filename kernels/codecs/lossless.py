@@ -20,19 +20,11 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, Problem
+from weightpress.bits import cdiv
 from weightpress.kernels.codecs.vectors import as_matrices, launch_vectors, locate_block, vector_job
-from weightpress.kernels.common.addressing import (
-    Matrix,
-    as_matrix,
-    block_indices,
-    entry,
-    locate,
-    repeat,
-    reversed_program_id,
-    tile,
-    vectors_of,
-)
-from weightpress.kernels.common.launch import Tensors, cdiv, index_type, integers, launch
+from weightpress.kernels.common import addressing
+from weightpress.kernels.common.addressing import Matrix, block_indices, locate, repeat, tile
+from weightpress.kernels.common.launch import Tensors, index_type, integers, launch
 from weightpress.kernels.common.scan import exclusive_sum
 
 _OUTLIERS = 256  # for each program of `scatter_outliers`
@@ -70,7 +62,7 @@ def encode_groups(
     tl.store(counts_ptr + tl.program_id(0), tl.sum((is_outlier & exists).to(tl.int32)))
 
     rebased = tl.reshape(tl.where(is_outlier, 0, rebased), VECTORS, 8)
-    vector = vectors_of(start, 128)
+    vector = addressing.vectors_of(start, 128)
     row, inside = repeat(row, 16), repeat(index < total, 16)
     pointers, mask = tile(low, row, vector * 8, inside, 8)
     tl.store(pointers, rebased.to(tl.uint8), mask)
@@ -96,9 +88,9 @@ def gather_outliers(
     VECTORS: tl.constexpr,
 ) -> None:
     """List the outliers in ascending order. Most programs have none, and read no weights."""
-    first = tl.load(starts_ptr + reversed_program_id())
-    if first < tl.load(starts_ptr + reversed_program_id() + 1):
-        index = block_indices(reversed_program_id(), VECTORS // 16, INDEX)
+    first = tl.load(starts_ptr + addressing.reversed_program_id())
+    if first < tl.load(starts_ptr + addressing.reversed_program_id() + 1):
+        index = block_indices(addressing.reversed_program_id(), VECTORS // 16, INDEX)
         bits, exists, row, start = _load_groups(weight, index, total, per_row)
         base = tl.load(bases_ptr + index, index < total).to(tl.int32)
         is_outlier = ((bits & 0x7FFF) < (base << 8)[:, None]) & exists
@@ -116,9 +108,8 @@ def gather_outliers(
             column = k + ((lowest >> 23) - 127)
             position = column if weight.stride_n is None else row.to(tl.int64) * K + column
             tl.store(positions_ptr + target, position, marks != 0)
-            tl.store(
-                values_ptr + target, tl.load(entry(weight, row, column), marks != 0), marks != 0
-            )
+            value = tl.load(addressing.entry(weight, row, column), marks != 0)
+            tl.store(values_ptr + target, value, marks != 0)
             marks &= marks - 1
             target += 1
             remaining -= 1
@@ -142,7 +133,7 @@ def decode_vectors(
     both = tl.load(pointers, mask).to(tl.int32)
     # A nibble sddd times 0x1100 is the high byte sdddsddd, and the mask leaves s0000ddd.
     high_byte = tl.reshape(tl.join(both & 15, both >> 4), VECTORS, 8) * 0x1100 & 0x8700
-    base = tl.load(entry(bases, row, vector >> 4), inside).to(tl.int32)
+    base = tl.load(addressing.entry(bases, row, vector >> 4), inside).to(tl.int32)
     pointers, mask = tile(out, row, vector * 8, inside, 8)
     tl.store(pointers, (bits + high_byte + (base << 8)[:, None]).to(tl.int16), mask)
 
@@ -159,7 +150,7 @@ def scatter_outliers(
     i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     position = tl.load(positions_ptr + i, i < count, 0)
     row, k = locate(position, K)
-    pointers = entry(out, row, position if out.stride_n is None else k)
+    pointers = addressing.entry(out, row, position if out.stride_n is None else k)
     tl.store(pointers, tl.load(values_ptr + i, i < count), i < count)
 
 
@@ -168,13 +159,12 @@ def encoder(weight: torch.Tensor, max_outliers: int, raw: Callable[[], Tensors])
     N, K = weight.shape
     per_row = cdiv(K, 128)
     index = index_type(N * per_row * 128, [weight])
+    shapes = (N, K), (N, cdiv(K, 2)), (N, per_row)
 
     def run(config: Config) -> Tensors:
         if max_outliers < 0:
             return raw()
-        low, high, bases = (
-            weight.new_empty((N, cdiv(K, n)), dtype=torch.uint8) for n in (1, 2, 128)
-        )
+        low, high, bases = (weight.new_empty(shape, dtype=torch.uint8) for shape in shapes)
         programs = cdiv(N * per_row * 16, config["VECTORS"])
         counts, sizes = weight.new_empty(programs, dtype=torch.int32), (N * per_row, per_row)
         matrices = as_matrices(128, integers(weight), low, high)
@@ -189,7 +179,7 @@ def encoder(weight: torch.Tensor, max_outliers: int, raw: Callable[[], Tensors])
         return {"low": low, "high": high, "bases": bases, "positions": positions, "values": values}
 
     problem = Problem("lossless.encode", weight.dtype, N, K)
-    return vector_job(problem, as_matrix(weight), run, encode_groups, gather_outliers)
+    return vector_job(problem, addressing.as_matrix(weight), run, encode_groups, gather_outliers)
 
 
 def decoder(tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
@@ -210,4 +200,4 @@ def decoder(tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
         return out if bf16 is out else out.copy_(bf16)
 
     problem = Problem("lossless.decode", out.dtype, N, K)
-    return vector_job(problem, as_matrix(out), run, decode_vectors, scatter_outliers)
+    return vector_job(problem, addressing.as_matrix(out), run, decode_vectors, scatter_outliers)

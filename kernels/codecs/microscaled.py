@@ -17,31 +17,14 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, Problem
+from weightpress.bits import cdiv
 from weightpress.kernels.codecs import Allocator
 from weightpress.kernels.codecs.extremes import absmax_bits, from_bits
 from weightpress.kernels.codecs.vectors import as_matrices, launch_vectors, locate_block, vector_job
-from weightpress.kernels.common.addressing import (
-    Matrix,
-    as_matrix,
-    block_indices,
-    entry,
-    locate,
-    repeat,
-    reversed_program_id,
-    stack,
-    tile,
-    unstack,
-    vectors_of,
-)
-from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch
-from weightpress.kernels.common.numerics import (
-    divide_exactly,
-    from_e4m3,
-    narrow,
-    round_to,
-    to_e4m3,
-    widen,
-)
+from weightpress.kernels.common import addressing, numerics
+from weightpress.kernels.common.addressing import Matrix, entry, locate, repeat, tile, unstack
+from weightpress.kernels.common.launch import Tensors, index_type, launch
+from weightpress.kernels.common.numerics import from_e4m3, narrow, round_to, to_e4m3, widen
 from weightpress.kernels.common.words import bytes_of, opaque_constant
 
 
@@ -107,7 +90,7 @@ def find_absmax(
     VECTORS: tl.constexpr,
 ) -> None:
     """Merge the bits of each block's `max |w|` into `absmax_ptr`, which starts as 0."""
-    index = block_indices(reversed_program_id(), VECTORS, INDEX)
+    index = addressing.block_indices(addressing.reversed_program_id(), VECTORS, INDEX)
     row, vector = locate(index, per_row)
     start = (index if weight.stride_n is None else vector) * 8
     pointers, mask = tile(weight, row, start, index < total, 8)
@@ -156,7 +139,7 @@ def encode_groups(
         # Fast path: in this range no quotient underflows, so a code has its weight's sign.
         # A quotient that overflows into NaN saturates.
         if DTYPE.primitive_bitwidth == 16 and (global_scale >= 2.0**-7) & (global_scale <= 2.0**50):
-            words = _to_e2m1(divide_exactly(widen(w), scale, True), widen(w))
+            words = _to_e2m1(numerics.divide_exactly(widen(w), scale, True), widen(w))
         else:
             y = tl.math.div_rn(widen(w), scale)
             words = _to_e2m1(y, y)
@@ -176,10 +159,10 @@ def encode_groups(
     stored = tl.where(absmax < float("inf"), stored, 0x7F if GROUP == 16 else 0xFF)
     tl.store(scales_ptr + index, stored.to(tl.uint8), inside)
 
-    vector = vectors_of(start, GROUP)
+    vector = addressing.vectors_of(start, GROUP)
     row, inside = repeat(row, GROUP // 8), repeat(inside, GROUP // 8)
     if BITS == 4:
-        fields = stack(bytes_of(words, tl.uint8))
+        fields = addressing.stack(bytes_of(words, tl.uint8))
     else:
         fields = tl.reshape(to_e4m3(round_to(y, DTYPE) + 0.0), VECTORS, 8)
     pointers, mask = tile(codes, row, vector * BITS, inside, BITS)
@@ -239,10 +222,8 @@ def encoder(
         elif stored_scale is not None:
             absmax = weight.new_zeros(1, dtype=torch.int32)
             # Larger blocks make fewer atomics on the one address.
-            larger = {
-                "VECTORS": 4 * config["VECTORS"],
-                "num_warps": min(4 * config["num_warps"], 16),
-            }
+            warps = min(4 * config["num_warps"], 16)
+            larger = {"VECTORS": 4 * config["VECTORS"], "num_warps": warps}
             launch_vectors(find_absmax, weight, (dense, absmax), INDEX=index, **larger)
         programs = cdiv(N * per_row * group, 8 * config["VECTORS"])
         args = (dense, codes, scales.ptr, stored_scale, absmax, N * per_row, per_row)
@@ -250,7 +231,7 @@ def encoder(
         return tensors
 
     problem = Problem(f"{params.name}.encode" + ".given" * bool(global_scale), weight.dtype, N, K)
-    return vector_job(problem, as_matrix(weight), run, encode_groups, find_absmax)
+    return vector_job(problem, addressing.as_matrix(weight), run, encode_groups, find_absmax)
 
 
 def decoder(params: MicroscaledParams, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:

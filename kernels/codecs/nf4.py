@@ -13,18 +13,12 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, Problem
+from weightpress.bits import cdiv
+from weightpress.kernels.codecs import vectors
 from weightpress.kernels.codecs.extremes import absmax_bits, from_bits
-from weightpress.kernels.codecs.vectors import as_matrices, flat_pointers, vector_job
-from weightpress.kernels.common.addressing import (
-    Matrix,
-    as_matrix,
-    block_indices,
-    columns,
-    locate,
-    vector_default_config,
-    vector_space,
-)
-from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch
+from weightpress.kernels.codecs.vectors import as_matrices, vector_job
+from weightpress.kernels.common.addressing import Matrix, as_matrix, block_indices, columns, locate
+from weightpress.kernels.common.launch import Tensors, index_type, launch
 from weightpress.kernels.common.numerics import narrow, nearest_integer, widen
 from weightpress.quant.nf4_levels import LEVELS
 
@@ -60,7 +54,7 @@ def encode_blocks(
 ) -> None:
     block = first + block_indices(tl.program_id(0), VECTORS * 8 // SIZE, INDEX)
     i = columns(block * SIZE, SIZE)
-    w = tl.load(flat_pointers(weight, i), i < stop, 0.0)
+    w = tl.load(vectors.flat_pointers(weight, i), i < stop, 0.0)
     absmax = from_bits(absmax_bits((w,)), w.dtype)
     divisor = tl.maximum(absmax.to(tl.int32, bitcast=True), _TINY).to(tl.float32, bitcast=True)
     tl.store(absmax_ptr + block, divisor if SHORT else absmax, block * SIZE < stop)
@@ -100,7 +94,7 @@ def decode_vectors(
     scale = tl.load(absmax_ptr + locate(vector, SIZE // 8)[0], vector * 8 < count)
     w = _look_up(tl.load(levels_ptr + tl.arange(0, 16)), codes) * scale[:, None]
     i = columns(vector * 8, 8)
-    tl.store(flat_pointers(out, i), narrow(w, out.ptr.dtype.element_ty), i < count)
+    tl.store(vectors.flat_pointers(out, i), narrow(w, out.ptr.dtype.element_ty), i < count)
 
 
 @functools.cache
@@ -130,9 +124,9 @@ def encoder(weight: torch.Tensor, size: int, state: bytes) -> Job[Tensors]:
         return {f"weight{n}": t for n, t in zip(names, (codes, absmax, levels, text), strict=True)}
 
     def space() -> list[Config]:
-        return [config for config in vector_space() if 8 * config["VECTORS"] >= size]
+        return [config for config in vectors.vector_space() if 8 * config["VECTORS"] >= size]
 
-    default = vector_default_config(as_matrix(weight))
+    default = vectors.vector_default_config(as_matrix(weight))
     if 8 * default["VECTORS"] < size:
         default = {"VECTORS": size // 8, "num_warps": size // 256}
     problem = Problem(f"nf4.encode.b{size}", weight.dtype, *weight.shape)

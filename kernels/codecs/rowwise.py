@@ -15,21 +15,11 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, Problem
-from weightpress.kernels.codecs.vectors import (
-    launch_vectors,
-    locate_block,
-    vector_count,
-    vector_job,
-)
+from weightpress.bits import cdiv
+from weightpress.kernels.codecs import vectors
+from weightpress.kernels.codecs.vectors import launch_vectors, vector_job
 from weightpress.kernels.common.addressing import Matrix, as_matrix, block_indices, tile
-from weightpress.kernels.common.launch import (
-    Tensors,
-    cdiv,
-    index_type,
-    integers,
-    launch,
-    next_power_of_2,
-)
+from weightpress.kernels.common.launch import Tensors, index_type, integers, launch, next_power_of_2
 from weightpress.kernels.common.scan import exclusive_sum
 
 _ROWS_PER_PROGRAM = 4096  # in `count_rows` and `number_rows`
@@ -137,7 +127,7 @@ def move_rows(
     VECTORS: tl.constexpr,
 ) -> None:
     """Copy the stored rows from `dense` to `table` if ENCODE. Else fill `dense`, zeros included."""
-    _, inside, row, vector = locate_block(dense, total, per_row, INDEX, VECTORS)
+    _, inside, row, vector = vectors.locate_block(dense, total, per_row, INDEX, VECTORS)
     source_row = row if indices_ptr is None else tl.load(indices_ptr + row, inside)
     slot, stored = stored_row(mapping_ptr, source_row, inside, N, kept)
     table_pointers, table_mask = tile(table, slot.to(INDEX), vector * 8, stored, 8)
@@ -155,7 +145,7 @@ def _move(
     table, mapping = tensors["weight"], tensors["mapping"]
     matrices = as_matrix(integers(dense)), as_matrix(integers(table))
     args = (*matrices, mapping, indices, len(mapping), len(table))
-    index = index_type(8 * vector_count(dense), [dense, table])
+    index = index_type(8 * vectors.vector_count(dense), [dense, table])
     launch_vectors(move_rows, dense, args, INDEX=index, **options)
 
 

@@ -11,17 +11,11 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, Problem
+from weightpress.bits import cdiv
 from weightpress.kernels.codecs.two_four import expand, keep_largest
 from weightpress.kernels.codecs.vectors import as_matrices, launch_vectors, locate_block, vector_job
-from weightpress.kernels.common.addressing import (
-    Matrix,
-    as_matrix,
-    block_indices,
-    locate,
-    store_shape,
-    tile,
-)
-from weightpress.kernels.common.launch import Tensors, cdiv, index_type, integers, launch
+from weightpress.kernels.common.addressing import Matrix, as_matrix, store_shape, tile
+from weightpress.kernels.common.launch import Tensors, index_type, integers, launch
 
 
 @triton.jit(do_not_specialize=["N", "K"])
@@ -39,10 +33,7 @@ def encode_vectors(
     INDEX: tl.constexpr,
     VECTORS: tl.constexpr,
 ) -> None:
-    index = block_indices(tl.program_id(0), VECTORS, INDEX)
-    inside = index < N.to(INDEX) * per_row
-    row, vector = locate(index, per_row)
-    vector = index if dense.stride_n is None else vector
+    index, inside, row, vector = locate_block(dense, N.to(INDEX) * per_row, per_row, INDEX, VECTORS)
     pointers, exists = tile(dense, row, vector * 8, inside, 8)
     kept, nibbles, lossy = keep_largest(tl.load(pointers, exists, 0), NAN, ZERO)
     pointers, exists = tile(values, row, vector * 4, inside, 4)
@@ -83,6 +74,7 @@ def encoder(
     """
     N, K = weight.shape
     per_row = cdiv(K, 8)
+    index = index_type(N * per_row * 8, [weight])
 
     def run(config: Config) -> Tensors:
         shape = weight.new_empty((2, 1), dtype=torch.int64)
@@ -90,15 +82,9 @@ def encoder(
         mask = weight.new_empty((N, per_row), dtype=torch.uint8)
         lossy = weight.new_zeros(1, dtype=torch.int32) if refuse else None
         matrices = as_matrices(8, integers(weight), integers(values))
-        launch(
-            encode_vectors,
-            cdiv(N * per_row, config["VECTORS"]),
-            (*matrices, mask, shape, lossy, N, K, per_row),
-            NAN=nan_key,
-            ZERO=zero_key,
-            INDEX=index_type(N * per_row * 8, [weight]),
-            **config,
-        )
+        args = (*matrices, mask, shape, lossy, N, K, per_row)
+        programs = cdiv(N * per_row, config["VECTORS"])
+        launch(encode_vectors, programs, args, NAN=nan_key, ZERO=zero_key, INDEX=index, **config)
         if refuse and lossy:
             refuse()
         return {"shape": shape, "compressed": values, "bitmask": mask}

@@ -15,22 +15,16 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, Problem, combinations
+from weightpress.bits import cdiv
 from weightpress.kernels.codecs import Allocator
 from weightpress.kernels.codecs.extremes import absmax_bits
 from weightpress.kernels.codecs.scaled.codec import choose_qparams, quantize
 from weightpress.kernels.codecs.scaled.int_packed import CODECS
 from weightpress.kernels.codecs.two_four import expand, keep_nonzeros
 from weightpress.kernels.codecs.vectors import as_matrices, launch_vectors, locate_block, vector_job
-from weightpress.kernels.common.addressing import (
-    Matrix,
-    block_indices,
-    entry,
-    locate,
-    repeat,
-    tile,
-    vectors_of,
-)
-from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch
+from weightpress.kernels.common import addressing
+from weightpress.kernels.common.addressing import Matrix, entry, locate, repeat, tile
+from weightpress.kernels.common.launch import Tensors, index_type, launch
 from weightpress.kernels.common.numerics import difference, narrow, widen
 
 
@@ -50,11 +44,11 @@ def encode_groups(
 ) -> None:
     DTYPE: tl.constexpr = weight.ptr.dtype.element_ty
     VECTORS: tl.constexpr = GROUPS * WIDTH // 8
-    index = block_indices(tl.program_id(0), GROUPS, INDEX)
+    index = addressing.block_indices(tl.program_id(0), GROUPS, INDEX)
     row, group = locate(index, per_row)
     start = (index if weight.stride_n is None else group) * 128
     rows, inside = repeat(row, WIDTH // 8), repeat(index < total, WIDTH // 8)
-    vector = vectors_of(start, WIDTH)
+    vector = addressing.vectors_of(start, WIDTH)
 
     # Load every chunk first, because the compiler cannot move a load above a store.
     loaded: tl.tuple = ()
@@ -76,7 +70,7 @@ def encode_groups(
     tl.store(lossy_ptr + tl.zeros_like(vector), 1, any_lossy & 0x40004 != 0)
 
     absmax = absmax_bits(chunks)
-    scale = choose_qparams(absmax, absmax, CODEC, True, DTYPE)[0]
+    scale = choose_qparams((absmax, absmax), CODEC, True, DTYPE)[0]
     tl.store(scales_ptr + index, narrow(scale, DTYPE), index < total)
     for i in tl.static_range(128 // WIDTH):
         fields = quantize(chunks[i], scale[:, None], None, CODEC, True)
@@ -128,18 +122,14 @@ def encoder(weight: torch.Tensor, allocate: Allocator, refuse: Callable[[], None
     """
     N, K = weight.shape
     per_row = cdiv(K, 128)
+    index = index_type(N * per_row * 128, [weight])
 
     def run(config: Config) -> Tensors:
         tensors, lossy = allocate(), weight.new_zeros(1, dtype=torch.int32)
         *matrices, scales = _matrices(weight, tensors)
-        launch(
-            encode_groups,
-            cdiv(N * per_row, config["GROUPS"]),
-            (*matrices, scales.ptr, lossy, N * per_row, per_row),
-            CODEC=CODECS[4],
-            INDEX=index_type(N * per_row * 128, [weight]),
-            **config,
-        )
+        args = (*matrices, scales.ptr, lossy, N * per_row, per_row)
+        programs = cdiv(N * per_row, config["GROUPS"])
+        launch(encode_groups, programs, args, CODEC=CODECS[4], INDEX=index, **config)
         if lossy:
             refuse()
         return tensors

@@ -11,7 +11,8 @@ Blocks cross row ends, so a 1-D grid serves every shape. With K = 20 and blocks 
 
 Normally one thread holds a whole vector. In kernels, `total` counts the weight's vectors, `per_row`
 the vectors of one row, and `INDEX` is the integer type of offsets. Kernels that reduce over
-quantization groups number the groups in the same way.
+quantization groups number the groups in the same way. Formats whose words mix several rows take
+2-D tiles instead; see `launch_tiles`.
 """
 
 from collections.abc import Callable
@@ -21,17 +22,10 @@ import torch
 import triton
 import triton.language as tl
 
-from weightpress.autotune.space import Config, Job, Problem, Result
-from weightpress.kernels.common.addressing import (
-    Matrix,
-    as_matrix,
-    block_indices,
-    entry,
-    locate,
-    vector_default_config,
-    vector_space,
-)
-from weightpress.kernels.common.launch import cdiv, index_type, launch
+from weightpress.autotune.space import Config, Job, Problem, Result, combinations
+from weightpress.bits import cdiv
+from weightpress.kernels.common.addressing import Matrix, as_matrix, block_indices, entry, locate
+from weightpress.kernels.common.launch import index_type, launch
 
 
 @triton.jit
@@ -57,6 +51,15 @@ def flat_pointers(dense: Matrix, i: tl.tensor) -> tl.tensor:
         row, k = locate(i, dense.K)
         pointers = entry(dense, row, k)
     return pointers
+
+
+@triton.jit
+def load_bits(pointers: tl.tensor, mask: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
+    """Each element's bits. The two halves of a 16-byte element are ORed, for a test against 0."""
+    bits = tl.load(pointers, mask, 0)
+    if PARTS == 2:
+        bits |= tl.load(pointers + 1, mask, 0)
+    return bits
 
 
 def as_matrices(group: int, dense: torch.Tensor, *stored: torch.Tensor) -> list[Matrix]:
@@ -88,6 +91,33 @@ def launch_vectors(kernel: Any, dense: torch.Tensor, args: tuple[Any, ...], **op
     total, per_row = vector_count(dense), cdiv(dense.shape[-1], 8)
     options.setdefault("INDEX", index_type(8 * total, [dense]))
     launch(kernel, cdiv(total, options["VECTORS"]), (*args, total, per_row), **options)
+
+
+def launch_tiles(
+    kernel: Any, dense: torch.Tensor, args: tuple[Any, ...], per_row: int, **options: Any
+) -> None:
+    """As `launch_vectors`, for a kernel whose programs each take ROWS rows of `dense`.
+
+    `per_row` programs share those rows. The kernel takes `dense`, `args`, `N` and `per_row`.
+    """
+    N = len(dense)
+    options.setdefault("INDEX", index_type(dense.numel(), [dense]))
+    programs = cdiv(N, options["ROWS"]) * per_row
+    launch(kernel, programs, (as_matrix(dense), *args, N, per_row), **options)
+
+
+def vector_default_config(matrix: Matrix) -> Config:
+    """Four vectors for each thread; or one, if the matrix does not allow vectorized access."""
+    tensor = matrix.ptr
+    sizes = (tensor.data_ptr(), matrix.K or 0, matrix.stride_n or 0)
+    vectors = matrix.stride_k == 1 and all(size % 16 == 0 for size in sizes)
+    return {"VECTORS": 512 if vectors and tensor.element_size() <= 4 else 128, "num_warps": 4}
+
+
+def vector_space() -> list[Config]:
+    """The search space of a kernel whose programs each take VECTORS vectors of 8 weights."""
+    configs = combinations(VECTORS=(128, 256, 512, 1024, 2048), num_warps=(2, 4, 8))
+    return [c for c in configs if 1 <= c["VECTORS"] // (32 * c["num_warps"]) <= 8]
 
 
 def vector_job(

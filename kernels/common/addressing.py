@@ -11,8 +11,6 @@ import torch
 import triton
 import triton.language as tl
 
-from weightpress.autotune.space import Config, combinations
-
 
 class Matrix(NamedTuple):
     """A strided [N, K] tensor as one kernel argument."""
@@ -29,23 +27,6 @@ class Matrix(NamedTuple):
 
 def as_matrix(tensor: torch.Tensor) -> Matrix:
     return Matrix(tensor, tensor.shape[1], *tensor.stride())
-
-
-def vector_default_config(matrix: Matrix) -> Config:
-    """Four vectors for each thread; or one, if the matrix does not allow vectorized access."""
-    tensor = matrix.ptr
-    sizes = (tensor.data_ptr(), matrix.K or 0, matrix.stride_n or 0)
-    vectors = matrix.stride_k == 1 and all(size % 16 == 0 for size in sizes)
-    return {"VECTORS": 512 if vectors and tensor.element_size() <= 4 else 128, "num_warps": 4}
-
-
-def vector_space() -> list[Config]:
-    """The search space of a kernel whose programs each take VECTORS vectors of 8 weights."""
-    return [
-        config
-        for config in combinations(VECTORS=(128, 256, 512, 1024, 2048), num_warps=(2, 4, 8))
-        if 1 <= config["VECTORS"] // (32 * config["num_warps"]) <= 8
-    ]
 
 
 @triton.jit

@@ -123,10 +123,6 @@ def integers(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(INTEGERS[tensor.element_size()])
 
 
-def cdiv(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def next_power_of_2(n: int) -> int:
     """The least power of two that is at least `n`."""
     return 1 << max(n - 1, 0).bit_length()

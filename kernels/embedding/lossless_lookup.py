@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, Problem, combinations
+from weightpress.bits import cdiv
 from weightpress.kernels.common.addressing import locate
-from weightpress.kernels.common.launch import Tensors, cdiv, launch
+from weightpress.kernels.common.launch import Tensors, launch
 from weightpress.kernels.gemm.outliers import insert_outliers
 
 

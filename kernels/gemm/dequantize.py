@@ -108,9 +108,8 @@ def raw_wide(words: tl.tuple, P: tl.constexpr) -> tl.tuple:
 @triton.jit
 def nf4_wide(words: tl.tuple, P: tl.constexpr) -> tl.tuple:
     """Weight (p, h) is nibble 2 p + h. Levels rounded to 16 bits would bias long sums."""
-    return shuffle_lookup(words[0] >> 8 * P, _NF4_LEVELS), shuffle_lookup(
-        words[0] >> 8 * P + 4, _NF4_LEVELS
-    )
+    first = shuffle_lookup(words[0] >> 8 * P, _NF4_LEVELS)
+    return first, shuffle_lookup(words[0] >> 8 * P + 4, _NF4_LEVELS)
 
 
 @triton.jit
@@ -126,10 +125,8 @@ def _look_up_bytes(
     selectors: tl.tuple, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, D: tl.constexpr
 ) -> tl.tensor:
     """Four bytes from a table of sixteen, in the words A to D."""
-    below, above = (
-        permute(opaque_constant(A), B, selectors[0]),
-        permute(opaque_constant(C), D, selectors[0]),
-    )
+    below = permute(opaque_constant(A), B, selectors[0])
+    above = permute(opaque_constant(C), D, selectors[0])
     return permute(below, above, selectors[1])
 
 

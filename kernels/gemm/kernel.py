@@ -9,16 +9,11 @@ import triton.language as tl
 from weightpress.kernels.common.addressing import locate
 from weightpress.kernels.common.numerics import narrow, widen
 from weightpress.kernels.common.words import dot, load_operand, pipelined_range, protect_operands
+from weightpress.kernels.gemm import tile_decoder
 from weightpress.kernels.gemm.outliers import add_outliers, insert_outliers
 from weightpress.kernels.gemm.split_k import reduce_partials, store_partial
-from weightpress.kernels.gemm.tile_decoder import (
-    byte_tiles,
-    float_tile,
-    global_scale_tile,
-    load_scales,
-    scale_tile,
-)
-from weightpress.kernels.gemm.tile_loads import TileCoord
+from weightpress.kernels.gemm.tile_decoder import float_tile, load_scales, scale_tile
+from weightpress.kernels.gemm.tile_loads import CodePtrs, TileCoord
 
 
 @triton.jit
@@ -39,19 +34,14 @@ def _load_x(
 
 @triton.jit
 def _find_expert(
-    ends_ptr: tl.tensor,
-    M: tl.tensor,
-    pid_m: tl.tensor,
-    EXPERTS: tl.constexpr,
-    EXPERTS_POW2: tl.constexpr,
-    TOKENS: tl.constexpr,
+    ends_ptr: tl.tensor, M: tl.tensor, pid_m: tl.tensor, EXPERTS: tl.constexpr, TOKENS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """For tile `pid_m`: its expert, its first token, and the end of that expert's tokens.
 
     Each expert starts a new tile. Tokens past the last end get the expert number EXPERTS, and a
     tile past all tokens gets an empty range.
     """
-    e = tl.arange(0, EXPERTS_POW2)
+    e = tl.arange(0, triton.next_power_of_2(EXPERTS + 1))
     ends = tl.where(e < EXPERTS, tl.load(ends_ptr + e, e < EXPERTS, 0), M)
     starts = tl.load(ends_ptr + e - 1, (e > 0) & (e <= EXPERTS), 0)
     ends = tl.minimum(tl.maximum(ends, 0), M).to(tl.int32)
@@ -92,7 +82,6 @@ def fused_matmul(
     k_tiles: tl.tensor,
     DECODER: tl.constexpr,
     EXPERTS: tl.constexpr,
-    EXPERTS_POW2: tl.constexpr,  # a power of two above EXPERTS
     X_BLOCK_SCALES: tl.constexpr,
     INDEX: tl.constexpr,  # an integer type wide enough for offsets within TOKENS rows of x
     STAGES: tl.constexpr,  # num_stages. Set on the loop, it also covers loads that feed no dot
@@ -111,7 +100,7 @@ def fused_matmul(
     first, last = pid_n * (ROWS // 16), (stored - 1) >> 4  # row blocks, as in `TileCoord`
     m_start, m_end = pid_m * TOKENS, M
     if ends_ptr is not None:
-        expert, m_start, m_end = _find_expert(ends_ptr, M, pid_m, EXPERTS, EXPERTS_POW2, TOKENS)
+        expert, m_start, m_end = _find_expert(ends_ptr, M, pid_m, EXPERTS, TOKENS)
         if m_start >= m_end:
             return
         if expert == EXPERTS:  # unrouted tokens give zeros
@@ -141,12 +130,13 @@ def fused_matmul(
     if PRELOAD:
         first_coord = TileCoord(first, last, begin, k_tiles)
         next_scales = load_scales(scales_ptr, first_coord, 0, DECODER, ROWS)
+    code_ptrs = CodePtrs(codes_ptr, masks_ptr, starts_ptr)
     # If the loop might not run, ptxas waits for each tensor-core instruction before the next.
     tl.assume(begin < end)
     for k_tile in pipelined_range(begin, end, num_stages=STAGES):
         protect_operands()
         coord = TileCoord(first, last, k_tile, k_tiles)
-        words = DECODER.load(codes_ptr, masks_ptr, starts_ptr, coord, ROWS, DECODER.WORDS, STAGES)
+        words = DECODER.load(code_ptrs, coord, ROWS, DECODER.WORDS, STAGES)
         if LATE:
             w = float_tile(words, None, zeros_ptr, coord, DECODER, X)
             x = _load_x(x_ptr, rows, m_mask, k_tile * 128, K, 128)
@@ -160,7 +150,7 @@ def fused_matmul(
                 next_coord = TileCoord(first, last, tl.minimum(k_tile + 1, k_tiles - 1), k_tiles)
                 scale_words = next_scales
                 next_scales = load_scales(scales_ptr, next_coord, 0, DECODER, ROWS)
-            tiles = byte_tiles(words, zeros_ptr, coord, DECODER, X)
+            tiles = tile_decoder.byte_tiles(words, zeros_ptr, coord, DECODER, X)
             for i in tl.static_range(len(tiles)):
                 k = k_tile * 128 + i * (128 // len(tiles))
                 x = _load_x(x_ptr, rows, m_mask, k, None, 128 // len(tiles))
@@ -188,15 +178,16 @@ def fused_matmul(
 
     # The epilogue: scales of whole rows and of tokens, split-K, and the bias.
     y = acc.to(tl.float32)
+    row_coord = TileCoord(first, last, 0, 1)  # params of whole rows are stored as one K tile
     if DECODER.GROUP == 0 and scales_ptr is not None:
-        row_scales = load_scales(scales_ptr, TileCoord(first, last, 0, 1), 0, DECODER, ROWS)
+        row_scales = load_scales(scales_ptr, row_coord, 0, DECODER, ROWS)
         y *= scale_tile(row_scales, DECODER, TOKENS)
     if x_scales_ptr is not None and not X_BLOCK_SCALES:
         y *= tl.load(x_scales_ptr + m, m_mask) * DECODER.UNIT
     elif DECODER.UNIT != 1:
         y *= DECODER.UNIT
     if global_scale_ptr is not None:
-        y *= global_scale_tile(global_scale_ptr, TileCoord(first, last, 0, 1), ROWS, TOKENS)
+        y *= tile_decoder.global_scale_tile(global_scale_ptr, row_coord, ROWS, TOKENS)
 
     if SPLITS > 1:
         partials_ptr += tile.to(tl.int64) * (SPLITS * ROWS * TOKENS)
@@ -237,7 +228,7 @@ def dequantize_weight(
     DTYPE: tl.constexpr = out_ptr.dtype.element_ty
     pid_n, k_tile = locate(tl.program_id(0), k_tiles)
     coord = TileCoord(pid_n * (ROWS // 16), (stored - 1) >> 4, k_tile, k_tiles)
-    words = DECODER.load(codes_ptr, masks_ptr, starts_ptr, coord, ROWS, DECODER.WORDS, 0)
+    words = DECODER.load(CodePtrs(codes_ptr, masks_ptr, starts_ptr), coord, ROWS, DECODER.WORDS, 0)
     if DECODER.GROUP == 0 and scales_ptr is not None:
         w = float_tile(words, scales_ptr, zeros_ptr, coord, DECODER, tl.float32)
         w *= scale_tile(load_scales(scales_ptr, coord, 0, DECODER, ROWS), DECODER, 128)

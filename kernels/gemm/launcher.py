@@ -17,13 +17,8 @@ import torch
 
 from weightpress.autotune.space import Config
 from weightpress.bits import cdiv
-from weightpress.kernels.common.launch import (
-    FastLauncher,
-    device_properties,
-    index_type,
-    launch,
-    next_power_of_2,
-)
+from weightpress.kernels.common import launch
+from weightpress.kernels.common.launch import FastLauncher, index_type, next_power_of_2
 from weightpress.kernels.gemm import configs, workspace
 from weightpress.kernels.gemm.activations import copy_activations
 from weightpress.kernels.gemm.kernel import dequantize_weight, fused_matmul
@@ -38,7 +33,7 @@ def decode(layout: ComputeLayout, tensors: list[torch.Tensor], dtype: torch.dtyp
     args = (out, *pointers, layout.N, layout.K, layout.stored, layout.k_tiles)
     programs, exact = cdiv(layout.N, 64) * layout.k_tiles, make_decoder(layout, torch.float32, None)
     with torch.cuda.device(out.device) if out.is_cuda else nullcontext():
-        launch(dequantize_weight, programs, args, DECODER=exact, ROWS=64, num_warps=4)
+        launch.launch(dequantize_weight, programs, args, DECODER=exact, ROWS=64, num_warps=4)
     return out
 
 
@@ -57,7 +52,8 @@ class GemmSpec:
         experts: int,
         N: int,
     ) -> None:
-        self.layout, self.experts, self.N, self.gpu = layout, experts, N, device_properties()
+        self.layout, self.experts, self.N = layout, experts, N
+        self.gpu = launch.device_properties()
         self.x_kind = activations and activations.removesuffix("-block")  # "int8", "fp8" or None
         self.x_block_scales = self.x_kind != activations
         supported = self.x_kind == "int8" or self.gpu.fp8
@@ -110,7 +106,6 @@ class GemmPlan:
             fused_matmul,
             DECODER=spec.decoder,
             EXPERTS=spec.experts,
-            EXPERTS_POW2=next_power_of_2(spec.experts + 1),
             STAGES=config.get("num_stages"),
             INDEX=index_type(256 * 128 * spec.layout.k_tiles, ()),
             X_BLOCK_SCALES=spec.mma_8bit and spec.x_block_scales,

@@ -12,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
+from weightpress.kernels.common.addressing import stack
 from weightpress.kernels.common.constants import Constants
 from weightpress.kernels.common.numerics import narrow, widen
 from weightpress.kernels.common.words import (
@@ -27,7 +28,7 @@ from weightpress.kernels.common.words import (
 )
 from weightpress.kernels.gemm import dequantize, tile_loads
 from weightpress.kernels.gemm.layout import ComputeLayout
-from weightpress.kernels.gemm.tile_loads import TileCoord, block_index, stack_four
+from weightpress.kernels.gemm.tile_loads import TileCoord, block_index
 
 _FLOATS = {"bfloat16": tl.bfloat16, "float16": tl.float16, "float32": tl.float32}
 
@@ -179,17 +180,13 @@ def _params(
 
 @triton.jit
 def _byte_scales(
-    scales_ptr: tl.tensor,
-    coord: TileCoord,
-    P: tl.constexpr,
-    LANES: tl.constexpr,
-    DECODER: tl.constexpr,
+    ptr: tl.tensor, coord: TileCoord, P: tl.constexpr, LANES: tl.constexpr, DECODER: tl.constexpr
 ) -> tl.tensor:
     """As `_params`, for scales of one byte, which are widened to DECODER.SCALE.
 
     The scales of two adjacent groups are stored as one 16-bit param.
     """
-    both = _params(scales_ptr, coord, P, LANES, 2 * DECODER.GROUP, 2)
+    both = _params(ptr, coord, P, LANES, 2 * DECODER.GROUP, 2)
     if DECODER.BYTE_SCALE == "e4m3" and DECODER.FOLDED and tl.bfloat16 == DECODER.SCALE:
         both = (e4m3_pair(both, 0, tl.float16) >> 3) + 0x73007300  # as bf16, times 2**118
     elif DECODER.BYTE_SCALE == "e4m3":
@@ -245,21 +242,16 @@ def _scale_value(params: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load_scales(
-    scales_ptr: tl.tensor,
-    coord: TileCoord,
-    SLOT: tl.constexpr,
-    DECODER: tl.constexpr,
-    ROWS: tl.constexpr,
+    ptr: tl.tensor, coord: TileCoord, SLOT: tl.constexpr, DECODER: tl.constexpr, ROWS: tl.constexpr
 ) -> tl.tuple:
     """Load, for `scale_tile`, the scales of group SLOT of a K tile, or those of whole rows."""
-    SIZE: tl.constexpr = DECODER.SCALE.primitive_bitwidth // 8
-    return _load_param_words(scales_ptr, coord, SLOT, 2 * ROWS, DECODER.GROUP, SIZE)
+    return _load_param_words(ptr, coord, SLOT, 2 * ROWS, DECODER.GROUP, DECODER.SCALE.itemsize)
 
 
 @triton.jit
 def scale_tile(scale_words: tl.tuple, DECODER: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     """The result of `load_scales` as fp32 [rows, WIDTH]."""
-    params = _split_rows(scale_words, DECODER.SCALE.primitive_bitwidth // 8)
+    params = _split_rows(scale_words, DECODER.SCALE.itemsize)
     return _broadcast_rows(_scale_value(params, DECODER.SCALE), WIDTH)
 
 
@@ -300,9 +292,7 @@ def float_tile(
             if DECODER.BYTE_SCALE != "":
                 scale = _byte_scales(scales_ptr, coord, p, LANES, DECODER)
             elif GROUP > 0:
-                scale = _params(
-                    scales_ptr, coord, p, LANES, GROUP, DECODER.SCALE.primitive_bitwidth // 8
-                )
+                scale = _params(scales_ptr, coord, p, LANES, GROUP, DECODER.SCALE.itemsize)
         if DECODER.wide is not None and (tl.float32 == PAIR or not PAIRED):
             low, high = DECODER.wide(words, p)
         else:
@@ -322,7 +312,7 @@ def float_tile(
                 both *= factor[:, :, :, None]
         pairs += (both,)
     # [row block, g, t, j, half, h, p] becomes [(row block, half, g), (j, p, t, h)].
-    tile = tl.reshape(stack_four(pairs, 0, 1), LANES // 32, 8, 4, 4, 2, 2, 4)
+    tile = tl.reshape(stack(pairs), LANES // 32, 8, 4, 4, 2, 2, 4)
     tile = tl.reshape(tl.permute(tile, 0, 4, 1, 3, 6, 2, 5), LANES // 2, 128)
     return tile if PAIRED else narrow(tile, DTYPE)
 
@@ -352,6 +342,6 @@ def byte_tiles(
     for i in tl.static_range(len(parts)):
         fields = bytes_of(parts[i], DTYPE)
         # [row block, g, t, j, half, quad, byte] becomes [rows, (j, quad, t, byte)].
-        tile = tl.reshape(stack_four(fields, 0, 1), LANES // 32, 8, 4, VECTORS, 2, 2, 4)
+        tile = tl.reshape(stack(fields), LANES // 32, 8, 4, VECTORS, 2, 2, 4)
         tiles += (tl.reshape(tl.permute(tile, 0, 4, 1, 3, 5, 2, 6), LANES // 2, 32 * VECTORS),)
     return tiles

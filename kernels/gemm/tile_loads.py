@@ -13,8 +13,16 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from weightpress.kernels.common.addressing import count_from
+from weightpress.kernels.common.addressing import count_from, stack
 from weightpress.kernels.common.words import add_byte, advance, high_half, permute, prefetch, word
+
+
+class CodePtrs(NamedTuple):
+    """Pointers to the tensors that hold a weight's codes. One that the storage lacks is None."""
+
+    codes: Any
+    masks: Any
+    starts: Any
 
 
 class TileCoord(NamedTuple):
@@ -40,17 +48,11 @@ def lane_ids(coord: TileCoord, ROWS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load_plain(
-    codes_ptr: tl.tensor,
-    masks_ptr: tl.tensor,
-    starts_ptr: tl.tensor,
-    coord: TileCoord,
-    ROWS: tl.constexpr,
-    WORDS: tl.constexpr,
-    STAGES: tl.constexpr,
+    ptrs: CodePtrs, coord: TileCoord, ROWS: tl.constexpr, WORDS: tl.constexpr, STAGES: tl.constexpr
 ) -> tl.tuple:
     """A block is int32 [word of a vector, half, lane, j]."""
     lane = tl.arange(0, 2 * ROWS)[:, None]
-    codes_ptr += lane % 32 * 4 + tl.arange(0, 4)[None, :]
+    codes_ptr = ptrs.codes + (lane % 32 * 4 + tl.arange(0, 4)[None, :])
     codes_ptr += block_index(coord, lane // 32).to(tl.int64) * (256 * WORDS)
     words: tl.tuple = ()
     for i in tl.static_range(WORDS):
@@ -61,13 +63,7 @@ def load_plain(
 
 @triton.jit
 def load_2_4(
-    codes_ptr: tl.tensor,
-    masks_ptr: tl.tensor,
-    starts_ptr: tl.tensor,
-    coord: TileCoord,
-    ROWS: tl.constexpr,
-    WORDS: tl.constexpr,
-    STAGES: tl.constexpr,
+    ptrs: CodePtrs, coord: TileCoord, ROWS: tl.constexpr, WORDS: tl.constexpr, STAGES: tl.constexpr
 ) -> tl.tuple:
     """2:4 sparsity with codes of a byte or more.
 
@@ -77,7 +73,7 @@ def load_2_4(
     the second.
     """
     lane, j = lane_ids(coord, ROWS), tl.arange(0, 4)[None, :]
-    masks_ptr += lane % 32 + block_index(coord, lane // 32).to(tl.int64) * 64
+    masks_ptr = ptrs.masks + (lane % 32 + block_index(coord, lane // 32).to(tl.int64) * 64)
     table = tl.where(lane % 2 == 0, 0x10044044, 0x10144144)[:, None]
     selectors: tl.tuple = ()
     for half in tl.static_range(2):
@@ -86,7 +82,7 @@ def load_2_4(
         selectors += (permute(table, 0, bits) + 0x22002200,)
 
     lane_pair = tl.arange(0, ROWS)[:, None]
-    codes_ptr += lane_pair % 16 * 4 + j
+    codes_ptr = ptrs.codes + (lane_pair % 16 * 4 + j)
     codes_ptr += block_index(coord, lane_pair // 16).to(tl.int64) * (128 * WORDS)
     words: tl.tuple = ()
     for i in tl.static_range(WORDS):
@@ -101,13 +97,7 @@ def load_2_4(
 
 @triton.jit
 def load_2_4_nibbles(
-    codes_ptr: tl.tensor,
-    masks_ptr: tl.tensor,
-    starts_ptr: tl.tensor,
-    coord: TileCoord,
-    ROWS: tl.constexpr,
-    WORDS: tl.constexpr,
-    STAGES: tl.constexpr,
+    ptrs: CodePtrs, coord: TileCoord, ROWS: tl.constexpr, WORDS: tl.constexpr, STAGES: tl.constexpr
 ) -> tl.tuple:
     """As `load_2_4`, for 4-bit codes.
 
@@ -115,9 +105,10 @@ def load_2_4_nibbles(
     values. So a lane that owns both values of a group finds them where a dense word has them.
     """
     lane, j = lane_ids(coord, ROWS), tl.arange(0, 4)[None, :]
-    masks_ptr += lane % 32 + block_index(coord, lane // 32).to(tl.int64) * 64
+    masks_ptr = ptrs.masks + (lane % 32 + block_index(coord, lane // 32).to(tl.int64) * 64)
     lane_pair = tl.arange(0, ROWS)[:, None]
-    codes_ptr += lane_pair % 16 * 4 + j + block_index(coord, lane_pair // 16).to(tl.int64) * 128
+    offset = lane_pair % 16 * 4 + j + block_index(coord, lane_pair // 16).to(tl.int64) * 128
+    codes_ptr = ptrs.codes + offset
     near = tl.where(lane % 2 == 0, 0x1010, 0x3232)[:, None]  # where this lane's lone values are
     both: tl.tuple = ()
     for half in tl.static_range(2):
@@ -131,22 +122,16 @@ def load_2_4_nibbles(
 
 @triton.jit
 def load_lossless(
-    codes_ptr: tl.tensor,
-    masks_ptr: tl.tensor,
-    starts_ptr: tl.tensor,
-    coord: TileCoord,
-    ROWS: tl.constexpr,
-    WORDS: tl.constexpr,
-    STAGES: tl.constexpr,
+    ptrs: CodePtrs, coord: TileCoord, ROWS: tl.constexpr, WORDS: tl.constexpr, STAGES: tl.constexpr
 ) -> tl.tuple:
     """Rebuild both byte planes of bf16. `layouts/tensor_core/lossless.py` has the tensors.
 
     An outlier comes out as a placeholder, which `outliers.py` corrects.
     """
-    words = load_plain(codes_ptr, None, None, coord, ROWS, 2, STAGES)
-    nibbles = load_plain(masks_ptr, None, None, coord, ROWS, 1, STAGES)[0]
+    words = load_plain(ptrs, coord, ROWS, 2, STAGES)
+    nibbles = load_plain(CodePtrs(ptrs.masks, None, None), coord, ROWS, 1, STAGES)[0]
     lane = tl.arange(0, 2 * ROWS)[:, None]
-    bases = tl.load(starts_ptr + lane // 4 % 4 + block_index(coord, lane // 32).to(tl.int64) * 4)
+    bases = tl.load(ptrs.starts + lane // 4 % 4 + block_index(coord, lane // 32).to(tl.int64) * 4)
     upper = lane // 16 % 2 * 0x1111
     base = tl.join(permute(bases, 0, upper), permute(bases, 0, upper + 0x2222))
     for q in tl.static_range(2):
@@ -188,10 +173,8 @@ def _load_run(
     quads: tl.tuple = ()
     for j in tl.static_range(4):
         chunk = add_byte(word(start), chunks, j)
-        first, second = (
-            _load_chunk(codes_ptr, chunk, 0, PLANES),
-            _load_chunk(codes_ptr, chunk, 1, PLANES),
-        )
+        first = _load_chunk(codes_ptr, chunk, 0, PLANES)
+        second = _load_chunk(codes_ptr, chunk, 1, PLANES)
         selectors = sums[j] * 16 + add_byte(0, skips, j) * 0x11111111
         even, odd = mask << (7 - j), mask << (3 - j)
         kept = (permute(even, odd, 0xD9C8, 0xFFFFFFFF), permute(even, odd, 0xFBEA, 0xFFFFFFFF))
@@ -203,20 +186,15 @@ def _load_run(
 
 @triton.jit
 def load_bitmask(
-    codes_ptr: tl.tensor,
-    masks_ptr: tl.tensor,
-    starts_ptr: tl.tensor,
-    coord: TileCoord,
-    ROWS: tl.constexpr,
-    WORDS: tl.constexpr,
-    STAGES: tl.constexpr,
+    ptrs: CodePtrs, coord: TileCoord, ROWS: tl.constexpr, WORDS: tl.constexpr, STAGES: tl.constexpr
 ) -> tl.tuple:
     """Unstructured sparsity. `layouts/tensor_core/bitmask.py` has the tensors."""
     thread = lane_ids(coord, ROWS)
     block, lane = block_index(coord, thread // 32).to(tl.int64), thread % 32
-    masks_ptr, starts_ptr = masks_ptr + lane + block * 64, starts_ptr + block * 2
-    upper = _load_run(codes_ptr, word(tl.load(masks_ptr)), tl.load(starts_ptr), WORDS // 2)
-    lower = _load_run(codes_ptr, word(tl.load(masks_ptr + 32)), tl.load(starts_ptr + 1), WORDS // 2)
+    masks_ptr, starts_ptr = ptrs.masks + lane + block * 64, ptrs.starts + block * 2
+    PLANES: tl.constexpr = WORDS // 2
+    upper = _load_run(ptrs.codes, word(tl.load(masks_ptr)), tl.load(starts_ptr), PLANES)
+    lower = _load_run(ptrs.codes, word(tl.load(masks_ptr + 32)), tl.load(starts_ptr + 1), PLANES)
 
     # The gathers depend on the masks, so Triton does not pipeline every load. Prefetch by hand.
     if STAGES > 1:
@@ -226,18 +204,10 @@ def load_bitmask(
     elif STAGES == 1:
         begin, end = word(tl.load(starts_ptr + 2)), word(tl.load(starts_ptr + 4))
         chunk = begin + ((end - begin) * word(lane) >> 5)
-        prefetch(codes_ptr + chunk.to(tl.int64) * (WORDS // 2), False)
+        prefetch(ptrs.codes + chunk.to(tl.int64) * PLANES, False)
         prefetch(masks_ptr + 64 + lane, False)
 
     words: tl.tuple = ()
     for i in tl.static_range(WORDS):
-        tile = tl.join(stack_four(upper, i, WORDS), stack_four(lower, i, WORDS))
-        words += (tl.reshape(tile, 2 * ROWS, 4, 2),)
+        words += (tl.join(stack(upper[i::WORDS]), stack(lower[i::WORDS])),)
     return words
-
-
-@triton.jit
-def stack_four(items: tl.tuple, FIRST: tl.constexpr, STRIDE: tl.constexpr) -> tl.tensor:
-    """Stack `items[FIRST::STRIDE]`, four tensors, along two new last axes of size 2."""
-    even = tl.join(items[FIRST], items[FIRST + 2 * STRIDE])
-    return tl.join(even, tl.join(items[FIRST + STRIDE], items[FIRST + 3 * STRIDE]))

@@ -8,8 +8,9 @@ skipped.
 import torch
 
 from weightpress.autotune.space import Config, Job, Problem, combinations
+from weightpress.bits import cdiv
 from weightpress.kernels.common.addressing import as_matrix
-from weightpress.kernels.common.launch import cdiv, index_type, launch, next_power_of_2
+from weightpress.kernels.common.launch import index_type, launch, next_power_of_2
 from weightpress.kernels.pruning.masks import mask_blocks
 from weightpress.kernels.pruning.radix_select import KERNELS, keep_highest
 from weightpress.kernels.pruning.scores import BlockGrid, score_blocks

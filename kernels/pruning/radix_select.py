@@ -17,9 +17,10 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config
+from weightpress.bits import cdiv
 from weightpress.kernels.codecs.vectors import as_matrices, flat_pointers
 from weightpress.kernels.common.addressing import Matrix
-from weightpress.kernels.common.launch import cdiv, index_type, launch
+from weightpress.kernels.common.launch import index_type, launch
 from weightpress.kernels.common.scan import exclusive_sum
 from weightpress.kernels.pruning.keys import order_key
 

@@ -156,10 +156,8 @@ def test_a_kernel_that_writes_nothing_cannot_pass(timed, device, monkeypatch):
     tensors = Int4().encode(weight)
     jobs = encode_job(Int4(), weight), decode_job(Int4(), tensors, weight.clone())
     assert all(check(job.default_config) for job, check in jobs)
-    for module in ("one_pass", "dispatch"):
-        monkeypatch.setattr(
-            f"weightpress.kernels.codecs.scaled.{module}.launch", lambda *_, **__: None
-        )
+    for module in ("scaled.one_pass", "vectors"):
+        monkeypatch.setattr(f"weightpress.kernels.codecs.{module}.launch", lambda *_, **__: None)
     for job, check in jobs:
         with pytest.raises(wp.WeightpressError, match="differs from the reference"):
             search(job, check)

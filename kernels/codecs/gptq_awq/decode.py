@@ -10,14 +10,12 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, combinations
-from weightpress.kernels.codecs.gptq_awq.layout import (
-    GptqAwqParams,
-    awq_nibble,
-    reslice_bits,
-    transpose_nibbles,
-)
+from weightpress.bits import cdiv
+from weightpress.kernels.codecs.gptq_awq import layout
+from weightpress.kernels.codecs.gptq_awq.layout import GptqAwqParams
+from weightpress.kernels.codecs.vectors import launch_tiles
 from weightpress.kernels.common.addressing import Matrix, as_matrix, entry, locate, stack
-from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch
+from weightpress.kernels.common.launch import Tensors
 from weightpress.kernels.common.numerics import difference, narrow, widen
 
 
@@ -36,7 +34,7 @@ def _load_field(
     The bias is added to all fields of a word at once, so it carries from one field to the next.
     Only 3-bit fields, which may span two words, wrap around separately.
     """
-    bit = (awq_nibble(i) + (i & 24) if AWQ else i & 31) * BITS
+    bit = (layout.awq_nibble(i) + (i & 24) if AWQ else i & 31) * BITS
     stream_ptr += ((i >> 5) * BITS + (bit >> 5)) * stride
     word, shift = tl.load(stream_ptr, mask).to(tl.uint32), (bit & 31).to(tl.uint32)
     if BITS == 3:
@@ -65,7 +63,7 @@ def _load_packs(
         for j in tl.static_range(8):
             pointers = entry(codes, k + j, word_index)
             words += (tl.load(pointers, (k + j < K) & (word_index < codes.K)).to(tl.uint32),)
-        rows = transpose_nibbles(words)
+        rows = layout.transpose_nibbles(words)
         rows = (rows[0], rows[4], rows[1], rows[5], rows[2], rows[6], rows[3], rows[7])
         packs = tl.trans(tl.reshape(stack(rows), 16, ROWS))
     else:
@@ -73,7 +71,7 @@ def _load_packs(
         for j in tl.static_range(BITS):
             inside = (k + 32 * j // BITS < K) & (n < codes.K)
             words += (tl.load(entry(codes, (k >> 5) * BITS + j, n), inside).to(tl.uint32),)
-        blocks = tl.permute(stack(reslice_bits(words, 32, min(8 * BITS, 32))), 1, 0, 2)
+        blocks = tl.permute(stack(layout.reslice_bits(words, 32, min(8 * BITS, 32))), 1, 0, 2)
         packs = tl.reshape(blocks, ROWS, blocks.numel // ROWS)
     return packs
 
@@ -136,18 +134,11 @@ def _space() -> list[Config]:
 
 def decoder(params: GptqAwqParams, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
     """The job that decodes `tensors` into `out`."""
-    N, K = out.shape
     stored = [as_matrix(tensors[name]) for name in ("qweight", "qzeros", "scales")]
+    args, per_row = (*stored, tensors.get("g_idx")), cdiv(out.shape[1], 128)
 
     def run(config: Config) -> torch.Tensor:
-        launch(
-            decode_tiles,
-            cdiv(N, config["ROWS"]) * cdiv(K, 128),
-            (as_matrix(out), *stored, tensors.get("g_idx"), N, cdiv(K, 128)),
-            INDEX=index_type(N * K, [out]),
-            **params.constants,
-            **config,
-        )
+        launch_tiles(decode_tiles, out, args, per_row, **params.constants, **config)
         return out
 
     default = {"ROWS": 64, "num_warps": 4}

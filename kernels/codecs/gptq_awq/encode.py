@@ -13,23 +13,15 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, combinations
+from weightpress.bits import cdiv
 from weightpress.kernels.codecs import Allocator
 from weightpress.kernels.codecs.extremes import absmax_bits, extremes
-from weightpress.kernels.codecs.gptq_awq.layout import (
-    GptqAwqParams,
-    awq_nibble,
-    reslice_bits,
-    transpose_nibbles,
-)
-from weightpress.kernels.codecs.gptq_awq.quantize import (
-    awq_packs,
-    awq_qparams,
-    gptq_codes,
-    gptq_qparams,
-    has_fast_scales,
-)
+from weightpress.kernels.codecs.gptq_awq import layout, quantize
+from weightpress.kernels.codecs.gptq_awq.layout import GptqAwqParams
+from weightpress.kernels.codecs.gptq_awq.quantize import awq_packs, gptq_codes
+from weightpress.kernels.codecs.vectors import launch_tiles
 from weightpress.kernels.common.addressing import Matrix, as_matrix, entry, locate, stack, unstack
-from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch, next_power_of_2
+from weightpress.kernels.common.launch import Tensors, index_type, next_power_of_2
 from weightpress.kernels.common.numerics import narrow
 from weightpress.kernels.common.words import opaque_constant
 
@@ -136,7 +128,7 @@ def _store_codes(
     n, width = n0 + tl.arange(0, ROWS), end - start if PADDED else None
     if AWQ:
         packs = _quantize_packs(chunks, scale, zero, n < N, width, BITS, "awq")
-    elif has_fast_scales(scale, chunks[0].dtype):
+    elif quantize.has_fast_scales(scale, chunks[0].dtype):
         packs = _quantize_packs(chunks, scale, zero, n < N, width, BITS, "fast")
     else:
         packs = _quantize_packs(chunks, scale, zero, n < N, width, BITS, "general")
@@ -144,7 +136,7 @@ def _store_codes(
     if AWQ:
         rows = unstack(tl.reshape(packs, 4 * BLOCKS, ROWS // 8, 8))
         rows = (rows[0], rows[2], rows[4], rows[6], rows[1], rows[3], rows[5], rows[7])
-        words = transpose_nibbles(rows)
+        words = layout.transpose_nibbles(rows)
         k = (start + 8 * tl.arange(0, 4 * BLOCKS))[:, None]
         word_index = (n0 >> 3) + tl.arange(0, ROWS // 8)
         word_index = tl.multiple_of(tl.max_contiguous(word_index, ROWS // 8), 1)[None, :]
@@ -153,7 +145,7 @@ def _store_codes(
             tl.store(entry(codes, k + j, word_index), words[j // 2 + j % 2 * 4], inside)
     else:
         packs = tl.permute(tl.reshape(packs, BLOCKS, 32 // PACK_FACTOR, ROWS), 0, 2, 1)
-        words = reslice_bits(unstack(packs), BITS * PACK_FACTOR, 32)
+        words = layout.reslice_bits(unstack(packs), BITS * PACK_FACTOR, 32)
         k = (start + 32 * tl.arange(0, BLOCKS))[:, None]
         for j in tl.static_range(BITS):
             inside = None if WHOLE else (k + 32 * j // BITS < end) & (n < N)[None, :]
@@ -180,7 +172,7 @@ def _store_zeros(
     zero = tl.reshape(tl.where(row_mask, zero, 0), zero.shape[0] // COUNT, COUNT, zero.shape[1])
     j = tl.arange(0, COUNT)[None, :, None]
     for i in tl.static_range(WORDS):
-        bit = (awq_nibble(j) if AWQ else j) * BITS - 32 * i
+        bit = (layout.awq_nibble(j) if AWQ else j) * BITS - 32 * i
         shifted = tl.where(bit < 0, zero >> (-bit & 31), zero << (bit & 31))
         packed = tl.sum(tl.where((bit > -BITS) & (bit < 32), shifted, 0), 1)
         if BITS != 3:
@@ -235,9 +227,9 @@ def encode_tiles(
         if LONG:  # a short last group is padded with zeros, so its smallest magnitude is 0
             INVERTED_ZERO: tl.constexpr = (1 << (DTYPE.primitive_bitwidth - 1)) - 1
             absmin_inverted = tl.where(stop < end, INVERTED_ZERO, absmin_inverted)
-        scale, zero = awq_qparams(neg_bits, pos_bits, absmin_inverted, DTYPE)
+        scale, zero = quantize.awq_qparams(neg_bits, pos_bits, absmin_inverted, DTYPE)
     else:
-        scale, zero = gptq_qparams(neg_bits, pos_bits, BITS, SYMMETRIC, DTYPE)
+        scale, zero = quantize.gptq_qparams(neg_bits, pos_bits, BITS, SYMMETRIC, DTYPE)
 
     _store_codes(codes, chunks, scale, zero, n0, N, start, stop, BITS, AWQ, PADDED, WHOLE, ROWS)
     if LONG:
@@ -284,24 +276,17 @@ def encoder(params: GptqAwqParams, weight: torch.Tensor, allocate: Allocator) ->
     """The job that encodes `weight` into the tensors that `allocate` returns."""
     N, K = weight.shape
     columns = max(params.group, 32) if params.group else K
-    per_row = cdiv(K, columns)
+    constants = params.constants | {"SYMMETRIC": params.symmetric, "PADDED": bool(N % 8 or K % 32)}
+    index = index_type(N * K + params.group, [weight])
 
     def run(config: Config) -> Tensors:
         tensors = allocate()
         stored = [as_matrix(tensors[name]) for name in ("qweight", "qzeros", "scales")]
-        tile_k = config["WIDTH"] * config["CHUNKS"]
-        launch(
-            encode_tiles,
-            cdiv(N, config["ROWS"]) * per_row,
-            (as_matrix(weight), *stored, tensors.get("g_idx"), N, per_row),
-            SYMMETRIC=params.symmetric,
-            PADDED=bool(N % 8 or K % 32),
-            EVEN=columns % tile_k == 0,
-            WHOLE=not (columns % tile_k or K % columns or N % config["ROWS"]),
-            INDEX=index_type(N * K + params.group, [weight]),
-            **params.constants,
-            **config,
-        )
+        args = (*stored, tensors.get("g_idx"))
+        even = columns % (config["WIDTH"] * config["CHUNKS"]) == 0
+        whole = even and K % columns == 0 and N % config["ROWS"] == 0
+        options = {**constants, **config, "EVEN": even, "WHOLE": whole}
+        launch_tiles(encode_tiles, weight, args, cdiv(K, columns), INDEX=index, **options)
         return tensors
 
     problem, default = params.problem("encode", weight), _default_config(params, K)

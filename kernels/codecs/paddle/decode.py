@@ -8,9 +8,11 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, combinations
+from weightpress.bits import cdiv
 from weightpress.kernels.codecs.paddle.layout import PaddleParams, is_transposed, load_codes
-from weightpress.kernels.common.addressing import Matrix, as_matrix, block_indices, entry, locate
-from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch
+from weightpress.kernels.codecs.vectors import launch_tiles
+from weightpress.kernels.common.addressing import Matrix, block_indices, entry, locate
+from weightpress.kernels.common.launch import Tensors
 from weightpress.kernels.common.numerics import difference, narrow, widen
 
 
@@ -43,19 +45,12 @@ def decode_tiles(
 
 def decoder(params: PaddleParams, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
     """The job that decodes `tensors` into `out`."""
-    N, K = out.shape
+    args = (params.words(tensors["weight"]), tensors["scale"])
+    constants = {**params.constants, "GROUP": params.group or 0}
 
     def run(config: Config) -> torch.Tensor:
-        per_row = cdiv(K, config["WIDTH"])
-        launch(
-            decode_tiles,
-            cdiv(N, config["ROWS"]) * per_row,
-            (as_matrix(out), params.words(tensors["weight"]), tensors["scale"], N, per_row),
-            GROUP=params.group or 0,
-            INDEX=index_type(N * K, [out]),
-            **params.constants,
-            **config,
-        )
+        per_row = cdiv(out.shape[1], config["WIDTH"])
+        launch_tiles(decode_tiles, out, args, per_row, **constants, **config)
         return out
 
     def space() -> list[Config]:

@@ -12,17 +12,14 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, combinations
+from weightpress.bits import cdiv
 from weightpress.kernels.codecs import Allocator
-from weightpress.kernels.codecs.paddle.layout import (
-    PaddleParams,
-    is_transposed,
-    store_fields,
-    way_column,
-    ways,
-)
+from weightpress.kernels.codecs.paddle import layout
+from weightpress.kernels.codecs.paddle.layout import PaddleParams, store_fields, ways
 from weightpress.kernels.codecs.paddle.quantize import quantize_chunk, rounding_method, row_factors
-from weightpress.kernels.common.addressing import Matrix, as_matrix, block_indices, entry, locate
-from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch, next_power_of_2
+from weightpress.kernels.codecs.vectors import launch_tiles
+from weightpress.kernels.common.addressing import Matrix, block_indices, entry, locate
+from weightpress.kernels.common.launch import Tensors, next_power_of_2
 from weightpress.kernels.common.numerics import maximum, narrow, round_to, widen
 
 _PER_THREAD = 64  # the weights that a thread can keep in registers
@@ -43,7 +40,7 @@ def _load(
     chunk: tl.tuple = ()
     j = tl.arange(0, WIDTH // ways(LAYOUT, BITS))
     for way in tl.static_range(ways(LAYOUT, BITS)):
-        k = (k0 + way_column(j, way, LAYOUT, BITS))[None, :]
+        k = (k0 + layout.way_column(j, way, LAYOUT, BITS))[None, :]
         chunk += (tl.load(entry(weight, n[:, None], k), (n < N)[:, None] & (k < weight.K), 0.0),)
     return chunk
 
@@ -133,11 +130,10 @@ def _space(params: PaddleParams, size: int, along_n: bool) -> list[Config]:
         once = along_n or size > _MAX_ROW or _chunks(params, size, config) > 0
         return once and 8 * params.ways <= per_chunk <= 16 * max(params.ways, 2)
 
+    widest = max(next_power_of_2(size), 64)
     configs = combinations(
         ROWS=[1 << shift for shift in range(4 if along_n else 0, 8)],
-        WIDTH=[
-            1 << shift for shift in range(6, 16) if 1 << shift <= max(next_power_of_2(size), 64)
-        ],
+        WIDTH=[1 << shift for shift in range(6, 16) if 1 << shift <= widest],
         num_warps=(2, 4, 8) if size <= 256 else (4, 8, 16),
     )
     return [config for config in configs if sensible(config)]
@@ -154,28 +150,21 @@ def encoder(
     params: PaddleParams, rounding: str, weight: torch.Tensor, allocate: Allocator
 ) -> Job[Tensors]:
     """The job that encodes `weight` into the tensors that `allocate` returns."""
-    N, K = weight.shape
+    K = weight.shape[1]
     size = params.group or K
-    per_row = cdiv(K, size)
+    constants = {**params.constants, "GROUP": params.group or 0}
+    constants["METHOD"] = rounding_method(params, rounding)
+    constants["SIGNED_ZERO"] = rounding == "cpu" and not params.group
 
     def run(config: Config) -> Tensors:
         tensors = allocate()
-        launch(
-            encode_tiles,
-            cdiv(N, config["ROWS"]) * per_row,
-            (as_matrix(weight), params.words(tensors["weight"]), tensors["scale"], N, per_row),
-            METHOD=rounding_method(params, rounding),
-            SIGNED_ZERO=rounding == "cpu" and not params.group,
-            GROUP=params.group or 0,
-            CHUNKS=_chunks(params, size, config),
-            INDEX=index_type(N * K, [weight]),
-            **params.constants,
-            **config,
-        )
+        args = (params.words(tensors["weight"]), tensors["scale"])
+        options = {**constants, **config, "CHUNKS": _chunks(params, size, config)}
+        launch_tiles(encode_tiles, weight, args, cdiv(K, size), **options)
         return tensors
 
     # If the weight or the codes are contiguous along N, only many rows fill whole sectors.
-    along_n = params.layout == "sm70" or is_transposed(weight)
+    along_n = params.layout == "sm70" or layout.is_transposed(weight)
     small, large = sorted(weight.stride())
     aligned = small == 1 and all(n % 16 == 0 for n in (large, K, weight.data_ptr()))
     problem = params.problem(f"encode.{rounding}", weight)

@@ -73,12 +73,7 @@ def is_transposed(dense: torch.Tensor) -> bool:
 
 @triton.jit
 def position(
-    n: tl.tensor,
-    k: tl.tensor,
-    N: tl.tensor,
-    K: tl.tensor,
-    LAYOUT: tl.constexpr,
-    BITS: tl.constexpr,
+    n: tl.tensor, k: tl.tensor, N: tl.tensor, K: tl.tensor, LAYOUT: tl.constexpr, BITS: tl.constexpr
 ) -> tl.tensor:
     """The index of code (n, k) in the flat buffer, counted in codes, low nibbles first.
 
@@ -126,12 +121,7 @@ def way_column(
 
 @triton.jit
 def _locate_words(
-    n: tl.tensor,
-    k: tl.tensor,
-    N: tl.tensor,
-    K: tl.tensor,
-    LAYOUT: tl.constexpr,
-    BITS: tl.constexpr,
+    n: tl.tensor, k: tl.tensor, N: tl.tensor, K: tl.tensor, LAYOUT: tl.constexpr, BITS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """[rows, columns]: the index of each interleaved code's word, and the code's shift in it.
 

@@ -49,9 +49,8 @@ def row_factors(
         QMAX: tl.constexpr = (1 << (BITS - 1)) - 1
         divisor = scale if METHOD == "scale" else absmax
         boost = tl.where(divisor < 2.0**-64, 2.0**64, 1.0)  # keeps the factor finite
-        factor = tl.math.div_rn(
-            (1 + 2.0**-21) * (1 if METHOD == "scale" else QMAX), divisor * boost
-        )
+        DIVIDEND: tl.constexpr = (1 + 2.0**-21) * (1 if METHOD == "scale" else QMAX)
+        factor = tl.math.div_rn(DIVIDEND, divisor * boost)
         # With a divisor of 0, a nonzero weight saturates, and the nudge gives 0 / 0 Paddle's code.
         factor = tl.where(divisor == 0, 2.0**88, factor)
         if BITS == 8:

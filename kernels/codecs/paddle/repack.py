@@ -8,9 +8,10 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, combinations
+from weightpress.bits import cdiv
 from weightpress.kernels.codecs.paddle.layout import PaddleParams, store_fields, way_column, ways
 from weightpress.kernels.common.addressing import Matrix, as_matrix, entry, locate
-from weightpress.kernels.common.launch import cdiv, index_type, launch
+from weightpress.kernels.common.launch import index_type, launch
 
 
 @triton.jit
@@ -42,17 +43,13 @@ def repack_tiles(
 def repacker(params: PaddleParams, pairs: torch.Tensor) -> Job[torch.Tensor]:
     """The job that repacks `pairs`: int8 [N, K/2], with each even column in a low nibble."""
     N, K = pairs.shape[0], 2 * pairs.shape[1]
+    index = index_type(N * K, [pairs])
 
     def run(config: Config) -> torch.Tensor:
         out, per_row = pairs.new_empty(K // 2, N), cdiv(K, config["WIDTH"])
-        launch(
-            repack_tiles,
-            cdiv(N, config["ROWS"]) * per_row,
-            (as_matrix(pairs), params.words(out), N, K, per_row),
-            INDEX=index_type(N * K, [pairs]),
-            **params.constants,
-            **config,
-        )
+        args = (as_matrix(pairs), params.words(out), N, K, per_row)
+        programs = cdiv(N, config["ROWS"]) * per_row
+        launch(repack_tiles, programs, args, INDEX=index, **params.constants, **config)
         return out
 
     def space() -> list[Config]:

@@ -44,7 +44,7 @@ def encode_blocks(
         chunks += (tl.load(pointers, mask, 0.0),)
 
     absmax = tl.max(absmax_bits(chunks), 0)
-    scale, zero = choose_qparams(absmax, absmax, CODEC, True, weight.ptr.dtype.element_ty)
+    scale, zero = choose_qparams((absmax, absmax), CODEC, True, weight.ptr.dtype.element_ty)
     for i in tl.static_range(CHUNKS):
         fields = quantize(chunks[i], scale, zero, CODEC, True)
         store_codes(codes, row + i * HEIGHT, start, fields, row + i * HEIGHT < N, GROUP, CODEC.BITS)

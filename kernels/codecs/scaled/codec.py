@@ -13,16 +13,11 @@ import triton.language as tl
 
 from weightpress.autotune.space import Problem
 from weightpress.kernels.codecs.extremes import from_bits
+from weightpress.kernels.common import numerics
 from weightpress.kernels.common.addressing import Matrix, as_matrix
 from weightpress.kernels.common.constants import Constants
 from weightpress.kernels.common.launch import Tensors
-from weightpress.kernels.common.numerics import (
-    clamp_unsigned,
-    divide,
-    nearest_integer,
-    round_to,
-    widen,
-)
+from weightpress.kernels.common.numerics import clamp_unsigned, nearest_integer, round_to, widen
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -89,13 +84,10 @@ class ScaledParams(NamedTuple):
 
 @triton.jit
 def choose_qparams(
-    neg_bits: tl.tensor,
-    pos_bits: tl.tensor,
-    CODEC: tl.constexpr,
-    SYMMETRIC: tl.constexpr,
-    DTYPE: tl.constexpr,
+    range_bits: tl.tuple, CODEC: tl.constexpr, SYMMETRIC: tl.constexpr, DTYPE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The scale and the zero point, both in fp32, from the two results of `extremes`."""
+    neg_bits, pos_bits = range_bits
     extent = from_bits(pos_bits, DTYPE)
     if SYMMETRIC:
         scale = round_to(tl.math.div_rn(extent, CODEC.QMAX), DTYPE)
@@ -105,7 +97,7 @@ def choose_qparams(
         neg_max = from_bits(neg_bits, DTYPE)
         extent = round_to(extent + neg_max, DTYPE)
         scale = round_to(tl.math.div_rn(extent, 2.0 * HALF - 1), DTYPE)
-        zero = tl.minimum(round_to(divide(neg_max, scale, DTYPE) - HALF, DTYPE), HALF - 1)
+        zero = tl.minimum(round_to(numerics.divide(neg_max, scale, DTYPE) - HALF, DTYPE), HALF - 1)
         # If the scale underflowed, -min / scale is infinite and saturates, or NaN and gives 0.
         zero = tl.where(scale == 0, tl.where(neg_max == 0, 0.0, HALF - 1.0), zero)
         zero = (zero + 12582912.0) - 12582912.0  # round to an integer: at 1.5 * 2**23, one ulp is 1
@@ -117,7 +109,7 @@ def quantize(
     w: tl.tensor, scale: tl.tensor, zero: tl.tensor, CODEC: tl.constexpr, SYMMETRIC: tl.constexpr
 ) -> tl.tensor:
     """The fields that encode `w`."""
-    scaled = divide(widen(w), scale, w.dtype)
+    scaled = numerics.divide(widen(w), scale, w.dtype)
     if not SYMMETRIC:
         scaled = round_to(scaled + zero, w.dtype)
     return CODEC.to_code(scaled, CODEC.BITS)

@@ -12,16 +12,10 @@ from weightpress.kernels.codecs import Allocator
 from weightpress.kernels.codecs.scaled import blocks, one_pass, two_pass
 from weightpress.kernels.codecs.scaled.codec import ScaledParams
 from weightpress.kernels.codecs.scaled.fields import load_codes
-from weightpress.kernels.codecs.vectors import vector_job
-from weightpress.kernels.common.addressing import (
-    Matrix,
-    block_indices,
-    columns,
-    entry,
-    locate,
-    tile,
-)
-from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch
+from weightpress.kernels.codecs.vectors import launch_vectors, vector_job
+from weightpress.kernels.common import addressing
+from weightpress.kernels.common.addressing import Matrix, block_indices, entry, locate, tile
+from weightpress.kernels.common.launch import Tensors
 from weightpress.kernels.common.numerics import narrow, widen
 
 
@@ -57,7 +51,7 @@ def decode_vectors(
         group = locate(offset, GROUP // 8)[0] if GROUP > 0 else tl.zeros_like(offset)
         scale_mask = inside
     else:
-        k = columns(vector * 8, 8)
+        k = addressing.columns(vector * 8, 8)
         group = k // GROUP if group_index_ptr is None else tl.load(group_index_ptr + k, mask)
         scale_row, scale_mask = scale_row[:, None], mask
     scale = widen(tl.load(entry(scales, scale_row, group), scale_mask))
@@ -83,27 +77,20 @@ def encoder(params: ScaledParams, weight: torch.Tensor, allocate: Allocator) -> 
 
 def decoder(params: ScaledParams, tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
     """The job that decodes `tensors` into `out`."""
-    N, K = out.shape
-    per_row, size = cdiv(K, 8), params.group_size(K)
+    K = out.shape[1]
+    size = params.group_size(K)
     group_index = tensors.get("weight_g_idx")
     dense, codes, scales, zeros = params.arguments(out, tensors)
     # Equal groups that fill the rows: a vector's number alone then gives its scale.
     regular = params.rows == 1 and size < K and size % 8 == 0 and K % size == 0
     if regular and params.symmetric and group_index is None:
         scales = scales.flat()
+    args = (dense, codes, scales, zeros, group_index)
+    constants = {"CODEC": params.codec, "SYMMETRIC": params.symmetric}
+    granularity = {"ROWS": params.rows or 1, "GROUP": size if size < K else 0}
 
     def run(config: Config) -> torch.Tensor:
-        launch(
-            decode_vectors,
-            cdiv(N * per_row, config["VECTORS"]),
-            (dense, codes, scales, zeros, group_index, N * per_row, per_row),
-            CODEC=params.codec,
-            SYMMETRIC=params.symmetric,
-            ROWS=params.rows or 1,
-            GROUP=size if size < K else 0,
-            INDEX=index_type(N * per_row * 8, [out]),
-            **config,
-        )
+        launch_vectors(decode_vectors, out, args, **constants, **granularity, **config)
         return out
 
     return vector_job(params.problem("decode", out), dense, run, decode_vectors, params.codec)

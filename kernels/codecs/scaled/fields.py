@@ -18,15 +18,9 @@ from weightpress.kernels.common.addressing import Matrix, entry, repeat, tile, v
 
 @triton.jit
 def _word_pointers(
-    codes: Matrix,
-    row: tl.tensor,
-    vector: tl.tensor,
-    inside: tl.tensor,
-    NUMBER: tl.constexpr,
-    BITS: tl.constexpr,
+    codes: Matrix, row: tl.tensor, offset: tl.tensor, inside: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers to the NUMBER-th word (a byte or an int16) of each vector, and their bounds mask."""
-    offset = vector * (8 * BITS // codes.ptr.dtype.element_ty.primitive_bitwidth) + NUMBER
+    """Pointers to the words (bytes or int16) `codes[row, offset]`, and their bounds mask."""
     if codes.K is not None:
         inside &= offset < codes.K
     return entry(codes, row, offset), inside
@@ -64,8 +58,9 @@ def store_codes(
         low, high = tl.split(tl.sum(halves, 2))
         stream = low.to(tl.uint64) | (high.to(tl.uint64) << 4 * BITS)
         WORD: tl.constexpr = codes.ptr.dtype.element_ty
-        for i in tl.static_range(8 * BITS // WORD.primitive_bitwidth):
-            pointer, mask = _word_pointers(codes, row, vector, inside, i, BITS)
+        WORDS: tl.constexpr = 8 * BITS // WORD.primitive_bitwidth
+        for i in tl.static_range(WORDS):
+            pointer, mask = _word_pointers(codes, row, vector * WORDS + i, inside)
             tl.store(pointer, (stream >> i * WORD.primitive_bitwidth).to(WORD), mask)
 
 
@@ -83,8 +78,9 @@ def load_codes(
     else:
         WORD_BITS: tl.constexpr = codes.ptr.dtype.element_ty.primitive_bitwidth
         stream = tl.zeros(vector.shape, tl.uint64)
-        for i in tl.static_range(8 * BITS // WORD_BITS):
-            pointer, mask = _word_pointers(codes, row, vector, inside, i, BITS)
+        WORDS: tl.constexpr = 8 * BITS // WORD_BITS
+        for i in tl.static_range(WORDS):
+            pointer, mask = _word_pointers(codes, row, vector * WORDS + i, inside)
             word = tl.load(pointer, mask).to(tl.uint64) & ((1 << WORD_BITS) - 1)
             stream |= word << i * WORD_BITS
         low, high = stream.to(tl.int32), (stream >> 4 * BITS).to(tl.int32)

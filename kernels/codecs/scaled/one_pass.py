@@ -14,19 +14,14 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, combinations
+from weightpress.bits import cdiv
 from weightpress.kernels.codecs import Allocator
 from weightpress.kernels.codecs.extremes import extremes
 from weightpress.kernels.codecs.scaled.codec import ScaledParams, choose_qparams, quantize
 from weightpress.kernels.codecs.scaled.fields import store_codes
-from weightpress.kernels.common.addressing import (
-    Matrix,
-    block_indices,
-    columns,
-    locate,
-    store_shape,
-    tile,
-)
-from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch, next_power_of_2
+from weightpress.kernels.common import addressing
+from weightpress.kernels.common.addressing import Matrix, block_indices, columns, locate, tile
+from weightpress.kernels.common.launch import Tensors, index_type, launch, next_power_of_2
 from weightpress.kernels.common.numerics import narrow, nearest_integer
 
 _MAX_GROUP = 1 << 15  # 16 warps hold a group of this size at 64 weights per thread
@@ -64,8 +59,7 @@ def encode_groups(
             mask &= (tl.arange(0, WIDTH) < GROUP - i * WIDTH)[None, :]
         chunks += (tl.load(pointers, mask, 0.0),)
 
-    neg_bits, pos_bits = extremes(chunks, SYMMETRIC)
-    scale, zero = choose_qparams(neg_bits, pos_bits, CODEC, SYMMETRIC, DTYPE)
+    scale, zero = choose_qparams(extremes(chunks, SYMMETRIC), CODEC, SYMMETRIC, DTYPE)
     for i in tl.static_range(CHUNKS):
         fields = quantize(chunks[i], scale[:, None], zero[:, None], CODEC, SYMMETRIC)
         if PADDED:
@@ -74,7 +68,7 @@ def encode_groups(
     tl.store(scales_ptr + index, narrow(scale, DTYPE), inside)
     if not SYMMETRIC:
         CODEC.store_zero(zeros, row, group, nearest_integer(zero), inside, CODEC.BITS)
-    store_shape(shape_ptr, (N, K))
+    addressing.store_shape(shape_ptr, (N, K))
 
 
 def fits(params: ScaledParams, K: int) -> bool:

@@ -13,23 +13,15 @@ import triton
 import triton.language as tl
 
 from weightpress.autotune.space import Config, Job
+from weightpress.bits import cdiv
 from weightpress.kernels.codecs import Allocator
 from weightpress.kernels.codecs.extremes import extremes
 from weightpress.kernels.codecs.scaled.codec import ScaledParams, choose_qparams, quantize
 from weightpress.kernels.codecs.scaled.fields import store_codes
 from weightpress.kernels.codecs.vectors import vector_job
-from weightpress.kernels.common.addressing import (
-    Matrix,
-    as_matrix,
-    block_indices,
-    columns,
-    entry,
-    locate,
-    reversed_program_id,
-    store_shape,
-    tile,
-)
-from weightpress.kernels.common.launch import Tensors, cdiv, index_type, launch, next_power_of_2
+from weightpress.kernels.common import addressing
+from weightpress.kernels.common.addressing import Matrix, block_indices, entry, locate, tile
+from weightpress.kernels.common.launch import Tensors, index_type, launch, next_power_of_2
 from weightpress.kernels.common.numerics import narrow, nearest_integer
 
 
@@ -51,7 +43,7 @@ def find_extremes(
     group_index, chunk = locate(index, per_group)
     row, group = locate(group_index, per_row)
     pointers, mask = tile(weight, row, group * size + chunk * WIDTH, inside, WIDTH)
-    w = tl.load(pointers, mask & (columns(chunk * WIDTH, WIDTH) < size), 0.0)
+    w = tl.load(pointers, mask & (addressing.columns(chunk * WIDTH, WIDTH) < size), 0.0)
     neg_bits, pos_bits = extremes((w,), SYMMETRIC)
     tl.atomic_max(entry(ranges, row, group), pos_bits, inside, sem="relaxed")
     if not SYMMETRIC:
@@ -77,7 +69,7 @@ def encode_vectors(
     INDEX: tl.constexpr,
     VECTORS: tl.constexpr,
 ) -> None:
-    index = block_indices(reversed_program_id(), VECTORS, INDEX)
+    index = block_indices(addressing.reversed_program_id(), VECTORS, INDEX)
     inside = index < N.to(INDEX) * per_row
     row, vector = locate(index, per_row)
     start = (index if weight.stride_n is None else vector) * 8
@@ -86,16 +78,17 @@ def encode_vectors(
 
     if SHARED_BY == "tensor":
         scale_row = tl.zeros((1, 1), INDEX)
-        group, scale_mask, is_first = scale_row, scale_row == 0, scale_row == reversed_program_id()
+        group, scale_mask = scale_row, scale_row == 0
+        is_first = scale_row == addressing.reversed_program_id()
     else:
-        k = columns(vector * 8, 1 if SHARED_BY == "vector" else 8)
+        k = addressing.columns(vector * 8, 1 if SHARED_BY == "vector" else 8)
         scale_row = tl.broadcast_to(row[:, None], k.shape)
         group, j = locate(k, size)
         scale_mask = inside[:, None] & (k < K)
         is_first = scale_mask & (j == 0)
     pos_bits = tl.load(entry(ranges, scale_row, group), scale_mask, 0)
     neg_bits = tl.load(entry(ranges, scale_row, group) + 1, scale_mask, 0)
-    scale, zero = choose_qparams(neg_bits, pos_bits, CODEC, SYMMETRIC, w.dtype)
+    scale, zero = choose_qparams((neg_bits, pos_bits), CODEC, SYMMETRIC, w.dtype)
 
     fields = quantize(w, scale, zero, CODEC, SYMMETRIC)
     if PADDED:
@@ -104,7 +97,7 @@ def encode_vectors(
     tl.store(entry(scales, scale_row, group), narrow(scale, w.dtype), is_first)
     if not SYMMETRIC:
         CODEC.store_zero(zeros, scale_row, group, nearest_integer(zero), is_first, CODEC.BITS)
-    store_shape(shape_ptr, (N, K))
+    addressing.store_shape(shape_ptr, (N, K))
 
 
 def _find_ranges(params: ScaledParams, weight: torch.Tensor, config: Config) -> Matrix:
@@ -122,7 +115,7 @@ def _find_ranges(params: ScaledParams, weight: torch.Tensor, config: Config) -> 
     launch(
         find_extremes,
         cdiv(total, chunks),
-        (as_matrix(weight), ranges, total, per_group, per_row, size),
+        (addressing.as_matrix(weight), ranges, total, per_group, per_row, size),
         SYMMETRIC=params.symmetric,
         INDEX=index_type(total, [weight, pairs]),
         CHUNKS=chunks,
@@ -156,4 +149,4 @@ def encoder(params: ScaledParams, weight: torch.Tensor, allocate: Allocator) -> 
         return tensors
 
     problem, sources = params.problem("encode", weight), (find_extremes, encode_vectors)
-    return vector_job(problem, as_matrix(weight), run, *sources, params.codec)
+    return vector_job(problem, addressing.as_matrix(weight), run, *sources, params.codec)

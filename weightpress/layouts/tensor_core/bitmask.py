@@ -56,9 +56,8 @@ def compact(dense: torch.Tensor, k_tiles: int) -> tuple[torch.Tensor, ...]:
     planes = dense.element_size()
     codes = stream.new_empty((len(stream) // 4, planes), dtype=torch.int32)
     if len(codes):
-        codes.view(torch.uint8).view(-1, planes, 4).mT.copy_(
-            stream.view(torch.uint8).view(-1, 4, planes)
-        )
+        by_plane = stream.view(torch.uint8).view(-1, 4, planes).mT
+        codes.view(torch.uint8).view(-1, planes, 4).copy_(by_plane)
     chunks = slots.sum(1) // 4
     firsts = (chunks.cumsum(0) - chunks).view(-1, 4)
     offsets = (firsts - firsts[:, :1]) << torch.arange(32, 64, 8, device=dense.device)

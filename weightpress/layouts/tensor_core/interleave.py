@@ -57,9 +57,8 @@ class Interleave(NamedTuple):
         stream = words.view(torch.uint8).flatten(0, 1)
         planes = [stream >> shift & ((1 << self.bits) - 1) for shift in range(0, 8, self.bits)]
         # On a CPU, this gather is several times faster than a copy through the permuted view.
-        fields = torch.cat(planes, 1).gather(
-            1, _inverse_table(self, words.device).expand(len(stream), -1)
-        )
+        sources = _inverse_table(self, words.device).expand(len(stream), -1)
+        fields = torch.cat(planes, 1).gather(1, sources)
         return fields.view(row_blocks, k_tiles, 16, -1).transpose(1, 2).reshape(16 * row_blocks, -1)
 
 

@@ -41,9 +41,8 @@ def expand(parts: dict[str, torch.Tensor], row_blocks: slice, k_tiles: int) -> t
     """Decode some row blocks to a padded matrix of the bf16 bits, as int16."""
     low = INTERLEAVES[0].unpack(parts["codes"][row_blocks])
     nibbles = INTERLEAVES[1].unpack(parts["masks"][row_blocks])
-    bits = merge_fields(
-        low, nibbles, unpack_params(parts["starts"][row_blocks], torch.uint8, len(low))
-    )
+    bases = unpack_params(parts["starts"][row_blocks], torch.uint8, len(low))
+    bits = merge_fields(low, nibbles, bases)
     top, listed = 16 * row_blocks.start, parts["outliers"]
     for band in range(top // _BAND, cdiv(top + len(bits), _BAND)):
         entries = listed[int(listed[band * k_tiles]) : int(listed[(band + 1) * k_tiles])]

@@ -59,8 +59,9 @@ def to_compute_layout(
     if columns.perm is not None:
         parts["perm"] = columns.perm.to(quantized.device)
 
+    perm = parts.get("perm")
     if layout.storage == "bitmask":
-        parts |= _compact(quantized, layout, parts.get("perm"), use_kernels)
+        parts |= _compact(quantized, layout, perm, use_kernels)
     else:
         matrices, orders = quantized.qdata, interleaves(layout.storage, layout.element_type)
         if shared := quantized.shared_exponents:
@@ -69,9 +70,7 @@ def to_compute_layout(
             parts["starts"] = pack_params(shared.bases, shared_exponents.GROUP)
             parts["outliers"] = lossless.list_outliers(shared)
         for name, qdata, order in zip(("codes", "masks"), matrices, orders, strict=False):
-            parts[name] = _interleave(
-                quantized, layout, qdata, order, parts.get("perm"), use_kernels
-            )
+            parts[name] = _interleave(quantized, layout, qdata, order, perm, use_kernels)
     return layout, {name: parts[name] for name in layout.names}
 
 

@@ -22,7 +22,7 @@ def test_a_thread_selects_its_gpu_before_it_touches_one(monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_device", lambda d: events.append(("select", d)))
     monkeypatch.setattr(torch, "Stream", lambda d: events.append(("stream", d)))
     monkeypatch.setattr(torch, "empty", lambda *_, pin_memory, **__: events.append(pin_memory))
-    io_workers.IOWorker(device, threading.Lock())
+    io_workers.IOWorker(device, "triton", threading.Semaphore())
     assert events == [("select", device), ("stream", device), True]
 
 

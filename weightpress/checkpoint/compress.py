@@ -9,12 +9,11 @@ import torch
 from weightpress.backends import Backend
 from weightpress.checkpoint.dialects.manifest import make_manifest
 from weightpress.checkpoint.io.container import DEFAULT_SIZE
-from weightpress.checkpoint.io.safetensors_file import TensorLocation
 from weightpress.checkpoint.io.source import Json, Location
 from weightpress.checkpoint.reader import open_dense
 from weightpress.checkpoint.report import Progress, Report, describe, relative_error
 from weightpress.checkpoint.runner.io_workers import IOWorker
-from weightpress.checkpoint.runner.output import Output, open_output
+from weightpress.checkpoint.runner.output import Locations, Output, open_output
 from weightpress.checkpoint.stored_weight import StoredWeight, place
 from weightpress.errors import InputError, error_context
 from weightpress.ops import decode
@@ -46,14 +45,7 @@ def compress(
 ) -> Report:
     """Write the model `src` to the new or empty folder `out`, its linear layers in `format`."""
     request = make_request(format, options, activations, ignore, prune, layers)
-    with open_output(
-        out,
-        max_shard_size=max_shard_size,
-        distributed=distributed,
-        backend=backend,
-        device=device,
-        progress=progress,
-    ) as output:
+    with open_output(out, max_shard_size, distributed, backend, device, progress) as output:
         source = open_dense(src, headers_only=dry_run)
         if not dry_run:
             output.begin(source, {"command": "compress", **request.describe()})
@@ -64,9 +56,10 @@ def compress(
         output.warn(warnings := (*plan.warnings, *loader_warnings))
         if dry_run:
             return Report(tuple(map(describe, weights)), None, None, tuple(plan.notes), warnings)
+        output.notes += plan.notes
         encoder = PlanEncoder(weights, partial(_matrix, output), request.pruning, output.backend)
         errors = output.write(weights, config, partial(_write, output, encoder))
-    return output.report(weights, errors, plan.notes)
+    return output.report(weights, errors)
 
 
 def _matrix(output: Output, weight: ModelWeight) -> torch.Tensor:
@@ -76,9 +69,12 @@ def _matrix(output: Output, weight: ModelWeight) -> torch.Tensor:
 def _measure(
     output: Output, pruning: Pruning | None, weights: list[ModelWeight]
 ) -> dict[str, dict[str, Spec] | None]:
-    """The ranks share this first pass, and its findings go to the journal as JSON."""
+    """The specs of each weight's packed tensors, for formats whose size depends on the values.
 
-    def look(weight: StoredWeight, worker: IOWorker) -> Json | None:
+    The ranks share this first pass. The journal keeps its results, so they travel as JSON.
+    """
+
+    def specs_of(weight: StoredWeight, worker: IOWorker) -> Json | None:
         matrix = _matrix(output, weight)
         with worker.turn:
             parts = measure(weight, matrix, pruning, output.backend)
@@ -86,30 +82,26 @@ def _measure(
 
     return {
         name: parts and {k: Spec(tuple(s), getattr(torch, d)) for k, (s, d) in parts.items()}
-        for name, parts in output.survey([*map(place, weights)], look).items()
+        for name, parts in output.survey([*map(place, weights)], specs_of).items()
     }
 
 
 def _write(
-    output: Output,
-    encoder: PlanEncoder,
-    weight: StoredWeight,
-    worker: IOWorker,
-    locations: Mapping[str, TensorLocation],
+    output: Output, encoder: PlanEncoder, weight: StoredWeight, worker: IOWorker, dest: Locations
 ) -> float:
     if weight.format is None:
-        locations[weight.name].write(output.source.read(weight.name))
+        dest[weight.name].write(output.source.read(weight.name))
         return 0.0
     matrix = _matrix(output, weight)
     with error_context(f"tensor {weight.name}"):
         with worker.turn:
             packed = encoder.encode(weight, matrix)
-            error = relative_error(decode(packed, backend=output.backend), matrix)
+            error = relative_error(decode(packed, backend=worker.backend), matrix)
         if error == float("inf"):
             raise InputError(
                 f"its largest weights lie so near the limit of their dtype that {packed.format} "
                 "would decode them as infinity; ignore this tensor, or use a wider dtype"
             )
         for part, tensor in packed.tensors.items():
-            worker.store(locations[weight.keys[part]], tensor)
+            worker.store(dest[weight.keys[part]], tensor)
     return error

@@ -1,6 +1,5 @@
 """`convert`: a quantized checkpoint in, the same weights as current compressed-tensors out."""
 
-from collections.abc import Mapping
 from functools import partial
 
 import torch
@@ -8,15 +7,14 @@ import torch
 from weightpress.backends import Backend
 from weightpress.bits import same_bits
 from weightpress.checkpoint.decompress import write_dense
-from weightpress.checkpoint.dialects.compressed_tensors import formats as ct_formats
+from weightpress.checkpoint.dialects.compressed_tensors.formats import NAMES
 from weightpress.checkpoint.dialects.manifest import make_conversion_manifest
 from weightpress.checkpoint.io.container import DEFAULT_SIZE
-from weightpress.checkpoint.io.safetensors_file import TensorLocation
 from weightpress.checkpoint.io.source import Location
 from weightpress.checkpoint.reader import Checkpoint, open_checkpoint
 from weightpress.checkpoint.report import Progress, Report
 from weightpress.checkpoint.runner.io_workers import IOWorker
-from weightpress.checkpoint.runner.output import open_output
+from weightpress.checkpoint.runner.output import Locations, open_output
 from weightpress.checkpoint.stored_weight import StoredWeight
 from weightpress.errors import InputError, WeightpressError
 from weightpress.formats.registry import make_format
@@ -39,21 +37,14 @@ def convert(
 ) -> Report:
     """Write the quantized `src` to the new or empty folder `out`, changing no decoded weight.
 
-    By default each layer keeps its width and its groups. `group_size` may split those.
+    By default each layer keeps its width and its groups. `group_size` may split the groups.
     """
-    if format is not None and make_format(format, {}).name not in ct_formats.NAMES:
-        known = ", ".join(ct_formats.NAMES)
+    if format is not None and make_format(format, {}).name not in NAMES:
+        known = ", ".join(NAMES)
         raise InputError(
             f"convert writes compressed-tensors, which has no {format}; it has {known}"
         )
-    with open_output(
-        out,
-        max_shard_size=max_shard_size,
-        distributed=distributed,
-        backend=backend,
-        device=device,
-        progress=progress,
-    ) as output:
+    with open_output(out, max_shard_size, distributed, backend, device, progress) as output:
         checkpoint = open_checkpoint(src)
         options = {"format": format, "group_size": group_size, "settings": checkpoint.digest}
         source, before = checkpoint.source, checkpoint.weights
@@ -63,27 +54,22 @@ def convert(
             raise InputError(f"{source.name} holds no quantized weight; use compress")
         manifest = make_conversion_manifest(plan, source.config, before, checkpoint.config)
         output.warn(manifest.warnings)
-        write = partial(_write, checkpoint, output.backend)
-        errors = output.write(manifest.weights, manifest.config, write)
+        errors = output.write(manifest.weights, manifest.config, partial(_write, checkpoint))
     return output.report(manifest.weights, errors)
 
 
 def _write(
-    checkpoint: Checkpoint,
-    backend: Backend,
-    weight: StoredWeight,
-    worker: IOWorker,
-    locations: Mapping[str, TensorLocation],
+    checkpoint: Checkpoint, weight: StoredWeight, worker: IOWorker, dest: Locations
 ) -> float:
     if weight.format is None:
-        return write_dense(checkpoint, backend, weight, worker, locations)
+        return write_dense(checkpoint, weight, worker, dest)
     before = checkpoint.packed(checkpoint.weights[weight.name], worker.device)
     with worker.turn:
-        after = recode(before, weight.format)
+        after, backend = recode(before, weight.format), worker.backend
         if not same_bits(decode(after, backend=backend), decode(before, backend=backend)):
             raise WeightpressError(f"tensor {weight.name} would not decode as it did")
     for part, tensor in after.tensors.items():
-        worker.store(locations[weight.keys[part]], tensor)
+        worker.store(dest[weight.keys[part]], tensor)
     for key in weight.extras:
-        locations[key].write(checkpoint.source.read(key))
+        dest[key].write(checkpoint.source.read(key))
     return 0.0

@@ -1,6 +1,5 @@
 """`decompress`: a compressed checkpoint in, an ordinary dense one out."""
 
-from collections.abc import Mapping
 from functools import partial
 
 import torch
@@ -8,12 +7,11 @@ import torch
 from weightpress.backends import Backend
 from weightpress.checkpoint.dialects.manifest import dense_config
 from weightpress.checkpoint.io.container import DEFAULT_SIZE
-from weightpress.checkpoint.io.safetensors_file import TensorLocation
 from weightpress.checkpoint.io.source import Location
 from weightpress.checkpoint.reader import Checkpoint, open_checkpoint
 from weightpress.checkpoint.report import Progress, Report
 from weightpress.checkpoint.runner.io_workers import IOWorker
-from weightpress.checkpoint.runner.output import open_output
+from weightpress.checkpoint.runner.output import Locations, open_output
 from weightpress.checkpoint.stored_weight import StoredWeight
 from weightpress.errors import InputError
 from weightpress.ops import decode
@@ -30,14 +28,7 @@ def decompress(
     progress: Progress | None = None,
 ) -> Report:
     """Write the checkpoint `src` to the new or empty folder `out`, every weight decoded."""
-    with open_output(
-        out,
-        max_shard_size=max_shard_size,
-        distributed=distributed,
-        backend=backend,
-        device=device,
-        progress=progress,
-    ) as output:
+    with open_output(out, max_shard_size, distributed, backend, device, progress) as output:
         checkpoint = open_checkpoint(src)
         source, weights = checkpoint.source, checkpoint.weights.values()
         if not weights:
@@ -46,24 +37,20 @@ def decompress(
         if not any(weight.format for weight in weights):
             output.warn([f"{source.name} holds no compressed weight, so the output is a copy."])
         dense = [StoredWeight(weight.name, weight.spec) for weight in weights]
-        write = partial(write_dense, checkpoint, output.backend)
-        output.write(dense, dense_config(source.config), write)
+        output.write(dense, dense_config(source.config), partial(write_dense, checkpoint))
     return output.report(dense, {})
 
 
 def write_dense(
-    checkpoint: Checkpoint,
-    backend: Backend,
-    target: StoredWeight,
-    worker: IOWorker,
-    locations: Mapping[str, TensorLocation],
+    checkpoint: Checkpoint, target: StoredWeight, worker: IOWorker, dest: Locations
 ) -> float:
+    """Write one weight of `checkpoint` as a dense tensor. That is exact, so the error is 0."""
     weight = checkpoint.weights[target.name]
     if weight.format is None:
-        locations[weight.name].write(checkpoint.source.read(weight.name))
+        dest[weight.name].write(checkpoint.source.read(weight.name))
         return 0.0
     packed = checkpoint.packed(weight, worker.device)
     with worker.turn:
-        dense = weight.orient(decode(packed, backend=backend))
-    worker.store(locations[weight.name], dense)
+        dense = weight.orient(decode(packed, backend=worker.backend))
+    worker.store(dest[weight.name], dense)
     return 0.0

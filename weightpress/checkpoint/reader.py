@@ -7,10 +7,10 @@ import torch
 
 from weightpress.backends import Backend
 from weightpress.checkpoint.dialects.manifest import our_signature
-from weightpress.checkpoint.dialects.registry import quantization_config, read_packed, require_dense
+from weightpress.checkpoint.dialects.registry import quantization_config, read_packed
 from weightpress.checkpoint.io.source import Json, Location, Source, open_source
 from weightpress.checkpoint.stored_weight import StoredWeight
-from weightpress.errors import error_context
+from weightpress.errors import InputError, error_context
 from weightpress.ops import decode
 from weightpress.packed import Packed, wrap
 from weightpress.planning.plan import ModelWeight
@@ -65,4 +65,10 @@ def open_checkpoint(src: Location, *, headers_only: bool = False) -> Checkpoint:
 
 def open_dense(src: Location, *, headers_only: bool = False) -> Source:
     """A checkpoint that must not be compressed."""
-    return require_dense(open_source(src, headers_only=headers_only))
+    source = open_source(src, headers_only=headers_only)
+    if config := quantization_config(source):
+        raise InputError(
+            f"{source.name} is already compressed (quant_method {config.get('quant_method')}), "
+            "and a dense model is needed here"
+        )
+    return source

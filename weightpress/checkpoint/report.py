@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,19 +78,6 @@ def describe(
         error=error,
         problem=problem,
     )
-
-
-def tracked(weights: Iterable[ModelWeight], progress: Progress | None) -> Iterator[ModelWeight]:
-    """Yield each weight, and report progress around it."""
-    weights = list(weights)
-    done, total = 0, sum(weight.spec.nbytes for weight in weights)
-    if progress:
-        progress(done, total)
-    for weight in weights:
-        yield weight
-        done += weight.spec.nbytes
-        if progress:
-            progress(done, total)
 
 
 def relative_error(decoded: torch.Tensor, source: torch.Tensor) -> float:

@@ -32,6 +32,5 @@ class StoredWeight(ModelWeight):
 def place(weight: ModelWeight, prefix: str | None = None) -> StoredWeight:
     """Name each of a weight's parts `prefix + part`; by default in its module, as peers do."""
     prefix = weight.name.removesuffix("weight") if prefix is None else prefix
-    return replace(
-        StoredWeight(**vars(weight)), keys={part: prefix + part for part in weight.parts}
-    )
+    keys = {part: prefix + part for part in weight.parts}
+    return replace(StoredWeight(**vars(weight)), keys=keys)

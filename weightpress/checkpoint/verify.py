@@ -1,7 +1,6 @@
 """`verify`: compare a compressed checkpoint with its source."""
 
-import dataclasses
-from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -9,20 +8,13 @@ from weightpress.backends import Backend, resolve_backend, resolve_device
 from weightpress.bits import as_integers, same_bits
 from weightpress.checkpoint.io.source import Location
 from weightpress.checkpoint.reader import Checkpoint, open_checkpoint, open_dense
-from weightpress.checkpoint.report import (
-    Progress,
-    Report,
-    TensorReport,
-    describe,
-    relative_error,
-    tracked,
-)
+from weightpress.checkpoint.report import Progress, Report, TensorReport, describe, relative_error
 from weightpress.errors import InputError
 from weightpress.ops import decode
 from weightpress.packed import Packed
 from weightpress.planning.encoding import PlanEncoder
 from weightpress.planning.plan import ModelWeight
-from weightpress.specs import Spec, Tensors
+from weightpress.specs import Spec
 
 
 def verify(
@@ -40,6 +32,7 @@ def verify(
     """
     device = resolve_device(device)
     backend = resolve_backend(backend, device)
+    progress = progress or (lambda done, total: None)
     checkpoint, source = open_checkpoint(out), open_dense(src)
     if not checkpoint.weights.keys() & source.specs.keys():
         raise InputError(f"{checkpoint.source.name} and {source.name} share no tensor name")
@@ -50,26 +43,27 @@ def verify(
     paired = [w for w in checkpoint.weights.values() if source.specs.get(w.name) == w.spec]
     encoder = PlanEncoder(paired, load, checkpoint.pruning, "torch")
     rows, notes = [], []
-    for weight in tracked(checkpoint.weights.values(), progress):
+    done, total = 0, sum(weight.spec.nbytes for weight in checkpoint.weights.values())
+    for weight in checkpoint.weights.values():
+        progress(done, total)
         if weight.name in source.specs:
             original = source.read(weight.name)
             rows.append(_compare(checkpoint, weight, original, encoder, backend, device))
         else:
             rows.append(describe(weight, problem="the source has no such tensor"))
+        done += weight.spec.nbytes
+    progress(total, total)
     for name in sorted(source.specs.keys() - checkpoint.weights.keys()):
-        rows.append(_missing(name, source.specs[name]))
+        row = describe(ModelWeight(name, source.specs[name]), problem="it is missing")
+        rows.append(replace(row, nbytes=0))
 
     if not checkpoint.ours:
         # Other tools add and drop tied copies and buffers.
         unpaired = source.specs.keys() ^ checkpoint.weights.keys()
         notes.append("weightpress did not compress this checkpoint, so only errors are reported.")
         notes += [f"{row.name}: {row.problem}." for row in rows if row.name in unpaired]
-        rows = [dataclasses.replace(r, problem=None) if r.name in unpaired else r for r in rows]
+        rows = [replace(r, problem=None) if r.name in unpaired else r for r in rows]
     return Report(tuple(rows), backend, str(device), tuple(notes))
-
-
-def _missing(name: str, spec: Spec) -> TensorReport:
-    return dataclasses.replace(describe(ModelWeight(name, spec), problem="it is missing"), nbytes=0)
 
 
 def _compare(
@@ -84,7 +78,7 @@ def _compare(
     if weight.spec.shape != wanted.shape or (checkpoint.ours and weight.spec != wanted):
         return describe(weight, problem=f"it is {weight.spec}, but the source's is {wanted}")
     if weight.format is None:
-        stored = checkpoint.dense(weight, backend, device)
+        stored = checkpoint.source.read(weight.name)
         problem = _difference("it", stored, original) if checkpoint.ours else None
         return describe(weight, relative_error(stored, original), problem)
 
@@ -92,16 +86,18 @@ def _compare(
         packed = checkpoint.packed(weight)
     except InputError as error:
         return describe(weight, problem=str(error).removeprefix(f"tensor {weight.name}: "))
-    matrix, problem = weight.orient(original), None
-    if checkpoint.ours:
-        problem = _differences(packed, lambda: encoder.encode(weight, matrix).tensors)
+    matrix = weight.orient(original)
+    problem = _encode_again(weight, matrix, encoder, packed) if checkpoint.ours else None
     decoded = decode(packed.to(device), backend=backend)
     return describe(weight, relative_error(decoded, matrix), problem)
 
 
-def _differences(packed: Packed, encode: Callable[[], Tensors]) -> str | None:
+def _encode_again(
+    weight: ModelWeight, matrix: torch.Tensor, encoder: PlanEncoder, packed: Packed
+) -> str | None:
+    """How the stored tensors differ from a new encoding of the source's `matrix`, if they do."""
     try:
-        expected = encode()
+        expected = encoder.encode(weight, matrix).tensors
     except InputError as error:
         return f"the source does not encode to it: {error}"
     found = (_difference(part, t, expected.get(part)) for part, t in packed.tensors.items())

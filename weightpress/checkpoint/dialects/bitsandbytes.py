@@ -2,12 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from weightpress.checkpoint.dialects.dialect import (
-    WritableDialect,
-    find_parts,
-    refuse_strays,
-    restore_conv1d,
-)
+from weightpress.checkpoint.dialects import dialect
 from weightpress.checkpoint.dialects.module_patterns import dense_modules, ignore_list
 from weightpress.checkpoint.dialects.settings import model_dtype, require_setting
 from weightpress.checkpoint.io.source import Json, Source
@@ -20,7 +15,7 @@ from weightpress.planning.roles import is_expert
 from weightpress.specs import FLOATS, Spec, dtype_name
 
 
-class Bitsandbytes(WritableDialect):
+class Bitsandbytes(dialect.WritableDialect):
     method = "bitsandbytes"
 
     def read(self, source: Source, config: Json) -> list[StoredWeight]:
@@ -33,12 +28,12 @@ class Bitsandbytes(WritableDialect):
             with error_context(f"module {module}"):
                 names = [*Nf4().specs(Spec((0, 0), dtype))]
                 names += [name for name in NESTED if key_of(module, name) in source.specs]
-                parts = find_parts(source.specs, module, names)
+                parts = dialect.find_parts(source.specs, module, names)
                 format, spec = Nf4(), Spec((1, 2 * parts["weight"].nbytes), dtype)
                 if key in source.paths:
                     format, spec = _parse_state(read_state(source.read(key)), spec)
             weights.append(place(ModelWeight(key_of(module, "weight"), spec, format, parts=parts)))
-        return refuse_strays(restore_conv1d(weights, source), source, self.method)
+        return dialect.refuse_strays(dialect.restore_conv1d(weights, source), source, self.method)
 
     def can_write(self, packed: Sequence[ModelWeight]) -> bool:
         return isinstance(packed[0].format, Nf4) and len({w.format for w in packed}) == 1

@@ -3,20 +3,9 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from weightpress.checkpoint.dialects.dialect import (
-    WritableDialect,
-    find_parts,
-    refuse_strays,
-    restore_conv1d,
-)
-from weightpress.checkpoint.dialects.module_patterns import (
-    dense_modules,
-)
-from weightpress.checkpoint.dialects.settings import (
-    json_object,
-    noted_dtype,
-    require_setting,
-)
+from weightpress.checkpoint.dialects import dialect
+from weightpress.checkpoint.dialects.module_patterns import dense_modules
+from weightpress.checkpoint.dialects.settings import json_object, noted_dtype, require_setting
 from weightpress.checkpoint.io.filenames import QUANTIZER_CONFIGS
 from weightpress.checkpoint.io.source import Json, Source, read_json
 from weightpress.checkpoint.stored_weight import StoredWeight, place
@@ -40,7 +29,7 @@ def side_config(source: Source) -> Json:
     return {}
 
 
-class _GptqOrAwq(WritableDialect):
+class _GptqOrAwq(dialect.WritableDialect):
     def read(self, source: Source, config: Json) -> list[StoredWeight]:
         weights = []
         _format_of(config)  # so that a fault of the whole config does not blame the first module
@@ -49,10 +38,11 @@ class _GptqOrAwq(WritableDialect):
             if last == "qweight":
                 with error_context(f"module {module}"):
                     format = _format_of(config | _overrides(config, module))
-                    parts = find_parts(source.specs, module, format.specs(Spec((0, 0), FLOATS[0])))
+                    names = format.specs(Spec((0, 0), FLOATS[0]))
+                    parts = dialect.find_parts(source.specs, module, names)
                     name, spec = key_of(module, "weight"), _spec_of(parts, config)
                 weights.append(place(ModelWeight(name, spec, format, parts=parts)))
-        return refuse_strays(restore_conv1d(weights, source), source, self.method)
+        return dialect.refuse_strays(dialect.restore_conv1d(weights, source), source, self.method)
 
     def can_write(self, packed: Sequence[ModelWeight]) -> bool:
         format, kinds = packed[0].format, {(w.format, w.activations) for w in packed}
@@ -62,21 +52,17 @@ class _GptqOrAwq(WritableDialect):
         format = next(w.format for w in weights if isinstance(w.format, Gptq | Awq))
         config: Json = {"quant_method": self.method, "bits": format.bits}
         config["group_size"] = format.group_size or -1
-        spared = [module for module in dense_modules(weights) if _IN_BLOCK.search(module)]
+        dense = [module for module in dense_modules(weights) if _IN_BLOCK.search(module)]
         if not isinstance(format, Gptq):
-            skipped = [*spared, "lm_head"] if spared else None
-            return config | {
-                "zero_point": True,
-                "version": "gemm",
-                "modules_to_not_convert": skipped,
-            }
+            config |= {"zero_point": True, "version": "gemm"}
+            return config | {"modules_to_not_convert": [*dense, "lm_head"] if dense else None}
         stored = "gptq" if format.version == 1 else "gptq_v2"
         config |= {"sym": format.symmetric, "desc_act": False, "checkpoint_format": stored}
-        if spared:  # transformers reads the first, and GPTQModel and vLLM the second
+        if dense:  # transformers reads the first, and GPTQModel and vLLM the second
             packed = (module_of(weight.name) or "" for weight in weights if weight.format)
             inner = {found[1] for module in packed if (found := _IN_BLOCK.search(module))}
             config["modules_in_block_to_quantize"] = [sorted(inner)]
-            config["dynamic"] = {f"-:{re.escape(module)}$": {} for module in spared}
+            config["dynamic"] = {f"-:{re.escape(module)}$": {} for module in dense}
         return config
 
     def loader_warnings(self, weights: Sequence[ModelWeight], model: Json) -> Iterator[str]:

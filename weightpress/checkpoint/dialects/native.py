@@ -11,9 +11,7 @@ from typing import Any
 
 import torch
 
-from weightpress.checkpoint.dialects.dialect import (
-    WritableDialect,
-)
+from weightpress.checkpoint.dialects.dialect import WritableDialect
 from weightpress.checkpoint.io.source import Json, Source
 from weightpress.checkpoint.stored_weight import StoredWeight, place
 from weightpress.errors import InputError, error_context

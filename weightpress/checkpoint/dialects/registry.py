@@ -39,10 +39,9 @@ def quantization_config(source: Source) -> Json:
     if sparsity := config.get("sparsity_config"):
         config = {"quant_method": CompressedTensors.method, **config}
         says_dense = isinstance(sparsity, dict) and sparsity.get("format", "dense") == "dense"
-        quantized = config["quant_method"] != CompressedTensors.method or config.get(
-            "config_groups"
-        )
-        config = {} if says_dense and not quantized else config
+        same_method = config["quant_method"] == CompressedTensors.method
+        if says_dense and same_method and not config.get("config_groups"):
+            config = {}  # neither sparse nor quantized
     for key in () if config else source.specs:
         if COMPRESSED_PART.search(key) or native.is_packed(source, key):
             raise InputError(
@@ -60,12 +59,3 @@ def read_packed(source: Source, config: Json) -> list[StoredWeight]:
             raise InputError(f"weightpress cannot read the quant_method {method!r}")
         refuse_features(config)
         return DIALECTS[method].read(source, config)
-
-
-def require_dense(source: Source) -> Source:
-    if config := quantization_config(source):
-        raise InputError(
-            f"{source.name} is already compressed (quant_method {config.get('quant_method')}), "
-            "and a dense model is needed here"
-        )
-    return source

@@ -119,13 +119,10 @@ def create(path: Path, specs: Mapping[str, Spec]) -> dict[str, TensorLocation]:
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offsets, end = {}, 0
     for name in sorted(specs, key=lambda name: -specs[name].dtype.itemsize):  # keeps each aligned
-        offsets[name], end = end, end + specs[name].nbytes
         shape, dtype = specs[name]
-        header[name] = {
-            "dtype": _CODES[dtype],
-            "shape": shape,
-            "data_offsets": [offsets[name], end],
-        }
+        offsets[name] = start = end
+        end += specs[name].nbytes
+        header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > MOST_HEADER_BYTES:
@@ -133,6 +130,5 @@ def create(path: Path, specs: Mapping[str, Spec]) -> dict[str, TensorLocation]:
     path.touch()
     with path.open("r+b") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-    return {
-        name: TensorLocation(specs[name], path, 8 + len(text) + offsets[name]) for name in specs
-    }
+    data_start = 8 + len(text)
+    return {name: TensorLocation(specs[name], path, data_start + offsets[name]) for name in specs}

@@ -10,15 +10,8 @@ from typing import Any
 
 import torch
 
-from weightpress.checkpoint.io import hub, torch_file
-from weightpress.checkpoint.io.filenames import (
-    CONFIG,
-    JOB,
-    PARTIAL,
-    STANDARD,
-    pick_weights,
-    side_files,
-)
+from weightpress.checkpoint.io import filenames, hub, torch_file
+from weightpress.checkpoint.io.filenames import CONFIG, JOB, PARTIAL, STANDARD, pick_weights
 from weightpress.checkpoint.io.safetensors_file import refuse_pointer, require_count
 from weightpress.checkpoint.io.tensor_reader import TensorReader
 from weightpress.errors import InputError
@@ -133,7 +126,7 @@ def _open_folder(name: str, folder: Path, chosen: str | None = None) -> Source:
     files = _list_files(folder)
     source = _open(name, folder / (chosen or pick_weights(name, files)))
     config = read_json(folder / CONFIG) if CONFIG in files else {}
-    others = {file: folder / file for file in side_files(files)}
+    others = {file: folder / file for file in filenames.side_files(files)}
     for path in others.values():
         _require_file(path)
     # `torch.save` lists a tied head beside its embedding, and safetensors leaves it out.

@@ -38,10 +38,8 @@ class TensorReader:
     def is_alias(self, path: Path, name: str) -> bool:
         """Whether the file lists the same tensor under another name too, as `torch.save` can."""
         tensors = self._tensors(path) if path.suffix in torch_file.SUFFIXES else {}
-        same = (
-            t.dtype == tensors[name].dtype and t.is_set_to(tensors[name]) for t in tensors.values()
-        )
-        return sum(same) > 1
+        alike = (tensor for tensor in tensors.values() if tensor.dtype == tensors[name].dtype)
+        return sum(tensor.is_set_to(tensors[name]) for tensor in alike) > 1
 
     def read(self, path: Path, name: str) -> torch.Tensor:
         try:

@@ -7,8 +7,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from contextlib import contextmanager, nullcontext
+from typing import TypeVar
 
 import torch
 
@@ -18,6 +18,7 @@ from weightpress.checkpoint.stored_weight import StoredWeight
 from weightpress.errors import WeightpressError
 
 WorkResult = TypeVar("WorkResult")
+Work = Callable[[StoredWeight, "IOWorker"], WorkResult]
 
 CHUNK = 16 << 20  # bytes that pass through a thread's buffer at once
 _IN_FLIGHT = (64 << 20, 2 << 30)  # bounds on three times the largest weight
@@ -29,15 +30,13 @@ class IOWorker:
     `turn` limits how many threads compute at once: hold it around encoding and decoding.
     """
 
-    def __init__(self, device: torch.device, turn: AbstractContextManager[Any]) -> None:
-        self.device, self.turn = device, turn
-        if device.type == "cuda":
+    def __init__(self, device: torch.device, backend: Backend, turn: threading.Semaphore) -> None:
+        self.device, self.backend, self.turn = device, backend, turn
+        if on_gpu := device.type == "cuda":
             # A new thread is on GPU 0, where its stream and pinned memory would open a context.
             torch.cuda.set_device(device)
-        self.stream = torch.Stream(device) if device.type == "cuda" else nullcontext()
-        self._buffer = torch.empty(
-            CHUNK, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda"
-        )
+        self.stream = torch.Stream(device) if on_gpu else nullcontext()
+        self._buffer = torch.empty(CHUNK, dtype=torch.uint8, device="cpu", pin_memory=on_gpu)
 
     @property
     def direct(self) -> bool:
@@ -66,10 +65,7 @@ def out_of_memory_handler(weight: StoredWeight) -> Iterator[None]:
 
 
 def stream(
-    weights: Sequence[StoredWeight],
-    work: Callable[[StoredWeight, IOWorker], WorkResult],
-    device: torch.device,
-    backend: Backend,
+    weights: Sequence[StoredWeight], work: Work[WorkResult], device: torch.device, backend: Backend
 ) -> Generator[tuple[StoredWeight, WorkResult], None, None]:
     """Each weight with its result, in order. Close the iterator to stop the threads."""
     cores, local = torch.get_num_threads(), threading.local()
@@ -89,7 +85,7 @@ def stream(
         if not hasattr(local, "worker"):
             torch.get_num_threads()  # a thread's first use of torch would undo the next line
             torch.set_num_threads(cores // computing)
-            local.worker = IOWorker(device, turn)
+            local.worker = IOWorker(device, backend, turn)
         with local.worker.stream, out_of_memory_handler(weight):
             return work(weight, local.worker)
 

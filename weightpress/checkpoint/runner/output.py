@@ -7,8 +7,9 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -19,37 +20,30 @@ from weightpress.checkpoint.io.safetensors_file import TensorLocation, refuse_po
 from weightpress.checkpoint.io.source import Json, Location, Source
 from weightpress.checkpoint.report import Progress, Report, describe
 from weightpress.checkpoint.runner import io_workers
-from weightpress.checkpoint.runner.io_workers import IOWorker
+from weightpress.checkpoint.runner.io_workers import IOWorker, Work
 from weightpress.checkpoint.runner.journal import Journal, sync
 from weightpress.checkpoint.runner.process_group import ProcessGroup, join_process_group, partition
 from weightpress.checkpoint.stored_weight import StoredWeight
 from weightpress.errors import InputError, WeightpressError
 
-Finding = TypeVar("Finding")
+Locations = Mapping[str, TensorLocation]  # where each stored tensor belongs, by its name
 # Writes one weight to its locations, and returns its relative error.
-WriteWeight = Callable[[StoredWeight, IOWorker, Mapping[str, TensorLocation]], float]
+WriteWeight = Callable[[StoredWeight, IOWorker, Locations], float]
 
 
+@dataclass
 class Output:
-    """Every rank calls `begin`, then `survey` if it needs to, then `write`."""
+    """A checkpoint in the making. Every rank calls `begin`, `survey` if needed, then `write`."""
 
-    source: Source
-
-    def __init__(
-        self,
-        journal: Journal,
-        group: ProcessGroup,
-        limit: int,
-        backend: Backend,
-        device: torch.device | str | None,
-        progress: Progress | None,
-    ) -> None:
-        self.journal, self.group, self._limit = journal, group, limit
-        self.device = group.device(device)
-        self.backend = resolve_backend(backend, self.device)
-        self._notes: list[str] = []
-        self._warnings: list[str] = []
-        self._progress = progress or (lambda done, total: None)
+    journal: Journal
+    group: ProcessGroup
+    max_shard_bytes: int
+    backend: Backend
+    device: torch.device
+    progress: Progress
+    notes: list[str] = field(default_factory=list)  # for the report
+    warnings: list[str] = field(default_factory=list)
+    source: Source = field(init=False)  # set by `begin`
 
     def begin(self, source: Source, options: Json) -> None:
         """`options` are all that the bytes depend on, beside the source and the shard size."""
@@ -57,7 +51,7 @@ class Output:
             if name.endswith((".json", ".model", ".txt", ".jinja", ".tiktoken")):
                 refuse_pointer(path)
         self.source, self._stamps = source, source.stamps()
-        options = {"version": __version__, **options, "max_shard_size": self._limit}
+        options = {"version": __version__, **options, "max_shard_size": self.max_shard_bytes}
 
         def start() -> str:
             self.journal.open({**options, "source": self._stamps})
@@ -69,20 +63,14 @@ class Output:
         self._agree([options, source.config, source.specs])
 
     def warn(self, remarks: Sequence[str]) -> None:
-        self._warnings += remarks
+        self.warnings += remarks
         if self.group.rank == 0:
             for remark in remarks:
                 warnings.warn(remark, stacklevel=3)
 
-    def report(
-        self,
-        weights: Sequence[StoredWeight],
-        errors: Mapping[str, float],
-        notes: Sequence[str] = (),
-    ) -> Report:
+    def report(self, weights: Sequence[StoredWeight], errors: Mapping[str, float]) -> Report:
         rows = tuple(describe(weight, errors.get(weight.name)) for weight in weights)
-        where = self.backend, str(self.device)
-        return Report(rows, *where, (*notes, *self._notes), tuple(self._warnings))
+        return Report(rows, self.backend, str(self.device), tuple(self.notes), tuple(self.warnings))
 
     def _require_shared(self, mark: str) -> None:
         for _ in range(100):  # a network file system may be late
@@ -99,28 +87,22 @@ class Output:
         return digest
 
     def _stream(
-        self,
-        ours: Sequence[StoredWeight],
-        work: Callable[[StoredWeight, IOWorker], Finding],
-        done: int,
-        total: int,
-    ) -> Generator[tuple[StoredWeight, Finding], None, None]:
-        self._progress(done, total)
+        self, ours: Sequence[StoredWeight], work: Work[Any], done: int, total: int
+    ) -> Generator[tuple[StoredWeight, Any], None, None]:
+        self.progress(done, total)
         with closing(io_workers.stream(ours, work, self.device, self.backend)) as results:
             for weight, result in results:
                 yield weight, result
-                self._progress(done + self.group.advance(weight.spec.nbytes), total)
+                self.progress(done + self.group.advance(weight.spec.nbytes), total)
 
-    def survey(
-        self, weights: Sequence[StoredWeight], look: Callable[[StoredWeight, IOWorker], Any]
-    ) -> Json:
+    def survey(self, weights: Sequence[StoredWeight], work: Work[Any]) -> Json:
         """What `look` finds in each weight, as JSON. A job looks only once."""
         found: Json | None = self.group.lead(lambda: self.journal.read("sizes.json"))
         if found is None:
             ours = partition([weights], [range(self.group.size)], self.group.rank)
             total = sum(weight.spec.nbytes for weight in weights)
             parts = self.group.gather(
-                lambda: {w.name: result for w, result in self._stream(ours, look, 0, total)}
+                lambda: {w.name: result for w, result in self._stream(ours, work, 0, total)}
             )
             found = {name: result for part in parts for name, result in part.items()}
             self.group.lead(lambda: self.journal.write("sizes.json", found))
@@ -130,19 +112,19 @@ class Output:
         self, weights: Sequence[StoredWeight], config: Json, work: WriteWeight
     ) -> dict[str, float]:
         """Run `work` on each weight that is not yet on disk, publish OUT, and give the errors."""
-        shards = container.split_into_shards(weights, self._limit)
+        shards = container.split_into_shards(weights, self.max_shard_bytes)
         # With this in their names, the drafts are safe from the stragglers of another job.
         digest = self._agree([config, self.group.lead(lambda: self._stamps), shards])
         drafts = {self.journal.folder / f"{digest}-{i}.draft": s for i, s in enumerate(shards)}
         names = {draft: shard.name for draft, shard in drafts.items()}
         errors = self.group.lead(lambda: self.journal.finished(names))
         if self.group.size > 1:
-            self._notes.append(f"{self.group.size} ranks shared the work.")
+            self.notes.append(f"{self.group.size} ranks shared the work.")
         if errors:
-            self._notes.append(f"Resumed: {len(errors)} of {len(weights)} tensors were finished.")
+            self.notes.append(f"Resumed: {len(errors)} of {len(weights)} tensors were finished.")
         parts = self.group.gather(lambda: self._fill(drafts, errors, work))
         total = sum(weight.spec.nbytes for weight in weights)
-        self._progress(total, total)
+        self.progress(total, total)
         self.group.lead(lambda: self._publish(drafts, config))
         return errors | {name: error for part in parts for name, error in part.items()}
 
@@ -161,10 +143,9 @@ class Output:
         done = total - sum(weight.spec.nbytes for batch in left for weight in batch)
         errors: dict[Path, dict[str, float]] = defaultdict(dict)
         ends: dict[Path, int] = defaultdict(int)
-        with closing(
-            self._stream(ours, lambda w, worker: work(w, worker, locations), done, total)
-        ) as run:
-            for weight, error in run:
+        results = self._stream(ours, lambda w, worker: work(w, worker, locations), done, total)
+        with closing(results):
+            for weight, error in results:
                 draft = homes[weight.name]
                 errors[draft][weight.name] = error
                 filled = (locations[key] for key, spec in weight.stored.items() if spec.nbytes)
@@ -187,7 +168,6 @@ class Output:
 @contextmanager
 def open_output(
     out: Location,
-    *,
     max_shard_size: int | str,
     distributed: bool = False,
     backend: Backend = "torch",
@@ -201,20 +181,21 @@ def open_output(
     the job is not resumable.
     """
     limit = container.parse_size(max_shard_size)
+    progress = progress or (lambda done, total: None)
     with join_process_group(distributed) as group:
-        output, keep = (
-            Output(Journal(out, overwrite), group, limit, backend, device, progress),
-            False,
-        )
+        journal, device = Journal(out, overwrite), group.device(device)
+        backend = resolve_backend(backend, device)
+        output = Output(journal, group, limit, backend, device, progress)
+        keep = False
         try:
             yield output
         except BaseException as error:
-            keep = not isinstance(error, InputError) and output.journal.has_progress
-            if keep and output.journal.ours:
+            keep = not isinstance(error, InputError) and journal.has_progress
+            if keep and journal.ours:
                 output.warn([f"The finished shards are kept; the same command completes {out}."])
             if isinstance(error, OSError) and hasattr(output, "source"):
                 raise WeightpressError(f"cannot write {out}: {error}") from error
             raise
         finally:
             if group.rank == 0:
-                output.journal.close(keep)
+                journal.close(keep)

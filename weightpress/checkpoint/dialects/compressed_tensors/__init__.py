@@ -5,49 +5,24 @@ from dataclasses import replace
 
 import torch
 
-from weightpress.checkpoint.dialects.compressed_tensors import (
-    config_groups,
-    formats,
-    loader_compatibility,
-    sparse,
-)
-from weightpress.checkpoint.dialects.dialect import (
-    WritableDialect,
-    refuse_strays,
-)
-from weightpress.checkpoint.dialects.module_patterns import (
-    ignore_list,
-)
-from weightpress.checkpoint.dialects.settings import (
-    json_object,
-    model_dtype,
-    noted_dtype,
-)
+from weightpress.checkpoint.dialects.compressed_tensors import config_groups, formats, sparse
+from weightpress.checkpoint.dialects.compressed_tensors.loader_compatibility import loader_warnings
+from weightpress.checkpoint.dialects.dialect import WritableDialect, refuse_strays
+from weightpress.checkpoint.dialects.settings import json_object, model_dtype, noted_dtype
 from weightpress.checkpoint.io.source import Json, Source
 from weightpress.checkpoint.stored_weight import StoredWeight, place
 from weightpress.errors import InputError, error_context
 from weightpress.formats.base import Format
-from weightpress.planning.names import key_of, module_of
+from weightpress.planning.names import key_of
 from weightpress.planning.plan import ModelWeight
 from weightpress.specs import FLOATS, Spec
 
-_PARTS = (
-    "weight",
-    "weight_packed",
-    "weight_scale",
-    "weight_global_scale",
-    "weight_shape",
-    "weight_zero_point",
-    "weight_g_idx",
-)
+_CODES = ("weight", "weight_packed")
+_SCALES = ("weight_scale", "weight_global_scale")
+_PARTS = (*_CODES, *_SCALES, "weight_shape", "weight_zero_point", "weight_g_idx")
 # Calibration results for static activations, which a dense model has no use for.
-_ACTIVATION_PARTS = (
-    "input_global_scale",
-    "input_scale",
-    "input_zero_point",
-    "output_scale",
-    "output_zero_point",
-)
+_INPUT_PARTS = ("input_global_scale", "input_scale", "input_zero_point")
+_ACTIVATION_PARTS = (*_INPUT_PARTS, "output_scale", "output_zero_point")
 
 
 class CompressedTensors(WritableDialect):
@@ -68,9 +43,8 @@ class CompressedTensors(WritableDialect):
                 continue
             with error_context(f"module {module}"):
                 group = group_of(module)
-                format = formats.parse(
-                    group.get("format") or config.get("format"), group["weights"]
-                )
+                stored_as = group.get("format") or config.get("format")
+                format = formats.parse(stored_as, group["weights"])
                 spec = _spec_of(format, parts, dtype)
                 spec = spec._replace(dtype=noted_dtype(config) or spec.dtype)
                 weight = place(ModelWeight(key_of(module, "weight"), spec, format, parts=parts))
@@ -88,25 +62,13 @@ class CompressedTensors(WritableDialect):
         self, weights: Sequence[ModelWeight], model: Json, old_config: Json | None = None
     ) -> Json:
         """If `old_config` is in this dialect too, its account of activations is kept as it is."""
-        groups, declared = {}, None
-        if old_config and old_config["quant_method"] == self.method:
-            declared = config_groups.declared_activations(old_config)
-        for weight in weights:
-            if weight.format:
-                module = module_of(weight.name) or ""
-                with error_context(f"cannot convert {weight.name}"):
-                    activations = (
-                        declared(module)
-                        if declared
-                        else config_groups.dynamic_activations(weight.activations)
-                    )
-                groups[module] = config_groups.describe_group(weight.format, activations)
-        described = config_groups.write_groups(groups, ignore_list(weights, model), model)
+        same_dialect = old_config and old_config["quant_method"] == self.method
+        described = config_groups.write_groups(weights, model, old_config if same_dialect else None)
         return {"quant_method": self.method, **described}
 
     def loader_warnings(self, weights: Sequence[ModelWeight], model: Json) -> Iterator[str]:
         yield from super().loader_warnings(weights, model)
-        yield from loader_compatibility.loader_warnings(weights, model)
+        yield from loader_warnings(weights, model)
 
 
 def _can_hold(weight: ModelWeight) -> bool:
@@ -125,22 +87,17 @@ def _is_dense(parts: dict[str, Spec], quantized: bool) -> bool:
 
 def _spec_of(format: Format, parts: dict[str, Spec], dtype: torch.dtype) -> Spec:
     """The dense weight's spec, from headers alone. A ragged K comes out rounded up to a word."""
-    expected = format.specs(Spec((0, 0), dtype))
-    for part in (formats.codes_name(format), "weight_scale"):
+    expected, codes_name = format.specs(Spec((0, 0), dtype)), formats.codes_name(format)
+    for part in (codes_name, "weight_scale"):
         if part not in parts:
             raise InputError(f"missing tensor {part}")
-    codes, scale = parts[formats.codes_name(format)], parts["weight_scale"]
+    codes, scale = parts[codes_name], parts["weight_scale"]
     floats = expected["weight_scale"].dtype in FLOATS
     if len(codes.shape) != 2 or codes.dtype in FLOATS or (scale.dtype in FLOATS) != floats:
         wanted = "float" if floats else "one-byte"
         raise InputError(f"needs a matrix of codes and {wanted} scales, got {codes} and {scale}")
     N, width = codes.shape
-    K = (
-        width
-        * 8
-        * expected[formats.codes_name(format)].dtype.itemsize
-        // formats.describe(format)["num_bits"]
-    )
+    K = width * 8 * expected[codes_name].dtype.itemsize // formats.describe(format)["num_bits"]
     return Spec((N, K), scale.dtype if floats else dtype)
 
 

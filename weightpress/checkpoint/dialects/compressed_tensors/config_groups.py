@@ -1,25 +1,23 @@
 """The `config_groups` of compressed-tensors: which modules have which format and activations."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from weightpress.checkpoint.dialects.compressed_tensors import formats
-from weightpress.checkpoint.dialects.module_patterns import (
-    aliases,
-)
-from weightpress.checkpoint.dialects.settings import (
-    json_object,
-)
+from weightpress.checkpoint.dialects.module_patterns import aliases, ignore_list
+from weightpress.checkpoint.dialects.settings import json_object
 from weightpress.checkpoint.io.source import Json
-from weightpress.errors import InputError
+from weightpress.errors import InputError, error_context
 from weightpress.formats.base import Format
+from weightpress.planning.names import module_of
+from weightpress.planning.plan import ModelWeight
 from weightpress.planning.roles import is_expert
 
 _EXPERTS = r"re:(.*\.)?experts\.\d+\..*"
 _SIDES = ("input_activations", "output_activations")
 
 
-def dynamic_activations(kind: str | None) -> Json:
+def _dynamic_activations(kind: str | None) -> Json:
     """A group's fields for activations of a kind that `linear` takes."""
     if kind not in (None, "int8", "fp8", "fp8-block"):
         raise InputError(f"it declares {kind}, which weightpress cannot write")
@@ -33,19 +31,30 @@ def dynamic_activations(kind: str | None) -> Json:
     return {"input_activations": inputs | {"dynamic": True}, "output_activations": None}
 
 
-def declared_activations(config: Json) -> Callable[[str], Json]:
-    """A function from a module to the fields of its group that describe activations."""
-    group_of = group_finder(quantized_groups(config))
-    return lambda module: {side: group_of(module).get(side) for side in _SIDES}
-
-
 def describe_group(format: Format, activations: Json) -> Json:
     weights = {**formats.describe(format), "dynamic": False}
     return {"format": formats.NAMES[format.name], "weights": weights, **activations}
 
 
-def write_groups(modules: Mapping[str, Json], ignore: Sequence[str], model: Json) -> Json:
-    """The config for modules that are each described by `describe_group`."""
+def _describe_modules(weights: Sequence[ModelWeight], old_config: Json | None) -> dict[str, Json]:
+    """The group of each packed module. Its activations are `old_config`'s, if there is one."""
+    old_group_of = group_finder(quantized_groups(old_config)) if old_config else None
+    modules = {}
+    for weight in weights:
+        if weight.format:
+            module = module_of(weight.name) or ""
+            with error_context(f"cannot convert {weight.name}"):
+                if old_group_of:
+                    activations = {side: old_group_of(module).get(side) for side in _SIDES}
+                else:
+                    activations = _dynamic_activations(weight.activations)
+            modules[module] = describe_group(weight.format, activations)
+    return modules
+
+
+def write_groups(weights: Sequence[ModelWeight], model: Json, old_config: Json | None) -> Json:
+    """A group for each distinct format and activations, and the list of the dense modules."""
+    modules = _describe_modules(weights, old_config)
     groups: list[Json] = []
     for group in modules.values():
         if group not in groups:
@@ -63,7 +72,7 @@ def write_groups(modules: Mapping[str, Json], ignore: Sequence[str], model: Json
         "format": kinds.pop() if len(kinds) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": named,
-        "ignore": list(ignore),
+        "ignore": ignore_list(weights, model),
     }
 
 

@@ -7,13 +7,9 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from weightpress.checkpoint.dialects.compressed_tensors import formats as ct_formats
-from weightpress.checkpoint.dialects.module_patterns import (
-    is_causal_lm,
-)
-from weightpress.checkpoint.dialects.settings import (
-    model_dtype,
-)
+from weightpress.checkpoint.dialects.compressed_tensors.formats import codes_name, describe
+from weightpress.checkpoint.dialects.module_patterns import is_causal_lm
+from weightpress.checkpoint.dialects.settings import model_dtype
 from weightpress.checkpoint.io.source import Json
 from weightpress.formats.base import Format
 from weightpress.planning.plan import ModelWeight
@@ -26,7 +22,7 @@ def loader_warnings(weights: Sequence[ModelWeight], model: Json) -> Iterator[str
     for format in formats:
         alike = [weight for weight in weights if weight.format == format]
         yield from (f"transformers {text}" for text in _transformers(format, alike, model))
-        yield from (f"vLLM {text}" for text in _vllm(format, alike, bool(alike[0].activations)))
+        yield from (f"vLLM {text}" for text in _vllm(format, alike))
     if len(formats) > 1:
         yield "transformers must load a mix of formats without dequantize=True."
 
@@ -45,20 +41,15 @@ def rounded_scales(packed: Sequence[ModelWeight], model: Json) -> list[str]:
 def _transformers(format: Format, packed: Sequence[ModelWeight], config: Json) -> Iterator[str]:
     block = format.options.get("strategy") == "block"
     experts = any(is_expert(weight.name) for weight in packed)
-    if experts and (
-        not ct_formats.describe(format)["symmetric"] or block or format.name == "int8-plain"
-    ):
+    if experts and (not describe(format)["symmetric"] or block or format.name == "int8-plain"):
         yield f"cannot load experts in {format}; it takes symmetric int4 and int8, and fp8 by row."
-    if experts and format.name in ("mxfp8", "nvfp4"):
-        how = (
-            "cannot load"
-            if format.name == "mxfp8"
-            else "drops the global scales of, and so misreads,"
-        )
-        yield f"{how} experts in {format.name}."
-    if "scale_dtype" in ct_formats.describe(format) and packed[0].spec.dtype != torch.bfloat16:
+    if experts and format.name == "mxfp8":
+        yield "cannot load experts in mxfp8."
+    if experts and format.name == "nvfp4":
+        yield "drops the global scales of, and so misreads, experts in nvfp4."
+    if "scale_dtype" in describe(format) and packed[0].spec.dtype != torch.bfloat16:
         yield f"decodes {format.name} to bfloat16, so it must load this model in that dtype."
-    if str(config.get("model_type")).endswith("t5") and ct_formats.codes_name(format) != "weight":
+    if str(config.get("model_type")).endswith("t5") and codes_name(format) != "weight":
         yield f"cannot load T5 in {format.name}, because it reads the layers' dense weights."
     elif "architectures" in config and not is_causal_lm(config):
         yield (
@@ -67,19 +58,19 @@ def _transformers(format: Format, packed: Sequence[ModelWeight], config: Json) -
         )
 
 
-def _vllm(format: Format, packed: Sequence[ModelWeight], activations: bool) -> Iterator[str]:
+def _vllm(format: Format, packed: Sequence[ModelWeight]) -> Iterator[str]:
+    activations, strategy = packed[0].activations, format.options.get("strategy")
     if format.name == "int8-plain" and not activations:
         yield "refuses weight-only int8-plain; add --activations int8, or use the format int8."
     if format.name == "mxfp4":
         yield "asks for 4-bit activations with mxfp4, although the config declares none."
-    if not ct_formats.describe(format)["symmetric"] and format.name in ("int8", "int8-plain"):
+    if not describe(format)["symmetric"] and format.name in ("int8", "int8-plain"):
         yield "has no fast kernel for asymmetric 8-bit weights, and may refuse them."
     if format.options.get("group_size") not in (None, 32, 64, 128):
         yield "has a fast kernel only for group sizes 32, 64 and 128, and may refuse others."
     experts = any(is_expert(weight.name) for weight in packed)
     if experts and format.name == "fp8" and not activations:
         yield "refuses weight-only fp8 experts; add --activations fp8."
-    strategy = format.options.get("strategy")
     if strategy == "tensor" and activations and format.name == "fp8":
         yield "requantizes fused layers to their largest scale when the strategy is tensor."
     if strategy == "block":

@@ -10,9 +10,7 @@ from typing import Any
 
 import torch
 
-from weightpress.checkpoint.dialects.dialect import (
-    find_parts,
-)
+from weightpress.checkpoint.dialects.dialect import find_parts
 from weightpress.checkpoint.io.source import Source
 from weightpress.checkpoint.stored_weight import StoredWeight, place
 from weightpress.errors import InputError, error_context

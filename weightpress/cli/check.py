@@ -1,6 +1,5 @@
 """Flags and output of `check`. Its work is in weightpress/check.py."""
 
-import json
 from collections.abc import Sequence
 
 from weightpress.check import Comparison, check_kernels
@@ -16,7 +15,7 @@ def check(device: DeviceFlag = None, as_json: JsonFlag = False) -> None:
     failed = [comparison for comparison in comparisons if comparison.problem]
     if as_json:
         checks = [comparison._asdict() for comparison in comparisons]
-        print(json.dumps({"ok": not failed, "versions": versions, "checks": checks}, indent=2))
+        terminal.print_json({"ok": not failed, "versions": versions, "checks": checks})
     else:
         _print(versions, comparisons)
     if failed:

@@ -10,33 +10,29 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 import weightpress as wp
 from weightpress.checkpoint.io.container import DEFAULT_SIZE
 from weightpress.checkpoint.report import Report
 from weightpress.checkpoint.runner.process_group import launched_as_ranks, leads
 from weightpress.cli import html_report, terminal
-from weightpress.cli.flags import (
-    BackendFlag,
-    DeviceFlag,
-    JsonFlag,
-    Out,
-    ShardFlag,
-    Src,
-    format_options,
-)
+from weightpress.cli.flags import BackendFlag, DeviceFlag, JsonFlag, format_options
 from weightpress.errors import InputError
 from weightpress.formats.registry import make_format
+
+Src = Annotated[str, Argument(help="A model folder, a file of weights or a Hub id.")]
+Out = Annotated[str, Argument(help="A new or empty folder, or an unfinished output.")]
+ShardFlag = Annotated[str, Option(metavar="SIZE", help="Of the output's files.")]
 
 
 def compress(
     src: Src,
     out: Out,
-    format: Annotated[str, typer.Option(help=f"One of {', '.join(wp.list_formats())}.")] = "int4",
+    format: Annotated[str, Option(help=f"One of {', '.join(wp.list_formats())}.")] = "int4",
     group_size: Annotated[
         str | None,
-        typer.Option(
+        Option(
             metavar="N",
             help="Weights to a scale, or none for one scale per row. By default the largest of "
             "128, 64 and 32 that fits the model.",
@@ -44,36 +40,31 @@ def compress(
     ] = None,
     option: Annotated[
         list[str] | None,
-        typer.Option(metavar="KEY=VALUE", help="A format's option, such as symmetric=false."),
+        Option(metavar="KEY=VALUE", help="A format's option, such as symmetric=false."),
     ] = None,
     activations: Annotated[
-        str | None,
-        typer.Option(metavar="int8|fp8", help="Declare dynamic 8-bit activations (W8A8)."),
+        str | None, Option(metavar="int8|fp8", help="Declare dynamic 8-bit activations (W8A8).")
     ] = None,
     ignore: Annotated[
         list[str] | None,
-        typer.Option(metavar="REGEX", help="Leave layers dense whose names contain a match."),
+        Option(metavar="REGEX", help="Leave layers dense whose names contain a match."),
     ] = None,
     layer: Annotated[
         list[str] | None,
-        typer.Option(
+        Option(
             metavar="REGEX=FORMAT",
             help="Another format for some layers, as in down_proj=int8 or mlp=int4:group_size=32.",
         ),
     ] = None,
     prune: Annotated[
         str | None,
-        typer.Option(
-            metavar="0.5|2:4", help="Zero this share of each layer, or two weights in four."
-        ),
+        Option(metavar="0.5|2:4", help="Zero this share of each layer, or two weights in four."),
     ] = None,
     max_shard_size: ShardFlag = DEFAULT_SIZE,
     html: Annotated[
-        Path | None, typer.Option("--report", metavar="FILE.html", help="Also write a web page.")
+        Path | None, Option("--report", metavar="FILE.html", help="Also write a web page.")
     ] = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print the plan and write nothing.")
-    ] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and write nothing.")] = False,
     backend: BackendFlag = "auto",
     device: DeviceFlag = None,
     as_json: JsonFlag = False,
@@ -83,22 +74,12 @@ def compress(
     make_format(format, options)  # rejects an option such as backend=, which `compress` would take
     if prune is not None and "prune" in options:
         raise InputError("give --prune or --option prune=, not both")
-    prune = options.pop("prune", prune)
+    options.setdefault("prune", prune)
     if html:
         html_report.require_writable(html, src, out, dry_run)
-    job = partial(
-        wp.compress,
-        src,
-        out,
-        format,
-        activations=activations,
-        ignore=ignore or (),
-        layers=_parse_layers(layer or []),
-        prune=prune,
-        max_shard_size=max_shard_size,
-        dry_run=dry_run,
-        **options,
-    )
+    options["layers"] = _parse_layers(layer or [])
+    options |= {"activations": activations, "ignore": ignore or (), "dry_run": dry_run}
+    job = partial(wp.compress, src, out, format, max_shard_size=max_shard_size, **options)
     report = _write("Compressing", job, backend, device, as_json)
     if html and leads():
         html_report.write(html, report, src, out)
@@ -123,10 +104,10 @@ def convert(
     src: Src,
     out: Out,
     format: Annotated[
-        str | None, typer.Option(help="Such as int4. By default each layer keeps its width.")
+        str | None, Option(help="Such as int4. By default each layer keeps its width.")
     ] = None,
     group_size: Annotated[
-        int | None, typer.Option(metavar="N", help="Split the groups into ones of this size.")
+        int | None, Option(metavar="N", help="Split the groups into ones of this size.")
     ] = None,
     max_shard_size: ShardFlag = DEFAULT_SIZE,
     backend: BackendFlag = "auto",
@@ -147,7 +128,7 @@ def inspect(src: Src, as_json: JsonFlag = False) -> None:
 
 def verify(
     src: Src,
-    out: Annotated[str, typer.Argument(help="The compressed checkpoint.")],
+    out: Annotated[str, Argument(help="The compressed checkpoint.")],
     backend: BackendFlag = "auto",
     device: DeviceFlag = None,
     as_json: JsonFlag = False,

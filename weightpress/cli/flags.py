@@ -4,19 +4,16 @@ import os
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Option
 
 from weightpress.backends import Backend
 from weightpress.planning.request import parse_options
 
-Src = Annotated[str, typer.Argument(help="A model folder, a file of weights or a Hub id.")]
-Out = Annotated[str, typer.Argument(help="A new or empty folder, or an unfinished output.")]
-ShardFlag = Annotated[str, typer.Option(metavar="SIZE", help="Of the output's files.")]
-BackendFlag = Annotated[Backend, typer.Option(help="auto is triton on a GPU, else torch.")]
+BackendFlag = Annotated[Backend, Option(help="auto is triton on a GPU, else torch.")]
 DeviceFlag = Annotated[
-    str | None, typer.Option(help="Such as cpu or cuda:1. By default a GPU, if there is one.")
+    str | None, Option(help="Such as cpu or cuda:1. By default a GPU, if there is one.")
 ]
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+JsonFlag = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 
 
 def format_options(option: list[str] | None, group_size: str | None) -> dict[str, Any]:

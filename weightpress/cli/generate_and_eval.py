@@ -3,14 +3,13 @@
 Their work is in engines/generate.py and engines/evaluate.py.
 """
 
-import json
 import math
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import torch
-import typer
 from rich import filesize
+from typer import Argument, Option
 
 import weightpress as wp
 from weightpress.backends import Backend, resolve_backend, resolve_device
@@ -22,26 +21,22 @@ from weightpress.engines.generate import generate_text, load_tokenizer
 from weightpress.engines.load_model import import_transformers
 from weightpress.errors import InputError
 
-ModelArgument = Annotated[str, typer.Argument(help="A model folder or a Hub id, packed or dense.")]
+ModelArgument = Annotated[str, Argument(help="A model folder or a Hub id, packed or dense.")]
 DtypeFlag = Annotated[
     Literal["auto", "bfloat16", "float16", "float32"],
-    typer.Option(help="Of the activations. auto follows the checkpoint."),
+    Option(help="Of the activations. auto follows the checkpoint."),
 ]
 ActivationsFlag = Annotated[
     Literal["auto", "none", "int8", "fp8", "fp8-block"],
-    typer.Option(help="Round the activations to 8 bits. auto follows the checkpoint."),
+    Option(help="Round the activations to 8 bits. auto follows the checkpoint."),
 ]
 
 
 def _load(path: str, backend: Backend, device: str | None, dtype: str, activations: str) -> Any:
     import_transformers().logging.disable_progress_bar()
-    return wp.load_model(
-        path,
-        device=device,
-        dtype=None if dtype == "auto" else getattr(torch, dtype),
-        backend=backend,
-        activations=None if activations == "none" else activations,
-    )
+    cast = None if dtype == "auto" else getattr(torch, dtype)
+    kind = None if activations == "none" else activations
+    return wp.load_model(path, device=device, dtype=cast, backend=backend, activations=kind)
 
 
 def _announce_backend(backend: Backend, device: str | None) -> dict[str, str]:
@@ -55,10 +50,10 @@ def _announce_backend(backend: Backend, device: str | None) -> dict[str, str]:
 def generate(
     model: ModelArgument,
     prompt: str,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after so many.")] = 64,
-    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0.0,
+    max_new_tokens: Annotated[int, Option(min=1, help="Stop after so many.")] = 64,
+    temperature: Annotated[float, Option(min=0, help="0 takes the likeliest token.")] = 0.0,
     raw: Annotated[
-        bool, typer.Option("--raw", help="Continue the prompt, without the chat template.")
+        bool, Option("--raw", help="Continue the prompt, without the chat template.")
     ] = False,
     dtype: DtypeFlag = "auto",
     activations: ActivationsFlag = "auto",
@@ -71,18 +66,11 @@ def generate(
         raise InputError(f"the temperature must be finite, got {temperature}")
     where, tokenizer = _announce_backend(backend, device), load_tokenizer(model)
     loaded = _load(model, backend, device, dtype, activations)
-    result = generate_text(
-        loaded,
-        tokenizer,
-        prompt,
-        chat=not raw,
-        max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        show=(lambda _: None) if as_json else terminal.stream,
-    )
+    show = (lambda _: None) if as_json else terminal.stream
+    result = generate_text(loaded, tokenizer, prompt, max_new_tokens, temperature, show, raw)
     nbytes = weight_bytes(loaded)
     if as_json:
-        print(json.dumps(result._asdict() | {"weight_bytes": nbytes} | where, indent=2))
+        terminal.print_json(result._asdict() | {"weight_bytes": nbytes} | where)
         return
     print(flush=True)
     rate = f", then {result.tokens_per_second:.3g} tokens/s" if result.tokens_per_second else ""
@@ -94,14 +82,14 @@ def generate(
 
 def evaluate(
     model: ModelArgument,
-    text: Annotated[Path, typer.Option(metavar="FILE", help="A text file, in UTF-8.")],
+    text: Annotated[Path, Option(metavar="FILE", help="A text file, in UTF-8.")],
     original: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="A model to compare with.")
+        str | None, Option(metavar="MODEL", help="A model to compare with.")
     ] = None,
     context: Annotated[
-        int | None, typer.Option(min=2, help="Tokens in a window; 1024 if they fit.")
+        int | None, Option(min=2, help="Tokens in a window; 1024 if they fit.")
     ] = None,
-    max_tokens: Annotated[int | None, typer.Option(min=2, help="Score only so many.")] = None,
+    max_tokens: Annotated[int | None, Option(min=2, help="Score only so many.")] = None,
     dtype: DtypeFlag = "auto",
     activations: ActivationsFlag = "auto",
     backend: BackendFlag = "auto",
@@ -130,8 +118,7 @@ def evaluate(
         rows.append({"model": path, "perplexity": score, "weight_bytes": weight_bytes(loaded)})
         del loaded
     if as_json:
-        result = {"tokens": len(ids), "context": context, "models": rows}
-        print(json.dumps(result | where, indent=2))
+        terminal.print_json({"tokens": len(ids), "context": context, "models": rows} | where)
         return
     cells = [[path, filesize.decimal(n), f"{ppl:.2f}"] for path, ppl, n in map(dict.values, rows)]
     terminal.table(["model", "weights", "perplexity"], cells, numbers_from=1)

@@ -3,21 +3,21 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Option, Typer
 
 from weightpress.cli import terminal
 from weightpress.sweep import tables
 
-FileArgument = Annotated[Path, typer.Argument(metavar="FILE")]
-TablesArgument = Annotated[list[Path], typer.Argument(metavar="TABLE...")]
+FileArgument = Annotated[Path, Argument(metavar="FILE")]
+TablesArgument = Annotated[list[Path], Argument(metavar="TABLE...")]
 
-app = typer.Typer(help="Carry tuned configurations to other machines.", no_args_is_help=True)
+app = Typer(help="Carry tuned configurations to other machines.", no_args_is_help=True)
 
 
 @app.command("export")
 def export_table(
     file: FileArgument,
-    gpu: Annotated[str | None, typer.Option(help="Which, if the cache holds several.")] = None,
+    gpu: Annotated[str | None, Option(help="Which, if the cache holds several.")] = None,
 ) -> None:
     """Write the cache's winners as a table."""
     tables.export_table(file, gpu)

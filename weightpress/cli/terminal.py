@@ -21,10 +21,16 @@ from rich.text import Text
 from weightpress.checkpoint.report import Progress, Report, TensorReport
 from weightpress.checkpoint.runner.process_group import leads
 
+Row = list[str]  # the cells of a table's row
+
 
 def say(message: str) -> None:
     """Print a message on stderr."""
     print(printable(message), file=sys.stderr)
+
+
+def print_json(content: object) -> None:
+    print(json.dumps(content, indent=2))
 
 
 def stream(text: str) -> None:
@@ -63,7 +69,7 @@ def report(report: Report, as_json: bool, *, each_tensor: bool = False) -> None:
     if report.backend:
         say(f"Used the {report.backend} backend on {report.device}.")
     if as_json:
-        print(json.dumps(report.to_dict(), indent=2))
+        print_json(report.to_dict())
         return
 
     # Tensors whose names differ only in a layer or expert number share a row.
@@ -115,10 +121,7 @@ def figures(tensors: Sequence[TensorReport]) -> list[str]:
 
 
 def table(
-    columns: list[str],
-    rows: list[list[str]],
-    total: list[str] | None = None,
-    numbers_from: int | None = None,
+    columns: Row, rows: list[Row], total: Row | None = None, numbers_from: int | None = None
 ) -> None:
     """Print a table. The columns from index `numbers_from` on are aligned right."""
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import torch
-import typer
+from typer import Argument, Option
 
 from weightpress.autotune.targets import TARGETS
 from weightpress.cli import terminal, tune_plot, tune_report
@@ -21,43 +21,41 @@ from weightpress.sweep.tune import Sweep
 
 
 def tune(
-    model: Annotated[str | None, typer.Argument(help="A model folder or a Hub id.")] = None,
+    model: Annotated[str | None, Argument(help="A model folder or a Hub id.")] = None,
     shape: Annotated[
         list[str] | None,
-        typer.Option(metavar="NxK", help="A weight's shape, or ExNxK for experts; repeatable."),
+        Option(metavar="NxK", help="A weight's shape, or ExNxK for experts; repeatable."),
     ] = None,
-    format: Annotated[str | None, typer.Option(help="By default the model's own, or int4.")] = None,
-    group_size: Annotated[str | None, typer.Option(metavar="N", help="As for compress.")] = None,
+    format: Annotated[str | None, Option(help="By default the model's own, or int4.")] = None,
+    group_size: Annotated[str | None, Option(metavar="N", help="As for compress.")] = None,
     option: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=VALUE", help="As for compress.")
+        list[str] | None, Option(metavar="KEY=VALUE", help="As for compress.")
     ] = None,
     dtype: Annotated[
         Literal["bfloat16", "float16", "float32"] | None,
-        typer.Option(help="Of the activations; with --shape, of the weight too."),
+        Option(help="Of the activations; with --shape, of the weight too."),
     ] = None,
     activations: Annotated[
-        Literal["int8", "fp8", "fp8-block"] | None, typer.Option(help="8-bit activations.")
+        Literal["int8", "fp8", "fp8-block"] | None, Option(help="8-bit activations.")
     ] = None,
-    batch: Annotated[str, typer.Option(metavar="M,...", help="Tokens in a call.")] = "1,16,128",
+    batch: Annotated[str, Option(metavar="M,...", help="Tokens in a call.")] = "1,16,128",
     only: Annotated[
-        Literal["encode", "decode", "matmul"] | None, typer.Option(help="Sweep one operation.")
+        Literal["encode", "decode", "matmul"] | None, Option(help="Sweep one operation.")
     ] = None,
-    fused: Annotated[
-        bool, typer.Option("--fused", help="Join q/k/v and gate/up, as vLLM does.")
-    ] = False,
+    fused: Annotated[bool, Option("--fused", help="Join q/k/v and gate/up, as vLLM does.")] = False,
     budget: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Stop then; a rerun goes on.")
+        float | None, Option(metavar="SECONDS", help="Stop then; a rerun goes on.")
     ] = None,
     target: Annotated[
-        str | None, typer.Option(help=f"Only compile, for one of {', '.join(TARGETS)}.")
+        str | None, Option(help=f"Only compile, for one of {', '.join(TARGETS)}.")
     ] = None,
-    device: Annotated[str | None, typer.Option(help="One GPU. By default all take part.")] = None,
+    device: Annotated[str | None, Option(help="One GPU. By default all take part.")] = None,
     as_json: JsonFlag = False,
     csv_file: Annotated[
-        Path | None, typer.Option("--csv", metavar="FILE", help="Write every candidate.")
+        Path | None, Option("--csv", metavar="FILE", help="Write every candidate.")
     ] = None,
     plot_file: Annotated[
-        Path | None, typer.Option("--plot", metavar="FILE", help="Draw a PNG, SVG or PDF.")
+        Path | None, Option("--plot", metavar="FILE", help="Draw a PNG, SVG or PDF.")
     ] = None,
 ) -> None:
     """Find the fastest configuration of each kernel on this GPU, and keep it."""

@@ -1,7 +1,6 @@
 """What `tune` prints and writes once its sweep has ended."""
 
 import csv
-import json
 from collections.abc import Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -14,7 +13,7 @@ from weightpress.sweep.results import Candidate, CaseResult, speed_ups
 
 def print_json(results: Sequence[CaseResult]) -> None:
     rows = [{"kernel": _name(r), **asdict(row)} for r in results for row in r.candidates]
-    print(json.dumps({"candidates": rows}, indent=2))
+    terminal.print_json({"candidates": rows})
 
 
 def print_resources(results: Sequence[CaseResult]) -> None:

@@ -24,10 +24,10 @@ def cut_columns(whole: Prepared, start: int, length: int) -> tuple[Prepared, tup
 
 def _share_perm(parts: Sequence[Prepared]) -> bool:
     """Whether all parts permute their columns alike. If not, joined groups would be tiny."""
-    perms = [part._parts.get("perm") for part in parts]
-    if perms[0] is None or any(perm is None for perm in perms):
-        return all(perm is None for perm in perms)
-    return all(perm is not None and torch.equal(perm, perms[0]) for perm in perms)
+    first, *others = (part._parts.get("perm") for part in parts)
+    if first is None:
+        return all(perm is None for perm in others)
+    return all(perm is not None and torch.equal(perm, first) for perm in others)
 
 
 class JoinedLinear(torch.nn.Module):
@@ -48,9 +48,8 @@ class JoinedLinear(torch.nn.Module):
             with contextlib.suppress(InputError):
                 parts = [cat(parts)]
         pairs = zip(parts, activations, strict=False)
-        self.parts: Any = torch.nn.ModuleList(
-            Linear(p, activations=a, backend=backend) for p, a in pairs
-        )
+        layers = (Linear(part, activations=kind, backend=backend) for part, kind in pairs)
+        self.parts: Any = torch.nn.ModuleList(layers)
         self.margins = margins
 
     def forward(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

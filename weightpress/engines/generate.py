@@ -54,17 +54,16 @@ def generate_text(
     model: Any,
     tokenizer: Any,
     prompt: str,
-    *,
-    chat: bool,
     max_new_tokens: int,
     temperature: float,
     show: Callable[[str], object],
+    raw: bool,
 ) -> Generation:
-    """Continue `prompt`, or with `chat` answer it. `show` receives each new piece of text."""
+    """Answer `prompt` as a chat, or if `raw` continue it. `show` gets each new piece of text."""
     require_causal_lm(model)
     if any(unicodedata.category(c) == "Cs" for c in prompt):
         raise InputError("the prompt holds bytes that are not UTF-8")
-    if chat := chat and bool(tokenizer.chat_template):
+    if chat := not raw and bool(tokenizer.chat_template):
         turn = [{"role": "user", "content": prompt}]
         try:
             prompt = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)

@@ -108,17 +108,12 @@ def _build_matmul(case: Case, generator: torch.Generator, real: bool) -> CaseJob
         return CaseJob(job, check, partial(torch._grouped_mm, x, matrices, ends))
 
     job, check, _ = matmul_job(*arguments)
-    if not real:
-        job = replace(job, run=partial(_without_cublas, job.run, ready._tensors, layout.key, dtype))
-    return CaseJob(job, check, partial(torch.nn.functional.linear, x, weight.to(dtype)))
 
+    def compile_only(config: Config) -> Any:
+        """A candidate that decodes first skips torch's matmul, which would really run."""
+        if "DECODE" in config:
+            return dispatch.decode(ready._tensors, layout.key, dtype, "triton")
+        return job.run(config)
 
-def _without_cublas(
-    run: Callable[[Config], Any],
-    tensors: list[torch.Tensor],
-    key: str,
-    dtype: torch.dtype,
-    config: Config,
-) -> Any:
-    """Compile a candidate. One that decodes first skips torch's matmul, which would really run."""
-    return dispatch.decode(tensors, key, dtype, "triton") if "DECODE" in config else run(config)
+    dense = partial(torch.nn.functional.linear, x, weight.to(dtype))
+    return CaseJob(job if real else replace(job, run=compile_only), check, dense)

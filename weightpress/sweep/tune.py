@@ -53,18 +53,14 @@ class Sweep:
             if not self.gpu:
                 raise BackendError("only a real GPU can time kernels; unset TRITON_INTERPRET")
         self._target: Target = target
-        self._cases, self._deciding = cases, largest_of_each_bucket(cases)
+        self._results = [CaseResult(case) for case in cases]
+        self._deciding = largest_of_each_bucket(cases)
         weight_bytes = max(case.weight.nbytes for case in cases)
         self._compilers = CompilePool(target, weight_bytes, busy_cores=len(self.timers))
 
     def run(self, progress: Callable[[int, int], object]) -> list[CaseResult]:
-        results = [CaseResult(case) for case in self._cases]
-        waiting = results[::-1]
+        self._progress, waiting = progress, self._results[::-1]
         timers: Sequence[WorkerProcess | None] = self.timers or [None]
-
-        def advance() -> None:
-            done = (len(r.candidates) / r.planned if r.planned else bool(r.error) for r in results)
-            progress(int(100 * sum(done)), 100 * len(results))
 
         def take_cases(timer: WorkerProcess | None) -> None:
             while True:
@@ -75,11 +71,11 @@ class Sweep:
                     share = left * min(len(timers) / len(waiting), 1)
                     result = waiting.pop()
                 try:
-                    self._sweep_case(result, timer, time.monotonic() + share, advance)
+                    self._sweep_case(result, timer, time.monotonic() + share)
                 except WorkerError as error:
                     result.error = str(error)
 
-        advance()
+        self._report_progress()
         with ThreadPoolExecutor(len(timers)) as threads:
             try:
                 list(threads.map(take_cases, timers))
@@ -88,15 +84,14 @@ class Sweep:
                 self._compilers.close()
                 for timer in self.timers:
                     timer.close()
-        return results
+        return self._results
 
-    def _sweep_case(
-        self,
-        result: CaseResult,
-        timer: WorkerProcess | None,
-        deadline: float,
-        advance: Callable[[], None],
-    ) -> None:
+    def _report_progress(self) -> None:
+        results = self._results
+        done = (len(r.candidates) / r.planned if r.planned else bool(r.error) for r in results)
+        self._progress(int(100 * sum(done)), 100 * len(results))
+
+    def _sweep_case(self, result: CaseResult, timer: WorkerProcess | None, deadline: float) -> None:
         """Fill in `result`. Candidates compile ahead, while the GPU times them in order."""
         case = result.case
         problem, key, configs = self._compilers.call("describe", case)
@@ -117,12 +112,12 @@ class Sweep:
                     later.cancel()
             elif compiled:
                 tried = True
-                candidate, final = self._try(case, config, compiled, timer, config == configs[0])
+                candidate, final = self._try(result, config, compiled, timer)
                 if timer and final:
                     cache.put(config, asdict(candidate))
             if candidate:
                 result.candidates.append(candidate)
-            advance()
+            self._report_progress()
         if timer:
             _choose_best(result, timer, cache)
             seen = [candidate.config for candidate in result.candidates]
@@ -131,14 +126,10 @@ class Sweep:
                 store.record(self.gpu, key, result.best.config, result.best.time_us)
 
     def _try(
-        self,
-        case: Case,
-        config: Config,
-        compiled: Future[dict[str, Any]],
-        timer: WorkerProcess | None,
-        is_default: bool,
+        self, result: CaseResult, config: Config, compiled: Future[Any], timer: WorkerProcess | None
     ) -> tuple[Candidate, bool]:
         """The candidate's figures, and whether they are final: a transient error is not."""
+        case, is_default = result.case, not result.candidates
         try:
             candidate = Candidate(config, **compiled.result())
         except WorkerError as error:

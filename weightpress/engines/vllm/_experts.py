@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
@@ -15,12 +16,12 @@ from weightpress.nn.experts import GroupedLinear, forward_experts
 from weightpress.planning.experts import ExpertBlock
 
 
-def _silu(y: torch.Tensor) -> torch.Tensor:
+def _silu(y: Tensor) -> Tensor:
     gate, up = y.chunk(2, 1)
     return functional.silu(gate) * up
 
 
-def _gpt_oss(y: torch.Tensor) -> torch.Tensor:
+def _gpt_oss(y: Tensor) -> Tensor:
     """gpt-oss's activation, whose gate and up rows alternate."""
     gate, up = y[:, ::2].clamp(max=7), y[:, 1::2].clamp(-7, 7)
     return gate * torch.sigmoid(1.702 * gate) * (up + 1)
@@ -63,7 +64,7 @@ class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
             experts = sorted((n for n, at in enumerate(places) if at >= 0), key=places.__getitem__)
         return ExpertShard(experts, rows, (start, start + inner))
 
-    def _bias(self, name: str, like: torch.Tensor, shard: ExpertShard) -> torch.Tensor | None:
+    def _bias(self, name: str, like: Tensor, shard: ExpertShard) -> Tensor | None:
         source, key = self._reader.checkpoint.source, f"{self.block.name}.{name}_bias"
         return source.read(key)[list(shard.experts)].to(like) if key in source.specs else None
 
@@ -88,20 +89,15 @@ class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
         # The ranks' results are summed, so only one adds this.
         layer.register_buffer("down_bias", None if shard.columns[0] else down, persistent=False)
 
-        def forward(x: torch.Tensor) -> torch.Tensor:
+        def forward(x: Tensor) -> Tensor:
             routes = torch.arange(len(x) * layer.top_k, device=x.device).view(len(x), -1)
             return self.apply(layer, x, x.new_ones(routes.shape), routes % layer.global_num_experts)
 
         self._reader.warm_up(forward, layer.first.in_features, like)
 
     def apply(
-        self,
-        layer: Any,
-        x: torch.Tensor,
-        topk_weights: torch.Tensor,
-        topk_ids: torch.Tensor,
-        **_: Any,
-    ) -> torch.Tensor:
+        self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any
+    ) -> Tensor:
         if layer.expert_map is not None:
             topk_ids = torch.where(topk_ids < 0, -1, layer.expert_map[topk_ids])
         gate, biases = _GATES[layer.activation.value], (layer.first_bias, layer.down_bias)

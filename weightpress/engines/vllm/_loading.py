@@ -51,12 +51,9 @@ class VllmLoader:
         if unknown := options.keys() - {"backend", "activations"}:
             raise InputError(f"weightpress has the options backend and activations, not {unknown}")
         checkpoint = open_checkpoint(path)
-        self._reader = PackedReader(
-            checkpoint,
-            options.get("backend", "auto"),
-            options.get("activations", DECLARED),
-            engine.scheduler_config.max_num_batched_tokens,
-        )
+        backend, activations = options.get("backend", "auto"), options.get("activations", DECLARED)
+        most_tokens = engine.scheduler_config.max_num_batched_tokens
+        self._reader = PackedReader(checkpoint, backend, activations, most_tokens)
         # vLLM keeps compiled graphs under a hash of this, and they depend on the weights' values.
         engine.additional_config["weightpress_source"] = [__version__, checkpoint.source.stamps()]
         packed = [weight for weight in checkpoint.weights.values() if weight.format]
@@ -65,10 +62,8 @@ class VllmLoader:
                 f"{config.model} holds no compressed weight; run `weightpress compress`"
             )
         self._weights = {self._rename(weight.name): weight for weight in packed}
-        blocks = find_blocks(checkpoint.weights.values())
-        self._blocks = {
-            self._rename(f"{name}.0").removesuffix(".0"): b for name, b in blocks.items()
-        }
+        blocks = find_blocks(checkpoint.weights.values()).items()
+        self._blocks = {self._rename(f"{name}.0").removesuffix(".0"): b for name, b in blocks}
         self._methods: list[LinearMethod | ExpertsMethod] = []
 
     def _rename(self, name: str) -> str:

@@ -1,1 +1,10 @@
-"""Compresses, restores, lists and verifies Hugging Face checkpoints."""
+"""Compresses, restores, lists and verifies Hugging Face checkpoints.
+
+Each command is in the module of its name. All of them build on:
+
+io/                the files: a source folder, the Hub, safetensors shards
+dialects/          what the tensors mean: each quantizer's tensor names and config
+reader.py          a checkpoint as the weights of its dense model, from the two above
+runner/            the writer, with its threads, ranks and journal
+stored_weight.py   a weight with the names of its tensors in the files
+"""

@@ -63,38 +63,40 @@ def compress(
 
 
 def _matrix(output: Output, weight: ModelWeight) -> torch.Tensor:
+    """The source's weight as an [N, K] matrix, on the device that computes."""
     return weight.orient(output.source.read(weight.name).to(output.device))
 
 
 def _measure(
     output: Output, pruning: Pruning | None, weights: list[ModelWeight]
 ) -> dict[str, dict[str, Spec] | None]:
-    """The specs of each weight's packed tensors, for formats whose size depends on the values.
+    """A first pass for formats whose size depends on the values: the specs of the packed tensors.
 
-    The ranks share this first pass. The journal keeps its results, so they travel as JSON.
+    The results are turned into JSON and back, because the journal keeps them for a resumed job.
     """
 
     def specs_of(weight: StoredWeight, worker: IOWorker) -> Json | None:
         matrix = _matrix(output, weight)
-        with worker.turn:
+        with worker.compute_lock:
             parts = measure(weight, matrix, pruning, output.backend)
         return parts and {k: [spec.shape, dtype_name(spec.dtype)] for k, spec in parts.items()}
 
     return {
         name: parts and {k: Spec(tuple(s), getattr(torch, d)) for k, (s, d) in parts.items()}
-        for name, parts in output.survey([*map(place, weights)], specs_of).items()
+        for name, parts in output.measure([*map(place, weights)], specs_of).items()
     }
 
 
 def _write(
     output: Output, encoder: PlanEncoder, weight: StoredWeight, worker: IOWorker, dest: Locations
 ) -> float:
+    """Copy or encode one weight, and return its relative error."""
     if weight.format is None:
         dest[weight.name].write(output.source.read(weight.name))
         return 0.0
     matrix = _matrix(output, weight)
     with error_context(f"tensor {weight.name}"):
-        with worker.turn:
+        with worker.compute_lock:
             packed = encoder.encode(weight, matrix)
             error = relative_error(decode(packed, backend=worker.backend), matrix)
         if error == float("inf"):

@@ -37,7 +37,7 @@ def convert(
 ) -> Report:
     """Write the quantized `src` to the new or empty folder `out`, changing no decoded weight.
 
-    By default each layer keeps its width and its groups. `group_size` may split the groups.
+    By default each layer keeps its bit width and its groups. `group_size` may split the groups.
     """
     if format is not None and make_format(format, {}).name not in NAMES:
         known = ", ".join(NAMES)
@@ -61,10 +61,11 @@ def convert(
 def _write(
     checkpoint: Checkpoint, weight: StoredWeight, worker: IOWorker, dest: Locations
 ) -> float:
+    """Repack one weight, and check that it decodes to the same bits. So its error is 0."""
     if weight.format is None:
         return write_dense(checkpoint, weight, worker, dest)
     before = checkpoint.packed(checkpoint.weights[weight.name], worker.device)
-    with worker.turn:
+    with worker.compute_lock:
         after, backend = recode(before, weight.format), worker.backend
         if not same_bits(decode(after, backend=backend), decode(before, backend=backend)):
             raise WeightpressError(f"tensor {weight.name} would not decode as it did")

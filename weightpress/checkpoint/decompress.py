@@ -50,7 +50,7 @@ def write_dense(
         dest[weight.name].write(checkpoint.source.read(weight.name))
         return 0.0
     packed = checkpoint.packed(weight, worker.device)
-    with worker.turn:
+    with worker.compute_lock:
         dense = weight.orient(decode(packed, backend=worker.backend))
     worker.store(dest[weight.name], dense)
     return 0.0

@@ -21,22 +21,22 @@ from weightpress.planning.pruning import Pruning
 class Checkpoint:
     source: Source
     weights: dict[str, StoredWeight]  # in the order of their data
-    config: Json  # its quantization_config
+    config: Json  # the quantization_config; the whole config.json is `source.config`
 
     @property
     def ours(self) -> bool:
-        """Whether weightpress compressed it."""
+        """Whether weightpress encoded the weights, so that `verify` can expect the same bytes."""
         return our_signature(self.source.config, self.config) is not None
 
     @property
     def pruning(self) -> Pruning | None:
-        """What was done to the packed weights before weightpress encoded them."""
+        """The pruning that weightpress applied before it encoded the weights, if any."""
         amount = (our_signature(self.source.config, self.config) or {}).get("prune")
         return None if amount is None else Pruning.parse(amount)
 
     @property
     def digest(self) -> str:
-        """A hash of the settings, which need not all be in config.json."""
+        """A hash of the quantization settings, some of which may lie outside config.json."""
         return hashlib.sha256(ascii(self.config).encode()).hexdigest()[:12]
 
     def packed(self, weight: ModelWeight, device: torch.device | str = "cpu") -> Packed:
@@ -48,7 +48,7 @@ class Checkpoint:
             return wrap(weight.format, tensors, weight.matrix)
 
     def dense(self, weight: ModelWeight, backend: Backend, device: torch.device) -> torch.Tensor:
-        """A weight as its model holds it: decoded on `device`, or else read to the CPU."""
+        """A weight as the model holds it: on `device` if it is decoded, and else on the CPU."""
         if weight.format is None:
             return self.source.read(weight.name)
         return weight.orient(decode(self.packed(weight).to(device), backend=backend))
@@ -64,7 +64,7 @@ def open_checkpoint(src: Location, *, headers_only: bool = False) -> Checkpoint:
 
 
 def open_dense(src: Location, *, headers_only: bool = False) -> Source:
-    """A checkpoint that must not be compressed."""
+    """Open a dense checkpoint. Raises if it is compressed."""
     source = open_source(src, headers_only=headers_only)
     if config := quantization_config(source):
         raise InputError(

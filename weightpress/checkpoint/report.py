@@ -54,7 +54,7 @@ class Report:
         return sum(tensor.dense_nbytes for tensor in self.tensors)
 
     def to_dict(self) -> dict[str, Any]:
-        """Everything, as strict JSON can hold it: an error that is not finite becomes a string."""
+        """The report as strict JSON, in which an error that is not finite becomes a string."""
         content = dataclasses.asdict(self)
         for tensor in content["tensors"]:
             if tensor["error"] is not None and not math.isfinite(tensor["error"]):
@@ -81,7 +81,7 @@ def describe(
 
 
 def relative_error(decoded: torch.Tensor, source: torch.Tensor) -> float:
-    """The Frobenius norm of the difference over that of the source, without a wide copy."""
+    """The Frobenius norm of the difference over that of the source, computed tile by tile."""
     if same_bits(decoded, source):
         return 0.0
     if source.ndim != 2:
@@ -89,13 +89,14 @@ def relative_error(decoded: torch.Tensor, source: torch.Tensor) -> float:
     difference = size = 0.0
     if decoded.dtype in FLOATS and source.dtype in FLOATS:
         difference, size = _squares(decoded, source, torch.float32)
-    if not all(1e-20 < total < 1e30 for total in (difference, size)):  # fp32 may have lost them
+    if not all(1e-20 < total < 1e30 for total in (difference, size)):  # beyond fp32's safe range
         wide = torch.complex128 if source.is_complex() or decoded.is_complex() else torch.float64
         difference, size = _squares(decoded, source, wide)
     return math.sqrt(difference / size) if size else math.inf if difference else 0.0
 
 
 def _squares(decoded: torch.Tensor, source: torch.Tensor, dtype: torch.dtype) -> list[float]:
+    """The sums of squares of `decoded - source` and of `source`, computed in `dtype`."""
     sums = torch.zeros(2, dtype=torch.float64, device=decoded.device)
     for tile in tiles(source):
         a, b = decoded[tile].to(dtype, copy=True), source[tile].to(decoded.device, dtype)

@@ -14,7 +14,7 @@ class StoredWeight(ModelWeight):
 
     @property
     def stored(self) -> dict[str, Spec]:
-        """Every tensor that it has in the file."""
+        """The spec of each of the weight's tensors, by its name in the file."""
         if not self.format:
             return {self.name: self.spec}
         return self.extras | {self.keys[part]: spec for part, spec in self.parts.items()}
@@ -24,13 +24,13 @@ class StoredWeight(ModelWeight):
         return sum(spec.nbytes for spec in self.stored.values())
 
     def with_extras(self, specs: dict[str, Spec], names: Iterable[str]) -> "StoredWeight":
-        """Also claim those of these tensors of its module that the checkpoint has."""
+        """A copy that also owns each `<module>.<name>` which the checkpoint's `specs` list."""
         keys = (self.name.removesuffix("weight") + name for name in names)
         return replace(self, extras=self.extras | {key: specs[key] for key in keys if key in specs})
 
 
 def place(weight: ModelWeight, prefix: str | None = None) -> StoredWeight:
-    """Name each of a weight's parts `prefix + part`; by default in its module, as peers do."""
+    """Name a weight's parts in the file: `<prefix><part>`, by default `<module>.<part>`."""
     prefix = weight.name.removesuffix("weight") if prefix is None else prefix
     keys = {part: prefix + part for part in weight.parts}
     return replace(StoredWeight(**vars(weight)), keys=keys)

@@ -58,7 +58,7 @@ def verify(
         rows.append(replace(row, nbytes=0))
 
     if not checkpoint.ours:
-        # Other tools add and drop tied copies and buffers.
+        # Other tools add and drop tied copies and buffers, so an unpaired tensor is only a note.
         unpaired = source.specs.keys() ^ checkpoint.weights.keys()
         notes.append("weightpress did not compress this checkpoint, so only errors are reported.")
         notes += [f"{row.name}: {row.problem}." for row in rows if row.name in unpaired]
@@ -74,6 +74,7 @@ def _compare(
     backend: Backend,
     device: torch.device,
 ) -> TensorReport:
+    """The report's row for a weight that both checkpoints have."""
     wanted = Spec.of(original)
     if weight.spec.shape != wanted.shape or (checkpoint.ours and weight.spec != wanted):
         return describe(weight, problem=f"it is {weight.spec}, but the source's is {wanted}")
@@ -105,6 +106,7 @@ def _encode_again(
 
 
 def _difference(name: str, stored: torch.Tensor, expected: torch.Tensor | None) -> str | None:
+    """A phrase that says how the two tensors differ, or None if they are the same to the bit."""
     if expected is None:
         return f"{name} should not be there"
     if Spec.of(stored) != Spec.of(expected):

@@ -15,7 +15,7 @@ from typer import Argument, Option
 import weightpress as wp
 from weightpress.checkpoint.io.container import DEFAULT_SIZE
 from weightpress.checkpoint.report import Report
-from weightpress.checkpoint.runner.process_group import launched_as_ranks, leads
+from weightpress.checkpoint.runner.process_group import is_rank_zero, launched_as_ranks
 from weightpress.cli import html_report, terminal
 from weightpress.cli.flags import BackendFlag, DeviceFlag, JsonFlag, format_options
 from weightpress.errors import InputError
@@ -81,9 +81,9 @@ def compress(
     options |= {"activations": activations, "ignore": ignore or (), "dry_run": dry_run}
     job = partial(wp.compress, src, out, format, max_shard_size=max_shard_size, **options)
     report = _write("Compressing", job, backend, device, as_json)
-    if html and leads():
+    if html and is_rank_zero():
         html_report.write(html, report, src, out)
-    if dry_run and leads():
+    if dry_run and is_rank_zero():
         terminal.say("This was a dry run: no checkpoint was written.")
 
 

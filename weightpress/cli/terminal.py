@@ -19,7 +19,7 @@ from rich.table import Table
 from rich.text import Text
 
 from weightpress.checkpoint.report import Progress, Report, TensorReport
-from weightpress.checkpoint.runner.process_group import leads
+from weightpress.checkpoint.runner.process_group import is_rank_zero
 
 Row = list[str]  # the cells of a table's row
 
@@ -43,7 +43,7 @@ def stream(text: str) -> None:
 @contextmanager
 def progress(label: str) -> Iterator[Progress]:
     """A progress bar that appears at the first update. Of several ranks, only rank 0 shows it."""
-    bar = rich.progress.Progress(console=Console(stderr=True, quiet=not leads()))
+    bar = rich.progress.Progress(console=Console(stderr=True, quiet=not is_rank_zero()))
     task = bar.add_task(label)
 
     def update(done: int, total: int) -> None:
@@ -64,7 +64,7 @@ def progress(label: str) -> Iterator[Progress]:
 
 def report(report: Report, as_json: bool, *, each_tensor: bool = False) -> None:
     """Print a checkpoint command's report. Of several ranks, only rank 0 prints."""
-    if not leads():
+    if not is_rank_zero():
         return
     if report.backend:
         say(f"Used the {report.backend} backend on {report.device}.")

@@ -52,7 +52,7 @@ def test_a_header_that_lies(change, message, src):
 
 
 def test_the_limits(src, monkeypatch):
-    monkeypatch.setattr(safetensors_file, "MOST_TENSORS", 10)
+    monkeypatch.setattr(safetensors_file, "MAX_TENSORS", 10)
     with pytest.raises(wp.WeightpressError, match=r"safetensors lists 20 tensors.* limit is 10"):
         wp.inspect(src)
     (src / "model.safetensors").write_bytes((1 << 40).to_bytes(8, "little") + b"{}")

@@ -83,7 +83,7 @@ def test_reading_computing_and_writing_overlap():
     meeting = threading.Barrier(3, timeout=30)
 
     def work(weight, worker):
-        with worker.turn if weight.name == "1" else threading.Lock():
+        with worker.compute_lock if weight.name == "1" else threading.Lock():
             return meeting.wait()
 
     results = list(io_workers.stream(weights, work, torch.device("cpu"), "triton"))
@@ -93,7 +93,7 @@ def test_reading_computing_and_writing_overlap():
 
 def test_the_way_through_buffers_gives_the_same_bytes(src, out, whole, monkeypatch, device):
     monkeypatch.setattr(io_workers, "CHUNK", 1000)
-    monkeypatch.setattr(io_workers.IOWorker, "direct", False)
+    monkeypatch.setattr(io_workers.IOWorker, "on_cpu", False)
     wp.compress(src, out, "int4", max_shard_size=40_000, device=device)
     assert contents(out) == whole
 

@@ -19,7 +19,7 @@ class Bitsandbytes(dialect.WritableDialect):
     method = "bitsandbytes"
 
     def read(self, source: Source, config: Json) -> list[StoredWeight]:
-        """Only a tensor tells a weight's shape. From headers on the Hub, each is one long row."""
+        """A weight's shape is stored in a tensor, so from headers alone it is [1, N * K]."""
         require_setting(config, "load_in_8bit", False)
         require_setting(config, "bnb_4bit_quant_type", "nf4")
         weights, dtype = [], model_dtype(source.config, config)

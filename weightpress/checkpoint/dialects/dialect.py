@@ -32,16 +32,16 @@ class Dialect(ABC):
 
     @abstractmethod
     def read(self, source: Source, config: Json) -> list[StoredWeight]:
-        """The packed weights. Every tensor that they do not claim passes for a dense one."""
+        """The packed weights. Any tensor that is not part of one is taken to be dense."""
 
 
 class WritableDialect(Dialect):
     @abstractmethod
     def can_write(self, packed: Sequence[ModelWeight]) -> bool:
-        """Whether its config can describe these weights, so that its loaders read them rightly."""
+        """Whether this dialect can describe these weights, so that its loaders read them right."""
 
     def place(self, weight: ModelWeight) -> StoredWeight:
-        """A packed weight with the names of its tensors."""
+        """Give a packed weight's tensors their names in the file."""
         return place(weight)
 
     @abstractmethod
@@ -65,7 +65,7 @@ def find_parts(specs: Mapping[str, Spec], module: str, names: Iterable[str]) -> 
 
 
 def restore_conv1d(packed: list[StoredWeight], source: Source) -> list[StoredWeight]:
-    """Other quantizers store a Conv1D layer as [N, K]. Give it the model's orientation again."""
+    """Other quantizers store a Conv1D layer as [N, K]. Restore the model's [K, N]."""
     flipped = {w.name: w.spec._replace(shape=w.spec.shape[::-1]) for w in packed}
     conv1d = conv1d_weights(flipped, source.config)
     return [
@@ -74,9 +74,12 @@ def restore_conv1d(packed: list[StoredWeight], source: Source) -> list[StoredWei
 
 
 def refuse_strays(
-    packed: list[StoredWeight], source: Source, method: str, dense_bytes: bool = False
+    packed: list[StoredWeight], source: Source, method: str, allow_8bit: bool = False
 ) -> list[StoredWeight]:
-    """Return `packed` if every other tensor is really dense. `dense_bytes` allows 8-bit weights."""
+    """Return `packed`, but raise if a tensor outside it looks like part of a compressed weight.
+
+    A lone one-byte `.weight` counts as codes without their scales, unless `allow_8bit` is set.
+    """
     claimed, names = {key for w in packed for key in w.stored}, {w.name for w in packed}
     for key, spec in source.specs.items():
         if key in claimed:
@@ -86,7 +89,7 @@ def refuse_strays(
                 raise InputError(
                     f"tensor {key} is for {feature}, which weightpress does not implement"
                 )
-        codes = key.endswith(".weight") and spec.dtype.itemsize == 1 and not dense_bytes
+        codes = key.endswith(".weight") and spec.dtype.itemsize == 1 and not allow_8bit
         if codes or key in names or COMPRESSED_PART.search(key):
             raise InputError(f"tensor {key} ({spec}) is not part of a whole weight in {method}")
     return packed

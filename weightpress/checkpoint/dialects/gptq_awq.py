@@ -21,7 +21,7 @@ _IN_BLOCK = re.compile(r"\.\d+\.(.*)")
 
 
 def side_config(source: Source) -> Json:
-    """The settings in a file of the quantizer's own, if the tensors are that quantizer's."""
+    """The settings in quantize_config.json or quant_config.json, if a tensor is a `qweight`."""
     for name, method in QUANTIZER_CONFIGS.items():
         if name in source.side_files and any(key.endswith("qweight") for key in source.specs):
             settings = read_json(source.side_files[name])
@@ -32,7 +32,7 @@ def side_config(source: Source) -> Json:
 class _GptqOrAwq(dialect.WritableDialect):
     def read(self, source: Source, config: Json) -> list[StoredWeight]:
         weights = []
-        _format_of(config)  # so that a fault of the whole config does not blame the first module
+        _format_of(config)  # checked first, so that its errors do not name a module
         for key in source.specs:
             module, _, last = key.rpartition(".")
             if last == "qweight":
@@ -58,7 +58,7 @@ class _GptqOrAwq(dialect.WritableDialect):
             return config | {"modules_to_not_convert": [*dense, "lm_head"] if dense else None}
         stored = "gptq" if format.version == 1 else "gptq_v2"
         config |= {"sym": format.symmetric, "desc_act": False, "checkpoint_format": stored}
-        if dense:  # transformers reads the first, and GPTQModel and vLLM the second
+        if dense:  # transformers reads the list of modules; GPTQModel and vLLM read `dynamic`
             packed = (module_of(weight.name) or "" for weight in weights if weight.format)
             inner = {found[1] for module in packed if (found := _IN_BLOCK.search(module))}
             config["modules_in_block_to_quantize"] = [sorted(inner)]
@@ -86,7 +86,7 @@ def _format_of(config: Json) -> Gptq | Awq:
     require_setting(config, "pack_dtype", "int32", "torch.int32")
     if config["quant_method"] == "awq":
         require_setting(config, "zero_point", True)
-        if config.get("backend") == "llm-awq":  # which packs otherwise
+        if config.get("backend") == "llm-awq":  # it packs the codes in another order
             raise InputError("weightpress does not implement backend 'llm-awq'")
         for key in ("version", "format", "checkpoint_format"):
             require_setting(config, key, "gemm")
@@ -100,7 +100,7 @@ def _format_of(config: Json) -> Gptq | Awq:
 
 
 def _overrides(config: Json, module: str) -> Json:
-    """GPTQModel's settings for single modules: those of the first pattern that matches."""
+    """A module's own settings: those of the first pattern in GPTQModel's `dynamic` to match."""
     for pattern, settings in json_object(config.get("dynamic") or {}, "dynamic").items():
         try:
             if not pattern.startswith("-:") and re.match(pattern.removeprefix("+:"), module):
@@ -111,6 +111,7 @@ def _overrides(config: Json, module: str) -> Json:
 
 
 def _spec_of(parts: dict[str, Spec], config: Json) -> Spec:
+    """The dense weight's spec. K is the length of `g_idx` in GPTQ, and of `qweight` in AWQ."""
     scales, columns = parts["scales"], parts.get("g_idx", parts["qweight"])
     if len(scales.shape) != 2 or scales.dtype not in FLOATS or not columns.shape:
         found = ", ".join(f"{name} {spec}" for name, spec in parts.items())

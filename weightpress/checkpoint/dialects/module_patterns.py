@@ -26,7 +26,10 @@ def dense_modules(weights: Iterable[ModelWeight]) -> list[str]:
 
 
 def ignore_list(weights: Iterable[ModelWeight], config: Json) -> list[str]:
-    """The dense modules. A dense Linear that a config fails to list loads with random weights."""
+    """Names and patterns for the modules that stay dense.
+
+    The list must be complete: a dense Linear that it misses is loaded with random weights.
+    """
     modules = []
     for name, spec in ((weight.name, weight.spec) for weight in weights if not weight.format):
         if len(spec.shape) == 2 and (module := module_of(name)) is not None:
@@ -38,12 +41,13 @@ def ignore_list(weights: Iterable[ModelWeight], config: Json) -> list[str]:
 
 
 def _may_be_renamed(config: Json) -> bool:
+    """Whether the model is of a kind whose modules transformers may rename as it loads them."""
     return not is_causal_lm(config) and "architectures" in config
 
 
 def aliases(module: str, config: Json) -> list[str]:
-    """Names or patterns that match the module, also in a model class that nests it otherwise."""
-    if not _may_be_renamed(config):  # `AutoModel` drops the first part
+    """Names or patterns that match the module, even if the model class nests it differently."""
+    if not _may_be_renamed(config):  # `AutoModel` drops the prefix "model."
         return [module, module.removeprefix("model.")] if ".layers." in module else [module]
     if text := _TEXT_BLOCK.fullmatch(module):
         return [rf"re:(.*\.)?(model|language_model)\.{re.escape(text[1])}$"]

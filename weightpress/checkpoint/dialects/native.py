@@ -1,8 +1,9 @@
 """Our own dialect, `quant_method: "weightpress"`, for what no stock loader reads rightly.
 
-A packed module stores `<module>.packed.<name>` and an empty `<module>.weight`. Without that, a
-loader that does not know the method would fill the layer with random weights and carry on.
-Experts that are fused in 3-D have no module each, so their tensor's whole name stands for both.
+A packed module stores `<module>.packed.<name>` and an empty `<module>.weight`. The empty tensor
+stops a loader that does not know the method, which would otherwise give the layer random weights.
+Experts fused in a 3-D tensor have no module of their own, so that tensor's name takes the place of
+both `<module>` and `<module>.weight`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -106,6 +107,7 @@ def is_packed(source: Source, key: str) -> bool:
 
 
 def _read_layer(owner: str, layer: Any, parts: dict[str, Spec]) -> ModelWeight:
+    """The weight that an entry of the config's `layers` describes, with every field checked."""
     for key, wanted in _FIELDS.items():
         if not isinstance(layer, dict) or not isinstance(layer.get(key), wanted):
             raise InputError(f"needs {key} to be a JSON {wanted.__name__}, got {layer!r}")

@@ -10,7 +10,7 @@ from weightpress.checkpoint.io.source import Json, Source
 from weightpress.checkpoint.stored_weight import StoredWeight
 from weightpress.errors import InputError, error_context
 
-# A plan is written in the first one that can hold it, so ours comes last.
+# A plan is written in the first dialect that can hold it, so the native one comes last.
 _DIALECTS: list[Dialect] = [
     CompressedTensors(),
     gptq_awq.AutoGptq(),

@@ -24,7 +24,7 @@ def json_object(value: Any, name: str) -> Json:
 
 
 def require_setting(config: Json, key: str, *allowed: Any) -> Any:
-    """The setting, in lower case. Absent or null, it is the first of those allowed."""
+    """A setting in lower case, which must be one of `allowed`. The first is the default."""
     value = allowed[0] if config.get(key) is None else config[key]
     value = value.lower() if isinstance(value, str) else value
     if value not in allowed:
@@ -33,24 +33,26 @@ def require_setting(config: Json, key: str, *allowed: Any) -> Any:
 
 
 def refuse_features(config: Json) -> None:
-    """Raise for what would change a layer's result beyond its weights."""
+    """Raise if a layer's output would depend on more than its decoded weight."""
     for key, meaning in _FEATURES.items():
         if config.get(key):
             raise InputError(f"{key} asks for {meaning}, which weightpress does not implement")
 
 
-def _named(*names: Any) -> torch.dtype | None:
+def _float_dtype(*names: Any) -> torch.dtype | None:
+    """The dtype of the first of `names` that names a float dtype."""
     return next((d for name in names for d in FLOATS if dtype_name(d) == name), None)
 
 
 def noted_dtype(config: Json) -> torch.dtype | None:
-    """The weights' dtype, which our own output notes where its tensors do not tell."""
+    """The weights' dtype, which weightpress notes in `producer` unless the scales have it."""
     producer = config.get("producer")
-    return _named(producer.get("dtype")) if isinstance(producer, dict) else None
+    return _float_dtype(producer.get("dtype")) if isinstance(producer, dict) else None
 
 
 def model_dtype(model: Json, config: Json) -> torch.dtype:
+    """The dense weights' dtype: the noted one, else that of config.json (`model`), else bf16."""
     inner = model.get("text_config")
     levels = (model, inner) if isinstance(inner, dict) else (model,)
     names = [level.get(key) for level in levels for key in ("dtype", "torch_dtype")]
-    return noted_dtype(config) or _named(*names) or torch.bfloat16
+    return noted_dtype(config) or _float_dtype(*names) or torch.bfloat16

@@ -20,7 +20,7 @@ class DeepSeekFp8(Dialect):
     method = "fp8"
 
     def read(self, source: Source, config: Json) -> list[StoredWeight]:
-        """The block size comes from the config, since ragged blocks make shapes mislead."""
+        """The block size comes from the config, since partial blocks hide it in the shapes."""
         require_setting(config, "fmt", "e4m3")
         if (block := config.get("weight_block_size")) is None:
             format, activations = Fp8(strategy="tensor"), "fp8"
@@ -49,7 +49,7 @@ class GptOssMxfp4(Dialect):
     method = "mxfp4"
 
     def read(self, source: Source, config: Json) -> list[StoredWeight]:
-        """The dense model holds [experts, K, N]."""
+        """The file holds [experts, N, K / 32, 16] bytes, and the dense model [experts, K, N]."""
         weights, dtype = [], model_dtype(source.config, config)
         for key, blocks in source.specs.items():
             if key.endswith(("_blocks", ".blocks")):

@@ -1,7 +1,8 @@
 """The container of every checkpoint that weightpress writes: a folder of safetensors shards.
 
-Headers come first, then the tensors in any order, from any thread or rank. The files lie in a
-staging folder under names that no loader takes, until the caller publishes them.
+Each shard's header is written first, and then its tensors in any order, from any thread or rank.
+Until the caller publishes it, a shard is a "draft": a file in a staging folder, under a name that
+no loader would open.
 """
 
 import json
@@ -40,6 +41,7 @@ class Shard(NamedTuple):
 
 
 def parse_size(size: int | str) -> int:
+    """The bytes in a size such as 5GB or 500MiB."""
     if match := _SIZE.fullmatch(str(size).strip().upper()):
         unit = (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " ")
         if nbytes := int(Fraction(match[1]) * unit):
@@ -48,7 +50,7 @@ def parse_size(size: int | str) -> int:
 
 
 def split_into_shards(weights: Sequence[StoredWeight], limit: int) -> list[Shard]:
-    """A weight's tensors stay together, so one above the limit gets a shard to itself."""
+    """Fill shards in order, up to `limit` bytes. A larger weight gets a shard to itself."""
     runs: list[list[StoredWeight]] = [[]]
     filled = 0
     for weight in weights:
@@ -68,19 +70,19 @@ def split_into_shards(weights: Sequence[StoredWeight], limit: int) -> list[Shard
 def stage(
     folder: Path, drafts: Mapping[Path, Shard], config: Json, side_files: Mapping[str, Path]
 ) -> list[tuple[Path, str]]:
-    """Write the other files to `folder` too, and list every file with its final name.
+    """Add the side files, the index and config.json to `folder`. List each file and its final name.
 
-    Loaders look for the index and config.json, so those come last.
+    The list ends with the index and config.json, since loaders take those as signs of a model.
     """
     files = [
         (shutil.copyfile(path, folder / f"{number}.copy"), name)
         for number, (name, path) in enumerate(side_files.items())
-        if name not in QUANTIZER_CONFIGS  # which describe the source's weights
+        if name not in QUANTIZER_CONFIGS  # these describe only the source's weights
     ]
     files += [(draft, shard.name) for draft, shard in drafts.items()]
-    homes = {key: shard.name for shard in drafts.values() for key in shard.specs}
+    weight_map = {key: shard.name for shard in drafts.values() for key in shard.specs}
     total = sum(weight.nbytes for shard in drafts.values() for weight in shard.weights)
-    index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(homes.items()))}
+    index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(weight_map.items()))}
     for name, content in {WEIGHTS_INDEX: len(drafts) > 1 and index, CONFIG: config}.items():
         if content:
             path = folder / f"{len(files)}.text"

@@ -11,10 +11,10 @@ WEIGHTS = "model.safetensors"
 INDEX = ".safetensors.index.json"
 PICKLED = "pytorch_model.bin"
 WEIGHTS_INDEX, PICKLED_INDEX = "model" + INDEX, PICKLED + ".index.json"
-STANDARD = (WEIGHTS, WEIGHTS_INDEX, PICKLED, PICKLED_INDEX)
-# Where quantizers keep their settings beside config.json, and older ones instead of it.
+STANDARD = (WEIGHTS, WEIGHTS_INDEX, PICKLED, PICKLED_INDEX)  # in order of preference
+# Files in which quantizers repeat their settings. Older releases wrote them nowhere else.
 QUANTIZER_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
-PARTIAL, JOB = ".weightpress-partial", "job.json"  # an unfinished output
+PARTIAL, JOB = ".weightpress-partial", "job.json"  # the folder and file that mark unfinished output
 
 _ANY_WEIGHTS = re.compile(
     r"\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|ot|onnx|onnx_data|tflite|mlmodel|npz)"
@@ -44,9 +44,9 @@ def pick_weights(source: str, files: Sequence[str]) -> str:
 
 
 def side_files(files: Sequence[str]) -> list[str]:
-    """What travels with a model: all but its config, hidden files, and weights in any form.
+    """The files to copy along with a model: all but its config, hidden files and any weights.
 
-    A subfolder with weights is another export or another model, and stays behind whole.
+    A subfolder with weights is another export or another model, so none of its files is copied.
     """
     exports = {file.split("/")[0] for file in files if _ANY_WEIGHTS.search(file)}
     return [

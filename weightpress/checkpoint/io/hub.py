@@ -30,7 +30,10 @@ def download(repo: str, revision: str | None = None, cache: str | None = None) -
 
 
 def read_headers(repo: str) -> tuple[Path | None, dict[str, Spec]] | None:
-    """The config file and the tensors' specs, or None if that takes a download or the cache."""
+    """The config file and the tensors' specs, without downloading the weights.
+
+    None if the weights are not standard safetensors files, or if only the local cache answers.
+    """
     from huggingface_hub import get_safetensors_metadata, hf_hub_download
 
     with _hub_errors(repo):
@@ -63,6 +66,7 @@ def _list_files(
 
 @contextmanager
 def _hub_errors(repo: str) -> Iterator[None]:
+    """Turn any failure to reach the repository into an InputError."""
     try:
         yield
     except WeightpressError:

@@ -18,7 +18,7 @@ from weightpress.errors import InputError, error_context
 from weightpress.specs import Spec
 
 # The largest models have some 300,000 tensors, and under 1 MB of header to a file.
-MOST_TENSORS, MOST_HEADER_BYTES = 2_000_000, 100_000_000
+MAX_TENSORS, MAX_HEADER_BYTES = 2_000_000, 100_000_000
 DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -44,7 +44,7 @@ _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 def as_bytes(tensor: torch.Tensor, planned: Spec) -> torch.Tensor:
-    """A tensor's bytes, if it is the tensor that the header has room for."""
+    """A tensor's bytes. Raises unless it has the shape and dtype that the header was given."""
     if Spec.of(tensor) != planned:
         raise InputError(f"planned {planned} but got {Spec.of(tensor)}; did the source change?")
     return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
@@ -78,29 +78,29 @@ def parse_spec(name: str, dtype: str, shape: Sequence[int]) -> Spec:
     return Spec(tuple(shape), DTYPES[dtype])
 
 
-def require_count(path: Path, count: int) -> None:
-    if count > MOST_TENSORS:
-        raise InputError(f"{path} lists {count:,} tensors, and the limit is {MOST_TENSORS:,}")
+def check_tensor_count(path: Path, count: int) -> None:
+    if count > MAX_TENSORS:
+        raise InputError(f"{path} lists {count:,} tensors, and the limit is {MAX_TENSORS:,}")
 
 
-def refuse_pointer(path: Path) -> None:
+def refuse_lfs_pointer(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(16).removeprefix(b"\xef\xbb\xbf").startswith(b"version http"):
             raise InputError(f"{path} is a Git LFS pointer, not its contents; run `git lfs pull`")
 
 
 def open_file(path: Path) -> Any:
-    """Not mapped, because every page that was read would stay resident."""
+    """Open a file with pread. With mmap, every page that was read would stay resident."""
     return safe_open(path, "pt", backend="pread")
 
 
 def read_header(path: Path) -> dict[str, Spec]:
     """Each tensor of a file, in the order of its data."""
     with path.open("rb") as file, error_context(str(path)):
-        if (length := int.from_bytes(file.read(8), "little")) > MOST_HEADER_BYTES:
+        if (length := int.from_bytes(file.read(8), "little")) > MAX_HEADER_BYTES:
             raise InputError(
                 f"it is not a safetensors file, or its header of {length:,} bytes is above the "
-                f"limit of {MOST_HEADER_BYTES:,}"
+                f"limit of {MAX_HEADER_BYTES:,}"
             )
         try:
             header = open_file(path)
@@ -110,12 +110,15 @@ def read_header(path: Path) -> dict[str, Spec]:
             ) from None
         entries = ((name, header.get_slice(name)) for name in header.offset_keys())
         specs = {name: parse_spec(name, e.get_dtype(), e.get_shape()) for name, e in entries}
-    require_count(path, len(specs))
+    check_tensor_count(path, len(specs))
     return specs
 
 
 def create(path: Path, specs: Mapping[str, Spec]) -> dict[str, TensorLocation]:
-    """Write a file's header, keeping any data after it. The tensors may come in any order."""
+    """Write a file's header, and return where each tensor belongs.
+
+    Data that already follows the header is kept: another rank or an earlier run wrote it.
+    """
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offsets, end = {}, 0
     for name in sorted(specs, key=lambda name: -specs[name].dtype.itemsize):  # keeps each aligned
@@ -125,7 +128,7 @@ def create(path: Path, specs: Mapping[str, Spec]) -> dict[str, TensorLocation]:
         header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    if len(text) > MOST_HEADER_BYTES:
+    if len(text) > MAX_HEADER_BYTES:
         raise InputError("a shard would hold more tensors than its header can; use smaller shards")
     path.touch()
     with path.open("r+b") as file:

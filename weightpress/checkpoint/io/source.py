@@ -12,19 +12,19 @@ import torch
 
 from weightpress.checkpoint.io import filenames, hub, torch_file
 from weightpress.checkpoint.io.filenames import CONFIG, JOB, PARTIAL, STANDARD, pick_weights
-from weightpress.checkpoint.io.safetensors_file import refuse_pointer, require_count
+from weightpress.checkpoint.io.safetensors_file import check_tensor_count, refuse_lfs_pointer
 from weightpress.checkpoint.io.tensor_reader import TensorReader
 from weightpress.errors import InputError
 from weightpress.specs import Spec
 
 Location = str | os.PathLike[str]
 Json = dict[str, Any]
-MOST_JSON_BYTES = 300_000_000
+MAX_JSON_BYTES = 300_000_000
 
 
 @dataclass(frozen=True)
 class Source:
-    """A checkpoint's config and headers. One that is not on disk has no paths or side files."""
+    """A checkpoint's config and headers. If only headers were fetched, it has no files."""
 
     name: str
     config: Json
@@ -39,14 +39,14 @@ class Source:
         """One tensor, on the CPU."""
         return self.reader.read(self.paths[name], name)
 
-    def stamps(self) -> Json:
+    def fingerprints(self) -> Json:
         """A fingerprint of each file that the output depends on, which any change to it alters."""
         files = {path: path.stat() for path in set(self.paths.values())}
-        stamps: Json = {
+        fingerprints: Json = {
             path.name: [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
             for path, stat in sorted(files.items())
         }
-        return stamps | {CONFIG: hashlib.sha256(ascii(self.config).encode()).hexdigest()}
+        return fingerprints | {CONFIG: hashlib.sha256(ascii(self.config).encode()).hexdigest()}
 
 
 def open_source(src: Location, *, headers_only: bool = False) -> Source:
@@ -71,9 +71,9 @@ def open_source(src: Location, *, headers_only: bool = False) -> Source:
 def read_json(path: Path) -> Json:
     """A JSON object, in any Unicode encoding, with or without a byte-order mark."""
     _require_file(path)
-    refuse_pointer(path)
-    if path.stat().st_size > MOST_JSON_BYTES:
-        raise InputError(f"{path} is above the limit of {MOST_JSON_BYTES:,} bytes for JSON")
+    refuse_lfs_pointer(path)
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise InputError(f"{path} is above the limit of {MAX_JSON_BYTES:,} bytes for JSON")
     try:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -96,7 +96,7 @@ def _require_file(path: Path) -> None:
 
 
 def _snapshot(folder: Path) -> Path:
-    """The model itself, if `folder` is its entry in a Hub cache."""
+    """The model's snapshot if `folder` is a repository in a Hub cache, and else `folder`."""
     if not (folder / "snapshots").is_dir() or (folder / CONFIG).exists():
         return folder
     found, main = sorted((folder / "snapshots").iterdir()), folder / "refs" / "main"
@@ -108,7 +108,7 @@ def _snapshot(folder: Path) -> Path:
 
 
 def _list_files(folder: Path) -> list[str]:
-    """Links to folders are followed at the top only, and not if they lead back up."""
+    """Every file below `folder`. Only top-level links to folders are followed, and none upward."""
     links = [path for path in folder.iterdir() if path.is_symlink()]
     outward = [link for link in links if not folder.resolve().is_relative_to(link.resolve())]
     return sorted(
@@ -129,40 +129,40 @@ def _open_folder(name: str, folder: Path, chosen: str | None = None) -> Source:
     others = {file: folder / file for file in filenames.side_files(files)}
     for path in others.values():
         _require_file(path)
-    # `torch.save` lists a tied head beside its embedding, and safetensors leaves it out.
+    # Drop a tied head, which `torch.save` lists beside its embedding and safetensors leaves out.
     head = "lm_head.weight"
-    home = config.get("tie_word_embeddings", True) and source.paths.get(head)
-    if home and source.specs[head].numel and source.reader.is_alias(home, head):
+    file = config.get("tie_word_embeddings", True) and source.paths.get(head)
+    if file and source.specs[head].numel and source.reader.is_alias(file, head):
         del source.specs[head], source.paths[head]
     return replace(source, config=config, side_files=others, folder=folder)
 
 
 def _open(name: str, path: Path) -> Source:
-    """From one file of weights, or from an index of shards."""
+    """Read the headers of one file of weights, or of all the shards that an index lists."""
     source = Source(name, {}, {})
-    homes = _read_index(path) if path.name.endswith(".index.json") else None
-    for home in [path.name] if homes is None else sorted(set(homes.values())):
-        _require_file(file := path.parent / home)
-        refuse_pointer(file)
+    shard_of = _read_index(path) if path.name.endswith(".index.json") else None
+    for shard in [path.name] if shard_of is None else sorted(set(shard_of.values())):
+        _require_file(file := path.parent / shard)
+        refuse_lfs_pointer(file)
         for key, spec in source.reader.specs(file).items():
-            if key not in source.specs or (homes and homes.get(key) == home):
+            if key not in source.specs or (shard_of and shard_of.get(key) == shard):
                 source.specs[key], source.paths[key] = spec, file
-        require_count(path, len(source.specs))
-    for key, home in (homes or {}).items():
+        check_tensor_count(path, len(source.specs))
+    for key, shard in (shard_of or {}).items():
         if key not in source.specs:
-            raise InputError(f"{path} lists tensor {key}, but {home} does not hold it")
+            raise InputError(f"{path} lists tensor {key}, but {shard} does not hold it")
     return source
 
 
 def _read_index(index: Path) -> dict[str, str]:
-    """Each tensor's shard."""
-    homes = read_json(index).get("weight_map")
-    if not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
+    """The index's `weight_map`, from each tensor's name to its shard's, once it is checked."""
+    shard_of = read_json(index).get("weight_map")
+    if not isinstance(shard_of, dict) or not all(isinstance(s, str) for s in shard_of.values()):
         raise InputError(f"{index} needs a weight_map from tensor names to file names")
-    require_count(index, len(homes))
-    for home in sorted(set(homes.values())):
-        if Path(home).is_absolute() or ".." in Path(home).parts:
-            raise InputError(f"{index} points outside its folder, to {home}")
-        if not os.path.lexists(index.parent / home):
-            raise InputError(f"{index} lists the shard {home}, which is missing")
-    return homes
+    check_tensor_count(index, len(shard_of))
+    for shard in sorted(set(shard_of.values())):
+        if Path(shard).is_absolute() or ".." in Path(shard).parts:
+            raise InputError(f"{index} points outside its folder, to {shard}")
+        if not os.path.lexists(index.parent / shard):
+            raise InputError(f"{index} lists the shard {shard}, which is missing")
+    return shard_of

@@ -10,18 +10,18 @@ from weightpress.checkpoint.io import safetensors_file, torch_file
 from weightpress.errors import InputError, WeightpressError
 from weightpress.specs import Spec
 
-# Pages that were read stay resident while a file is mapped, so it is mapped anew after so many.
+# A `torch.save` file is mapped anew after so many bytes, to release the pages that were read.
 _MAPPED_BYTES = 64 << 20
 
 
 class TensorReader:
-    """Keeps the files that were used last open. Any thread may call `read`."""
+    """Holds the most recently used files open. Any thread may call `read`."""
 
     def __init__(self) -> None:
         self._open = lru_cache(16)(safetensors_file.open_file)
         self._map = lru_cache(2)(lambda path, generation: torch_file.load(path)[0])
         self._bytes_read = 0
-        self._held: dict[Path, dict[str, torch.Tensor]] = {}  # files that cannot be mapped
+        self._held: dict[Path, dict[str, torch.Tensor]] = {}  # whole files that cannot be mapped
 
     def _tensors(self, path: Path) -> dict[str, torch.Tensor]:
         return self._held.get(path) or self._map(path, self._bytes_read // _MAPPED_BYTES)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from weightpress.checkpoint.io.safetensors_file import DTYPES, require_count
+from weightpress.checkpoint.io.safetensors_file import DTYPES, check_tensor_count
 from weightpress.errors import InputError
 from weightpress.specs import Spec
 
@@ -35,7 +35,7 @@ def load(path: Path) -> tuple[dict[str, torch.Tensor], bool]:
 
     if not isinstance(state, dict):
         raise InputError(f"{path} must hold tensors by name, got {type(state).__name__}")
-    require_count(path, len(state))
+    check_tensor_count(path, len(state))
     for name, tensor in state.items():
         if not (isinstance(name, str) and isinstance(tensor, torch.Tensor)):
             raise InputError(f"{path}: {name} must be a tensor, got {type(tensor).__name__}")
@@ -48,7 +48,7 @@ def load(path: Path) -> tuple[dict[str, torch.Tensor], bool]:
 
 
 def _can_map(path: Path) -> bool:
-    """torch would also map an archive that was zipped again, and take its bytes for tensors."""
+    """Whether the file is an uncompressed zip. torch would map a compressed one too, as junk."""
     with path.open("rb") as file:
         if file.read(4) != b"PK\x03\x04":
             return False

@@ -21,17 +21,17 @@ WorkResult = TypeVar("WorkResult")
 Work = Callable[[StoredWeight, "IOWorker"], WorkResult]
 
 CHUNK = 16 << 20  # bytes that pass through a thread's buffer at once
-_IN_FLIGHT = (64 << 20, 2 << 30)  # bounds on three times the largest weight
+_IN_FLIGHT = (64 << 20, 2 << 30)  # the least and the most bytes of dense weights to allow in flight
 
 
 class IOWorker:
     """One thread's stream and pinned buffer. Make it in that thread.
 
-    `turn` limits how many threads compute at once: hold it around encoding and decoding.
+    Hold `compute_lock` around encoding and decoding: it limits how many threads compute at once.
     """
 
-    def __init__(self, device: torch.device, backend: Backend, turn: threading.Semaphore) -> None:
-        self.device, self.backend, self.turn = device, backend, turn
+    def __init__(self, device: torch.device, backend: Backend, lock: threading.Semaphore) -> None:
+        self.device, self.backend, self.compute_lock = device, backend, lock
         if on_gpu := device.type == "cuda":
             # A new thread is on GPU 0, where its stream and pinned memory would open a context.
             torch.cuda.set_device(device)
@@ -39,12 +39,12 @@ class IOWorker:
         self._buffer = torch.empty(CHUNK, dtype=torch.uint8, device="cpu", pin_memory=on_gpu)
 
     @property
-    def direct(self) -> bool:
+    def on_cpu(self) -> bool:
         return self.device.type == "cpu"
 
     def store(self, location: TensorLocation, tensor: torch.Tensor) -> None:
         """Write a tensor. From a GPU it passes through the pinned buffer, a chunk at a time."""
-        if self.direct:
+        if self.on_cpu:
             location.write(tensor)
             return
         data = as_bytes(tensor, location.spec)
@@ -67,25 +67,25 @@ def out_of_memory_handler(weight: StoredWeight) -> Iterator[None]:
 def stream(
     weights: Sequence[StoredWeight], work: Work[WorkResult], device: torch.device, backend: Backend
 ) -> Generator[tuple[StoredWeight, WorkResult], None, None]:
-    """Each weight with its result, in order. Close the iterator to stop the threads."""
+    """Run `work` on threads, and yield each weight with its result, in order. Close it to stop."""
     cores, local = torch.get_num_threads(), threading.local()
-    # The reference works in small tiles, which several threads do better apart than together.
-    # Triton compiles and interprets in one thread at a time.
+    # The reference works in small tiles, so on a CPU it is faster to give each thread a weight than
+    # to share one among all cores. Triton compiles and interprets in only one thread at a time.
     on_cpu = (device.type, backend) == ("cpu", "torch")
     computing = min(cores, 4) if on_cpu else 1
-    turn, threads = threading.Semaphore(computing), computing + (1 if on_cpu else 3)
+    lock, threads = threading.Semaphore(computing), computing + (1 if on_cpu else 3)
     largest = max((weight.spec.nbytes for weight in weights), default=0)
-    room = min(max(3 * largest, _IN_FLIGHT[0]), _IN_FLIGHT[1])
+    max_bytes = min(max(3 * largest, _IN_FLIGHT[0]), _IN_FLIGHT[1])
 
-    # Once glibc has freed a block of this size, it reuses smaller ones. Until then it maps each
-    # tile anew, and the page faults take longer than the arithmetic.
+    # Allocate and free a large block, which raises glibc's mmap threshold. Otherwise glibc maps
+    # each tile anew, and the page faults take longer than the arithmetic.
     torch.empty(CHUNK, dtype=torch.uint8, device="cpu")
 
     def run(weight: StoredWeight) -> WorkResult:
         if not hasattr(local, "worker"):
             torch.get_num_threads()  # a thread's first use of torch would undo the next line
             torch.set_num_threads(cores // computing)
-            local.worker = IOWorker(device, backend, turn)
+            local.worker = IOWorker(device, backend, lock)
         with local.worker.stream, out_of_memory_handler(weight):
             return work(weight, local.worker)
 
@@ -95,7 +95,7 @@ def stream(
         for weight in weights:
             while pending and (
                 len(pending) >= 16 * threads
-                or weight.spec.nbytes + sum(w.spec.nbytes for w, _ in pending) > room
+                or weight.spec.nbytes + sum(w.spec.nbytes for w, _ in pending) > max_bytes
             ):
                 first, future = pending.popleft()
                 yield first, future.result()

@@ -16,7 +16,7 @@ import torch
 from weightpress._version import __version__
 from weightpress.backends import Backend, resolve_backend
 from weightpress.checkpoint.io import container
-from weightpress.checkpoint.io.safetensors_file import TensorLocation, refuse_pointer
+from weightpress.checkpoint.io.safetensors_file import TensorLocation, refuse_lfs_pointer
 from weightpress.checkpoint.io.source import Json, Location, Source
 from weightpress.checkpoint.report import Progress, Report, describe
 from weightpress.checkpoint.runner import io_workers
@@ -33,7 +33,7 @@ WriteWeight = Callable[[StoredWeight, IOWorker, Locations], float]
 
 @dataclass
 class Output:
-    """A checkpoint in the making. Every rank calls `begin`, `survey` if needed, then `write`."""
+    """A checkpoint in the making. Every rank calls `begin`, `measure` if needed, then `write`."""
 
     journal: Journal
     group: ProcessGroup
@@ -46,21 +46,24 @@ class Output:
     source: Source = field(init=False)  # set by `begin`
 
     def begin(self, source: Source, options: Json) -> None:
-        """`options` are all that the bytes depend on, beside the source and the shard size."""
+        """Claim OUT, or resume the job in it.
+
+        `options` must hold all that the bytes depend on, beside the source and the shard size.
+        """
         for name, path in source.side_files.items():
             if name.endswith((".json", ".model", ".txt", ".jinja", ".tiktoken")):
-                refuse_pointer(path)
-        self.source, self._stamps = source, source.stamps()
+                refuse_lfs_pointer(path)
+        self.source, self._fingerprints = source, source.fingerprints()
         options = {"version": __version__, **options, "max_shard_size": self.max_shard_bytes}
 
         def start() -> str:
-            self.journal.open({**options, "source": self._stamps})
+            self.journal.open({**options, "source": self._fingerprints})
             self.journal.write(mark := f"{uuid.uuid4().hex}.mark", True)
             return mark
 
-        mark = self.group.lead(start)
-        self.group.gather(lambda: self._require_shared(mark))
-        self._agree([options, source.config, source.specs])
+        mark = self.group.on_rank_zero(start)
+        self.group.gather(lambda: self._require_shared_folder(mark))
+        self._require_agreement([options, source.config, source.specs])
 
     def warn(self, remarks: Sequence[str]) -> None:
         self.warnings += remarks
@@ -72,40 +75,42 @@ class Output:
         rows = tuple(describe(weight, errors.get(weight.name)) for weight in weights)
         return Report(rows, self.backend, str(self.device), tuple(self.notes), tuple(self.warnings))
 
-    def _require_shared(self, mark: str) -> None:
+    def _require_shared_folder(self, mark: str) -> None:
+        """Raise unless this rank sees the file `mark`, which rank 0 has written to the journal."""
         for _ in range(100):  # a network file system may be late
             if any(self.journal.folder.glob(mark)):
                 return
             time.sleep(0.1)
         raise WeightpressError(f"{self.journal.out} is not the folder that rank 0 writes to")
 
-    def _agree(self, facts: Any) -> str:
-        """A digest of `facts`, which must be the same on every rank."""
+    def _require_agreement(self, facts: Any) -> str:
+        """Return a digest of `facts`. Raises unless every rank has the same."""
         digest = hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
         if len(set(self.group.gather(lambda: digest))) > 1:
             raise WeightpressError("the ranks differ in their options, source or weightpress")
         return digest
 
     def _stream(
-        self, ours: Sequence[StoredWeight], work: Work[Any], done: int, total: int
+        self, share: Sequence[StoredWeight], work: Work[Any], done: int, total: int
     ) -> Generator[tuple[StoredWeight, Any], None, None]:
+        """Run `work` on this rank's weights, and report the progress of all ranks."""
         self.progress(done, total)
-        with closing(io_workers.stream(ours, work, self.device, self.backend)) as results:
+        with closing(io_workers.stream(share, work, self.device, self.backend)) as results:
             for weight, result in results:
                 yield weight, result
                 self.progress(done + self.group.advance(weight.spec.nbytes), total)
 
-    def survey(self, weights: Sequence[StoredWeight], work: Work[Any]) -> Json:
-        """What `look` finds in each weight, as JSON. A job looks only once."""
-        found: Json | None = self.group.lead(lambda: self.journal.read("sizes.json"))
+    def measure(self, weights: Sequence[StoredWeight], work: Work[Any]) -> Json:
+        """The JSON result of `work` for each weight. A resumed job reads them from the journal."""
+        found: Json | None = self.group.on_rank_zero(lambda: self.journal.read("sizes.json"))
         if found is None:
-            ours = partition([weights], [range(self.group.size)], self.group.rank)
+            share = partition([weights], [range(self.group.size)], self.group.rank)
             total = sum(weight.spec.nbytes for weight in weights)
             parts = self.group.gather(
-                lambda: {w.name: result for w, result in self._stream(ours, work, 0, total)}
+                lambda: {w.name: result for w, result in self._stream(share, work, 0, total)}
             )
             found = {name: result for part in parts for name, result in part.items()}
-            self.group.lead(lambda: self.journal.write("sizes.json", found))
+            self.group.on_rank_zero(lambda: self.journal.write("sizes.json", found))
         return found
 
     def write(
@@ -113,11 +118,12 @@ class Output:
     ) -> dict[str, float]:
         """Run `work` on each weight that is not yet on disk, publish OUT, and give the errors."""
         shards = container.split_into_shards(weights, self.max_shard_bytes)
-        # With this in their names, the drafts are safe from the stragglers of another job.
-        digest = self._agree([config, self.group.lead(lambda: self._stamps), shards])
+        # The digest names the drafts, so that a surviving rank of another job cannot write to them.
+        fingerprints = self.group.on_rank_zero(lambda: self._fingerprints)
+        digest = self._require_agreement([config, fingerprints, shards])
         drafts = {self.journal.folder / f"{digest}-{i}.draft": s for i, s in enumerate(shards)}
         names = {draft: shard.name for draft, shard in drafts.items()}
-        errors = self.group.lead(lambda: self.journal.finished(names))
+        errors = self.group.on_rank_zero(lambda: self.journal.finished(names))
         if self.group.size > 1:
             self.notes.append(f"{self.group.size} ranks shared the work.")
         if errors:
@@ -125,42 +131,47 @@ class Output:
         parts = self.group.gather(lambda: self._fill(drafts, errors, work))
         total = sum(weight.spec.nbytes for weight in weights)
         self.progress(total, total)
-        self.group.lead(lambda: self._publish(drafts, config))
+        self.group.on_rank_zero(lambda: self._publish(drafts, config))
         return errors | {name: error for part in parts for name, error in part.items()}
 
     def _fill(
         self, drafts: dict[Path, container.Shard], finished: dict[str, float], work: WriteWeight
     ) -> dict[str, float]:
-        homes = {w.name: draft for draft, shard in drafts.items() for w in shard.weights}
+        """Write this rank's share of the unfinished weights, and return their errors.
+
+        A draft is recorded in the journal as soon as this rank has written its last weight there.
+        """
+        draft_of = {w.name: draft for draft, shard in drafts.items() for w in shard.weights}
         left = [[w for w in s.weights if w.name not in finished] for s in drafts.values()]
-        ours = partition(left, self.group.machines, self.group.rank)
-        open_weights = Counter(homes[weight.name] for weight in ours)
+        share = partition(left, self.group.machines, self.group.rank)
+        counts = Counter(draft_of[weight.name] for weight in share)
         locations: dict[str, TensorLocation] = {}
-        for draft in open_weights:
+        for draft in counts:
             locations |= drafts[draft].allocate(draft)
 
         total = sum(weight.spec.nbytes for shard in drafts.values() for weight in shard.weights)
         done = total - sum(weight.spec.nbytes for batch in left for weight in batch)
         errors: dict[Path, dict[str, float]] = defaultdict(dict)
         ends: dict[Path, int] = defaultdict(int)
-        results = self._stream(ours, lambda w, worker: work(w, worker, locations), done, total)
+        results = self._stream(share, lambda w, worker: work(w, worker, locations), done, total)
         with closing(results):
             for weight, error in results:
-                draft = homes[weight.name]
+                draft = draft_of[weight.name]
                 errors[draft][weight.name] = error
                 filled = (locations[key] for key, spec in weight.stored.items() if spec.nbytes)
                 ends[draft] = max([ends[draft], *(s.offset + s.spec.nbytes for s in filled)])
-                if len(errors[draft]) == open_weights[draft] and not self.journal.overwrite:
+                if len(errors[draft]) == counts[draft] and not self.journal.overwrite:
                     self.journal.record(draft, ends[draft], errors[draft])
-        now = self.source.stamps()  # size and mtime, not ctime: a chmod or a new link is harmless
-        if any(now[name][:2] != stamp[:2] for name, stamp in self._stamps.items()):
+        # Compare size and mtime, but not ctime: a chmod or a new link is harmless.
+        now = self.source.fingerprints()
+        if any(now[name][:2] != before[:2] for name, before in self._fingerprints.items()):
             raise InputError(f"{self.source.name} changed while it was being read")
         return {name: error for part in errors.values() for name, error in part.items()}
 
     def _publish(self, drafts: dict[Path, container.Shard], config: Json) -> None:
         files = container.stage(self.journal.folder, drafts, config, self.source.side_files)
         for path, _ in files:
-            if path.exists():  # an earlier run may have moved it
+            if path.exists():  # else an earlier run has already published it
                 sync(path)
         self.journal.publish(files)
 
@@ -175,8 +186,9 @@ def open_output(
     progress: Progress | None = None,
     overwrite: bool = False,
 ) -> Iterator[Output]:
-    """Bad input leaves nothing behind. Any other failure keeps the finished shards.
+    """Open OUT for writing.
 
+    Bad input leaves nothing behind. Any other failure keeps the finished shards, to resume from.
     With `overwrite`, OUT may hold files. A model among them stays until the new one is whole, and
     the job is not resumable.
     """

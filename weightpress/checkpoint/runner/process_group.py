@@ -29,7 +29,7 @@ def launched_as_ranks() -> bool:
     return os.environ.get("WORLD_SIZE", "1") != "1" and {"RANK", "MASTER_ADDR"} <= set(os.environ)
 
 
-def leads() -> bool:
+def is_rank_zero() -> bool:
     """Whether this process prints a command's results: rank 0, or the only one."""
     return not launched_as_ranks() or os.environ["RANK"] == "0"
 
@@ -41,26 +41,27 @@ class ProcessGroup:
         self._group = group
         self.rank: int = group.rank() if group else 0
         self.size: int = group.size() if group else 1
-        self._own = self._others = 0  # progress
+        self._own = self._others = 0  # the progress of this rank, and of all the others
         self._halted = False
         hosts = self.gather(socket.gethostname)
+        # The ranks on each machine.
         self.machines = [[r for r, h in enumerate(hosts) if h == x] for x in dict.fromkeys(hosts)]
 
     def device(self, asked: torch.device | str | None) -> torch.device:
-        """Unless one is named, the ranks of a machine take its GPUs in turn."""
+        """This rank's device. Unless `asked` names one, a machine's ranks take its GPUs in turn."""
         if self.size > 1 and asked in (None, "auto", "cuda") and torch.cuda.is_available():
             place = next(ranks.index(self.rank) for ranks in self.machines if self.rank in ranks)
             asked = f"cuda:{place % torch.cuda.device_count()}"
         return resolve_device(asked)
 
     def advance(self, amount: int) -> int:
-        """Add to the progress of this `gather`, and return all ranks'. Raises if one has failed."""
+        """Add to this rank's progress, and return the sum of all. Raises if a rank has failed."""
         if self._halted:
             raise _HaltedError("another rank has failed")
         self._own += amount
         return self._own + self._others
 
-    def lead(self, work: Callable[[], RankResult]) -> RankResult:
+    def on_rank_zero(self, work: Callable[[], RankResult]) -> RankResult:
         """Run `work` on rank 0, and give every rank its result."""
         results: list[Any] = self.gather(work if self.rank == 0 else lambda: None)
         result: RankResult = results[0]
@@ -71,8 +72,8 @@ class ProcessGroup:
         self._own = self._others = 0
         if self.size == 1:
             return [work()]
-        outcome: list[tuple[Any, bool]] = []
-        outcomes: list[Any] = []
+        outcome: list[tuple[Any, bool]] = []  # gets this rank's (result or error, failed)
+        outcomes: list[Any] = []  # gets every rank's, from the watching thread
         finished = threading.Event()
         watch = threading.Thread(
             target=self._watch, args=(finished, outcome, outcomes), daemon=True
@@ -97,10 +98,14 @@ class ProcessGroup:
         return [result for result, _ in outcomes]
 
     def _watch(self, finished: threading.Event, outcome: list[Any], outcomes: list[Any]) -> None:
-        """A dead rank is noticed only in a collective, so one runs at every heartbeat."""
+        """Share progress and failures until every rank has finished, then gather the outcomes.
+
+        A dead rank is noticed only in a collective, so an all-reduce runs at every heartbeat.
+        """
         try:
             while True:
                 ended, own = finished.wait(_HEARTBEAT), self._own
+                # Summed over the ranks: progress, how many have ended, and how many have failed.
                 sums = torch.tensor([own, ended, ended and outcome[0][1]], device="cpu")
                 dist.all_reduce(sums, group=self._group)
                 self._others, self._halted = int(sums[0]) - own, bool(sums[2])
@@ -122,9 +127,9 @@ def join_process_group(distributed: bool) -> Iterator[ProcessGroup]:
         return
     if not dist.is_available():
         raise BackendError("this build of torch has no torch.distributed")
-    ours = not dist.is_initialized()
+    started_here = not dist.is_initialized()
     try:
-        if ours:
+        if started_here:
             dist.init_process_group("gloo", timeout=10 * _SILENCE)
         group = dist.new_group(backend="gloo", timeout=_SILENCE)
     except (RuntimeError, ValueError) as error:
@@ -134,23 +139,24 @@ def join_process_group(distributed: bool) -> Iterator[ProcessGroup]:
         yield ProcessGroup(group)
     finally:
         with suppress(RuntimeError):
-            dist.destroy_process_group(None if ours else group)
+            dist.destroy_process_group(None if started_here else group)
 
 
 def partition(
     batches: Sequence[Sequence[StoredWeight]], machines: Sequence[Sequence[int]], rank: int
 ) -> list[StoredWeight]:
-    """One rank's weights. A batch stays on one machine, whose ranks divide it.
+    """One rank's share of the weights, balanced by size. Each batch holds the weights of a shard.
 
-    Network file systems can lose writes that two machines make to one page of a file.
+    A shard stays on one machine, whose ranks divide it, because network file systems can lose
+    writes that two machines make to one page of a file.
     """
     loads = {other: 0 for ranks in machines for other in ranks}
-    ours = []
+    share = []
     for batch in batches:
         ranks = min(machines, key=lambda ranks: sum(map(loads.__getitem__, ranks)) / len(ranks))
         for weight in batch:
             chosen = min(ranks, key=loads.__getitem__)
             loads[chosen] += weight.spec.nbytes
             if chosen == rank:
-                ours.append(weight)
-    return ours
+                share.append(weight)
+    return share

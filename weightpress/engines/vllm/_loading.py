@@ -55,7 +55,8 @@ class VllmLoader:
         most_tokens = engine.scheduler_config.max_num_batched_tokens
         self._reader = PackedReader(checkpoint, backend, activations, most_tokens)
         # vLLM keeps compiled graphs under a hash of this, and they depend on the weights' values.
-        engine.additional_config["weightpress_source"] = [__version__, checkpoint.source.stamps()]
+        fingerprints = checkpoint.source.fingerprints()
+        engine.additional_config["weightpress_source"] = [__version__, fingerprints]
         packed = [weight for weight in checkpoint.weights.values() if weight.format]
         if not packed:
             raise InputError(

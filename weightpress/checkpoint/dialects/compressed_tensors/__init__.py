@@ -29,7 +29,7 @@ class CompressedTensors(WritableDialect):
     method = "compressed-tensors"
 
     def read(self, source: Source, config: Json) -> list[StoredWeight]:
-        """The quantized and the sparse weights. The tensors that are present tell which."""
+        """The quantized and the sparse weights, told apart by the tensors that each module has."""
         sparsity = json_object(config.get("sparsity_config") or {}, "sparsity_config")
         sparse_weights = sparse.read(source, sparsity.get("format", "dense"))
         specs = source.specs | {name: weight.spec for name, weight in sparse_weights.items()}
@@ -53,7 +53,7 @@ class CompressedTensors(WritableDialect):
             weight = replace(weight, activations=config_groups.parse_activations(group))
             weights.append(weight.with_extras(source.specs, _ACTIVATION_PARTS))
         weights = [_with_stored_shape(w, source) for w in (*weights, *sparse_weights.values())]
-        return refuse_strays(weights, source, self.method, dense_bytes=True)
+        return refuse_strays(weights, source, self.method, allow_8bit=True)
 
     def can_write(self, packed: Sequence[ModelWeight]) -> bool:
         return all(map(_can_hold, packed))
@@ -61,7 +61,7 @@ class CompressedTensors(WritableDialect):
     def write_config(
         self, weights: Sequence[ModelWeight], model: Json, old_config: Json | None = None
     ) -> Json:
-        """If `old_config` is in this dialect too, its account of activations is kept as it is."""
+        """If `old_config` is in this dialect too, what it declares about activations is kept."""
         same_dialect = old_config and old_config["quant_method"] == self.method
         described = config_groups.write_groups(weights, model, old_config if same_dialect else None)
         return {"quant_method": self.method, **described}
@@ -86,7 +86,7 @@ def _is_dense(parts: dict[str, Spec], quantized: bool) -> bool:
 
 
 def _spec_of(format: Format, parts: dict[str, Spec], dtype: torch.dtype) -> Spec:
-    """The dense weight's spec, from headers alone. A ragged K comes out rounded up to a word."""
+    """The dense weight's spec, from headers alone. K is rounded up to fill whole words."""
     expected, codes_name = format.specs(Spec((0, 0), dtype)), formats.codes_name(format)
     for part in (codes_name, "weight_scale"):
         if part not in parts:

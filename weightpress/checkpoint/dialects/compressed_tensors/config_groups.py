@@ -82,7 +82,7 @@ def quantized_groups(config: Json) -> list[Json]:
 
 
 def parse_activations(group: Json) -> str | None:
-    """What a config group declares: our name for it, or else a description."""
+    """A group's activations as `linear` names them, or described in words if it has no name."""
     inputs = group.get("input_activations")
     if group.get("output_activations"):
         return "quantized outputs"
@@ -102,7 +102,7 @@ def parse_activations(group: Json) -> str | None:
 
 
 def group_finder(groups: list[Json]) -> Callable[[str], Json]:
-    """Finds the config group of a quantized module: by its name, else a pattern, else by class."""
+    """A function that finds a module's group: by its name, else by a pattern, else by class."""
     named: dict[str, Json] = {}
     for group in groups:
         if not isinstance(targets := group.get("targets"), list):

@@ -28,7 +28,7 @@ def loader_warnings(weights: Sequence[ModelWeight], model: Json) -> Iterator[str
 
 
 def rounded_scales(packed: Sequence[ModelWeight], model: Json) -> list[str]:
-    """About converted scales in another dtype than the model's."""
+    """Warnings for scales whose dtype is not the model's, which `convert` leaves as they are."""
     loaded, scales = model_dtype(model, {}), {w.parts["weight_scale"].dtype for w in packed}
     return [
         f"The scales are {dtype_name(dtype)}, which stock loaders round to the model's dtype."

@@ -29,7 +29,10 @@ _PARTS = (*_MARKS, "shape", "row_offsets")
 
 
 def has_old_names(prefixes: Collection[str], keys: Collection[str]) -> bool:
-    """Whether the prefixes name tensors, not modules. A module too may be called weight or bias."""
+    """Whether the prefixes of the sparse tensors name tensors, as before 0.9, and not modules.
+
+    One prefix cannot tell, since a module too may be called `weight` or `bias`.
+    """
     ends = [prefix.rpartition(".")[2] for prefix in prefixes]
     tensors = sum(end.startswith(("weight", "bias")) for end in ends)
     all_sparse = all(key.rpartition(".")[0] in prefixes and key.endswith(_PARTS) for key in keys)
@@ -37,7 +40,7 @@ def has_old_names(prefixes: Collection[str], keys: Collection[str]) -> bool:
 
 
 def read(source: Source, stored: Any) -> dict[str, StoredWeight]:
-    """The sparse tensors by name. A bitmask's K comes out rounded up to a byte."""
+    """The sparse tensors by name. Headers give a bitmask's K only rounded up to a multiple of 8."""
     splits = [key.rpartition(".") for key in source.specs]
     prefixes = dict.fromkeys(prefix for prefix, _, last in splits if last in _MARKS)
     if stored == "dense" and not prefixes:
@@ -63,10 +66,11 @@ def _weight(source: Source, name: str, prefix: str, format: Format) -> StoredWei
     found = find_parts(source.specs, "", keys.values())
     parts = {part: found[key] for part, key in keys.items()}
     values, mask = parts["compressed"], parts["bitmask"]
-    known, step = (values, 2) if isinstance(format, Sparse24) else (mask, 8)
-    if not known.shape:
+    # Along K, 2:4 keeps one value for 2 weights, and a bitmask has one byte for 8.
+    sized, step = (values, 2) if isinstance(format, Sparse24) else (mask, 8)
+    if not sized.shape:
         raise InputError(f"needs tensors of rank 1 or more, got {values} and {mask}")
-    spec = Spec((*known.shape[:-1], known.shape[-1] * step), values.dtype)
+    spec = Spec((*sized.shape[:-1], sized.shape[-1] * step), values.dtype)
     return place(ModelWeight(name, spec, format, parts=parts), key_of(prefix, ""))
 
 

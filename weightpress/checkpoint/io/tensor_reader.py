@@ -19,12 +19,12 @@ class TensorReader:
 
     def __init__(self) -> None:
         self._open = lru_cache(16)(safetensors_file.open_file)
-        self._map = lru_cache(2)(lambda path, generation: torch_file.load(path)[0])
-        self._bytes_read = 0
+        self._map = lru_cache(2)(lambda path: torch_file.load(path)[0])
+        self._bytes_read = 0  # since the files were mapped
         self._held: dict[Path, dict[str, torch.Tensor]] = {}  # whole files that cannot be mapped
 
     def _tensors(self, path: Path) -> dict[str, torch.Tensor]:
-        return self._held.get(path) or self._map(path, self._bytes_read // _MAPPED_BYTES)
+        return self._held.get(path) or self._map(path)
 
     def specs(self, path: Path) -> dict[str, Spec]:
         """Each tensor of a file, in the order of its data."""
@@ -52,4 +52,7 @@ class TensorReader:
         except OSError as error:
             raise WeightpressError(f"cannot read {path}: {error}") from error
         self._bytes_read += tensor.nbytes
+        if self._bytes_read >= _MAPPED_BYTES:
+            self._map.cache_clear()
+            self._bytes_read = 0
         return tensor

@@ -181,7 +181,8 @@ def test_check_passes_and_can_fail(cli, monkeypatch):
     assert run.code == 0
     assert all(f"{name}: " in run.out for name in ("torch", "triton", "kernels run on"))
 
-    monkeypatch.setattr(Fp8, "_span", 440.0)  # the reference now disagrees with the kernels
+    # The reference now disagrees with the kernels.
+    monkeypatch.setattr(Fp8, "encode", lambda self, w, encode=Fp8.encode: encode(self, 2 * w))
     run = cli("check", "--json")
     failed = [check for check in json.loads(run.out)["checks"] if check["problem"]]
     assert run.code == 1

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import multiprocessing.forkserver
 import os
 import signal
 import socket
@@ -28,6 +29,16 @@ pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and Linux's peak memory"),
 ]
 SMALL = ("--max-shard-size", "40kB", "--device", "cpu")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _stop_fork_server():
+    """A process has one fork server. Ours imports Triton as an interpreter, which cannot compile.
+
+    So it must end before a sweep's workers are forked.
+    """
+    yield
+    multiprocessing.forkserver._forkserver._stop()
 
 
 @pytest.fixture

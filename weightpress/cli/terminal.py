@@ -19,12 +19,18 @@ from rich.table import Table
 from rich.text import Text
 
 from weightpress.checkpoint.report import Progress, Report, TensorReport
-from weightpress.checkpoint.runner.process_group import leads
+from weightpress.checkpoint.runner.process_group import is_rank_zero
+
+Row = list[str]  # the cells of a table's row
 
 
 def say(message: str) -> None:
     """Print a message on stderr."""
     print(printable(message), file=sys.stderr)
+
+
+def print_json(content: object) -> None:
+    print(json.dumps(content, indent=2))
 
 
 def stream(text: str) -> None:
@@ -37,7 +43,7 @@ def stream(text: str) -> None:
 @contextmanager
 def progress(label: str) -> Iterator[Progress]:
     """A progress bar that appears at the first update. Of several ranks, only rank 0 shows it."""
-    bar = rich.progress.Progress(console=Console(stderr=True, quiet=not leads()))
+    bar = rich.progress.Progress(console=Console(stderr=True, quiet=not is_rank_zero()))
     task = bar.add_task(label)
 
     def update(done: int, total: int) -> None:
@@ -58,12 +64,12 @@ def progress(label: str) -> Iterator[Progress]:
 
 def report(report: Report, as_json: bool, *, each_tensor: bool = False) -> None:
     """Print a checkpoint command's report. Of several ranks, only rank 0 prints."""
-    if not leads():
+    if not is_rank_zero():
         return
     if report.backend:
         say(f"Used the {report.backend} backend on {report.device}.")
     if as_json:
-        print(json.dumps(report.to_dict(), indent=2))
+        print_json(report.to_dict())
         return
 
     # Tensors whose names differ only in a layer or expert number share a row.
@@ -115,10 +121,7 @@ def figures(tensors: Sequence[TensorReport]) -> list[str]:
 
 
 def table(
-    columns: list[str],
-    rows: list[list[str]],
-    total: list[str] | None = None,
-    numbers_from: int | None = None,
+    columns: Row, rows: list[Row], total: Row | None = None, numbers_from: int | None = None
 ) -> None:
     """Print a table. The columns from index `numbers_from` on are aligned right."""
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import multiprocessing.forkserver
 import os
 import signal
 import socket
@@ -28,6 +29,16 @@ pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and Linux's peak memory"),
 ]
 SMALL = ("--max-shard-size", "40kB", "--device", "cpu")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _stop_fork_server():
+    """A process has one fork server. Ours imports Triton as an interpreter, which cannot compile.
+
+    So it must end before a sweep's workers are forked.
+    """
+    yield
+    multiprocessing.forkserver._forkserver._stop()
 
 
 @pytest.fixture
@@ -83,7 +94,7 @@ def test_reading_computing_and_writing_overlap():
     meeting = threading.Barrier(3, timeout=30)
 
     def work(weight, worker):
-        with worker.turn if weight.name == "1" else threading.Lock():
+        with worker.compute_lock if weight.name == "1" else threading.Lock():
             return meeting.wait()
 
     results = list(io_workers.stream(weights, work, torch.device("cpu"), "triton"))
@@ -93,7 +104,7 @@ def test_reading_computing_and_writing_overlap():
 
 def test_the_way_through_buffers_gives_the_same_bytes(src, out, whole, monkeypatch, device):
     monkeypatch.setattr(io_workers, "CHUNK", 1000)
-    monkeypatch.setattr(io_workers.IOWorker, "direct", False)
+    monkeypatch.setattr(io_workers.IOWorker, "on_cpu", False)
     wp.compress(src, out, "int4", max_shard_size=40_000, device=device)
     assert contents(out) == whole
 

@@ -10,21 +10,21 @@ from weightpress.checkpoint.io import safetensors_file, torch_file
 from weightpress.errors import InputError, WeightpressError
 from weightpress.specs import Spec
 
-# Pages that were read stay resident while a file is mapped, so it is mapped anew after so many.
+# A `torch.save` file is mapped anew after so many bytes, to release the pages that were read.
 _MAPPED_BYTES = 64 << 20
 
 
 class TensorReader:
-    """Keeps the files that were used last open. Any thread may call `read`."""
+    """Holds the most recently used files open. Any thread may call `read`."""
 
     def __init__(self) -> None:
         self._open = lru_cache(16)(safetensors_file.open_file)
-        self._map = lru_cache(2)(lambda path, generation: torch_file.load(path)[0])
-        self._bytes_read = 0
-        self._held: dict[Path, dict[str, torch.Tensor]] = {}  # files that cannot be mapped
+        self._map = lru_cache(2)(lambda path: torch_file.load(path)[0])
+        self._bytes_read = 0  # since the files were mapped
+        self._held: dict[Path, dict[str, torch.Tensor]] = {}  # whole files that cannot be mapped
 
     def _tensors(self, path: Path) -> dict[str, torch.Tensor]:
-        return self._held.get(path) or self._map(path, self._bytes_read // _MAPPED_BYTES)
+        return self._held.get(path) or self._map(path)
 
     def specs(self, path: Path) -> dict[str, Spec]:
         """Each tensor of a file, in the order of its data."""
@@ -38,10 +38,8 @@ class TensorReader:
     def is_alias(self, path: Path, name: str) -> bool:
         """Whether the file lists the same tensor under another name too, as `torch.save` can."""
         tensors = self._tensors(path) if path.suffix in torch_file.SUFFIXES else {}
-        same = (
-            t.dtype == tensors[name].dtype and t.is_set_to(tensors[name]) for t in tensors.values()
-        )
-        return sum(same) > 1
+        alike = (tensor for tensor in tensors.values() if tensor.dtype == tensors[name].dtype)
+        return sum(tensor.is_set_to(tensors[name]) for tensor in alike) > 1
 
     def read(self, path: Path, name: str) -> torch.Tensor:
         try:
@@ -54,4 +52,7 @@ class TensorReader:
         except OSError as error:
             raise WeightpressError(f"cannot read {path}: {error}") from error
         self._bytes_read += tensor.nbytes
+        if self._bytes_read >= _MAPPED_BYTES:
+            self._map.cache_clear()
+            self._bytes_read = 0
         return tensor

@@ -8,7 +8,7 @@ import torch
 
 from weightpress.backends import Backend
 from weightpress.checkpoint.dialects.manifest import make_manifest
-from weightpress.checkpoint.io.container import DEFAULT_SIZE
+from weightpress.checkpoint.io.container import DEFAULT_SHARD_SIZE
 from weightpress.checkpoint.io.source import Json, Location
 from weightpress.checkpoint.reader import open_dense
 from weightpress.checkpoint.report import Progress, Report, describe, relative_error
@@ -35,7 +35,7 @@ def compress(
     ignore: str | Sequence[str] = (),
     layers: Mapping[str, str] | None = None,
     prune: float | str | None = None,
-    max_shard_size: int | str = DEFAULT_SIZE,
+    max_shard_size: int | str = DEFAULT_SHARD_SIZE,
     dry_run: bool = False,
     distributed: bool = False,
     backend: Backend = "auto",

@@ -9,7 +9,7 @@ from weightpress.bits import same_bits
 from weightpress.checkpoint.decompress import write_dense
 from weightpress.checkpoint.dialects.compressed_tensors.formats import NAMES
 from weightpress.checkpoint.dialects.manifest import make_conversion_manifest
-from weightpress.checkpoint.io.container import DEFAULT_SIZE
+from weightpress.checkpoint.io.container import DEFAULT_SHARD_SIZE
 from weightpress.checkpoint.io.source import Location
 from weightpress.checkpoint.reader import Checkpoint, open_checkpoint
 from weightpress.checkpoint.report import Progress, Report
@@ -29,7 +29,7 @@ def convert(
     format: str | None = None,
     *,
     group_size: int | None = None,
-    max_shard_size: int | str = DEFAULT_SIZE,
+    max_shard_size: int | str = DEFAULT_SHARD_SIZE,
     distributed: bool = False,
     backend: Backend = "auto",
     device: torch.device | str | None = None,

@@ -6,7 +6,7 @@ import torch
 
 from weightpress.backends import Backend
 from weightpress.checkpoint.dialects.manifest import dense_config
-from weightpress.checkpoint.io.container import DEFAULT_SIZE
+from weightpress.checkpoint.io.container import DEFAULT_SHARD_SIZE
 from weightpress.checkpoint.io.source import Location
 from weightpress.checkpoint.reader import Checkpoint, open_checkpoint
 from weightpress.checkpoint.report import Progress, Report
@@ -21,7 +21,7 @@ def decompress(
     src: Location,
     out: Location,
     *,
-    max_shard_size: int | str = DEFAULT_SIZE,
+    max_shard_size: int | str = DEFAULT_SHARD_SIZE,
     distributed: bool = False,
     backend: Backend = "auto",
     device: torch.device | str | None = None,

@@ -13,7 +13,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import weightpress as wp
-from weightpress.checkpoint.io.container import DEFAULT_SIZE
+from weightpress.checkpoint.io.container import DEFAULT_SHARD_SIZE
 from weightpress.checkpoint.report import Report
 from weightpress.checkpoint.runner.process_group import is_rank_zero, launched_as_ranks
 from weightpress.cli import html_report, terminal
@@ -60,7 +60,7 @@ def compress(
         str | None,
         Option(metavar="0.5|2:4", help="Zero this share of each layer, or two weights in four."),
     ] = None,
-    max_shard_size: ShardFlag = DEFAULT_SIZE,
+    max_shard_size: ShardFlag = DEFAULT_SHARD_SIZE,
     html: Annotated[
         Path | None, Option("--report", metavar="FILE.html", help="Also write a web page.")
     ] = None,
@@ -90,7 +90,7 @@ def compress(
 def decompress(
     src: Src,
     out: Out,
-    max_shard_size: ShardFlag = DEFAULT_SIZE,
+    max_shard_size: ShardFlag = DEFAULT_SHARD_SIZE,
     backend: BackendFlag = "auto",
     device: DeviceFlag = None,
     as_json: JsonFlag = False,
@@ -109,7 +109,7 @@ def convert(
     group_size: Annotated[
         int | None, Option(metavar="N", help="Split the groups into ones of this size.")
     ] = None,
-    max_shard_size: ShardFlag = DEFAULT_SIZE,
+    max_shard_size: ShardFlag = DEFAULT_SHARD_SIZE,
     backend: BackendFlag = "auto",
     device: DeviceFlag = None,
     as_json: JsonFlag = False,

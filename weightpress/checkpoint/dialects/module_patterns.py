@@ -30,12 +30,12 @@ def ignore_list(weights: Iterable[ModelWeight], config: Json) -> list[str]:
 
     The list must be complete: a dense Linear that it misses is loaded with random weights.
     """
-    modules = []
-    for name, spec in ((weight.name, weight.spec) for weight in weights if not weight.format):
-        if len(spec.shape) == 2 and (module := module_of(name)) is not None:
-            modules.append(module)
-        elif len(spec.shape) == 3 and "experts" in name:
-            modules.append(name.rpartition(".")[0])
+    modules: list[str] = []
+    for weight in (weight for weight in weights if not weight.format):
+        if len(weight.spec.shape) == 2:  # under its names in the file and in the model
+            modules += filter(None, map(module_of, (weight.name, weight.parameter, *weight.tied)))
+        elif len(weight.spec.shape) == 3 and "experts" in weight.name:
+            modules.append(weight.name.rpartition(".")[0])
     heads = [_TIED_HEADS] if _may_be_renamed(config) else []
     return sorted({"lm_head", *heads, *(n for module in modules for n in aliases(module, config))})
 

@@ -21,7 +21,7 @@ from weightpress.checkpoint.stored_weight import StoredWeight
 from weightpress.errors import InputError
 from weightpress.specs import Spec
 
-DEFAULT_SIZE = "5GB"
+DEFAULT_SHARD_SIZE = "5GB"
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)\s*(?:([KMGT])(I?))?B?")
 # The files that hold a model, which a new model in the same folder must not leave behind.
 MODEL_FILES = re.compile(r"config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")

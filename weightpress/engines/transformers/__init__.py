@@ -14,7 +14,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from weightpress.checkpoint.dialects.native import Native
-from weightpress.checkpoint.io.container import DEFAULT_SIZE
+from weightpress.checkpoint.io.container import DEFAULT_SHARD_SIZE
 from weightpress.checkpoint.reader import open_checkpoint
 from weightpress.engines._layers import DECLARED
 from weightpress.engines.transformers._loading import ModelLoader
@@ -104,7 +104,7 @@ def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
     if given.get("variant") or given.get("distributed_checkpoint"):
         raise InputError("a packed model cannot be saved as a variant or a distributed checkpoint")
     if getattr(model, "should_save_on_this_rank", bool)(given.get("is_main_process", True)):
-        folder, size = given["save_directory"], given.get("max_shard_size", DEFAULT_SIZE)
+        folder, size = given["save_directory"], given.get("max_shard_size", DEFAULT_SHARD_SIZE)
         rename = given.get("save_original_format", True)
         mark_packed(model, save_packed(model, folder, size, rename))
         if given.get("push_to_hub"):

@@ -9,7 +9,7 @@ Three modules serve several formats: `vectors` divides a weight among programs a
 
 from collections.abc import Callable
 
-from weightpress.kernels.common.launch import Tensors
+from weightpress.specs import Tensors
 
 # Returns a format's stored tensors for an encoder to fill. A job calls it each time it runs.
 Allocator = Callable[[], Tensors]

@@ -29,9 +29,10 @@ from weightpress.bits import cdiv
 from weightpress.kernels.codecs.vectors import integer_parts, launch_vectors, load_bits, vector_job
 from weightpress.kernels.common import addressing
 from weightpress.kernels.common.addressing import Matrix, block_indices, locate, repeat, tile
-from weightpress.kernels.common.launch import Tensors, index_type, integers, launch, next_power_of_2
+from weightpress.kernels.common.launch import index_type, integers, launch, next_power_of_2
 from weightpress.kernels.common.numerics import popcount
 from weightpress.kernels.common.scan import exclusive_sum
+from weightpress.specs import Tensors
 
 # In longer rows, scanning the whole mask once beats each program counting from its row's start.
 _MAX_ROW = 1 << 16

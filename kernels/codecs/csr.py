@@ -28,9 +28,10 @@ from weightpress.kernels.codecs import vectors
 from weightpress.kernels.codecs.vectors import as_matrices, launch_vectors, vector_job
 from weightpress.kernels.common import addressing, words
 from weightpress.kernels.common.addressing import Matrix, block_indices, count_from, entry, locate
-from weightpress.kernels.common.launch import Tensors, index_type, integers, launch, next_power_of_2
+from weightpress.kernels.common.launch import index_type, integers, launch, next_power_of_2
 from weightpress.kernels.common.scan import exclusive_sum
 from weightpress.kernels.common.words import add_byte, advance, permute, word
+from weightpress.specs import Tensors
 
 # Staging holds a density of 1/4. At 1/3, 16-bit weights would be no smaller in this format.
 _STAGED_PER_VECTOR = 2

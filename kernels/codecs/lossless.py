@@ -24,8 +24,9 @@ from weightpress.bits import cdiv
 from weightpress.kernels.codecs.vectors import as_matrices, launch_vectors, locate_block, vector_job
 from weightpress.kernels.common import addressing
 from weightpress.kernels.common.addressing import Matrix, block_indices, locate, repeat, tile
-from weightpress.kernels.common.launch import Tensors, index_type, integers, launch
+from weightpress.kernels.common.launch import index_type, integers, launch
 from weightpress.kernels.common.scan import exclusive_sum
+from weightpress.specs import Tensors
 
 _OUTLIERS = 256  # for each program of `scatter_outliers`
 

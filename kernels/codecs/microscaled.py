@@ -23,9 +23,10 @@ from weightpress.kernels.codecs.extremes import absmax_bits, from_bits
 from weightpress.kernels.codecs.vectors import as_matrices, launch_vectors, locate_block, vector_job
 from weightpress.kernels.common import addressing, numerics
 from weightpress.kernels.common.addressing import Matrix, entry, locate, repeat, tile, unstack
-from weightpress.kernels.common.launch import Tensors, index_type, launch
+from weightpress.kernels.common.launch import index_type, launch
 from weightpress.kernels.common.numerics import from_e4m3, narrow, round_to, to_e4m3, widen
 from weightpress.kernels.common.words import bytes_of, opaque_constant
+from weightpress.specs import Tensors
 
 
 class MicroscaledParams(NamedTuple):

@@ -18,9 +18,10 @@ from weightpress.kernels.codecs import vectors
 from weightpress.kernels.codecs.extremes import absmax_bits, from_bits
 from weightpress.kernels.codecs.vectors import as_matrices, vector_job
 from weightpress.kernels.common.addressing import Matrix, as_matrix, block_indices, columns, locate
-from weightpress.kernels.common.launch import Tensors, index_type, launch
+from weightpress.kernels.common.launch import index_type, launch
 from weightpress.kernels.common.numerics import narrow, nearest_integer, widen
 from weightpress.quant.nf4_levels import LEVELS
+from weightpress.specs import Tensors
 
 _TINY = tl.constexpr(7136238)  # the bits of 1e-38, the smallest divisor
 

@@ -19,8 +19,9 @@ from weightpress.bits import cdiv
 from weightpress.kernels.codecs import vectors
 from weightpress.kernels.codecs.vectors import launch_vectors, vector_job
 from weightpress.kernels.common.addressing import Matrix, as_matrix, block_indices, tile
-from weightpress.kernels.common.launch import Tensors, index_type, integers, launch, next_power_of_2
+from weightpress.kernels.common.launch import index_type, integers, launch, next_power_of_2
 from weightpress.kernels.common.scan import exclusive_sum
+from weightpress.specs import Tensors
 
 _ROWS_PER_PROGRAM = 4096  # in `count_rows` and `number_rows`
 _PROBE = 128  # the columns that `find_rows` reads first

@@ -15,7 +15,8 @@ from weightpress.bits import cdiv
 from weightpress.kernels.codecs.two_four import expand, keep_largest
 from weightpress.kernels.codecs.vectors import as_matrices, launch_vectors, locate_block, vector_job
 from weightpress.kernels.common.addressing import Matrix, as_matrix, store_shape, tile
-from weightpress.kernels.common.launch import Tensors, index_type, integers, launch
+from weightpress.kernels.common.launch import index_type, integers, launch
+from weightpress.specs import Tensors
 
 
 @triton.jit(do_not_specialize=["N", "K"])

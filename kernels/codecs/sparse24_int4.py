@@ -24,8 +24,9 @@ from weightpress.kernels.codecs.two_four import expand, keep_nonzeros
 from weightpress.kernels.codecs.vectors import as_matrices, launch_vectors, locate_block, vector_job
 from weightpress.kernels.common import addressing
 from weightpress.kernels.common.addressing import Matrix, entry, locate, repeat, tile
-from weightpress.kernels.common.launch import Tensors, index_type, launch
+from weightpress.kernels.common.launch import index_type, launch
 from weightpress.kernels.common.numerics import difference, narrow, widen
+from weightpress.specs import Tensors
 
 
 @triton.jit(do_not_specialize=["total"])

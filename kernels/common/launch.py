@@ -12,8 +12,6 @@ import triton.language as tl
 from weightpress.bits import INTEGERS
 from weightpress.errors import BackendError
 
-Tensors = dict[str, torch.Tensor]
-
 INT32_SAFE = 2**31 - 2**20  # the margin covers lanes of the last program that lie past the end
 
 # `FastLauncher` uses a private interface, which these versions share.

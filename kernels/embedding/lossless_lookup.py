@@ -7,8 +7,9 @@ import triton.language as tl
 from weightpress.autotune.space import Config, Job, Problem, combinations
 from weightpress.bits import cdiv
 from weightpress.kernels.common.addressing import locate
-from weightpress.kernels.common.launch import Tensors, launch
+from weightpress.kernels.common.launch import launch
 from weightpress.kernels.gemm.outliers import insert_outliers
+from weightpress.specs import Tensors
 
 
 @triton.jit(do_not_specialize=["N", "k_tiles"])

@@ -7,8 +7,9 @@ import triton.language as tl
 from weightpress.autotune.space import Config, Job, Problem, combinations
 from weightpress.bits import cdiv
 from weightpress.kernels.codecs.rowwise import stored_row
-from weightpress.kernels.common.launch import Tensors, launch, next_power_of_2
+from weightpress.kernels.common.launch import launch, next_power_of_2
 from weightpress.kernels.common.numerics import narrow, widen
+from weightpress.specs import Tensors
 
 
 @triton.jit

@@ -21,7 +21,7 @@ from rich.text import Text
 from weightpress.checkpoint.report import Progress, Report, TensorReport
 from weightpress.checkpoint.runner.process_group import is_rank_zero
 
-Row = list[str]  # the cells of a table's row
+Cells = list[str]  # the cells of a table's row
 
 
 def say(message: str) -> None:
@@ -121,7 +121,7 @@ def figures(tensors: Sequence[TensorReport]) -> list[str]:
 
 
 def table(
-    columns: Row, rows: list[Row], total: Row | None = None, numbers_from: int | None = None
+    columns: Cells, rows: list[Cells], total: Cells | None = None, numbers_from: int | None = None
 ) -> None:
     """Print a table. The columns from index `numbers_from` on are aligned right."""
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)

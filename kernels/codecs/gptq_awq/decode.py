@@ -15,8 +15,8 @@ from weightpress.kernels.codecs.gptq_awq import layout
 from weightpress.kernels.codecs.gptq_awq.layout import GptqAwqParams
 from weightpress.kernels.codecs.vectors import launch_tiles
 from weightpress.kernels.common.addressing import Matrix, as_matrix, entry, locate, stack
-from weightpress.kernels.common.launch import Tensors
 from weightpress.kernels.common.numerics import difference, narrow, widen
+from weightpress.specs import Tensors
 
 
 @triton.jit

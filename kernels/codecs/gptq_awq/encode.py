@@ -21,9 +21,10 @@ from weightpress.kernels.codecs.gptq_awq.layout import GptqAwqParams
 from weightpress.kernels.codecs.gptq_awq.quantize import awq_packs, gptq_codes
 from weightpress.kernels.codecs.vectors import launch_tiles
 from weightpress.kernels.common.addressing import Matrix, as_matrix, entry, locate, stack, unstack
-from weightpress.kernels.common.launch import Tensors, index_type, next_power_of_2
+from weightpress.kernels.common.launch import index_type, next_power_of_2
 from weightpress.kernels.common.numerics import narrow
 from weightpress.kernels.common.words import opaque_constant
+from weightpress.specs import Tensors
 
 
 @triton.jit

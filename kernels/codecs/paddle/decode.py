@@ -12,8 +12,8 @@ from weightpress.bits import cdiv
 from weightpress.kernels.codecs.paddle.layout import PaddleParams, is_transposed, load_codes
 from weightpress.kernels.codecs.vectors import launch_tiles
 from weightpress.kernels.common.addressing import Matrix, block_indices, entry, locate
-from weightpress.kernels.common.launch import Tensors
 from weightpress.kernels.common.numerics import difference, narrow, widen
+from weightpress.specs import Tensors
 
 
 @triton.jit

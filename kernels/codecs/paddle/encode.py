@@ -19,8 +19,9 @@ from weightpress.kernels.codecs.paddle.layout import PaddleParams, store_fields,
 from weightpress.kernels.codecs.paddle.quantize import quantize_chunk, rounding_method, row_factors
 from weightpress.kernels.codecs.vectors import launch_tiles
 from weightpress.kernels.common.addressing import Matrix, block_indices, entry, locate
-from weightpress.kernels.common.launch import Tensors, next_power_of_2
+from weightpress.kernels.common.launch import next_power_of_2
 from weightpress.kernels.common.numerics import maximum, narrow, round_to, widen
+from weightpress.specs import Tensors
 
 _PER_THREAD = 64  # the weights that a thread can keep in registers
 _MAX_ROW = 16 * 32 * _PER_THREAD  # the longest row that 16 warps can keep

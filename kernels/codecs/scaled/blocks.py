@@ -14,8 +14,9 @@ from weightpress.kernels.codecs.extremes import absmax_bits
 from weightpress.kernels.codecs.scaled.codec import ScaledParams, choose_qparams, quantize
 from weightpress.kernels.codecs.scaled.fields import store_codes
 from weightpress.kernels.common.addressing import Matrix, block_indices, entry, locate, tile
-from weightpress.kernels.common.launch import Tensors, index_type, launch
+from weightpress.kernels.common.launch import index_type, launch
 from weightpress.kernels.common.numerics import narrow
+from weightpress.specs import Tensors
 
 _DEFAULT_CONFIG: Config = {"CHUNKS": 8, "num_warps": 8}
 

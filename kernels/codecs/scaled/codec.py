@@ -16,8 +16,8 @@ from weightpress.kernels.codecs.extremes import from_bits
 from weightpress.kernels.common import numerics
 from weightpress.kernels.common.addressing import Matrix, as_matrix
 from weightpress.kernels.common.constants import Constants
-from weightpress.kernels.common.launch import Tensors
 from weightpress.kernels.common.numerics import clamp_unsigned, nearest_integer, round_to, widen
+from weightpress.specs import Tensors
 
 
 @dataclass(frozen=True, eq=False, repr=False)

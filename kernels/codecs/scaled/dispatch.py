@@ -15,8 +15,8 @@ from weightpress.kernels.codecs.scaled.fields import load_codes
 from weightpress.kernels.codecs.vectors import launch_vectors, vector_job
 from weightpress.kernels.common import addressing
 from weightpress.kernels.common.addressing import Matrix, block_indices, entry, locate, tile
-from weightpress.kernels.common.launch import Tensors
 from weightpress.kernels.common.numerics import narrow, widen
+from weightpress.specs import Tensors
 
 
 @triton.jit(do_not_specialize=["total"])

@@ -21,8 +21,9 @@ from weightpress.kernels.codecs.scaled.codec import ScaledParams, choose_qparams
 from weightpress.kernels.codecs.scaled.fields import store_codes
 from weightpress.kernels.common import addressing
 from weightpress.kernels.common.addressing import Matrix, block_indices, columns, locate, tile
-from weightpress.kernels.common.launch import Tensors, index_type, launch, next_power_of_2
+from weightpress.kernels.common.launch import index_type, launch, next_power_of_2
 from weightpress.kernels.common.numerics import narrow, nearest_integer
+from weightpress.specs import Tensors
 
 _MAX_GROUP = 1 << 15  # 16 warps hold a group of this size at 64 weights per thread
 

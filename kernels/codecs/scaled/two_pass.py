@@ -21,8 +21,9 @@ from weightpress.kernels.codecs.scaled.fields import store_codes
 from weightpress.kernels.codecs.vectors import vector_job
 from weightpress.kernels.common import addressing
 from weightpress.kernels.common.addressing import Matrix, block_indices, entry, locate, tile
-from weightpress.kernels.common.launch import Tensors, index_type, launch, next_power_of_2
+from weightpress.kernels.common.launch import index_type, launch, next_power_of_2
 from weightpress.kernels.common.numerics import narrow, nearest_integer
+from weightpress.specs import Tensors
 
 
 @triton.jit(do_not_specialize=["total", "per_group"])

@@ -44,6 +44,7 @@ SLOW = (
     *("tests/bench/test_bench", "tests/compiled/test_budgets", "tests/compiled/test_compile"),
     *("tests/checkpoint/runner/test_jobs", "tests/checkpoint/test_round_trip"),
     *("tests/checkpoint/dialects/test_stock_loaders", "tests/engines/test_load_model"),
+    *("tests/engines/test_save_pretrained", "tests/quant/"),
 )
 
 

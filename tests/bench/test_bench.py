@@ -11,7 +11,7 @@ import torch
 
 import weightpress as wp
 from bench import codecs, dfloat, experts, matmul, page, quality, results, timing, tokens
-from bench.peers import Codec
+from bench.peers import CodecCalls
 from bench.steps import Setup
 from tests.checkpoint.models import llama, save
 from tests.support import DEFAULTS, ROOT, example, label
@@ -91,7 +91,7 @@ def test_a_right_codec_gets_its_rows_and_a_wrong_one_an_error(name, device, monk
         def decode(packed):
             return change(wp.decode(packed, backend="torch"))
 
-        return lambda *_: Codec(lambda w: wp.encode(w, name, backend="torch"), decode)
+        return lambda *_: CodecCalls(lambda w: wp.encode(w, name, backend="torch"), decode)
 
     changes = {"right": torch.clone, "wrong": lambda w: 0.7 * w, "NaN": lambda w: w * torch.nan}
     peers = {who: peer(change) for who, change in changes.items()}

@@ -12,6 +12,8 @@ from weightpress.errors import BackendError, InputError
 
 # Runs the job under a configuration and says whether the output is right.
 Checker = Callable[[Config], bool]
+# Gives a configuration's microseconds, in place of `gpu.time_us`.
+Clock = Callable[[Config], float]
 
 WRONG = "its output differs from the reference"
 _ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
@@ -38,25 +40,27 @@ class Trial(NamedTuple):
     error: str | None
 
 
-def search(job: Job[Any], check: Checker) -> list[Trial]:
+def search(job: Job[Any], check: Checker, clock: Clock | None = None) -> list[Trial]:
     """A trial of every candidate, fastest first. A candidate with wrong output is not timed."""
-    trials = [_try(job, check, config) for config in job.candidates()]
+    trials = [_try(job, check, config, clock) for config in job.candidates()]
     if all(trial.error for trial in trials):
         raise BackendError(f"no configuration of {job.problem.kernel} works: {trials[0].error}")
     return sorted(trials, key=lambda trial: (trial.time_us is None, trial.time_us))
 
 
-def check_and_time(job: Job[Any], check: Checker, config: Config) -> float | None:
+def check_and_time(
+    job: Job[Any], check: Checker, config: Config, clock: Clock | None = None
+) -> float | None:
     """A candidate's microseconds, or None if its output is wrong."""
     with JunkAllocations():
         if not check(config):
             return None
-    return gpu.time_us(lambda: job.run(config))
+    return clock(config) if clock else gpu.time_us(lambda: job.run(config))
 
 
-def _try(job: Job[Any], check: Checker, config: Config) -> Trial:
+def _try(job: Job[Any], check: Checker, config: Config, clock: Clock | None) -> Trial:
     try:
-        time_us = check_and_time(job, check, config)
+        time_us = check_and_time(job, check, config, clock)
     except InputError:
         raise
     except Exception as error:  # a candidate may fail to compile, or not fit this GPU

@@ -41,8 +41,6 @@ def stress_steps(setup: Setup) -> list[Step]:
 
 
 def test_steps(setup: Setup, part: str, folder: str) -> list[Step]:
-    paths = sorted(str(path.relative_to(ROOT)) for path in (ROOT / folder).glob("test_*.py"))
-    flags = ["-n", "auto", "--maxprocesses", "12"] if importlib.util.find_spec("xdist") else []
-    if setup.smoke:
-        paths, flags = paths[:1], ["--collect-only"]
-    return [Step(part, {"file": path}, partial(_pytest, path, *flags)) for path in paths]
+    flags = ["-n", "auto", "--maxprocesses", "14"] if importlib.util.find_spec("xdist") else []
+    flags = ["--collect-only"] if setup.smoke else flags
+    return [Step(part, {"file": folder}, partial(_pytest, folder, *flags))]

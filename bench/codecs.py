@@ -1,6 +1,7 @@
 """Tunes or times one format's encoders and decoders."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -35,12 +36,15 @@ def cases(name: str, smoke: bool) -> Iterator[tuple[Format, tuple[int, int]]]:
 
 
 def tune(format: Format, weight: torch.Tensor, smoke: bool) -> Iterator[Row]:
-    jobs: dict[str, tuple[Job[Any], Checker]] = {
-        "encode": encode_job(format, weight),
-        "decode": decode_job(format, format.encode(weight), torch.empty_like(weight)),
+    tensors = format.encode(weight)
+    count = timing.copies(sum(tensor.nbytes for tensor in tensors.values()), weight.device)
+    stored = [{name: tensor.clone() for name, tensor in tensors.items()} for _ in range(count)]
+    jobs: dict[str, list[tuple[Job[Any], Checker]]] = {
+        "encode": [encode_job(format, weight.clone()) for _ in stored],
+        "decode": [decode_job(format, copy, torch.empty_like(weight)) for copy in stored],
     }
-    for operation, (job, check) in jobs.items():
-        yield {"operation": operation, **tuning.tune(job, check, smoke)}
+    for operation, made in jobs.items():
+        yield {"operation": operation, **tuning.tune([job for job, _ in made], made[0][1], smoke)}
 
 
 def time(format: Format, weight: torch.Tensor, peers: bool = True) -> Iterator[Row]:
@@ -101,9 +105,16 @@ def _check(
     return {"same_as_reference": exact, "relative_error": error}
 
 
+def warm_up(format: Format, weight: torch.Tensor) -> None:
+    for make in CONTENDERS.values():
+        with suppress(Exception):  # `time` reports it
+            if (codec := make(format, weight)) and codec.timed and codec.decode:
+                codec.decode(codec.encode(weight))
+
+
 def _on_example(
-    run: Callable[..., Iterator[Row]], format: Format, spec: Spec, setup: Setup, **options: bool
-) -> Iterator[Row]:
+    run: Callable[..., Any], format: Format, spec: Spec, setup: Setup, **options: bool
+) -> Any:
     weight = format.example(spec, torch.Generator(setup.device).manual_seed(0))
     return run(format, weight, **options)
 
@@ -118,6 +129,9 @@ def steps(setup: Setup, name: str, tuned: bool = False) -> list[Step]:
         run = partial(_on_example, tune if tuned else time, format, spec, setup)
         if tuned:
             found.append(Step(f"tune:{name}", case, partial(run, smoke=setup.smoke), dry_runs))
-        else:
-            found.append(Step(f"time:{name}", case, run, dry_runs, partial(run, peers=False)))
+        elif not found or (name, shape) == ("lossless", SHAPES[1]):  # where DFloat11 can encode
+            warm = partial(_on_example, warm_up, format, spec, setup)
+            found.append(Step(f"time:{name}", case, run, dry_runs, partial(run, peers=False), warm))
+        else:  # torch.compile alone would take ten times as long as the step
+            found.append(Step(f"time:{name}", case, partial(run, peers=False), dry_runs))
     return found

@@ -1,7 +1,9 @@
 """Tunes or times one fused matmul."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -25,14 +27,20 @@ CASES = (
     *("sparse24", "sparse24+int4", "bitmask", "csr"),
 )
 _OWN = ("cuBLAS", "weightpress")  # the contenders that run even when peers are left out
-_BETWEEN = (32, 64, 512)  # further values of M, at the shape that has targets
+_BETWEEN = (8, 32, 64, 512)  # further values of M, at the shape that has targets
+_TUNED_TOKENS = tuple(1 << power for power in range(12))
+# Also the other layers of Llama-8B: k or v, and vLLM's fused q/k/v and gate/up.
+_TUNED_SHAPES = [*SHAPES, (1024, 4096), (6144, 4096), (28672, 4096)]
 
 
 def tune(case: MatmulCase, xs: list[torch.Tensor], smoke: bool) -> Iterator[Row]:
-    ready = wp.prepare(case.packed)
-    for x in (x for x in xs if len(x) > 1):  # M = 1 shares the configuration of M = 16
-        job, check, _ = matmul_job(x, None, ready._tensors, ready._layout, case.activations, len(x))
-        yield {"M": len(x), **tuning.tune(job, check, smoke)}
+    ready, count = wp.prepare(case.packed), timing.copies(case.packed.nbytes, case.weight.device)
+    copies = [[tensor.clone() for tensor in ready._tensors] for _ in range(count)]
+    for x in xs:
+        made = [
+            matmul_job(x, None, copy, ready._layout, case.activations, len(x)) for copy in copies
+        ]
+        yield {"M": len(x), **tuning.tune([job for job, *_ in made], made[0][1], smoke)}
 
 
 def time(case: MatmulCase, xs: list[torch.Tensor], peers: bool = True) -> Iterator[Row]:
@@ -50,13 +58,14 @@ def time(case: MatmulCase, xs: list[torch.Tensor], peers: bool = True) -> Iterat
 
     decoded = wp.decode(case.packed, backend="torch").float()
     for x in xs:
-        errors = {}
+        errors, exact = {}, x.float() @ case.weight.float().T
+        seen = round_activations(x, case.activations) if case.activations else x.float()
+        expected = seen @ decoded.T
         for name, (multiply, *_) in copies.items():
             try:
-                errors[name] = relative_error(y := multiply(x), x.float() @ case.weight.float().T)
-                seen = round_activations(x, case.activations) if case.activations else x.float()
+                errors[name] = relative_error(y := multiply(x), exact)
                 limit = 5e-3 if name == "weightpress" else 0.3
-                if not relative_error(y, seen @ decoded.T) < limit:
+                if not relative_error(y, expected) < limit:
                     raise AssertionError("its product is wrong")
             except Exception as error:
                 errors.pop(name, None)
@@ -77,9 +86,16 @@ def time(case: MatmulCase, xs: list[torch.Tensor], peers: bool = True) -> Iterat
             }
 
 
+def warm_up(case: MatmulCase, xs: list[torch.Tensor]) -> None:
+    for make in CONTENDERS.values():
+        with suppress(Exception):  # `time` reports it
+            for x in xs if (multiply := make(case)) else ():
+                multiply(x)
+
+
 def _on_example(
-    run: Callable[..., Iterator[Row]], launches: list[cases.Case], setup: Setup, **options: bool
-) -> Iterator[Row]:
+    run: Callable[..., Any], launches: list[cases.Case], setup: Setup, **options: bool
+) -> Any:
     generator, (_, format, spec, *_) = torch.Generator(setup.device).manual_seed(0), launches[0]
     weight = format.example(spec, generator)
     xs = [weight.new_empty(c.M, spec.shape[1]).normal_(generator=generator) for c in launches]
@@ -91,6 +107,8 @@ def steps(setup: Setup, name: str, tuned: bool = False) -> list[Step]:
     """The steps of the part `time-matmul:NAME`, or if `tuned` of `tune-matmul:NAME`."""
     format, kind = make_format(name.partition(":")[0], {}), name.partition(":")[2] or None
     sizes = [*((shape, TOKENS) for shape in SHAPES), (SHAPES[0], _BETWEEN)]
+    if tuned:
+        sizes = [(shape, _TUNED_TOKENS) for shape in _TUNED_SHAPES]
     found = []
     for shape, tokens in [((128, 256), (16,))] if setup.smoke else sizes:
         case = {"format": format.name, "activations": kind, "shape": shape, "tokens": tokens}
@@ -101,6 +119,7 @@ def steps(setup: Setup, name: str, tuned: bool = False) -> list[Step]:
         if tuned:
             step = Step(f"tune-matmul:{name}", case, partial(run, smoke=setup.smoke), dry_runs)
         else:
-            step = Step(f"time-matmul:{name}", case, run, dry_runs, partial(run, peers=False))
+            warm = partial(_on_example, warm_up, launches, setup)
+            step = Step(f"time-matmul:{name}", case, run, dry_runs, partial(run, peers=False), warm)
         found.append(step)
     return found

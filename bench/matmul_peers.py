@@ -4,8 +4,9 @@ A contender returns None for a case that it has no counterpart of. A peer quanti
 itself, and the quantization of activations counts towards its time.
 """
 
+import json
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +46,7 @@ def humming(case: MatmulCase) -> Multiply | None:
     if not case.bits or case.format.name in ("mxfp8", "nf4"):
         return None
     from humming.layer import HummingLayer
+    from humming.tune import get_heuristics_config
 
     names = {"int8": "int8", "fp8": "float8e4m3"}
     code = names.get(case.format.name, f"int{case.bits}")
@@ -65,7 +67,13 @@ def humming(case: MatmulCase) -> Multiply | None:
     ).to(case.weight.device)
     layer.load_from_unquantized(case.weight)
     layer.transform()
-    return lambda x: layer(x)
+
+    # Left to itself, Humming would compile the kernel of every range of M at the first call.
+    @cache
+    def config(M: int) -> str:
+        return json.dumps(get_heuristics_config(layer.humming_config, M))
+
+    return lambda x: layer(x, tuning_config=config(len(x)))
 
 
 def gemlite(case: MatmulCase) -> Multiply | None:

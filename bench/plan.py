@@ -52,20 +52,18 @@ _AFTER_THE_HEADLINE = (
 )
 
 
-def stages_of(part: str, setup: Setup) -> list[Stage]:
+def steps_of(part: str, setup: Setup) -> list[Step]:
     kind, _, name = part.partition(":")
     if part in _PLAIN:
-        return [Stage(part, _PLAIN[part](setup))]
+        return _PLAIN[part](setup)
     if kind not in _NAMED or (name and name.partition(":")[0] not in wp.list_formats()):
         raise InputError("no such part")
     make, every = _NAMED[kind]
     names = [name] if name else sorted(every, key=lambda name: name not in HEADLINE)
-    if kind.startswith("tune"):  # one format has enough candidates to keep every core compiling
-        return [Stage(f"{kind}:{name}", make(setup, name)) for name in names]
-    return [Stage(part, [step for name in names for step in make(setup, name)])]
+    return [step for name in names for step in make(setup, name)]
 
 
 def everything(setup: Setup) -> list[Stage]:
     """The stages of a full run. A step that is in two stages runs only in the first."""
     first = Stage("check and headline", checks.check_steps(setup, True) + _headline(setup))
-    return [first, *(stage for part in _AFTER_THE_HEADLINE for stage in stages_of(part, setup))]
+    return [first, *(Stage(part, steps_of(part, setup)) for part in _AFTER_THE_HEADLINE)]

@@ -6,10 +6,13 @@ Start it through bench/gpu_run.sh, which adds the peers, a deadline, and a new s
 import argparse
 import faulthandler
 import json
+import multiprocessing
 import os
 import signal
 import sys
 import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, wait
 from pathlib import Path
 from typing import NoReturn
 
@@ -39,6 +42,29 @@ def compile_stage(name: str, steps: list[Step], where: torch.device | Target) ->
     return {"stage": name, "kernels": len(kernels), "cpu_seconds": cpu_seconds, "seconds": seconds}
 
 
+def _warm_up(call: Callable[[], object]) -> None:
+    torch.set_num_threads(1)
+    call()
+    torch.compiler.reset()
+    torch.cuda.empty_cache()
+
+
+def warm_up_peers(steps: list[Step]) -> None:
+    """Run the peers in several processes at once, so that they compile on all cores."""
+    calls, started = [step.warm_up for step in steps if step.warm_up], time.monotonic()
+    room = torch.cuda.mem_get_info()[0] // (10 * _LARGEST)
+    count = max(min(os.cpu_count() or 1, room, len(calls)), 1)
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    pool = ProcessPoolExecutor(count, multiprocessing.get_context("forkserver"))
+    try:  # what fails here fails again in its step, which reports it
+        wait([pool.submit(_warm_up, call) for call in calls], _HUNG_SECONDS)
+    finally:
+        for process in list(pool._processes.values()):
+            process.kill()
+        pool.shutdown(cancel_futures=True)
+    print(f"== the peers compiled in {time.monotonic() - started:.0f} s")
+
+
 class StageRunner:
     """Runs stages. The file `marker` names the running step, so that a restart knows of a crash."""
 
@@ -50,7 +76,9 @@ class StageRunner:
         steps = self._log.pending(stage.steps)
         if any(step.dry_runs for step in steps):
             self._log.add(compile_stage(stage.name, steps, self._setup.device))
-        for step in steps:
+        if not self._setup.smoke and any(step.warm_up for step in steps):
+            warm_up_peers(steps)
+        for step in {step.key: step for step in steps}.values():
             crashes = self._crashes.count(step.key)
             if crashes:
                 self._report({"error": "it crashed or hung"}, step)
@@ -118,10 +146,11 @@ def main() -> int:
     setup, failures = Setup(resolve_device(None), arguments.smoke), {}
     if setup.device.type != "cuda" and not arguments.compile_for:
         os.environ["TRITON_INTERPRET"] = "1"
-    stages = [] if arguments.parts else plan.everything(setup)
+    # Named parts are one stage, so that all their kernels compile at once.
+    stages = [Stage(" ".join(arguments.parts), [])] if arguments.parts else plan.everything(setup)
     for part in arguments.parts:
         try:
-            stages += plan.stages_of(part, setup)
+            stages[0].steps.extend(plan.steps_of(part, setup))
         except InputError as error:
             failures[part] = str(error)
     if arguments.compile_for and not failures:

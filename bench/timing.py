@@ -1,17 +1,22 @@
 """Times calls on a GPU with cold caches, in alternation."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
+from weightpress.kernels.gemm import workspace
+
 Call = Callable[[], object]
 
 _COLD_BYTES = 200 * 10**6  # four times an H100's L2
 _SMOKE_BYTES = 1 << 18
-_ROUNDS = 15
-_ENOUGH_US = 1e6  # a contender stops after this much time, once it has had three rounds
+_ROUNDS = 9
+_ENOUGH_US = 2e4  # a contender stops after this much time, once it has had three rounds
+_FEWEST_CALLS = 8  # in a round, so that starting a graph is a small part of its time...
+_LONG_US = 400  # ...unless one call takes this long
 
 
 def copies(size: int, device: torch.device) -> int:
@@ -19,29 +24,29 @@ def copies(size: int, device: torch.device) -> int:
     return -(-_COLD_BYTES // size) if device.type == "cuda" and size > _SMOKE_BYTES else 1
 
 
-def measure(contenders: Mapping[str, Sequence[Call]]) -> dict[str, dict[str, list[float] | None]]:
+def measure(
+    contenders: Mapping[str, Sequence[Call]], eager: bool = True, rounds: int = _ROUNDS
+) -> dict[str, dict[str, list[float] | None]]:
     """Microseconds per call as [lowest, median, highest], both eagerly and in a CUDA graph.
 
     A contender is the same call on several copies of its input, enough to push each other out of
-    L2. A call that waits for the GPU cannot be captured, and has no graph time.
+    L2. A call that waits for the GPU cannot be captured, and has no graph time. Unless `eager`,
+    only such a call has an eager time.
     """
-    runs: dict[tuple[str, str], Call] = {}
+    runs: dict[tuple[str, str], tuple[Call, int]] = {}
     for name, calls in contenders.items():
-        run = runs[name, "eager_us"] = _in_turn(calls)
+        quick = len(calls) < _FEWEST_CALLS and _elapsed_us(calls[0]) < _LONG_US
+        calls = [*calls] * (-(-_FEWEST_CALLS // len(calls)) if quick else 1)
+        run, count = _in_turn(calls), len(calls)
         run()
-        if not _waits(calls[0]):
-            graph = torch.cuda.CUDAGraph()
-            try:
-                with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph):
-                    run()
-            except RuntimeError:  # the outer block has put the stream back
-                continue
-            runs[name, "graph_us"] = graph.replay
+        if not _waits(calls[0]) and (replay := _capture(run)):
+            runs[name, "graph_us"] = replay, count
+        if eager or (name, "graph_us") not in runs:
+            runs[name, "eager_us"] = run, count
 
     samples: dict[tuple[str, str], list[float]] = {key: [] for key in runs}
-    for _ in range(_ROUNDS):
-        for key, run in runs.items():
-            count = len(contenders[key[0]])
+    for _ in range(rounds):
+        for key, (run, count) in runs.items():
             if len(samples[key]) < 3 or count * sum(samples[key]) < _ENOUGH_US:
                 samples[key].append(_elapsed_us(run) / count)
     return {
@@ -70,6 +75,38 @@ def host_us(call: Call) -> float:
 def _in_turn(calls: Sequence[Call]) -> Call:
     # The results stay alive, so that each call writes to other memory.
     return lambda: [call() for call in calls]
+
+
+def _capture(run: Call) -> Call | None:
+    """The replay of a graph of `run`, or None if it cannot be captured.
+
+    `torch.cuda.graph` would also empty the allocator's cache, which takes longer than the timing.
+    """
+    graph, (stream, first) = torch.cuda.CUDAGraph(), _capture_state()
+    counters = dict(workspace._free_counters)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        try:
+            graph.capture_begin(first.pool())
+            try:
+                run()
+            finally:
+                graph.capture_end()
+        except RuntimeError:
+            return None
+        finally:
+            # Our graphs never run at the same time, so they can all have the same counters.
+            workspace._free_counters.update(counters)
+    return graph.replay
+
+
+@functools.cache
+def _capture_state() -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
+    """A stream to capture on, and a graph that keeps one memory pool alive for all the others."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=(stream := torch.cuda.Stream())):
+        torch.ones(1, device="cuda")
+    return stream, graph
 
 
 def _waits(call: Call) -> bool:

@@ -215,6 +215,22 @@ def _zero_tiles(
     return next_tile
 
 
+@triton.jit
+def _load_entries(
+    columns_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    i: tl.tensor,
+    PARTS: tl.constexpr,
+) -> tl.tuple:
+    """The column, then each part of the value, of the entries `i` of `count` from `first` on."""
+    entries: tl.tuple = (tl.load(columns_ptr + first + i, i < count, 0),)
+    for part in tl.static_range(PARTS):
+        entries += (tl.load(values_ptr + (first + i) * PARTS + part, i < count),)
+    return entries
+
+
 @triton.jit(do_not_specialize=["N"])
 def scatter_nonzeros(
     dense: Matrix,
@@ -251,13 +267,11 @@ def scatter_nonzeros(
 
     rows = n0 + tl.arange(0, ROWS)
     done = tl.zeros_like(n0)
+    ahead = _load_entries(columns_ptr, values_ptr, low, high - low, done + lane, PARTS)
     while done < longest:
-        i = low + done + lane
-        stored = done + lane < high - low
-        k = tl.load(columns_ptr + i, stored, 0)
-        parts: tl.tuple = ()
-        for part in tl.static_range(PARTS):
-            parts += (tl.load(values_ptr + i * PARTS + part, stored),)
+        stored, k, parts = done + lane < high - low, ahead[0], ahead[1:]
+        # The next entries are on their way while these are scattered.
+        ahead = _load_entries(columns_ptr, values_ptr, low, high - low, done + lane + LANES, PARTS)
         next_tile = _zero_tiles(dense, rows, N, next_tile, tl.max(k, 0), PARTS, WIDTH)
         tl.debug_barrier()  # another thread may have stored the zero that a value replaces
         for part in tl.static_range(PARTS):
@@ -313,4 +327,6 @@ def decoder(tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:
         launch(scatter_nonzeros, programs, args, WIDTH=width, INDEX=index, **constants, **config)
         return out
 
-    return vector_job(Problem("csr.decode", out.dtype, N, K), dense, run, scatter_nonzeros)
+    return vector_job(
+        Problem("csr.decode", out.dtype, N, K), dense, run, scatter_nonzeros, per_thread=2
+    )

@@ -180,7 +180,9 @@ def encoder(weight: torch.Tensor, max_outliers: int, raw: Callable[[], Tensors])
         return {"low": low, "high": high, "bases": bases, "positions": positions, "values": values}
 
     problem = Problem("lossless.encode", weight.dtype, N, K)
-    return vector_job(problem, addressing.as_matrix(weight), run, encode_groups, gather_outliers)
+    return vector_job(
+        problem, addressing.as_matrix(weight), run, encode_groups, gather_outliers, per_thread=2
+    )
 
 
 def decoder(tensors: Tensors, out: torch.Tensor) -> Job[torch.Tensor]:

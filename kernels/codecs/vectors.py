@@ -106,12 +106,13 @@ def launch_tiles(
     launch(kernel, programs, (as_matrix(dense), *args, N, per_row), **options)
 
 
-def vector_default_config(matrix: Matrix) -> Config:
-    """Four vectors for each thread; or one, if the matrix does not allow vectorized access."""
+def vector_default_config(matrix: Matrix, per_thread: int = 4) -> Config:
+    """`per_thread` vectors for each thread; or one, if the matrix allows no vectorized access."""
     tensor = matrix.ptr
     sizes = (tensor.data_ptr(), matrix.K or 0, matrix.stride_n or 0)
     vectors = matrix.stride_k == 1 and all(size % 16 == 0 for size in sizes)
-    return {"VECTORS": 512 if vectors and tensor.element_size() <= 4 else 128, "num_warps": 4}
+    count = per_thread if vectors and tensor.element_size() <= 4 else 1
+    return {"VECTORS": 128 * count, "num_warps": 4}
 
 
 def vector_space() -> list[Config]:
@@ -121,7 +122,12 @@ def vector_space() -> list[Config]:
 
 
 def vector_job(
-    problem: Problem, dense: Matrix, run: Callable[[Config], Result], *sources: Any
+    problem: Problem,
+    dense: Matrix,
+    run: Callable[[Config], Result],
+    *sources: Any,
+    per_thread: int = 4,
 ) -> Job[Result]:
     """A job that tunes the size of a block. Its default config follows the alignment of `dense`."""
-    return Job(problem, dense.ptr.device, vector_default_config(dense), vector_space, run, sources)
+    default = vector_default_config(dense, per_thread)
+    return Job(problem, dense.ptr.device, default, vector_space, run, sources)

@@ -92,18 +92,21 @@ class DeviceProperties(NamedTuple):
     shared: int  # bytes of shared memory for one program
     fp8: bool  # whether `words.dot` multiplies e4m3 without widening it
     wgmma: bool  # whether it is a Hopper, which multiplies a left operand straight from registers
+    mma: bool  # whether it is an NVIDIA GPU whose warps multiply 16-bit floats on tensor cores
+    overlap: dict[str, bool]  # the launch options for a kernel that uses `overlap`
 
 
 def device_properties() -> DeviceProperties:
     """The properties of the current device. The interpreter passes for an H100."""
     if triton.knobs.runtime.interpret:
-        return DeviceProperties(132, 227 << 10, True, True)
+        return DeviceProperties(132, 227 << 10, True, True, True, {})
     driver = triton.runtime.driver.active
     facts = driver.utils.get_device_properties(driver.get_current_device())
     target = driver.get_current_target()
-    fp8 = target.backend == "cuda" and target.arch >= 89
+    arch = target.arch if target.backend == "cuda" else 0
     processors, shared = facts["multiprocessor_count"], facts["max_shared_mem"]
-    return DeviceProperties(processors, shared, fp8, target.arch == 90)
+    overlap = {"launch_pdl": True} if arch >= 90 else {}
+    return DeviceProperties(processors, shared, arch >= 89, arch == 90, arch >= 80, overlap)
 
 
 def index_type(count: int, tensors: Iterable[torch.Tensor]) -> tl.dtype:

@@ -15,8 +15,8 @@ from weightpress.kernels.common.numerics import asm, from_e4m3, has_ptx, narrow,
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
-def _interpreted_range(start: Any, stop: Any, num_stages: int) -> range:
-    return range(start.handle.data.item(), stop.handle.data.item())
+def _interpreted_range(start: Any, stop: Any, step: Any, num_stages: int) -> range:
+    return range(start.handle.data.item(), stop.handle.data.item(), step)
 
 
 # `tl.range`, which Triton 3.6's interpreter cannot run to a runtime bound.
@@ -239,14 +239,30 @@ def shuffle_lookup(index: tl.tensor, TABLE: tl.constexpr) -> tl.tensor:
     return entry
 
 
+@triton.constexpr_function
+def _pipelines_no_assembly() -> bool:
+    """In a loop around sm_100's tensor cores, Triton's pipeliner refuses impure assembly."""
+    return bool(has_ptx(10, 0) and not has_ptx(12, 0))
+
+
 @triton.jit
 def prefetch(pointers: tl.tensor, PIPELINED: tl.constexpr) -> None:
-    """Ask for memory to be brought into L2.
-
-    In a loop around sm_100's tensor cores, Triton's pipeliner refuses assembly with side effects.
-    """
-    if has_ptx(2, 0) and not (PIPELINED and has_ptx(10, 0) and not has_ptx(12, 0)):
+    """Ask for the 128-byte lines at `pointers` to be brought into L2."""
+    if has_ptx(2, 0) and not (PIPELINED and _pipelines_no_assembly()):
         asm("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, PURE=False)
+
+
+@triton.jit
+def load_unpipelined(pointers: tl.tensor) -> tl.tensor:
+    """Load 32 or 64 bits into a register. Triton would pipeline a gather through shared memory."""
+    DTYPE: tl.constexpr = pointers.dtype.element_ty
+    if has_ptx(8, 0) and not _pipelines_no_assembly() and DTYPE.primitive_bitwidth == 64:
+        value = asm("ld.global.b64 $0, [$1];", "=l,l", [pointers], DTYPE, PURE=False)
+    elif has_ptx(8, 0) and not _pipelines_no_assembly():
+        value = asm("ld.global.b32 $0, [$1];", "=r,l", [pointers], DTYPE, PURE=False)
+    else:
+        value = tl.load(pointers)
+    return value
 
 
 @triton.constexpr_function

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from weightpress.kernels.common.addressing import locate
 from weightpress.kernels.common.numerics import from_e4m3, narrow, nearest_integer, to_e4m3, widen
+from weightpress.kernels.common.overlap import await_previous_kernel, release_next_kernel
 
 
 @triton.jit
@@ -40,6 +41,8 @@ def copy_activations(
     WIDTH: tl.constexpr,
 ) -> None:
     """Copy x to rows of whole K tiles, permuting its columns and quantizing it as asked."""
+    await_previous_kernel()
+    release_next_kernel()  # the matmul prefetches its weights meanwhile
     m, part = locate(tl.program_id(0), per_token)
     x_ptr += m.to(tl.int64) * stride_m * UNIT
     out_ptr += m.to(tl.int64) * k_tiles * 128
@@ -48,9 +51,10 @@ def copy_activations(
         # Each of a token's programs computes the scale for itself, which saves a launch.
         amax, done = tl.zeros((WIDTH,), tl.int32), tl.zeros((), tl.int64)
         while done < K:
-            values = tl.load(x_ptr + (done + lane) * stride_k, done + lane < K, 0.0)
-            amax = tl.maximum(amax, _magnitude(values))
-            done += WIDTH
+            for _ in tl.static_range(4 if WIDTH == 4096 else 1):  # several loads in flight
+                values = tl.load(x_ptr + (done + lane) * stride_k, done + lane < K, 0.0)
+                amax = tl.maximum(amax, _magnitude(values))
+                done += WIDTH
         scale, inverse = _scale(tl.max(amax, 0), KIND)
         if scales_ptr is not None:
             tl.store(scales_ptr + m, scale, part == 0)

@@ -1,7 +1,7 @@
-"""The matmul's default configuration and search space.
+"""The matmul's default configuration and search space. The rules come from timings on an H100.
 
-One kernel serves every M. With few tokens it is bound by memory, so K is split until each SM has
-several programs' loads in flight. With many, wide tiles reuse each dequantized weight.
+With few tokens the matmul is bound by memory, so K is split until each SM has several programs'
+loads in flight. With many, wide tiles reuse each dequantized weight, but splitting them costs more.
 
 A configuration has these keys, besides Triton's `num_warps` and `num_stages`:
 
@@ -9,6 +9,7 @@ A configuration has these keys, besides Triton's `num_warps` and `num_stages`:
     TOKENS   the tile along M (BLOCK_M)
     SPLITS   the programs that share a tile's K range (SPLIT_K)
     LATE     1 to scale each K tile's product instead of its weights
+    GEMV     1 for the kernel of `gemv`, which has neither TOKENS nor SPLITS
 """
 
 from collections.abc import Iterator
@@ -17,42 +18,57 @@ from typing import NamedTuple
 
 from weightpress.autotune.space import Config, combinations
 from weightpress.bits import cdiv
-from weightpress.kernels.common.launch import DeviceProperties
+from weightpress.kernels.common.launch import DeviceProperties, next_power_of_2
 
 DECODE_FIRST: Config = {"DECODE": 1}  # dequantize the whole weight, then multiply with torch
 _ALWAYS_FUSED = 128  # tokens up to which DECODE_FIRST is no candidate
-_FUSED_BY_DEFAULT = 2048  # tokens up to which it is not the default
-_FEW_TILES = 256  # tokens up to which wide tiles may leave SMs idle unless K is split
+_GEMV_TOKENS = 8
 _INT32_K_TILES = 1024  # over which a sum of int8 products cannot overflow
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 
 
 class GemmProblem(NamedTuple):
     """What the choice of a configuration depends on."""
 
-    M: int  # a power of two, at least 16
+    M: int  # a power of two
     rows: int  # stored rows of the weight
     k_tiles: int
     code_bits: int
-    row_bytes: int  # the most that is loaded for one row of one K tile
+    row_bytes: int  # the most that passes through shared memory for one row of one K tile
     gathers: bool  # whether the loads of values depend on those of masks
     register_heavy: bool  # whether decoding needs more registers than the widest tile leaves
     x_bytes: int  # of an element of x, as the kernel reads it
     two_accumulators: bool  # whether each K tile is summed on its own before it is added
     may_decode: bool  # whether DECODE_FIRST is possible
     may_scale_late: bool  # whether LATE is possible
+    may_gemv: bool  # whether GEMV is possible, for few enough tokens
     gpu: DeviceProperties
     active_experts: int = 1  # how many have tokens. M and `rows` are those of one expert
 
+    @property
+    def wide_codes(self) -> bool:
+        """Whether registers hold only one block for each warp."""
+        return self.gathers or self.code_bits > 16
+
+    def shared(self, config: Config) -> int:
+        """An upper bound on the bytes of shared memory that a program takes."""
+        rows, stages = config["ROWS"], config["num_stages"]
+        if "GEMV" in config:
+            stage = config["num_warps"] * (256 * self.M + rows * self.row_bytes)
+            return max(stages - 1, 1) * stage + 1024
+        x_tiles = stages * 128 * config["TOKENS"] * self.x_bytes
+        w_tiles = (stages - self.gpu.wgmma) * rows * self.row_bytes
+        return max(x_tiles + w_tiles, rows * config["TOKENS"] * 4) + 1024
+
     def fits(self, config: Config) -> bool:
-        """Whether shared memory is sure to suffice, and the accumulators fit in registers."""
-        rows, tokens = config["ROWS"], config["TOKENS"]
-        stages = config["num_stages"]
-        shared = (
-            stages * 128 * tokens * self.x_bytes + (stages - self.gpu.wgmma) * rows * self.row_bytes
-        )
-        shared = max(shared, rows * tokens * 4) + 1024
-        accumulators = rows * tokens * (1 + self.two_accumulators) // (32 * config["num_warps"])
-        return shared <= self.gpu.shared and accumulators <= 128
+        """Whether the kernel can run: shared memory suffices, and registers for the sums."""
+        if "GEMV" in config:
+            possible = self.may_gemv and self.gpu.mma and self.x_bytes == 2
+            fits = possible and self.M <= _GEMV_TOKENS and self.k_tiles % config["num_warps"] == 0
+        else:
+            sums = config["ROWS"] * config["TOKENS"] * (1 + self.two_accumulators)
+            fits = sums <= 128 * 32 * config["num_warps"]
+        return fits and self.shared(config) <= self.gpu.shared
 
     def scalings(self, tokens: int) -> list[Config]:
         """The choices for LATE, best first. It saves instructions, but waits for each dot."""
@@ -61,46 +77,76 @@ class GemmProblem(NamedTuple):
         late = self.may_scale_late and tokens <= 32 and self.rows >= 16
         return [{"LATE": 1}, {}] if late else [{}]
 
-    def tiles(self, rows: int, tokens: int) -> int:
-        return cdiv(self.rows, rows) * cdiv(self.M, tokens) * self.active_experts
+    def tiles(self, tile: Config) -> int:
+        return cdiv(self.rows, tile["ROWS"]) * cdiv(self.M, tile["TOKENS"]) * self.active_experts
 
-    def splits(self, rows: int, tokens: int, waves: int) -> int:
-        """How far to split K for about `waves` programs on each SM. 0 gives the fewest splits."""
-        tiles = self.tiles(rows, tokens)
-        wanted = min(waves * self.gpu.processors // tiles, self.k_tiles // 2, 16)
+    def splits(self, tile: Config, programs: int) -> int:
+        """The most splits, a power of two, that give each SM at most `programs` programs."""
+        wanted = min(programs * self.gpu.processors // self.tiles(tile), self.k_tiles // 2, 16)
         return max(1 << max(wanted.bit_length() - 1, 0), cdiv(self.k_tiles, _INT32_K_TILES))
 
 
+def _tile(rows: int, tokens: int, warps: int, stages: int) -> Config:
+    return {"ROWS": rows, "TOKENS": tokens, "num_warps": warps, "num_stages": stages}
+
+
 def default_config(problem: GemmProblem) -> Config:
-    if problem.may_decode and problem.M > _FUSED_BY_DEFAULT:
+    if problem.may_decode and problem.M > _most_fused(problem):
         return DECODE_FIRST
-    tile = next(filter(problem.fits, _preferred_tiles(problem)), None)
-    if tile is None:
-        rows = 32 if problem.x_bytes == 4 else 64
-        tile = {"ROWS": rows, "TOKENS": 16, "num_warps": 4, "num_stages": 1}
-        return {**tile, "SPLITS": problem.splits(rows, 16, 2)}
-    rows, tokens = tile["ROWS"], tile["TOKENS"]
-    waves = 1 if tokens > 64 else 4 if rows == 64 else 2
-    splits = problem.splits(rows, tokens, waves)
-    occupancy = problem.tiles(rows, tokens) * splits / (waves * problem.gpu.processors)
-    if tokens <= 32 and occupancy < 0.96:  # rounding down has left SMs idle
-        splits = problem.splits(rows, tokens, 2 * waves)
-    return {**tile, **problem.scalings(tokens)[0], "SPLITS": splits}
+    if gemv := next(filter(problem.fits, _gemv_configs(problem)), None):
+        return {**gemv, **problem.scalings(problem.M)[0]}
+    candidates = [
+        {**tile, **problem.scalings(tile["TOKENS"])[0], "SPLITS": _default_splits(problem, tile)}
+        for tile in _preferred_tiles(problem)
+        if problem.fits(tile)
+    ]
+    if not candidates:
+        tile = _tile(32 if problem.x_bytes == 4 else 64, 16, 4, 1)
+        return {**tile, "SPLITS": problem.splits(tile, 2)}
+    enough = 0.8 * problem.gpu.processors
+    return max(candidates, key=lambda c: min(problem.tiles(c) * c["SPLITS"], enough))
+
+
+def _most_fused(problem: GemmProblem) -> int:
+    """The tokens above which decoding the weight once beats decoding it for every tile."""
+    if problem.gathers:
+        return 256
+    return 512 if problem.code_bits > 8 or problem.register_heavy else 2048
+
+
+def _gemv_configs(problem: GemmProblem) -> Iterator[Config]:
+    """Candidates for the default: the deepest pipeline that lets all programs run at once."""
+    per_processor = cdiv(cdiv(problem.rows, 16), problem.gpu.processors)
+    for warps, stages in product((8, 4) if per_processor == 1 else (4,), (4, 3)):
+        config = {"GEMV": 1, "ROWS": 16, "num_warps": warps, "num_stages": stages}
+        if stages == 3 or per_processor * problem.shared(config) <= problem.gpu.shared:
+            yield config
 
 
 def _preferred_tiles(problem: GemmProblem) -> Iterator[Config]:
-    """Candidates for the default: the widest tile first, then the deepest pipeline."""
+    """Candidates for the default, which is the first that keeps the SMs busy."""
+    M, wide = problem.M, problem.wide_codes
     if problem.x_bytes == 4:  # fp32 runs without tensor cores
         return
-    wide = problem.gathers or problem.code_bits > 16  # registers hold only one block for each warp
-    if problem.M >= 1024 and problem.gpu.wgmma and not (wide or problem.register_heavy):
-        yield {"ROWS": 128, "TOKENS": 256, "num_warps": 8, "num_stages": 3}
-    for stages in (3, 2) if problem.M >= 128 else ():
-        yield {"ROWS": 128, "TOKENS": 128, "num_warps": 8, "num_stages": stages}
-    for tokens in (t for t in (64, 32, 16) if t <= problem.M):
-        rows, warps = (128, 8) if tokens == 64 else (64 if wide else 128, 4)
-        for stages in (1,) if problem.gathers else (4, 3, 2):
-            yield {"ROWS": rows, "TOKENS": tokens, "num_warps": warps, "num_stages": stages}
+    widest = problem.gpu.wgmma and not (wide or problem.register_heavy or problem.x_bytes == 1)
+    if M >= 256 and widest:
+        yield _tile(128, 256, 8, 3)
+    if M >= 128 and not (problem.two_accumulators and not wide):
+        yield from (_tile(128, 128, 8, stages) for stages in (3, 2))
+    if M >= 64:
+        yield from (_tile(128, 64, 8 if wide else 4, stages) for stages in (4, 3, 2))
+    for tokens in (t for t in (64, 32, 16) if t <= max(M, 16)):
+        depths = (1,) if problem.gathers else (6, 4, 2) if problem.code_bits == 4 else (5, 3, 2)
+        yield from (_tile(64, tokens, 4, stages) for stages in depths[tokens == 64 :] or depths)
+
+
+def _default_splits(problem: GemmProblem, tile: Config) -> int:
+    if tile["TOKENS"] <= 32:
+        splits = problem.splits(tile, 4)
+        return splits if problem.k_tiles >= 8 * splits else problem.splits(tile, 2)
+    # One program reads all the partial sums of a wide tile, so only a long K repays more than two.
+    splits = problem.splits(tile, 1 if tile["num_warps"] == 8 else 2)
+    return min(splits, max(2, problem.k_tiles // 28))
 
 
 def can_decode_first(problem: GemmProblem) -> bool:
@@ -111,19 +157,29 @@ def search_space(problem: GemmProblem) -> list[Config]:
     configs: list[Config] = [DECODE_FIRST] if can_decode_first(problem) else []
     if problem.x_bytes == 4:
         return configs
-    small = problem.M <= 64
-    for config in combinations(
-        ROWS=(64, 128) if small else (64, 128, 256) if problem.M <= _FEW_TILES else (128, 256),
-        TOKENS=(problem.M,) if small else [t for t in (64, 128, 256) if t <= problem.M],
-        num_warps=(4, 8),
-        num_stages=(1, 3) if problem.gathers else (3, 5) if small else (2, 3, 4),
-    ):
-        rows, tokens = config["ROWS"], config["TOKENS"]
-        blocks_per_warp = rows // (16 * config["num_warps"])
-        if problem.fits(config) and tokens <= 2 * rows and blocks_per_warp in (1, 2):
-            # Partial sums cost traffic, so tiles of 64 rows are also tried without split-K.
-            waves = [0] * (rows == 64) + ([1, 2, 4, 8] if small else [1, 2])
-            splits = {problem.splits(rows, tokens, n) for n in waves}
-            for count, scaling in product(sorted(splits), problem.scalings(tokens)):
-                configs.append({**config, **scaling, "SPLITS": count})
+    late = problem.scalings(problem.M)[0]
+    gemv = combinations(GEMV=(1,), ROWS=(16,), num_warps=(2, 4, 8), num_stages=(3, 4, 6))
+    configs += [{**config, **late} for config in gemv if problem.fits(config)]
+    # A table's row serves every N and K that round up to the same powers of two.
+    rounded = problem._replace(rows=next_power_of_2(problem.rows))
+    fewest, most = cdiv(problem.k_tiles, _INT32_K_TILES), max(problem.k_tiles // 2, 1)
+    for tile in filter(problem.fits, _tile_space(problem)):
+        programs = problem.gpu.processors * (8 if tile["TOKENS"] <= 32 else 2)
+        counts = [n for n in _SPLITS if fewest <= n <= most] or [fewest]
+        counts = [n for n in counts if n * rounded.tiles(tile) <= programs] or counts[:1]
+        late = problem.scalings(tile["TOKENS"])[0]
+        configs += [{**tile, **late, "SPLITS": count} for count in counts]
     return configs
+
+
+def _tile_space(problem: GemmProblem) -> Iterator[Config]:
+    M, two_blocks = max(problem.M, 16), not problem.wide_codes
+    if M <= 32:
+        shapes = [(64, M, 4), (128, M, 8)] + [(128, M, 4)] * two_blocks
+    else:
+        shapes = [(64, 64, 4), (128, 64, 4 if two_blocks else 8)] * (
+            M <= 512 or problem.x_bytes == 1
+        )
+        shapes += [(128, 128, 8)] * (M >= 128) + [(128, 256, 8)] * (M >= 256 and two_blocks)
+    depths = (1, 3) if problem.gathers else (4, 6) if M <= 32 else (3, 4)
+    return (_tile(*shape, stages) for shape in shapes for stages in depths)

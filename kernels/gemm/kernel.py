@@ -7,9 +7,11 @@ import triton
 import triton.language as tl
 
 from weightpress.kernels.common.addressing import locate
-from weightpress.kernels.common.numerics import narrow, widen
+from weightpress.kernels.common.numerics import narrow
+from weightpress.kernels.common.overlap import await_previous_kernel, release_next_kernel
 from weightpress.kernels.common.words import dot, load_operand, pipelined_range, protect_operands
 from weightpress.kernels.gemm import tile_decoder
+from weightpress.kernels.gemm.epilogue import scale_rows, store_tile
 from weightpress.kernels.gemm.outliers import add_outliers, insert_outliers
 from weightpress.kernels.gemm.split_k import reduce_partials, store_partial
 from weightpress.kernels.gemm.tile_decoder import float_tile, load_scales, scale_tile
@@ -54,7 +56,7 @@ def _find_expert(
 
 
 @triton.jit(
-    do_not_specialize=["M", "x_stride", "m_tiles", "k_vectors", "stored", "k_tiles"],
+    do_not_specialize=["M", "x_stride", "m_tiles", "splits", "k_vectors", "stored", "k_tiles"],
     do_not_specialize_on_alignment=["bias_ptr", "counters_ptr", "ends_ptr"],
 )
 def fused_matmul(
@@ -68,6 +70,7 @@ def fused_matmul(
     x_stride: tl.tensor,  # between rows of x, in units of 16 bytes
     ends_ptr: tl.tensor,  # where each expert's tokens end, or None for one weight
     m_tiles: tl.tensor,  # of the grid; None if one is enough for every M of the bucket
+    splits: tl.tensor,  # at most `k_tiles`; None if K is not split
     codes_ptr: tl.tensor,  # from here to `row_map_ptr`, see `layout.TENSOR_NAMES`
     masks_ptr: tl.tensor,
     starts_ptr: tl.tensor,
@@ -87,17 +90,24 @@ def fused_matmul(
     STAGES: tl.constexpr,  # num_stages. Set on the loop, it also covers loads that feed no dot
     ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
-    SPLITS: tl.constexpr,  # at most `k_tiles`
     LATE: tl.constexpr,  # whether to scale each K tile's product, instead of its weights
 ) -> None:
     """Compute one [ROWS, TOKENS] tile of y.T, or one split of that tile along K."""
     X: tl.constexpr = x_ptr.dtype.element_ty
-    tile, split = locate(tl.program_id(0), SPLITS)
+    tile, begin, end = tl.program_id(0), tl.zeros_like(k_tiles), k_tiles
+    if splits is not None:
+        tile, split = locate(tile, splits)
+        begin, end = locate(k_tiles * split, splits)[0], locate(k_tiles * (split + 1), splits)[0]
     pid_n, pid_m = tile, tl.zeros_like(tile)
     if m_tiles is not None:
         pid_n, pid_m = locate(tile, m_tiles)
     token, UNIT = tl.arange(0, TOKENS)[None, :], 128 // X.primitive_bitwidth
     first, last = pid_n * (ROWS // 16), (stored - 1) >> 4  # row blocks, as in `TileCoord`
+    if ends_ptr is None:
+        start = TileCoord(first, last, begin, k_tiles)
+        tile_decoder.prefetch_start(codes_ptr, scales_ptr, start, end - begin, DECODER, ROWS, 1)
+    await_previous_kernel()
+
     m_start, m_end = pid_m * TOKENS, M
     if ends_ptr is not None:
         expert, m_start, m_end = _find_expert(ends_ptr, M, pid_m, EXPERTS, TOKENS)
@@ -121,7 +131,6 @@ def fused_matmul(
     # Sums of int8 products are exact, so they stay integers unless a scale comes in between.
     INT_ACC: tl.constexpr = tl.int8 == X and DECODER.GROUP == 0
     acc = tl.zeros((ROWS, TOKENS), tl.int32 if INT_ACC else tl.float32)
-    begin, end = k_tiles * split // SPLITS, k_tiles * (split + 1) // SPLITS
     if row_map_ptr is not None:  # a tile of pruned rows runs the loop only once
         end = tl.where(first <= last, end, begin + 1)
     # Wide 8-bit tiles are bound by shared memory, through which Triton's pipeliner would pass the
@@ -133,7 +142,7 @@ def fused_matmul(
     code_ptrs = CodePtrs(codes_ptr, masks_ptr, starts_ptr)
     # If the loop might not run, ptxas waits for each tensor-core instruction before the next.
     tl.assume(begin < end)
-    for k_tile in pipelined_range(begin, end, num_stages=STAGES):
+    for k_tile in pipelined_range(begin, end, 1, num_stages=STAGES):
         protect_operands()
         coord = TileCoord(first, last, k_tile, k_tiles)
         words = DECODER.load(code_ptrs, coord, ROWS, DECODER.WORDS, STAGES)
@@ -169,6 +178,7 @@ def fused_matmul(
                     if X_BLOCK_SCALES:
                         factor *= tl.load(x_scales_ptr + tl.cast(k_tile, tl.int64) * M + m, m_mask)
                     acc = tl.fma(product, factor, acc)
+    release_next_kernel()
 
     if outliers_ptr is not None:
         x_rows, top = x_ptr + rows, 16 * first
@@ -176,33 +186,16 @@ def fused_matmul(
             acc, outliers_ptr, x_rows, m_mask, top, stored, k_tiles, begin, end, ends_ptr is None
         )
 
-    # The epilogue: scales of whole rows and of tokens, split-K, and the bias.
-    y = acc.to(tl.float32)
-    row_coord = TileCoord(first, last, 0, 1)  # params of whole rows are stored as one K tile
-    if DECODER.GROUP == 0 and scales_ptr is not None:
-        row_scales = load_scales(scales_ptr, row_coord, 0, DECODER, ROWS)
-        y *= scale_tile(row_scales, DECODER, TOKENS)
+    row_coord = TileCoord(first, last, 0, k_tiles)
+    y = scale_rows(acc.to(tl.float32), scales_ptr, global_scale_ptr, row_coord, DECODER)
     if x_scales_ptr is not None and not X_BLOCK_SCALES:
-        y *= tl.load(x_scales_ptr + m, m_mask) * DECODER.UNIT
-    elif DECODER.UNIT != 1:
-        y *= DECODER.UNIT
-    if global_scale_ptr is not None:
-        y *= tile_decoder.global_scale_tile(global_scale_ptr, row_coord, ROWS, TOKENS)
-
-    if SPLITS > 1:
-        partials_ptr += tile.to(tl.int64) * (SPLITS * ROWS * TOKENS)
-        if not store_partial(y, partials_ptr, counters_ptr + tile, split, m_end - m_start, SPLITS):
+        y *= tl.load(x_scales_ptr + m, m_mask)
+    if splits is not None:
+        partials_ptr += tile.to(tl.int64) * (splits * ROWS * TOKENS)
+        if not store_partial(y, partials_ptr, counters_ptr + tile, split, m_end - m_start, splits):
             return
-        y = reduce_partials(partials_ptr, m_end - m_start, ROWS, TOKENS, SPLITS)
-
-    n = (pid_n * ROWS + tl.arange(0, ROWS))[:, None]
-    column = n
-    if row_map_ptr is not None:
-        y, column = tl.where(n < stored, y, 0.0), tl.load(row_map_ptr + n, n < N, 0)
-    if bias_ptr is not None:
-        y += widen(tl.load(bias_ptr + column, n < N))
-    y = narrow(y, y_ptr.dtype.element_ty)
-    tl.store(y_ptr + m.to(tl.int64) * N + column, y, (n < N) & m_mask)
+        y = reduce_partials(partials_ptr, m_end - m_start, splits, ROWS, TOKENS)
+    store_tile(y, y_ptr, bias_ptr, row_map_ptr, pid_n, m, m_mask, N, stored)
 
 
 @triton.jit(do_not_specialize=["N", "stored", "k_tiles"])

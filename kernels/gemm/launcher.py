@@ -21,6 +21,7 @@ from weightpress.kernels.common import launch
 from weightpress.kernels.common.launch import FastLauncher, index_type, next_power_of_2
 from weightpress.kernels.gemm import configs, workspace
 from weightpress.kernels.gemm.activations import copy_activations
+from weightpress.kernels.gemm.gemv import fused_gemv
 from weightpress.kernels.gemm.kernel import dequantize_weight, fused_matmul
 from weightpress.kernels.gemm.layout import TENSOR_NAMES, ComputeLayout, Runner
 from weightpress.kernels.gemm.tile_decoder import make_decoder
@@ -62,13 +63,15 @@ class GemmSpec:
         self.mma_8bit = self.decoder.quad is not None
         byte = torch.int8 if self.x_kind == "int8" else torch.uint8
         self.x_dtype = byte if self.mma_8bit else dtype  # as the matmul reads x
-        self.sources = [fused_matmul, copy_activations, self.decoder]
+        self.sources = [fused_matmul, fused_gemv, copy_activations, self.decoder]
 
     def problem(self, M: int) -> configs.GemmProblem:
         layout, decoder = self.layout, self.decoder
         bits, group_size = layout.element_type.bits, layout.group_size
         code_bytes = {"plain": 16 * bits, "2:4": 8 * bits + 16, "bitmask": 32 * bits + 96}
         code_bytes["lossless"] = 12 * bits + 16
+        if self.gpu.wgmma:  # there the gathered values are known to bypass shared memory
+            code_bytes["bitmask"] = 32
         words = (layout.scale_type != "") + (layout.scale_type == "float32") + layout.has_zeros
         groups = 128 // group_size if group_size else 1
         problem = configs.GemmProblem(
@@ -83,12 +86,13 @@ class GemmSpec:
             two_accumulators=self.mma_8bit and (self.x_kind == "fp8" or group_size > 0),
             may_decode=self.x_kind is None and not self.experts,
             may_scale_late=group_size == 128 and not self.mma_8bit and decoder.wide is None,
+            may_gemv=self.x_kind is None and not self.experts and layout.storage != "lossless",
             gpu=self.gpu,
         )
         if not self.experts:
             return problem
         active = min(self.experts, M)
-        per_expert = max(next_power_of_2(cdiv(M, active)), 16)
+        per_expert = next_power_of_2(cdiv(M, active))
         return problem._replace(M=per_expert, rows=self.N, active_experts=active)
 
 
@@ -101,16 +105,17 @@ class GemmPlan:
 
     def __init__(self, spec: GemmSpec, config: Config, bucket: int, aligned: bool) -> None:
         self._spec, self._config, self._aligned = spec, config, aligned
-        self._one_m_tile = bucket <= min(config.get("TOKENS", 0), 64)
-        self._matmul = FastLauncher(
-            fused_matmul,
-            DECODER=spec.decoder,
-            EXPERTS=spec.experts,
-            STAGES=config.get("num_stages"),
-            INDEX=index_type(256 * 128 * spec.layout.k_tiles, ()),
-            X_BLOCK_SCALES=spec.mma_8bit and spec.x_block_scales,
-            **{"LATE": 0, **config},
-        )
+        self._one_m_tile = bucket <= min(config.get("TOKENS", 8), 64)
+        options: dict[str, Any] = {"LATE": 0, **config, **spec.gpu.overlap, "DECODER": spec.decoder}
+        options["STAGES"] = config.get("num_stages")
+        self._splits, self._gemv = options.pop("SPLITS", 1), options.pop("GEMV", 0)
+        index = index_type(256 * 128 * spec.layout.k_tiles, ())
+        if self._gemv:
+            sizes = {"TOKENS": bucket, "WARPS": config["num_warps"]}
+            self._matmul = FastLauncher(fused_gemv, INDEX=index, **sizes, **options)
+        else:
+            options["X_BLOCK_SCALES"] = spec.mma_8bit and spec.x_block_scales
+            self._matmul = FastLauncher(fused_matmul, INDEX=index, EXPERTS=spec.experts, **options)
         self._copy_width = min(next_power_of_2(128 * spec.layout.k_tiles), 4096)
         self._copy = self._copy_launcher()
 
@@ -131,12 +136,14 @@ class GemmPlan:
             stride_m, k_vectors = 128 * layout.k_tiles, None
         x_stride = stride_m * spec.x_dtype.itemsize >> 4
 
-        rows, tokens, splits = (self._config[name] for name in ("ROWS", "TOKENS", "SPLITS"))
+        rows, tokens = self._config["ROWS"], self._config.get("TOKENS", 8)
+        splits, gemv = self._splits, self._gemv
         m_tiles = None if self._one_m_tile else cdiv(M, tokens)
         if spec.experts:  # each expert, and the unrouted tokens, may leave a tile partly filled
             m_tiles = (M + min(spec.experts + 1, M) * (tokens - 1)) // tokens
         tiles = cdiv(spec.N, rows) * (m_tiles or 1)
         programs, sizes = tiles * splits, (spec.N, k_vectors, layout.stored, layout.k_tiles)
+        grid = m_tiles, splits if splits > 1 else None
         # From the layout's tensors and a None after them, this picks an entry for each name.
         names = layout.names
         pick = operator.itemgetter(*(names.index(n) if n in names else -1 for n in TENSOR_NAMES))
@@ -152,7 +159,10 @@ class GemmPlan:
             if splits > 1:
                 floats = programs * rows * tokens
                 counters, partials = workspace.borrow(index, stream, tiles, floats)
-            args = (x, scales, bias, y, partials, counters, M, x_stride, ends, m_tiles)
+            if gemv:
+                args: tuple[Any, ...] = (x, bias, y, M, x_stride)
+            else:
+                args = (x, scales, bias, y, partials, counters, M, x_stride, ends, *grid)
             matmul(programs, stream, args + weight[:-1] + sizes)
             return y
 
@@ -167,6 +177,7 @@ class GemmPlan:
             X_ORDER=self._spec.decoder.X_ORDER,
             WIDTH=self._copy_width,
             num_warps=max(self._copy_width // 512, 1),
+            **self._spec.gpu.overlap,
         )
 
     def _bind_copy(self, M: int, stride_m: int, stride_k: int) -> Callable[..., Any]:

@@ -32,7 +32,7 @@ def store_partial(
     counter_ptr: tl.tensor,
     split: tl.tensor,
     tokens: tl.tensor,
-    SPLITS: tl.constexpr,
+    splits: tl.tensor,
 ) -> tl.tensor:
     """Store this split's partial, and return whether it was the last. If so, reset the counter.
 
@@ -45,7 +45,7 @@ def store_partial(
     partial = tl.permute(tl.reshape(y, ROWS // 16, 2, 8, TOKENS // 8, 4, 2), 3, 5, 0, 2, 4, 1)
     tl.store(pointers, tl.reshape(partial, pointers.shape), mask)
     tl.debug_barrier()
-    last = tl.atomic_add(counter_ptr, 1, sem="acq_rel", scope="gpu") == SPLITS - 1
+    last = tl.atomic_add(counter_ptr, 1, sem="acq_rel", scope="gpu") == splits - 1
     tl.debug_barrier()
     tl.store(counter_ptr, 0, last)
     return last
@@ -55,16 +55,20 @@ def store_partial(
 def reduce_partials(
     partials_ptr: tl.tensor,
     tokens: tl.tensor,
+    splits: tl.tensor,
     ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
-    SPLITS: tl.constexpr,
 ) -> tl.tensor:
     """The sum of a tile's partials, as [ROWS, TOKENS]."""
     pointers, mask = _partial_pointers(partials_ptr, tokens, ROWS, TOKENS)
-    acc = tl.load(pointers, mask, cache_modifier=".cg")
-    # Small tiles leave the registers for all loads to be in flight at once.
-    UNROLL: tl.constexpr = max(256 // TOKENS // (ROWS // 64 + 1), 1)
-    for split in tl.range(1, SPLITS, loop_unroll_factor=UNROLL):
-        acc += tl.load(pointers + split * (ROWS * TOKENS), mask, cache_modifier=".cg")
+    acc, done = tl.zeros(pointers.shape, tl.float32), tl.zeros_like(splits)
+    # Small tiles leave the registers for several partials to be in flight at once.
+    UNROLL: tl.constexpr = max(8192 // (ROWS * TOKENS), 1)
+    while done < splits:
+        for i in tl.static_range(UNROLL):
+            present = mask if i == 0 else mask & (done + i < splits)
+            offset = (done + i) * (ROWS * TOKENS)
+            acc += tl.load(pointers + offset, present, 0.0, cache_modifier=".cg")
+        done += UNROLL
     acc = tl.permute(tl.reshape(acc, TOKENS // 8, 2, ROWS // 16, 8, 4, 2), 2, 5, 3, 0, 4, 1)
     return tl.reshape(acc, ROWS, TOKENS)

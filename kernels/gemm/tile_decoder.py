@@ -22,6 +22,7 @@ from weightpress.kernels.common.words import (
     min_u16x2,
     multiply_pairs,
     permute,
+    prefetch,
     scale_pairs,
     split_pair,
     word,
@@ -87,6 +88,8 @@ class TileDecoder(Constants):
     BYTE_SCALE: str  # "e8m0" or "e4m3" for scales that are stored as bytes and widened to SCALE
     FOLDED: bool  # whether the scales and UNIT carry the power of two that `tiny_pair` lacks
     SPLITS_SCALE: bool  # whether `scale_pairs` is exact for these codes and scales
+    CODE_WORDS: int  # of a block in `codes`, or 0 if that varies
+    SCALE_WORDS: int  # of a block in `scales`, or 0 for whole rows
 
 
 # Decoders compare by identity, so layouts that differ only in size must get the same object.
@@ -113,7 +116,32 @@ def make_decoder(layout: ComputeLayout, dtype: torch.dtype, x_kind: str | None) 
     load = tile_loads.load_2_4_nibbles if nibbles else _LOADERS[layout.storage]
     codes = (load, pair, convert.wide, quad, x_order, unit, words, raw)
     splits = scale == "float16" and convert.short
-    return _shared_decoder(*codes, layout.group_size, _FLOATS.get(scale), byte, folded, splits)
+    scales = (layout.group_size, _FLOATS.get(scale), byte, folded, splits)
+    code_words = {"plain": 256 * words, "2:4": 128 * words, "lossless": 512, "bitmask": 0}
+    scale_bytes = 1 if byte else 4 if scale == "float32" else 2
+    scale_words = layout.group_size and 512 * scale_bytes // layout.group_size
+    return _shared_decoder(*codes, *scales, code_words[layout.storage], scale_words)
+
+
+@triton.jit
+def prefetch_start(
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    coord: TileCoord,
+    k_tiles: tl.tensor,  # that the program will read, from `coord` on
+    DECODER: tl.constexpr,
+    ROWS: tl.constexpr,
+    WARPS: tl.constexpr,  # of each row block
+) -> None:
+    """Prefetch what a program reads first: for each lane, a line of codes and one of scales."""
+    lane = tl.arange(0, 2 * ROWS * WARPS)
+    block, offset = block_index(coord, lane // (32 * WARPS)).to(tl.int64), lane % (32 * WARPS) * 32
+    if DECODER.CODE_WORDS > 0:
+        within = tl.minimum(offset, k_tiles * DECODER.CODE_WORDS - 1)
+        prefetch(codes_ptr + block * DECODER.CODE_WORDS + within, False)
+    if DECODER.SCALE_WORDS > 0:
+        within = tl.minimum(offset, k_tiles * DECODER.SCALE_WORDS - 1)
+        prefetch(scales_ptr + block * DECODER.SCALE_WORDS + within, False)
 
 
 @triton.jit
@@ -132,11 +160,9 @@ def _load_param_words(
     """
     LINES: tl.constexpr = 4 * SIZE
     SLOTS: tl.constexpr = 128 // GROUP if GROUP > 0 else 1
-    if GROUP == 0:
-        coord = TileCoord(coord.first, coord.last, 0, 1)
     lane = tl.arange(0, LANES)[:, None]
     params_ptr += lane % 32 // 4 % LINES * SLOTS + slot
-    params_ptr += block_index(coord, lane // 32).to(tl.int64) * (LINES * SLOTS)
+    params_ptr += block_index(coord, lane // 32, GROUP == 0).to(tl.int64) * (LINES * SLOTS)
     words: tl.tuple = (word(tl.load(params_ptr)),)
     if SIZE == 4:
         words += (word(tl.load(params_ptr + 8 * SLOTS)),)

@@ -14,7 +14,15 @@ import triton
 import triton.language as tl
 
 from weightpress.kernels.common.addressing import count_from, stack
-from weightpress.kernels.common.words import add_byte, advance, high_half, permute, prefetch, word
+from weightpress.kernels.common.words import (
+    add_byte,
+    advance,
+    high_half,
+    load_unpipelined,
+    permute,
+    prefetch,
+    word,
+)
 
 
 class CodePtrs(NamedTuple):
@@ -32,12 +40,17 @@ class TileCoord(NamedTuple):
     last: Any  # the weight's last row block, which is read in place of any beyond it
     k_tile: Any
     k_tiles: Any
+    abreast: Any = None  # the adjacent K tiles that it takes at once, if several; see `gemv`
 
 
 @triton.jit
-def block_index(coord: TileCoord, row_block: tl.tensor) -> tl.tensor:
-    """The index in the weight of a block. `row_block` counts from the program's first."""
-    return word(tl.minimum(coord.first + row_block, coord.last) * coord.k_tiles + coord.k_tile)
+def block_index(coord: TileCoord, block: tl.tensor, WHOLE_ROWS: tl.constexpr = False) -> tl.tensor:
+    """The index in the weight of the program's `block`. WHOLE_ROWS gives that of its row block."""
+    k_tile = coord.k_tile
+    if coord.abreast is not None:
+        block, k_tile = block // coord.abreast, k_tile + block % coord.abreast
+    row_block = tl.minimum(coord.first + block, coord.last)
+    return word(row_block if WHOLE_ROWS else row_block * coord.k_tiles + k_tile)
 
 
 @triton.jit
@@ -146,12 +159,12 @@ def _load_chunk(
     """Load chunk number `chunk + NEXT`: a word for each plane."""
     codes_ptr = advance(codes_ptr, chunk, 4 * PLANES)
     if PLANES == 1:
-        planes: tl.tuple = (tl.load(codes_ptr + NEXT),)
+        planes: tl.tuple = (load_unpipelined(codes_ptr + NEXT),)
     else:
         wide_ptr = codes_ptr.to(tl.pointer_type(tl.uint64))
         planes = ()
         for i in tl.static_range(PLANES // 2):
-            both = tl.load(wide_ptr + (NEXT * (PLANES // 2) + i))
+            both = load_unpipelined(wide_ptr + (NEXT * (PLANES // 2) + i))
             planes += (word(both), word(both >> 32))
     return planes
 
@@ -196,16 +209,15 @@ def load_bitmask(
     upper = _load_run(ptrs.codes, word(tl.load(masks_ptr)), tl.load(starts_ptr), PLANES)
     lower = _load_run(ptrs.codes, word(tl.load(masks_ptr + 32)), tl.load(starts_ptr + 1), PLANES)
 
-    # The gathers depend on the masks, so Triton does not pipeline every load. Prefetch by hand.
-    if STAGES > 1:
-        ahead = tl.minimum(STAGES + 1, coord.k_tiles - 1 - coord.k_tile)
-        prefetch(masks_ptr + lane + 64 * ahead, True)
-        prefetch(starts_ptr + 2 * ahead, True)
-    elif STAGES == 1:
-        begin, end = word(tl.load(starts_ptr + 2)), word(tl.load(starts_ptr + 4))
+    # The gathers depend on the masks and go straight to registers, so prefetch the next block's.
+    if STAGES > 0:
+        ABREAST: tl.constexpr = 1 if coord.abreast is None else coord.abreast
+        runs = 2 * tl.minimum(ABREAST, coord.k_tiles - coord.k_tile - ABREAST + 1)
+        begin, end = word(tl.load(starts_ptr + runs)), word(tl.load(starts_ptr + runs + 2))
         chunk = begin + ((end - begin) * word(lane) >> 5)
-        prefetch(ptrs.codes + chunk.to(tl.int64) * PLANES, False)
-        prefetch(masks_ptr + 64 + lane, False)
+        prefetch(ptrs.codes + chunk.to(tl.int64) * PLANES, STAGES > 1)
+        if STAGES == 1:
+            prefetch(masks_ptr + 32 * runs + lane, False)
 
     words: tl.tuple = ()
     for i in tl.static_range(WORDS):

@@ -12,6 +12,7 @@ from weightpress.kernels.embedding.lossless_lookup import job as lookup_job
 from weightpress.kernels.gemm import launcher
 from weightpress.kernels.pruning import block_norm
 from weightpress.layouts.tensor_core.repacking import to_compute_layout
+from weightpress.matmul.dispatch import bucket_of
 from weightpress.matmul.jobs import matmul_job
 from weightpress.specs import Spec
 from weightpress.sweep import cases
@@ -55,7 +56,7 @@ def matmul(name, options, M, K, dtype, activations, N=4096, encoded=None):
     ready = wp.prepare(wp.encode(weight, name, **options))
     layout = ready._layout._replace(N=N, stored=N - (ready._layout.stored < 16))
     x, bias = torch.empty(M, K, dtype=dtype), torch.empty(N, dtype=dtype)
-    return [matmul_job(x, bias, ready._tensors, layout, activations, max(M, 16))[0]]
+    return [matmul_job(x, bias, ready._tensors, layout, activations, bucket_of(M))[0]]
 
 
 def grouped(name, M):

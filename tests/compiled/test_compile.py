@@ -85,7 +85,7 @@ def test_every_layout_compiles_for_every_target(format, target, M, compile_for):
     multiply(compile_for, target, format, M)
 
 
-@pytest.mark.parametrize(("format", "M"), sample(FAST, [1, 128, 2048], 2))
+@pytest.mark.parametrize(("format", "M"), sample(FAST, [16, 128, 256], 2))
 def test_the_matmul_keeps_the_tensor_cores_fed(format, M, compile_for):
     loop = multiply(compile_for, "sm_90", format, M)["loop"]
 
@@ -96,11 +96,19 @@ def test_the_matmul_keeps_the_tensor_cores_fed(format, M, compile_for):
     # One wait may be for the sums and one for the operands. More, and ptxas has serialized them.
     assert count("WARPGROUP.DEPBAR.LE gsb0, 0x0") <= 2
     if format.name == "bitmask":
-        assert count("CCTL") == 2  # prefetches
-        assert M == 1 or (count("LDG."), count("STS")) == (4, 0)  # all but the masks is pipelined
+        assert count("CCTL")  # prefetches
+        assert count("STS") == 0  # the gathered values go straight to registers
     else:
         assert count("LDGSTS")
         assert count("LDG.") == count("STS") == count("SHFL") == 0  # no wait, no change of threads
+
+
+@pytest.mark.parametrize(("format", "M"), sample(FAST, [1, 8], 2))
+def test_the_gemv_keeps_its_weights_in_their_threads(format, M, compile_for):
+    loop = [text.split()[0] for text in multiply(compile_for, "sm_90", format, M)["loop"]]
+    assert sum(name.startswith("HMMA") for name in loop) == 8
+    moves = ("STS",) if format.name == "bitmask" else ("STS", "SHFL", "LDG.")
+    assert not [name for name in loop if name.startswith(moves)]
 
 
 MATMULS = [
@@ -149,12 +157,12 @@ def test_the_matmul_compiles(case, target, compile_for, full):
         multiply(compile_for, target, case[0], M, activations=case[1])
 
 
-@pytest.mark.parametrize(("case", "M"), sample(ROUNDED, [16, 32, 64, 128, 256, 2048], 22))
+@pytest.mark.parametrize(("case", "M"), sample(ROUNDED, [4, 16, 32, 64, 128, 256, 2048], 22))
 def test_no_configuration_of_the_matmul_has_a_hazard(case, M, compile_for):
     dtype = "float16" if M in (32, 256) else "bfloat16"
     multiply(compile_for, "sm_90", case[0], M, dtype, case[1], whole_space=True)
 
 
-@pytest.mark.parametrize("M", [1, 128])
+@pytest.mark.parametrize("M", [16, 128])
 def test_groups_of_64_have_no_hazard(M, compile_for):
     multiply(compile_for, "sm_90", make_format("int4", {"group_size": 64}), M)

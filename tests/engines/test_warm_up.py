@@ -17,4 +17,4 @@ def test_every_batch_up_to_the_largest_has_its_plan(device, monkeypatch):
     for M in (1, 3, 17, 33, 64, 65, 70):
         layer(random(M, 128).to(device))
     assert set(dispatch._plans) == planned
-    assert len(planned) == 4
+    assert len(planned) == 8

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-@pytest.mark.parametrize("M", [7, 100])
+@pytest.mark.parametrize("M", [7, 13, 100])
 def test_the_split_along_k_survives_streams_and_graphs(M):
     """Inputs alternate, so that a stale partial sum would differ."""
     weight = packed("int4", (4096, 4096))
@@ -35,6 +35,28 @@ def test_the_split_along_k_survives_streams_and_graphs(M):
                 outputs[i].zero_()
     torch.cuda.synchronize()
     assert not wrong.any()
+
+
+@pytest.mark.parametrize(("M", "kind"), [(1, None), (13, None), (100, None), (5, "int8")])
+def test_a_matmul_that_starts_early_sees_all_that_came_before(M, kind):
+    """Each layer reads the last one's output, in memory that the one before it was reading."""
+    weights = [packed("int4", (2048, 2048), seed=seed) for seed in range(2)]
+    layers, x = [wp.prepare(weight.to("cuda")) for weight in weights], random(M, 2048).cuda()
+
+    def chain(pause):
+        y = x
+        for i in range(20):
+            y = wp.linear(y, layers[i % 2], activations=kind)
+            pause()
+        return y
+
+    expected = chain(torch.cuda.synchronize)
+    assert 0 < expected.abs().max() < torch.inf
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = chain(lambda: None)
+    for _ in range(200):
+        graph.replay()
+        assert torch.equal(y, expected)
 
 
 @pytest.mark.parametrize(

@@ -34,8 +34,8 @@ _plans: dict[Signature, "GemmPlan"] = {}
 
 
 def bucket_of(M: int) -> int:
-    """M rounded up to a power of two from 16 to LARGEST_BUCKET. 0 stays 0."""
-    return M and min(1 << (M - 1 | 15).bit_length(), LARGEST_BUCKET)
+    """M rounded up to a power of two, at most LARGEST_BUCKET. 0 stays 0."""
+    return M and min(1 << (M - 1).bit_length(), LARGEST_BUCKET)
 
 
 def check_activations(layout: ComputeLayout, activations: str | None) -> None:

@@ -66,7 +66,7 @@ def _sample_jobs() -> Iterator[Job[Any]]:
 
     for format in all_variants():
         # Few tokens and many have different config keys.
-        cases = shape_cases(format, _WEIGHT, (1, 256), None)
+        cases = shape_cases(format, _WEIGHT, (1, 16, 256), None)
         cases += [Case("matmul", format, _WEIGHT, 1, experts=2), Case("encode", format, _LONG_ROWS)]
         yield from (build(case, None).job for case in cases)
 

@@ -91,12 +91,16 @@ def decode_tiles(
     GROUP: tl.constexpr,
     INDEX: tl.constexpr,
     ROWS: tl.constexpr,
+    BAND: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = out.ptr.dtype.element_ty
     PACK_FACTOR: tl.constexpr = 4 if BITS == 8 else 8
     # The columns that are known to share a scale. GROUP is 0 for per-row scales.
     SEGMENT: tl.constexpr = 128 if GROUP % 128 == 0 else 32 if GROUP % 32 == 0 else 16
-    pid_n, pid_k = locate(tl.program_id(0).to(INDEX), per_row)
+    # Programs go down a band of BAND tiles first, because the codes are contiguous along N.
+    band, place = locate(tl.program_id(0).to(INDEX), per_row * BAND)
+    pid_k, pid_n = locate(place, tl.minimum(tl.cdiv(N, ROWS) - band * BAND, BAND))
+    pid_n += band * BAND
     n, start = (pid_n * ROWS + tl.arange(0, ROWS))[:, None], pid_k * 128
     k = start + tl.arange(0, 128)
     if group_index_ptr is None or GROUP == 0:
@@ -128,7 +132,7 @@ def decode_tiles(
 
 
 def _space() -> list[Config]:
-    configs = combinations(ROWS=(32, 64, 128), num_warps=(2, 4, 8))
+    configs = combinations(ROWS=(32, 64, 128), BAND=(1, 4, 16), num_warps=(4, 8))
     return [c for c in configs if 4 <= c["ROWS"] // c["num_warps"] <= 16]
 
 
@@ -141,5 +145,5 @@ def decoder(params: GptqAwqParams, tensors: Tensors, out: torch.Tensor) -> Job[t
         launch_tiles(decode_tiles, out, args, per_row, **params.constants, **config)
         return out
 
-    default = {"ROWS": 64, "num_warps": 4}
+    default = {"ROWS": 64, "BAND": 4, "num_warps": 4}
     return Job(params.problem("decode", out), out.device, default, _space, run, [decode_tiles])

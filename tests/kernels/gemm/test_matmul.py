@@ -85,6 +85,41 @@ def test_sizes(format, sizes, device):
     check(packed(format, sizes[1:]), sizes[0], device)
 
 
+def runs_gemv(weight, M, device):
+    ready, x = wp.prepare(weight), random(M, weight.shape[1], dtype=weight.dtype).to(device)
+    job, *_ = matmul_job(x, None, ready._tensors, ready._layout, None, dispatch.bucket_of(M))
+    return "GEMV" in job.default_config
+
+
+@pytest.mark.parametrize(("format", "M"), sample(VARIANTS, [1, 2, 3, 8], 5))
+def test_few_tokens(format, M, device):
+    """1000 columns are eight K tiles, the last of them short."""
+    weight = packed(format, (37, 1000), torch.float16 if M == 2 else torch.bfloat16)
+    check(weight, M, device, backends=["triton"])
+
+
+@pytest.mark.parametrize(
+    ("name", "K", "M", "gemv"),
+    [
+        ("int4", 1000, 8, True),
+        ("int4", 1000, 9, False),
+        ("int4", 640, 1, False),
+        ("rowwise", 512, 1, True),
+        ("lossless", 512, 1, False),
+    ],
+)
+def test_which_calls_take_the_gemv(name, K, M, gemv, device):
+    assert runs_gemv(packed(name, (32, K)), M, device) == gemv
+
+
+@pytest.mark.parametrize(("format", "dtype"), sample(LAYOUTS, FLOATS[:2], 2))
+def test_one_hot_rows_give_the_decoded_weight_in_the_gemv(format, dtype, device):
+    weight, columns = packed(format, (20, 1024), dtype), torch.arange(8) * 137
+    y = linear(torch.eye(1024, dtype=weight.dtype)[columns], wp.prepare(weight), None, device)
+    ulps = as_integers(y.T.abs()).long() - as_integers(wp.decode(weight)[:, columns].abs())
+    assert ulps.abs().max() <= (format.name == "nvfp4")
+
+
 @pytest.mark.parametrize("M", [1030, 2049])  # the widest tile, and decoding first
 def test_many_tokens(M, device):
     check(packed("int4", (24, 200)), M, device)
@@ -217,7 +252,7 @@ def test_the_rounding_of_activations_by_hand():
 def test_every_configuration_is_right_and_repeats_its_bits(format, M, device, full):
     weight = packed(format, (50, 512))
     ready, x = wp.prepare(weight).to(device), random(M, 512).to(device)
-    job, right, _ = matmul_job(x, None, ready._tensors, ready._layout, None, max(M, 16))
+    job, right, _ = matmul_job(x, None, ready._tensors, ready._layout, None, dispatch.bucket_of(M))
     candidates = job.candidates()
     for config in candidates if full else (candidates[0], candidates[1], candidates[-1]):
         with JunkAllocations():
@@ -277,7 +312,7 @@ def test_later_calls_skip_tritons_dispatch(device, monkeypatch):
     ready, x = wp.prepare(weight), random(16, 512)
     first = [linear(x, ready, None, device, activations=kind) for kind in (None, "int8")]
     monkeypatch.setattr(launch, "launch", None)
-    for M in (16, 1, 5):
+    for M in (16, 9, 13):
         for kind, expected in zip((None, "int8"), first, strict=True):
             assert_same(linear(x[:M], ready, None, device, activations=kind), expected[:M])
 
@@ -302,7 +337,7 @@ def test_two_streams_share_no_workspace(device):
 
 
 def test_counters_are_left_at_zero(device):
-    check(packed("int4", (200, 1024)), 1, device, backends=["triton"])
+    check(packed("int4", (200, 1024)), 9, device, backends=["triton"])
     index = torch.empty(0, device=device).get_device()
     assert not workspace.borrow(index, workspace.stream_of(index), 2, 1)[0].any()
 

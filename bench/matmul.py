@@ -89,8 +89,9 @@ def time(case: MatmulCase, xs: list[torch.Tensor], peers: bool = True) -> Iterat
 def warm_up(case: MatmulCase, xs: list[torch.Tensor]) -> None:
     for make in CONTENDERS.values():
         with suppress(Exception):  # `time` reports it
-            for x in xs if (multiply := make(case)) else ():
-                multiply(x)
+            if multiply := make(case):
+                for x in xs:
+                    multiply(x)
 
 
 def _on_example(
@@ -106,6 +107,7 @@ def _on_example(
 def steps(setup: Setup, name: str, tuned: bool = False) -> list[Step]:
     """The steps of the part `time-matmul:NAME`, or if `tuned` of `tune-matmul:NAME`."""
     format, kind = make_format(name.partition(":")[0], {}), name.partition(":")[2] or None
+    sizes: list[tuple[tuple[int, int], tuple[int, ...]]]
     sizes = [*((shape, TOKENS) for shape in SHAPES), (SHAPES[0], _BETWEEN)]
     if tuned:
         sizes = [(shape, _TUNED_TOKENS) for shape in _TUNED_SHAPES]

@@ -103,8 +103,8 @@ def _capture(run: Call) -> Call | None:
 @functools.cache
 def _capture_state() -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
     """A stream to capture on, and a graph that keeps one memory pool alive for all the others."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=(stream := torch.cuda.Stream())):
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    with torch.cuda.graph(graph, stream=stream):
         torch.ones(1, device="cuda")
     return stream, graph
 

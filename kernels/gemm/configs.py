@@ -50,6 +50,11 @@ class GemmProblem(NamedTuple):
         """Whether registers hold only one block for each warp."""
         return self.gathers or self.code_bits > 16
 
+    @property
+    def warps_of_128_by_64(self) -> int:
+        """Four, so that two programs share an SM, unless the codes would then spill."""
+        return 8 if self.gathers or self.code_bits > 8 else 4
+
     def shared(self, config: Config) -> int:
         """An upper bound on the bytes of shared memory that a program takes."""
         rows, stages = config["ROWS"], config["num_stages"]
@@ -58,6 +63,8 @@ class GemmProblem(NamedTuple):
             return max(stages - 1, 1) * stage + 1024
         x_tiles = stages * 128 * config["TOKENS"] * self.x_bytes
         w_tiles = (stages - self.gpu.wgmma) * rows * self.row_bytes
+        if not self.gpu.wgmma:  # before `mma`, some layouts change threads through shared memory
+            w_tiles += 128 * rows
         return max(x_tiles + w_tiles, rows * config["TOKENS"] * 4) + 1024
 
     def fits(self, config: Config) -> bool:
@@ -134,7 +141,7 @@ def _preferred_tiles(problem: GemmProblem) -> Iterator[Config]:
     if M >= 128 and not (problem.two_accumulators and not wide):
         yield from (_tile(128, 128, 8, stages) for stages in (3, 2))
     if M >= 64:
-        yield from (_tile(128, 64, 8 if wide else 4, stages) for stages in (4, 3, 2))
+        yield from (_tile(128, 64, problem.warps_of_128_by_64, stages) for stages in (4, 3, 2))
     for tokens in (t for t in (64, 32, 16) if t <= max(M, 16)):
         depths = (1,) if problem.gathers else (6, 4, 2) if problem.code_bits == 4 else (5, 3, 2)
         yield from (_tile(64, tokens, 4, stages) for stages in depths[tokens == 64 :] or depths)
@@ -177,7 +184,7 @@ def _tile_space(problem: GemmProblem) -> Iterator[Config]:
     if M <= 32:
         shapes = [(64, M, 4), (128, M, 8)] + [(128, M, 4)] * two_blocks
     else:
-        shapes = [(64, 64, 4), (128, 64, 4 if two_blocks else 8)] * (
+        shapes = [(64, 64, 4), (128, 64, problem.warps_of_128_by_64)] * (
             M <= 512 or problem.x_bytes == 1
         )
         shapes += [(128, 128, 8)] * (M >= 128) + [(128, 256, 8)] * (M >= 256 and two_blocks)

@@ -60,9 +60,9 @@ def fused_gemv(
     M: tl.tensor,
     x_stride: tl.tensor,
     codes_ptr: tl.tensor,
-    masks_ptr: tl.tensor,
+    masks_ptr: tl.tensor,  # these three are None: the storage is "plain"
     starts_ptr: tl.tensor,
-    outliers_ptr: tl.tensor,  # must be None
+    outliers_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     zeros_ptr: tl.tensor,
     global_scale_ptr: tl.tensor,
@@ -80,7 +80,7 @@ def fused_gemv(
     LATE: tl.constexpr,
 ) -> None:
     """Compute ROWS rows of y.T."""
-    tl.static_assert(outliers_ptr is None)
+    tl.static_assert(masks_ptr is None)
     X: tl.constexpr = x_ptr.dtype.element_ty
     first, last = tl.program_id(0) * (ROWS // 16), (stored - 1) >> 4
     start = TileCoord(first, last, 0, k_tiles)

@@ -86,7 +86,7 @@ class GemmSpec:
             two_accumulators=self.mma_8bit and (self.x_kind == "fp8" or group_size > 0),
             may_decode=self.x_kind is None and not self.experts,
             may_scale_late=group_size == 128 and not self.mma_8bit and decoder.wide is None,
-            may_gemv=self.x_kind is None and not self.experts and layout.storage != "lossless",
+            may_gemv=self.x_kind is None and not self.experts and layout.storage == "plain",
             gpu=self.gpu,
         )
         if not self.experts:

@@ -211,13 +211,11 @@ def load_bitmask(
 
     # The gathers depend on the masks and go straight to registers, so prefetch the next block's.
     if STAGES > 0:
-        ABREAST: tl.constexpr = 1 if coord.abreast is None else coord.abreast
-        runs = 2 * tl.minimum(ABREAST, coord.k_tiles - coord.k_tile - ABREAST + 1)
-        begin, end = word(tl.load(starts_ptr + runs)), word(tl.load(starts_ptr + runs + 2))
+        begin, end = word(tl.load(starts_ptr + 2)), word(tl.load(starts_ptr + 4))
         chunk = begin + ((end - begin) * word(lane) >> 5)
         prefetch(ptrs.codes + chunk.to(tl.int64) * PLANES, STAGES > 1)
         if STAGES == 1:
-            prefetch(masks_ptr + 32 * runs + lane, False)
+            prefetch(masks_ptr + 64 + lane, False)
 
     words: tl.tuple = ()
     for i in tl.static_range(WORDS):

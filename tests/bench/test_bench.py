@@ -135,24 +135,26 @@ def test_the_experts_benchmark_checks_its_product(device, monkeypatch):
 
 
 @pytest.mark.quick
-def test_the_performance_page_is_up_to_date(tmp_path):
-    (copy := tmp_path / "page.md").write_text(page.PAGE.read_text())
+@pytest.mark.parametrize("written", [page.PAGE, page.COUNTS_PAGE], ids=["timings", "counts"])
+def test_the_performance_pages_are_up_to_date(written, tmp_path):
+    (copy := tmp_path / written.name).write_text(written.read_text())
     assert page.render(copy, ROOT / "bench" / "results") == copy.read_text()
 
 
 def test_the_performance_page_shows_losses(tmp_path):
-    pytest.importorskip("matplotlib")
-    case = {"part": "time-matmul:int4", "format": "int4", "shape": [8, 8], "M": 1}
-    case |= {"limit": 3.9, "target": 3.2}
-    rows = [case | {"contender": n, "speed_up": s} for n, s in (("weightpress", 2), ("Peer", 3))]
-    rows[0]["host_us"] = 16
-    rows.append(case | {"contender": "cuBLAS", "speed_up": 1, "host_us": 10})
+    case = {"part": "time-matmul:int4", "format": "int4", "shape": [8192, 28672], "limit": 3.9}
+    scores = {1: {"weightpress": 2, "Peer": 3}, 16: {"weightpress": 3.5, "Peer": 3, "Slow": 1}}
+    rows = [{"versions": {"gpu": "Toy", "torch": "2.11"}}] + [
+        case | {"M": M, "contender": who, "speed_up": score, "target": 3.2, "host_us": 10 * score}
+        for M in scores
+        for who, score in (scores[M] | {"cuBLAS": 1}).items()
+    ]
     (tmp_path / "toy.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (text := tmp_path / "page.md").write_text(f"{page.START}old{page.END}")
-    losses = "slower than a peer, below target, slow to launch"
-    row = f"| int4 8x8 M=1 | 2.00 | 3.00 | 3.90 | 3.20 | {losses} |"
-    assert row in page.render(text, tmp_path)
-    assert (tmp_path / "toy-matmul.svg").exists()
+    written = page.render(text, tmp_path)
+    assert "| int4 | 2.00† (**Peer 3.00**) | 3.50 (Peer 3.00) |" in written
+    assert "takes 2.75 times the host time" in written
+    assert (tmp_path / "toy.svg").exists()
 
 
 def test_the_quality_table_prunes_for_sparse_formats(tmp_path):
@@ -188,23 +190,22 @@ def test_dfloat11_launches_on_torchs_stream(monkeypatch):
 def test_times_are_per_call_and_only_capturable_calls_have_a_graph_time(monkeypatch):
     clock = []
 
-    class Graph:
-        def replay(self):
-            clock.append(4)
-
     def elapsed(run):
         clock.clear()
         run()
         return sum(clock)
 
-    fast, slow = (lambda: clock.append(5)), (lambda: clock.append(30))
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda: None)
-    for context in ("graph", "stream"):
-        monkeypatch.setattr(torch.cuda, context, contextlib.nullcontext)
+    fast, slow = (lambda: clock.append(5)), (lambda: clock.append(3000))
+    monkeypatch.setattr(timing, "_capture", lambda run: lambda: clock.append(elapsed(run) * -0.6))
     monkeypatch.setattr(timing, "_elapsed_us", elapsed)
     monkeypatch.setattr(timing, "_waits", lambda call: call is slow)
-    assert timing.measure({"fast": [fast] * 2, "slow": [slow] * 3}) == {
-        "fast": {"graph_us": [2, 2, 2], "eager_us": [5, 5, 5]},
-        "slow": {"graph_us": None, "eager_us": [30, 30, 30]},
+    contenders = {"fast": [fast] * 2, "slow": [slow] * 3}
+    waiting = {"graph_us": None, "eager_us": [3000] * 3}
+    assert timing.measure(contenders) == {
+        "fast": {"graph_us": [2] * 3, "eager_us": [5] * 3},
+        "slow": waiting,
+    }
+    assert timing.measure(contenders, eager=False) == {
+        "fast": {"graph_us": [2] * 3, "eager_us": None},
+        "slow": waiting,
     }

@@ -97,18 +97,17 @@ def test_the_matmul_keeps_the_tensor_cores_fed(format, M, compile_for):
     assert count("WARPGROUP.DEPBAR.LE gsb0, 0x0") <= 2
     if format.name == "bitmask":
         assert count("CCTL")  # prefetches
-        assert count("STS") == 0  # the gathered values go straight to registers
+        assert count("LDG.") >= 16  # the gathered values go straight to registers
     else:
         assert count("LDGSTS")
         assert count("LDG.") == count("STS") == count("SHFL") == 0  # no wait, no change of threads
 
 
-@pytest.mark.parametrize(("format", "M"), sample(FAST, [1, 8], 2))
+@pytest.mark.parametrize(("format", "M"), sample([*FAST[:3], FAST[5]], [1, 8], 2))
 def test_the_gemv_keeps_its_weights_in_their_threads(format, M, compile_for):
     loop = [text.split()[0] for text in multiply(compile_for, "sm_90", format, M)["loop"]]
     assert sum(name.startswith("HMMA") for name in loop) == 8
-    moves = ("STS",) if format.name == "bitmask" else ("STS", "SHFL", "LDG.")
-    assert not [name for name in loop if name.startswith(moves)]
+    assert not [name for name in loop if name.startswith(("STS", "SHFL", "LDG."))]
 
 
 MATMULS = [

@@ -96,7 +96,7 @@ def test_the_fastest_right_kernel_wins(operation, rigged, device, monkeypatch, t
 def test_a_sweep_has_the_key_of_the_launch_when_the_dtypes_differ():
     case = cases.Case("matmul", make_format("int4", {}), Spec((16, 256), torch.bfloat16), 1)
     ready = wp.prepare(wp.encode(torch.ones(16, 256).bfloat16(), "int4"))
-    job = matmul_job(torch.ones(1, 256).half(), None, ready._tensors, ready._layout, None, 16)[0]
+    job = matmul_job(torch.ones(1, 256).half(), None, ready._tensors, ready._layout, None, 1)[0]
     swept = cases.build(case._replace(x_dtype=torch.float16), None).job
     assert store.cache_key(swept) == store.cache_key(job)
 

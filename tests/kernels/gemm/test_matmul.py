@@ -105,7 +105,7 @@ def test_few_tokens(format, M, device):
         ("int4", 1000, 9, False),
         ("int4", 640, 1, False),
         ("rowwise", 512, 1, True),
-        ("lossless", 512, 1, False),
+        ("sparse24", 512, 1, False),
     ],
 )
 def test_which_calls_take_the_gemv(name, K, M, gemv, device):

@@ -4,7 +4,9 @@
     repack        kernels that build a compute layout when a weight is loaded
     launcher      the host side: allocates and launches
     configs       the default configuration and the search space
-    kernel        the matmul's main loop and epilogue
+    kernel        the matmul's main loop
+    gemv          another main loop, for up to 8 tokens
+    epilogue      scales whole rows, adds the bias, and stores
     tile_loads    loads the codes of a tile, for each storage (plain, 2:4, bitmask, lossless)
     dequantize    converts codes to floats or bytes, for each element type
     tile_decoder  picks from those two, and applies scales and zero points

@@ -66,7 +66,7 @@ def reduce_partials(
     UNROLL: tl.constexpr = max(8192 // (ROWS * TOKENS), 1)
     while done < splits:
         for i in tl.static_range(UNROLL):
-            present = mask if i == 0 else mask & (done + i < splits)
+            present = mask if i == 0 else tl.where(done + i < splits, mask, False)
             offset = (done + i) * (ROWS * TOKENS)
             acc += tl.load(pointers + offset, present, 0.0, cache_modifier=".cg")
         done += UNROLL

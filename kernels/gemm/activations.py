@@ -51,10 +51,9 @@ def copy_activations(
         # Each of a token's programs computes the scale for itself, which saves a launch.
         amax, done = tl.zeros((WIDTH,), tl.int32), tl.zeros((), tl.int64)
         while done < K:
-            for _ in tl.static_range(4 if WIDTH == 4096 else 1):  # several loads in flight
-                values = tl.load(x_ptr + (done + lane) * stride_k, done + lane < K, 0.0)
-                amax = tl.maximum(amax, _magnitude(values))
-                done += WIDTH
+            values = tl.load(x_ptr + (done + lane) * stride_k, done + lane < K, 0.0)
+            amax = tl.maximum(amax, _magnitude(values))
+            done += WIDTH
         scale, inverse = _scale(tl.max(amax, 0), KIND)
         if scales_ptr is not None:
             tl.store(scales_ptr + m, scale, part == 0)

@@ -51,6 +51,11 @@ class GemmProblem(NamedTuple):
         return self.gathers or self.code_bits > 16
 
     @property
+    def costly_bytes(self) -> bool:
+        """Whether 4-bit codes become bytes at such a cost that only large tiles repay it."""
+        return self.x_bytes == 1 and self.code_bits == 4 and (self.M >= 128 or self.register_heavy)
+
+    @property
     def warps_of_128_by_64(self) -> int:
         """Four, so that two programs share an SM, unless the codes would then spill."""
         return 8 if self.gathers or self.code_bits > 8 else 4
@@ -138,8 +143,12 @@ def _preferred_tiles(problem: GemmProblem) -> Iterator[Config]:
     widest = problem.gpu.wgmma and not (wide or problem.register_heavy or problem.x_bytes == 1)
     if M >= 256 and widest:
         yield _tile(128, 256, 8, 3)
-    if M >= 128 and not (problem.two_accumulators and not wide):
+    if M >= 128:
         yield from (_tile(128, 128, 8, stages) for stages in (3, 2))
+    if problem.costly_bytes:
+        tokens = min(max(M, 16), 128)
+        yield from (_tile(128, tokens, 4 if tokens <= 32 else 8, stages) for stages in (4, 3, 2))
+        return
     if M >= 64:
         yield from (_tile(128, 64, problem.warps_of_128_by_64, stages) for stages in (4, 3, 2))
     for tokens in (t for t in (64, 32, 16) if t <= max(M, 16)):
@@ -153,7 +162,7 @@ def _default_splits(problem: GemmProblem, tile: Config) -> int:
         return splits if problem.k_tiles >= 8 * splits else problem.splits(tile, 2)
     # One program reads all the partial sums of a wide tile, so only a long K repays more than two.
     splits = problem.splits(tile, 1 if tile["num_warps"] == 8 else 2)
-    return min(splits, max(2, problem.k_tiles // 28))
+    return splits if problem.costly_bytes else min(splits, max(2, problem.k_tiles // 28))
 
 
 def can_decode_first(problem: GemmProblem) -> bool:

@@ -31,7 +31,7 @@ WITHOUT_THE_WAIT = """
 from weightpress.kernels.common import words
 words.protect_operands._unsafe_update_src("def protect_operands():\\n    pass")
 from tests.compiled.compile_only import compile_case
-(kernel,) = compile_case("matmul", ("fp8", {}, 1, 4096, "bfloat16", None), "sm_90", False)
+(kernel,) = compile_case("matmul", ("fp8", {}, 16, 4096, "bfloat16", None), "sm_90", False)
 print(len(kernel["hazards"]))
 """
 

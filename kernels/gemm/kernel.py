@@ -103,7 +103,7 @@ def fused_matmul(
         pid_n, pid_m = locate(tile, m_tiles)
     token, UNIT = tl.arange(0, TOKENS)[None, :], 128 // X.primitive_bitwidth
     first, last = pid_n * (ROWS // 16), (stored - 1) >> 4  # row blocks, as in `TileCoord`
-    if ends_ptr is None:
+    if ends_ptr is None and TOKENS <= 64:  # wider tiles do not wait for memory
         start = TileCoord(first, last, begin, k_tiles)
         tile_decoder.prefetch_start(codes_ptr, scales_ptr, start, end - begin, DECODER, ROWS, 1)
     await_previous_kernel()

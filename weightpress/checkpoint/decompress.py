@@ -1,20 +1,25 @@
 """`decompress`: a compressed checkpoint in, an ordinary dense one out."""
 
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import torch
 
 from weightpress.backends import Backend
+from weightpress.checkpoint.dialects.config_files import side_files_without_settings
 from weightpress.checkpoint.dialects.manifest import dense_config
 from weightpress.checkpoint.io.container import DEFAULT_SHARD_SIZE
 from weightpress.checkpoint.io.source import Location
 from weightpress.checkpoint.reader import Checkpoint, open_checkpoint
 from weightpress.checkpoint.report import Progress, Report
 from weightpress.checkpoint.runner.io_workers import IOWorker
-from weightpress.checkpoint.runner.output import Locations, open_output
+from weightpress.checkpoint.runner.output import Locations, Output, open_output
 from weightpress.checkpoint.stored_weight import StoredWeight
 from weightpress.errors import InputError
-from weightpress.ops import decode
 
 
 def decompress(
@@ -37,20 +42,39 @@ def decompress(
         if not any(weight.format for weight in weights):
             output.warn([f"{source.name} holds no compressed weight, so the output is a copy."])
         dense = [StoredWeight(weight.name, weight.spec) for weight in weights]
-        output.write(dense, dense_config(source.config), partial(write_dense, checkpoint))
+        if count := len(checkpoint.cache_scales) + sum(map(_activation_scales, weights)):
+            output.notes.append(f"Left out: {count} scales of activations or of the KV cache.")
+        with plain_side_files(output):
+            output.write(dense, dense_config(source.config), partial(write_dense, checkpoint))
     return output.report(dense, {})
+
+
+def _activation_scales(weight: StoredWeight) -> int:
+    return len(weight.extras.keys() - {weight.name})
+
+
+@contextmanager
+def plain_side_files(output: Output) -> Iterator[None]:
+    """Within this, the side files that `output` copies say nothing of the source's quantization."""
+    with tempfile.TemporaryDirectory() as scratch:
+        before = output.source.side_files
+        after = side_files_without_settings(before, Path(scratch))
+        if gone := sorted(before.keys() - after.keys()):
+            output.notes.append(f"Left out, as quantization settings: {', '.join(gone)}.")
+        output.source = replace(output.source, side_files=after)
+        yield
 
 
 def write_dense(
     checkpoint: Checkpoint, target: StoredWeight, worker: IOWorker, dest: Locations
 ) -> float:
     """Write one weight of `checkpoint` as a dense tensor. That is exact, so the error is 0."""
-    weight = checkpoint.weights[target.name]
+    weight = checkpoint.weights.get(target.name, target)  # a scale of the KV cache is no weight
     if weight.format is None:
         dest[weight.name].write(checkpoint.source.read(weight.name))
         return 0.0
-    packed = checkpoint.packed(weight, worker.device)
+    decode = checkpoint.decoder(weight, worker.backend, worker.device)
     with worker.compute_lock:
-        dense = weight.orient(decode(packed, backend=worker.backend))
+        dense = decode()
     worker.store(dest[weight.name], dense)
     return 0.0

@@ -1,20 +1,24 @@
 """Opens a checkpoint, dense or compressed, as the weights of its dense model."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import torch
 
 from weightpress.backends import Backend
+from weightpress.checkpoint.dialects import kv_cache
 from weightpress.checkpoint.dialects.manifest import our_signature
 from weightpress.checkpoint.dialects.registry import quantization_config, read_packed
 from weightpress.checkpoint.io.source import Json, Location, Source, open_source
 from weightpress.checkpoint.stored_weight import StoredWeight
 from weightpress.errors import InputError, error_context
+from weightpress.matmul.dispatch import ACTIVATIONS
 from weightpress.ops import decode
 from weightpress.packed import Packed, wrap
 from weightpress.planning.plan import ModelWeight
 from weightpress.planning.pruning import Pruning
+from weightpress.specs import Spec, Tensors
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class Checkpoint:
     source: Source
     weights: dict[str, StoredWeight]  # in the order of their data
     config: Json  # the quantization_config; the whole config.json is `source.config`
+    cache_scales: dict[str, Spec] = field(default_factory=dict)  # which no weight owns
 
     @property
     def ours(self) -> bool:
@@ -39,19 +44,60 @@ class Checkpoint:
         """A hash of the quantization settings, some of which may lie outside config.json."""
         return hashlib.sha256(ascii(self.config).encode()).hexdigest()[:12]
 
+    def caveats(self, declared_activations: bool = True) -> list[str]:
+        """Sentences on how the loaded model differs from the one that the checkpoint describes."""
+        weights, caveats = self.weights.values(), []
+        if declared_activations:
+            for kind in sorted({w.activations for w in weights if w.activations} - {*ACTIVATIONS}):
+                caveats.append(
+                    f"The checkpoint declares {kind}. weightpress runs its weights on unquantized "
+                    "16-bit activations instead."
+                )
+        if self.cache_scales or kv_cache.is_declared(self.config):
+            caveats.append(
+                "The checkpoint declares a quantized KV cache. weightpress does not use its "
+                "scales, and the cache keeps the model's dtype."
+            )
+        notes = (w.translation.note for w in weights if w.translation)
+        return caveats + [note for note in dict.fromkeys(notes) if note]
+
+    def parts(self, weight: StoredWeight, device: torch.device | str) -> Tensors:
+        """A packed weight's tensors, as they are stored."""
+        return {part: self.source.read(key).to(device) for part, key in weight.keys.items()}
+
     def packed(self, weight: ModelWeight, device: torch.device | str = "cpu") -> Packed:
         """A packed weight's tensors, validated."""
         assert weight.format is not None
-        keys = self.weights[weight.name].keys
-        tensors = {part: self.source.read(key).to(device) for part, key in keys.items()}
+        stored = self.weights[weight.name]
+        tensors = self.parts(stored, device)
         with error_context(f"tensor {weight.name}"):
+            if stored.translation:
+                tensors = stored.translation.to_format(tensors)
             return wrap(weight.format, tensors, weight.matrix)
 
     def dense(self, weight: ModelWeight, backend: Backend, device: torch.device) -> torch.Tensor:
         """A weight as the model holds it: on `device` if it is decoded, and else on the CPU."""
         if weight.format is None:
             return self.source.read(weight.name)
-        return weight.orient(decode(self.packed(weight).to(device), backend=backend))
+        return self.decoder(weight, backend, device)()
+
+    def decoder(
+        self, weight: ModelWeight, backend: Backend, device: torch.device
+    ) -> Callable[[], torch.Tensor]:
+        """Read a packed weight, and return the function that decodes it as the model holds it."""
+        stored = self.weights[weight.name]
+        if not (own := stored.translation and stored.translation.decode):
+            packed = self.packed(weight, device)
+            return lambda: weight.orient(decode(packed, backend=backend))
+        parts = self.parts(stored, device)
+
+        def decode_as_its_quantizer() -> torch.Tensor:
+            out = torch.empty(weight.matrix.shape, dtype=weight.spec.dtype, device=device)
+            with error_context(f"tensor {weight.name}"):
+                own(parts, out)
+            return weight.orient(out)
+
+        return decode_as_its_quantizer
 
 
 def open_checkpoint(src: Location, *, headers_only: bool = False) -> Checkpoint:
@@ -59,8 +105,13 @@ def open_checkpoint(src: Location, *, headers_only: bool = False) -> Checkpoint:
     config = quantization_config(source)
     packed = read_packed(source, config) if config else []
     owners = {key: weight for weight in packed for key in weight.stored}
-    weights = (owners.get(key) or StoredWeight(key, spec) for key, spec in source.specs.items())
-    return Checkpoint(source, {weight.name: weight for weight in weights}, config)
+    # What `compress` copied from a dense model is the model's own, whatever its name.
+    copied = our_signature(source.config, config) is not None and not kv_cache.is_declared(config)
+    scales = kv_cache.cache_scales(source, config) if config and not copied else {}
+    weights = (
+        owners.get(k) or StoredWeight(k, s) for k, s in source.specs.items() if k not in scales
+    )
+    return Checkpoint(source, {weight.name: weight for weight in weights}, config, scales)
 
 
 def open_dense(src: Location, *, headers_only: bool = False) -> Source:

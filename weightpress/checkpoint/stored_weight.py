@@ -1,16 +1,30 @@
 """A weight together with the tensors that hold it in a checkpoint."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
+import torch
+
 from weightpress.planning.plan import ModelWeight
-from weightpress.specs import Spec
+from weightpress.specs import Spec, Tensors
+
+
+@dataclass(frozen=True)
+class Translation:
+    """How to read a weight whose tensors are not laid out as its format lays them out."""
+
+    to_format: Callable[[Tensors], Tensors]  # the stored parts, as the format's tensors
+    # Fills the matrix [N, K] from the stored parts, in the quantizer's own arithmetic. It is given
+    # where `to_format` keeps every code, but has to round a scale in its last float32 bit.
+    decode: Callable[[Tensors, torch.Tensor], None] | None = None
+    note: str | None = None  # what a user should know of the weight in its format
 
 
 @dataclass(frozen=True, kw_only=True)
 class StoredWeight(ModelWeight):
     keys: dict[str, str] = field(default_factory=dict)  # the file's name for each of `parts`
     extras: dict[str, Spec] = field(default_factory=dict)  # such as scales of static activations
+    translation: Translation | None = field(default=None, repr=False, compare=False)
 
     @property
     def stored(self) -> dict[str, Spec]:

@@ -139,8 +139,8 @@ def test_gpt_oss_experts(tmp_path, out):
     ("format", "settings", "tensors", "message"),
     [
         ("int4", {"transform_config": {"a": 1}}, {}, "rotations"),
-        ("int4", {"kv_cache_scheme": {"num_bits": 8}}, {}, "quantized KV cache"),
-        ("int4", {}, {Q.replace("q_proj.weight", "k_scale"): torch.ones(1)}, "quantized KV cache"),
+        ("int4", {}, {Q.replace("weight", "pre_quant_scale"): torch.ones(1)}, "scaled by channel"),
+        ("gptq", {"desc_act": True}, {Q.replace("weight", "g_idx"): None}, "missing tensor g_idx"),
         ("int4", {"quant_method": "hqq"}, {}, "quant_method 'hqq'"),
         ("gptq", {"checkpoint_format": "marlin"}, {}, "checkpoint_format 'marlin'"),
         ("gptq", {"rotation": "hadamard"}, {}, "rotations"),

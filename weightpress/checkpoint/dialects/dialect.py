@@ -11,18 +11,21 @@ from weightpress.checkpoint.stored_weight import StoredWeight, place
 from weightpress.errors import InputError
 from weightpress.planning.names import key_of
 from weightpress.planning.plan import ModelWeight
-from weightpress.planning.roles import conv1d_weights, is_expert
+from weightpress.planning.roles import conv1d_weights, is_expert, is_stack
 from weightpress.specs import Spec
 
 # The names of tensors that belong to a compressed weight, in any quantizer's checkpoint.
 COMPRESSED_PART = re.compile(
-    r"(^|\.)(weight_packed|weight_scale(_inv|_2)?|qweight|qzeros|bitmask|SCB|weight\.absmax)$"
-    r"|(proj_|_weight\.)(blocks|scales|scale_inv)$"
+    r"(^|\.)(weight_packed|weight_scale(_inv|_2)?|qscale_weight|qweight|qzeros|bitmask|SCB|weight\.absmax)$"
+    r"|(proj_|_weight\.)(blocks|scales|scale_inv|weight_scale)$"
 )
 _UNSUPPORTED = {
-    "a quantized KV cache": re.compile(r"\.(k|v|kv)_scale$"),
+    "inputs that are scaled by channel": re.compile(r"\.pre_quant_scale$"),
+    "a low-rank correction": re.compile(r"\.svdquant_lora_[ab]$"),
     "scaled activation functions": re.compile(r"\.(act\w*|gelu_impl)\.scales$"),
 }
+# Names that mean a weight's scales only where the weight is stored as codes.
+_OTHER_SCALES = ("scale", "scales", "scale_weight")
 
 
 class Dialect(ABC):
@@ -57,6 +60,14 @@ class WritableDialect(Dialect):
             yield "transformers cannot load dense experts beside packed layers."
 
 
+def is_compressed_part(key: str, specs: Mapping[str, Spec]) -> bool:
+    """Whether the tensor belongs to a compressed weight, in any quantizer's checkpoint."""
+    module, _, last = key.rpartition(".")
+    if last in _OTHER_SCALES and (weight := specs.get(key_of(module, "weight"))):
+        return weight.dtype.itemsize == 1 or not weight.dtype.is_floating_point
+    return bool(COMPRESSED_PART.search(key))
+
+
 def find_parts(specs: Mapping[str, Spec], module: str, names: Iterable[str]) -> dict[str, Spec]:
     """The specs of these tensors of a module, which must all be there."""
     if missing := [name for name in names if key_of(module, name) not in specs]:
@@ -89,7 +100,8 @@ def refuse_strays(
                 raise InputError(
                     f"tensor {key} is for {feature}, which weightpress does not implement"
                 )
-        codes = key.endswith(".weight") and spec.dtype.itemsize == 1 and not allow_8bit
-        if codes or key in names or COMPRESSED_PART.search(key):
+        is_weight = key.endswith(".weight") or is_stack(key, spec)
+        codes = is_weight and spec.dtype.itemsize == 1 and not allow_8bit
+        if codes or key in names or is_compressed_part(key, source.specs):
             raise InputError(f"tensor {key} ({spec}) is not part of a whole weight in {method}")
     return packed

@@ -1,20 +1,25 @@
 """GPTQ and AWQ checkpoints, as AutoGPTQ, GPTQModel and AutoAWQ write them."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
 
 from weightpress.checkpoint.dialects import dialect
 from weightpress.checkpoint.dialects.module_patterns import dense_modules
+from weightpress.checkpoint.dialects.pattern_table import PatternTable
 from weightpress.checkpoint.dialects.settings import json_object, noted_dtype, require_setting
 from weightpress.checkpoint.io.filenames import QUANTIZER_CONFIGS
 from weightpress.checkpoint.io.source import Json, Source, read_json
-from weightpress.checkpoint.stored_weight import StoredWeight, place
+from weightpress.checkpoint.stored_weight import StoredWeight, Translation, place
 from weightpress.errors import InputError, error_context
 from weightpress.formats.awq import Awq
 from weightpress.formats.gptq import Gptq
 from weightpress.planning.names import key_of, module_of
 from weightpress.planning.plan import ModelWeight
-from weightpress.specs import FLOATS, Spec
+from weightpress.specs import FLOATS, Spec, Tensors
 
 _ALIASES = {"w_bit": "bits", "q_group_size": "group_size"}
 _IN_BLOCK = re.compile(r"\.\d+\.(.*)")
@@ -31,18 +36,16 @@ def side_config(source: Source) -> Json:
 
 class _GptqOrAwq(dialect.WritableDialect):
     def read(self, source: Source, config: Json) -> list[StoredWeight]:
-        weights = []
         _format_of(config)  # checked first, so that its errors do not name a module
-        for key in source.specs:
-            module, _, last = key.rpartition(".")
-            if last == "qweight":
-                with error_context(f"module {module}"):
-                    format = _format_of(config | _overrides(config, module))
-                    names = format.specs(Spec((0, 0), FLOATS[0]))
-                    parts = dialect.find_parts(source.specs, module, names)
-                    name, spec = key_of(module, "weight"), _spec_of(parts, config)
-                weights.append(place(ModelWeight(name, spec, format, parts=parts)))
-        return dialect.refuse_strays(dialect.restore_conv1d(weights, source), source, self.method)
+        dynamic = json_object(config.get("dynamic") or {}, "dynamic")  # GPTQModel's overrides
+        with error_context("dynamic"):
+            overrides = PatternTable(
+                (pattern.removeprefix("+:"), json_object(settings, pattern))
+                for pattern, settings in dynamic.items()
+                if not pattern.startswith("-:")
+            )
+        weights = read_weights(source, lambda module: config | (overrides.get(module) or {}))
+        return dialect.refuse_strays(weights, source, self.method)
 
     def can_write(self, packed: Sequence[ModelWeight]) -> bool:
         format, kinds = packed[0].format, {(w.format, w.activations) for w in packed}
@@ -80,6 +83,43 @@ class AutoAwq(_GptqOrAwq):
     method = "awq"
 
 
+def read_weights(source: Source, settings_of: Callable[[str], Json]) -> list[StoredWeight]:
+    """Each module that has a `qweight`. `settings_of` gives a module's GPTQ or AWQ config."""
+    weights = []
+    for key in source.specs:
+        module, _, last = key.rpartition(".")
+        if last == "qweight":
+            with error_context(f"module {module}"):
+                weights.append(_read_weight(source, module, settings_of(module)))
+    return dialect.restore_conv1d(weights, source)
+
+
+def _read_weight(source: Source, module: str, config: Json) -> StoredWeight:
+    format = _format_of(config)
+    names = [*format.specs(Spec((0, 0), FLOATS[0]))]
+    # Columns that are in order need no g_idx, and auto-round stores none.
+    in_order = not config.get("desc_act") and key_of(module, "g_idx") not in source.specs
+    implied = isinstance(format, Gptq) and in_order
+    if implied:
+        names.remove("g_idx")
+    parts = dialect.find_parts(source.specs, module, names)
+    scales, columns = parts["scales"], parts.get("g_idx", parts["qweight"])
+    if len(scales.shape) != 2 or scales.dtype not in FLOATS or not columns.shape:
+        found = ", ".join(f"{name} {spec}" for name, spec in parts.items())
+        raise InputError(f"needs a matrix of codes and one of float scales, got {found}")
+    K = columns.shape[0] * 32 // format.bits if implied else columns.shape[0]
+    spec = Spec((scales.shape[1], K), noted_dtype(config) or scales.dtype)
+    weight = place(ModelWeight(key_of(module, "weight"), spec, format, parts=parts))
+    if implied:
+        return replace(weight, translation=Translation(partial(_with_g_idx, K, format.group_size)))
+    return weight
+
+
+def _with_g_idx(K: int, group_size: int | None, stored: Tensors) -> Tensors:
+    columns = torch.arange(K, dtype=torch.int32, device=stored["qweight"].device)
+    return stored | {"g_idx": columns // (group_size or K or 1)}
+
+
 def _format_of(config: Json) -> Gptq | Awq:
     size = config.get("group_size", 128)
     shared = {"bits": config.get("bits", 4), "group_size": None if size == -1 else size}
@@ -97,23 +137,3 @@ def _format_of(config: Json) -> Gptq | Awq:
     if len(stored) > 1:
         raise InputError("checkpoint_format and format disagree, so the zero points are unknown")
     return Gptq(**shared, symmetric=config.get("sym", True), version=1 + ("gptq_v2" in stored))
-
-
-def _overrides(config: Json, module: str) -> Json:
-    """A module's own settings: those of the first pattern in GPTQModel's `dynamic` to match."""
-    for pattern, settings in json_object(config.get("dynamic") or {}, "dynamic").items():
-        try:
-            if not pattern.startswith("-:") and re.match(pattern.removeprefix("+:"), module):
-                return json_object(settings, pattern)
-        except re.error as error:
-            raise InputError(f"dynamic: {pattern} is not a regular expression: {error}") from None
-    return {}
-
-
-def _spec_of(parts: dict[str, Spec], config: Json) -> Spec:
-    """The dense weight's spec. K is the length of `g_idx` in GPTQ, and of `qweight` in AWQ."""
-    scales, columns = parts["scales"], parts.get("g_idx", parts["qweight"])
-    if len(scales.shape) != 2 or scales.dtype not in FLOATS or not columns.shape:
-        found = ", ".join(f"{name} {spec}" for name, spec in parts.items())
-        raise InputError(f"needs a matrix of codes and one of float scales, got {found}")
-    return Spec((scales.shape[1], columns.shape[0]), noted_dtype(config) or scales.dtype)

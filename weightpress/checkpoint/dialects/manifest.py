@@ -7,15 +7,16 @@ from typing import NamedTuple
 from weightpress._version import __version__
 from weightpress.checkpoint.dialects.compressed_tensors import CompressedTensors
 from weightpress.checkpoint.dialects.compressed_tensors.loader_compatibility import rounded_scales
+from weightpress.checkpoint.dialects.config_files import without_settings
 from weightpress.checkpoint.dialects.dialect import WritableDialect
 from weightpress.checkpoint.dialects.native import Native
-from weightpress.checkpoint.dialects.registry import CONFIG_KEYS, DIALECTS
+from weightpress.checkpoint.dialects.registry import DIALECTS
 from weightpress.checkpoint.io.source import Json
 from weightpress.checkpoint.stored_weight import StoredWeight, place
 from weightpress.errors import InputError
 from weightpress.planning.plan import ModelWeight, Plan
 from weightpress.planning.roles import Role, is_expert
-from weightpress.specs import dtype_name
+from weightpress.specs import Spec, dtype_name
 
 _PRODUCER = "weightpress"
 _COPIED_BY = "copied_by"  # signs an output in which nothing could be compressed
@@ -29,7 +30,7 @@ class Manifest(NamedTuple):
 
 def dense_config(model: Json) -> Json:
     """config.json without its account of compression."""
-    return {key: value for key, value in model.items() if key not in (*CONFIG_KEYS, _COPIED_BY)}
+    return {key: value for key, value in without_settings(model).items() if key != _COPIED_BY}
 
 
 def signature(plan: Plan) -> Json:
@@ -49,7 +50,8 @@ def our_signature(model: Json, config: Json) -> Json | None:
 def make_manifest(plan: Plan, model: Json, native_only: bool = False) -> Manifest:
     """In a peer's dialect if one can hold the plan, and else in ours. `model` is config.json."""
     if not plan.packed:
-        return Manifest([*map(place, plan.weights)], {**model, _COPIED_BY: signature(plan)}, [])
+        signed = dense_config(model) | {_COPIED_BY: signature(plan)}
+        return Manifest([*map(place, plan.weights)], signed, [])
     dialect: WritableDialect = Native()
     if not native_only and _fits_a_peer(plan.packed):
         writable = (d for d in DIALECTS.values() if isinstance(d, WritableDialect))
@@ -61,18 +63,33 @@ def make_manifest(plan: Plan, model: Json, native_only: bool = False) -> Manifes
 
 
 def make_conversion_manifest(
-    plan: Plan, model: Json, before: Mapping[str, StoredWeight], old_config: Json
+    plan: Plan,
+    model: Json,
+    before: Mapping[str, StoredWeight],
+    old_config: Json,
+    cache_scales: Mapping[str, Spec],
 ) -> Manifest:
     """In compressed-tensors, with all that the source declared and stored for its activations."""
+    for weight in before.values():
+        if weight.translation and weight.translation.decode:
+            raise InputError(
+                f"cannot convert {weight.name}: compressed-tensors cannot hold the scales of "
+                f"{old_config['quant_method']} exactly; decompress the model, and compress that"
+            )
     dialect = CompressedTensors()
     config = dialect.write_config(plan.weights, model, old_config)
     config["producer"] = {"name": f"{_PRODUCER} convert", "version": __version__}
     config["producer"] |= _dtype_note(plan.packed)
+    keeps_cache = "kv_cache_scheme" in config
     weights, config, warnings = _manifest(dialect, plan, model, config)
     weights = [
         replace(w, extras={k: s for k, s in before[w.name].extras.items() if s.numel})
         for w in weights
     ]
+    if keeps_cache:
+        weights += [StoredWeight(key, spec) for key, spec in cache_scales.items()]
+    elif cache_scales:
+        warnings.append("The scales of the quantized KV cache are left out.")
     return Manifest(weights, config, warnings + rounded_scales(plan.packed, model))
 
 

@@ -1,11 +1,16 @@
 """Every dialect by its `quant_method`, and how to tell which one a checkpoint speaks."""
 
-from weightpress.checkpoint.dialects import gptq_awq, native
+from weightpress.checkpoint.dialects import gptq_awq, mistral, modelopt, native
+from weightpress.checkpoint.dialects.auto_round import AutoRound
 from weightpress.checkpoint.dialects.bitsandbytes import Bitsandbytes
 from weightpress.checkpoint.dialects.compressed_tensors import CompressedTensors
-from weightpress.checkpoint.dialects.dialect import COMPRESSED_PART, Dialect
+from weightpress.checkpoint.dialects.config_files import CONFIG_KEYS, nested_config
+from weightpress.checkpoint.dialects.dialect import Dialect, is_compressed_part
+from weightpress.checkpoint.dialects.finegrained_fp8 import FineGrainedFp8
+from weightpress.checkpoint.dialects.gpt_oss import GptOssMxfp4
+from weightpress.checkpoint.dialects.kv_cache import has_cache_scales
+from weightpress.checkpoint.dialects.modelopt import ModelOpt
 from weightpress.checkpoint.dialects.settings import refuse_features
-from weightpress.checkpoint.dialects.vendors import DeepSeekFp8, GptOssMxfp4
 from weightpress.checkpoint.io.source import Json, Source
 from weightpress.checkpoint.stored_weight import StoredWeight
 from weightpress.errors import InputError, error_context
@@ -16,24 +21,53 @@ _DIALECTS: list[Dialect] = [
     gptq_awq.AutoGptq(),
     gptq_awq.AutoAwq(),
     Bitsandbytes(),
-    DeepSeekFp8(),
+    FineGrainedFp8(),
+    ModelOpt(),
+    AutoRound(),
     GptOssMxfp4(),
     native.Native(),
 ]
 DIALECTS = {dialect.method: dialect for dialect in _DIALECTS}
-CONFIG_KEYS = ("quantization_config", "compression_config", "sparsity_config")
+_ALIASES = {"mxfp8": "fp8", "intel/auto-round": "auto-round", "auto_round": "auto-round"}
+_ALIASES |= {f"modelopt_{kind}": "modelopt" for kind in ("fp4", "fp8", "mxfp8", "mixed")}
 
 
 def quantization_config(source: Source) -> Json:
     """How the weights are compressed, from wherever the files say so; empty if they are not."""
+    parts = (
+        k
+        for k in source.specs
+        if is_compressed_part(k, source.specs) or native.is_packed(source, k)
+    )
+    part = next(parts, None)
+    with error_context(source.name):
+        config = _declared(source, compressed=part is not None)
+        if part and not config:
+            raise InputError(
+                f"tensor {part} belongs to a compressed weight, but no config.json "
+                "has a quantization_config to say how it is stored"
+            )
+    return config
+
+
+def _declared(source: Source, compressed: bool) -> Json:
+    """The settings, with their `quant_method`. `compressed` is what the tensors' names say."""
     config = next(filter(None, map(source.config.get, CONFIG_KEYS[:2])), None) or {}
     if not isinstance(config, dict):
-        raise InputError(f"{source.name}: quantization_config must be an object, got {config!r}")
+        raise InputError(f"quantization_config must be an object, got {config!r}")
+    if not config:
+        config = nested_config(source.config)
+        if not compressed and _method_of(config) in DIALECTS:
+            config = {}  # left over from a model that has been decoded since
     side = gptq_awq.side_config(source)
     if side and config.get("quant_method", side["quant_method"]) == side["quant_method"]:
         config = side | config
-    if "load_in_4bit" in config:  # the earliest bitsandbytes configs name no method
-        config = {"quant_method": Bitsandbytes.method, **config}
+    if _method_of(config) in (None, ModelOpt.method) and (compressed or has_cache_scales(source)):
+        config = modelopt.side_config(source) | config
+    if compressed and not config:
+        config = mistral.side_config(source)
+    if method := _method_of(config):
+        config = config | {"quant_method": method}
     if sparsity := source.config.get("sparsity_config"):  # where the earliest releases put it
         config = {"sparsity_config": sparsity, **config}
     if sparsity := config.get("sparsity_config"):
@@ -42,13 +76,16 @@ def quantization_config(source: Source) -> Json:
         same_method = config["quant_method"] == CompressedTensors.method
         if says_dense and same_method and not config.get("config_groups"):
             config = {}  # neither sparse nor quantized
-    for key in () if config else source.specs:
-        if COMPRESSED_PART.search(key) or native.is_packed(source, key):
-            raise InputError(
-                f"{source.name}: tensor {key} belongs to a compressed weight, but no config.json "
-                "has a quantization_config to say how it is stored"
-            )
     return config
+
+
+def _method_of(config: Json) -> str | None:
+    """The `quant_method` in our spelling. Early bitsandbytes and ModelOpt configs name none."""
+    if isinstance(method := config.get("quant_method"), str):
+        return _ALIASES.get(method.lower(), method.lower())
+    if "load_in_4bit" in config or "load_in_8bit" in config:
+        return Bitsandbytes.method
+    return ModelOpt.method if "quant_algo" in config else None
 
 
 def read_packed(source: Source, config: Json) -> list[StoredWeight]:

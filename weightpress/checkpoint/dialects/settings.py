@@ -11,8 +11,9 @@ from weightpress.specs import FLOATS, dtype_name
 _FEATURES = {
     "transform_config": "rotations",
     "rotation": "rotations",
-    "kv_cache_scheme": "a quantized KV cache",
-    "kv_cache_quant_algo": "a quantized KV cache",
+    "rotation_config": "rotations",
+    "spinquant_config": "rotations",
+    "hadamard_config": "rotations",
     "adapter": "an adapter",
 }
 
@@ -21,6 +22,12 @@ def json_object(value: Any, name: str) -> Json:
     if not isinstance(value, dict):
         raise InputError(f"{name} must be a JSON object, got {value!r}")
     return value
+
+
+def block_size(value: Any, name: str) -> tuple[int, int]:
+    if not isinstance(value, list) or [type(n) is int and n > 0 for n in value] != [True, True]:
+        raise InputError(f"{name} must be two positive integers, got {value!r}")
+    return value[0], value[1]
 
 
 def require_setting(config: Json, key: str, *allowed: Any) -> Any:

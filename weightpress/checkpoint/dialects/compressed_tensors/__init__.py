@@ -22,7 +22,8 @@ _SCALES = ("weight_scale", "weight_global_scale")
 _PARTS = (*_CODES, *_SCALES, "weight_shape", "weight_zero_point", "weight_g_idx")
 # Calibration results for static activations, which a dense model has no use for.
 _INPUT_PARTS = ("input_global_scale", "input_scale", "input_zero_point")
-_ACTIVATION_PARTS = (*_INPUT_PARTS, "output_scale", "output_zero_point")
+_ACTIVATION_PARTS = (*_INPUT_PARTS, "output_scale", "output_zero_point", "qscale_act")
+_MISTRAL_SCALE = "qscale_weight"  # `weight_scale` in a consolidated checkpoint
 
 
 class CompressedTensors(WritableDialect):
@@ -38,6 +39,9 @@ class CompressedTensors(WritableDialect):
         for name in specs:
             module, _, last = name.rpartition(".")
             parts = {p: spec for p in _PARTS if (spec := specs.get(key_of(module, p)))}
+            renamed = "weight_scale" not in parts and key_of(module, _MISTRAL_SCALE) in specs
+            if renamed:
+                parts["weight_scale"] = specs[key_of(module, _MISTRAL_SCALE)]
             # A module is read once, at the first of its parts.
             if last != next(iter(parts), None) or _is_dense(parts, bool(groups)):
                 continue
@@ -48,6 +52,9 @@ class CompressedTensors(WritableDialect):
                 spec = _spec_of(format, parts, dtype)
                 spec = spec._replace(dtype=noted_dtype(config) or spec.dtype)
                 weight = place(ModelWeight(key_of(module, "weight"), spec, format, parts=parts))
+                if renamed:  # its scales do not tell the model's dtype
+                    keys = weight.keys | {"weight_scale": key_of(module, _MISTRAL_SCALE)}
+                    weight = replace(weight, keys=keys, spec=spec._replace(dtype=dtype))
                 if name in sparse_weights:
                     weight = sparse.stack(sparse_weights.pop(name), weight)
             weight = replace(weight, activations=config_groups.parse_activations(group))
@@ -64,6 +71,8 @@ class CompressedTensors(WritableDialect):
         """If `old_config` is in this dialect too, what it declares about activations is kept."""
         same_dialect = old_config and old_config["quant_method"] == self.method
         described = config_groups.write_groups(weights, model, old_config if same_dialect else None)
+        if old_config and same_dialect and (cache := old_config.get("kv_cache_scheme")):
+            described["kv_cache_scheme"] = cache
         return {"quant_method": self.method, **described}
 
     def loader_warnings(self, weights: Sequence[ModelWeight], model: Json) -> Iterator[str]:

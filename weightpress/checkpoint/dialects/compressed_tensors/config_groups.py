@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from weightpress.checkpoint.dialects.compressed_tensors import formats
 from weightpress.checkpoint.dialects.module_patterns import aliases, ignore_list
+from weightpress.checkpoint.dialects.pattern_table import PatternTable
 from weightpress.checkpoint.dialects.settings import json_object
 from weightpress.checkpoint.io.source import Json
 from weightpress.errors import InputError, error_context
@@ -14,6 +15,7 @@ from weightpress.planning.plan import ModelWeight
 from weightpress.planning.roles import is_expert
 
 _EXPERTS = r"re:(.*\.)?experts\.\d+\..*"
+_TABLE = re.compile(r"(^|\.)(\w*embed(_tokens\w*|_in|dings?)?|wte|wpe)$")
 _SIDES = ("input_activations", "output_activations")
 
 
@@ -111,18 +113,13 @@ def group_finder(groups: list[Json]) -> Callable[[str], Json]:
             if not isinstance(target, str):
                 raise InputError(f"targets must be strings, got {target!r}")
             named.setdefault(target, group)
-    patterns = []
-    for target in [target for target in named if target.startswith("re:")]:
-        try:
-            patterns.append((re.compile(target[3:]), named[target]))
-        except re.error as error:
-            raise InputError(f"target {target} is not a regular expression: {error}") from None
+    patterns = PatternTable((t[3:], group) for t, group in named.items() if t.startswith("re:"))
     classes = [target for target in ("Linear", *named) if re.fullmatch(r"[A-Z]\w*", target)]
     general = next((named[target] for target in classes if target in named), None)
 
     def group_of(module: str) -> Json:
-        matching = (group for pattern, group in patterns if pattern.match(module))
-        if group := named.get(module) or next(matching, general):
+        by_class = (_TABLE.search(module) and named.get("Embedding")) or general
+        if group := named.get(module) or patterns.get(module) or by_class:
             return group
         raise InputError("its weight is stored quantized, but no config group targets it")
 

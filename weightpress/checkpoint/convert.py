@@ -6,7 +6,7 @@ import torch
 
 from weightpress.backends import Backend
 from weightpress.bits import same_bits
-from weightpress.checkpoint.decompress import write_dense
+from weightpress.checkpoint.decompress import plain_side_files, write_dense
 from weightpress.checkpoint.dialects.compressed_tensors.formats import NAMES
 from weightpress.checkpoint.dialects.manifest import make_conversion_manifest
 from weightpress.checkpoint.io.container import DEFAULT_SHARD_SIZE
@@ -52,9 +52,12 @@ def convert(
         plan = plan_conversion([*before.values()], checkpoint.packed, format, group_size)
         if not plan.packed:
             raise InputError(f"{source.name} holds no quantized weight; use compress")
-        manifest = make_conversion_manifest(plan, source.config, before, checkpoint.config)
+        manifest = make_conversion_manifest(
+            plan, source.config, before, checkpoint.config, checkpoint.cache_scales
+        )
         output.warn(manifest.warnings)
-        errors = output.write(manifest.weights, manifest.config, partial(_write, checkpoint))
+        with plain_side_files(output):
+            errors = output.write(manifest.weights, manifest.config, partial(_write, checkpoint))
     return output.report(manifest.weights, errors)
 
 

@@ -89,8 +89,8 @@ def test_declared_activations(format, options, kind, tmp_path, out):
     group = config["quantization_config"]["config_groups"]["group_0"]
     group["input_activations"]["dynamic"] = False
     save(out, tensors | {Q.replace("weight", "input_scale"): torch.ones(1)}, config)
-    with pytest.raises(wp.WeightpressError, match=r"static activations.*activations=None"):
-        wp.load_model(out)
+    with pytest.warns(UserWarning, match=r"static activations.*16-bit"):
+        assert wp.load_model(out).model.layers[0].mlp.up_proj.activations is None
     assert wp.load_model(out, activations=None).model.layers[0].mlp.up_proj.activations is None
 
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 
 from weightpress.backends import Backend
-from weightpress.errors import InputError
 from weightpress.formats.int_packed import Int8
 from weightpress.matmul import linear
 from weightpress.matmul.dispatch import ACTIVATIONS
@@ -26,12 +25,7 @@ def activations_of(weight: ModelWeight, asked: str | None) -> str | None:
     """The kind that a loaded layer uses, when the caller has `asked` for this one."""
     if asked != DECLARED:
         return asked
-    if weight.activations not in (None, *ACTIVATIONS):
-        raise InputError(
-            f"the checkpoint declares {weight.activations}, which weightpress does not implement. "
-            "Load it with activations=None to use its weights alone"
-        )
-    return weight.activations
+    return weight.activations if weight.activations in ACTIVATIONS else None
 
 
 def _empty_weight(like: Any, packed: Packed) -> torch.Tensor:

@@ -6,6 +6,7 @@ else here is public.
 
 import functools
 import inspect
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,8 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         if other := {Path(file).name for file in checkpoint_files if "safetensors" in file} - ours:
             raise InputError(f"transformers chose {min(other)}, but weightpress reads {min(ours)}")
         options = getattr(self.quantization_config, "loading", {})
+        for caveat in checkpoint.caveats(options.get("activations", DECLARED) == DECLARED):
+            warnings.warn(caveat, stacklevel=2)
         loading = ModelLoader(
             model, checkpoint, options.get("activations", DECLARED), options.get("backend", "auto")
         )

@@ -52,6 +52,8 @@ class VllmLoader:
             raise InputError(f"weightpress has the options backend and activations, not {unknown}")
         checkpoint = open_checkpoint(path)
         backend, activations = options.get("backend", "auto"), options.get("activations", DECLARED)
+        for caveat in checkpoint.caveats(activations == DECLARED):
+            warnings.warn(caveat, stacklevel=2)
         most_tokens = engine.scheduler_config.max_num_batched_tokens
         self._reader = PackedReader(checkpoint, backend, activations, most_tokens)
         # vLLM keeps compiled graphs under a hash of this, and they depend on the weights' values.
@@ -120,6 +122,7 @@ class VllmLoader:
         """The tensors that vLLM's own loading gets, in place of the `stored` ones."""
         checkpoint, taken = self._reader.checkpoint, self._take_tables(model)
         withheld = {key for weight in self._weights.values() for key in weight.stored}
+        withheld |= checkpoint.cache_scales.keys()
         blocks = tuple(f"{m.block.name}." for m in self._methods if isinstance(m, ExpertsMethod))
         yield from ((k, t) for k, t in stored if k not in withheld and not k.startswith(blocks))
         for method in self._methods:

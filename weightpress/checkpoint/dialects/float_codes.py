@@ -94,6 +94,8 @@ def _block_of(codes: Shape, table: Shape, declared: Block | None, transposed: bo
     """The block that shares a scale, in the order of the stored axes. None if one serves all."""
     *experts, a, b = codes
     row = (a, 1) if transposed else (1, b)
+    if len(table) == 4 and table[1::2] == (1, 1):  # ModelOpt keeps the axes within a block
+        table = table[::2]
     candidates = [declared, row]
     if declared is None and len(table) == len(codes) and all(table):
         height, width = table[-2:]
@@ -101,11 +103,8 @@ def _block_of(codes: Shape, table: Shape, declared: Block | None, transposed: bo
     if declared is None and math.prod(table) == 1:
         return None
     for block in candidates:
-        if block and all(block):
-            rows, columns = cdiv(a, block[0]), cdiv(b, block[1])
-            # ModelOpt keeps an axis of 1 for each axis of the block.
-            if table in ((*experts, rows, columns), (*experts, rows, 1, columns, 1)):
-                return block
+        if block and all(block) and table == (*experts, cdiv(a, block[0]), cdiv(b, block[1])):
+            return block
     if math.prod(table) == 1:
         return None
     if table == (*experts, b if transposed else a):

@@ -16,6 +16,7 @@ from weightpress.packed import Packed, wrap
 from weightpress.planning.modules import is_conv1d, is_linear, tied_parameters
 from weightpress.planning.names import key_of
 from weightpress.planning.plan import ModelWeight
+from weightpress.planning.weight_reads import read_by_parents
 from weightpress.prepared import prepare
 from weightpress.specs import Spec
 
@@ -127,7 +128,8 @@ def token_table(model: Any) -> TokenTable | None:
     key = key_of(name, "weight")
     heads = sorted(k.rpartition(".")[0] for k in tied_parameters(model).get(key, ()) if k != key)
     fits = all(is_linear(h) and not is_conv1d(h) for h in map(model.get_submodule, heads))
-    return TokenTable(name, heads) if fits and not others else None
+    is_read = not read_by_parents(model).isdisjoint(map(model.get_submodule, (name, *heads)))
+    return TokenTable(name, heads) if fits and not others and not is_read else None
 
 
 def weight_bytes(model: torch.nn.Module) -> int:

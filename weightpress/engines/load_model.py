@@ -13,9 +13,9 @@ from weightpress.checkpoint.dialects.native import Native
 from weightpress.checkpoint.io.source import Location
 from weightpress.checkpoint.reader import open_checkpoint
 from weightpress.engines._layers import DECLARED
-from weightpress.errors import BackendError, InputError, error_context
+from weightpress.errors import BackendError, InputError, WeightpressError, error_context
 from weightpress.matmul.dispatch import ACTIVATIONS
-from weightpress.planning.architectures import load_config, named_class
+from weightpress.planning.architectures import construct, load_config, named_class
 from weightpress.planning.hub_kernel_guard import without_hub_kernels
 from weightpress.specs import FLOATS
 
@@ -56,12 +56,20 @@ def load_model(
     # Whatever the checkpoint's dialect, this hands the load to our plugin.
     loading = {"backend": backend, "activations": activations}
     config.quantization_config = {"quant_method": Native.method, "loading": loading}
-    with nullcontext() if use_kernels else without_hub_kernels(config, device):
-        return (named_class(config) or transformers.AutoModelForCausalLM).from_pretrained(
-            source.folder,
-            config=config,
-            dtype=dtype or "auto",
-            device_map={"": device},
-            use_kernels=use_kernels,
-            trust_remote_code=False,
-        )
+    model_class = named_class(config) or transformers.AutoModelForCausalLM
+    try:
+        with nullcontext() if use_kernels else without_hub_kernels(config, device):
+            return model_class.from_pretrained(
+                source.folder,
+                config=config,
+                dtype=dtype or "auto",
+                device_map={"": device},
+                use_kernels=use_kernels,
+                trust_remote_code=False,
+            )
+    except (WeightpressError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception:
+        with error_context(source.name):  # if the config is at fault, this says so
+            construct(model_class, config)
+        raise

@@ -1,6 +1,5 @@
 """`pack_model`: carries out the plan of `compress` on a live model, in place."""
 
-import functools
 import importlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -18,13 +17,15 @@ from weightpress.engines._layers import ModelLinear, token_table
 from weightpress.errors import InputError, error_context
 from weightpress.packed import Packed
 from weightpress.planning.encoding import PlanEncoder, measure
-from weightpress.planning.experts import find_blocks
+from weightpress.planning.experts import find_blocks, slice_expert
 from weightpress.planning.inventory import inventory_of_model, is_transformers_model
-from weightpress.planning.modules import is_linear
+from weightpress.planning.modules import is_linear, is_transposed
 from weightpress.planning.names import key_of
 from weightpress.planning.plan import ModelWeight, Plan
 from weightpress.planning.planner import make_plan
 from weightpress.planning.request import Request, make_request
+from weightpress.planning.roles import Role
+from weightpress.planning.weight_reads import read_by_parents
 from weightpress.specs import Spec
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -66,8 +67,8 @@ def pack_model(
 
     for weight, (first, down) in stacks:  # from here on the model changes
         name = _owner(weight)
-        new[name] = experts = ModelExperts(model.get_submodule(name), 0)
-        experts.fill(first, down, weight.activations, backend)
+        old = model.get_submodule(name)
+        new[name] = ModelExperts(old, first, down, weight.activations, backend)
     for name, module in new.items():
         _hand_over_hooks(model.get_submodule(name), module)
         model.set_submodule(name, module.train(model.training))
@@ -81,7 +82,7 @@ def plan_model(model: torch.nn.Module, request: Request, backend: Backend) -> Pl
     """As for the model's files, except that a layer that no module of ours can replace is dense."""
     specs = {name: Spec.of(p) for name, p in model.named_parameters() if not is_lazy(p)}
     inventory = inventory_of_model(model, specs)
-    table, matrix = token_table(model), _matrix_reader(model)
+    table, matrix, read = token_table(model), _matrix_reader(model), read_by_parents(model)
 
     def obstacle(weight: ModelWeight) -> str | None:
         module = model.get_submodule(path := _owner(weight))
@@ -89,8 +90,8 @@ def plan_model(model: torch.nn.Module, request: Request, backend: Backend) -> Pl
         fits = is_table or (not weight.tied and (weight.experts_module or is_linear(module)))
         own_forward = "forward" in vars(module) and not hasattr(module, "_hf_hook")
         if path and fits and not own_forward and ".lora_" not in f".{path}":
-            return None
-        return "no packed module can take its place"
+            return Role.READ_BY_PARENT.value if module in read else None
+        return Role.CUSTOM.value
 
     def sizes(weights: list[ModelWeight]) -> dict[str, dict[str, Spec] | None]:
         return {w.name: measure(w, matrix(w), request.pruning, backend) for w in weights}
@@ -104,16 +105,11 @@ def _owner(weight: ModelWeight) -> str:
 
 
 def _matrix_reader(model: Any) -> Callable[[ModelWeight], torch.Tensor]:
-    @functools.lru_cache(1)
-    def split_experts(parameter: str) -> Any:
-        from transformers.core_model_loading import revert_weight_conversion
-
-        return revert_weight_conversion(model, {parameter: model.get_parameter(parameter).detach()})
-
     def matrix(weight: ModelWeight) -> torch.Tensor:
         tensor = model.get_parameter(weight.parameter).detach()
         if tensor.ndim > len(weight.spec.shape):  # one expert of a stack
-            tensor = split_experts(weight.parameter)[weight.name]
+            turned = is_transposed(model.get_submodule(_owner(weight)))
+            return slice_expert(weight, tensor.mT if turned else tensor)
         return weight.orient(tensor)
 
     return matrix

@@ -1,16 +1,17 @@
-"""What transformers knows of a checkpoint: its config, its model, and its tensors' other names.
+"""What transformers knows of a checkpoint: its config, and its model without the data.
 
 transformers is optional, and is imported on first use.
 """
 
+import functools
 import importlib.util
 import json
 import re
 import tempfile
 import warnings
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -29,59 +30,62 @@ def load_config(settings: Mapping[str, Any]) -> Any:
         )
     with tempfile.TemporaryDirectory() as folder:  # its loader takes only a file, in plain UTF-8
         Path(folder, "config.json").write_text(json.dumps(settings))
-        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        try:
+            return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # each config class validates in its own way
+            raise _bad_config("read", error) from error
 
 
 def named_class(config: Any) -> Any:
     """The model class that the config names, or None if transformers has no such class."""
     import transformers
 
-    named = getattr(transformers, str((config.architectures or [None])[0]), None)
+    names = config.architectures if isinstance(config.architectures, list) else None
+    named = getattr(transformers, str((names or [None])[0]), None)
     is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
     return named if is_model else None
 
 
 def build_on_meta(settings: Mapping[str, Any], tensor_count: int) -> torch.nn.Module | None:
-    """The model without its data, or None if transformers is missing or cannot build it."""
-    depths = re.findall(r'layers?": (\d+)', json.dumps(settings))
-    too_deep = any(int(depth) > tensor_count for depth in depths)  # and might take for ever
+    """The model without its data, or None if transformers is missing or cannot build it.
+
+    The steps of one command share the model, so none may leave it changed.
+    """
+    text = json.dumps(settings)
+    depths = re.findall(r'layers?": (\d+)', text)
+    too_deep = any(int(depth) > max(tensor_count, 128) for depth in depths)  # it might never end
     if too_deep or "architectures" not in settings or not importlib.util.find_spec("transformers"):
         return None
+    return _build(text)
+
+
+@functools.lru_cache(1)
+def _build(settings: str) -> torch.nn.Module | None:
     from transformers import logging
 
-    verbosity, meta = logging.get_verbosity(), torch.device("meta")
+    verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
         with warnings.catch_warnings(action="ignore"):
-            config = load_config(settings)
-            with without_hub_kernels(config, meta), meta:
-                model_class = named_class(config)
-                model: torch.nn.Module | None = model_class and model_class(config)
-        return model
-    except Exception:  # a model's constructor may raise anything at a config that is not its own
+            config = load_config(json.loads(settings))
+            return construct(model_class, config) if (model_class := named_class(config)) else None
+    except InputError:
         return None
     finally:
         logging.set_verbosity(verbosity)
 
 
-class Renamed(NamedTuple):
-    name: str
-    converted: bool  # transformers also fuses, splits or transposes the tensor as it loads
+def construct(model_class: Any, config: Any) -> torch.nn.Module:
+    """The model on the meta device. `model_class` may be one of transformers' auto classes."""
+    meta = torch.device("meta")
+    try:
+        with without_hub_kernels(config, meta), meta:
+            model: torch.nn.Module = getattr(model_class, "from_config", model_class)(config)
+    except Exception as error:  # a constructor may raise anything at a config that is not its own
+        raise _bad_config("build a model from", error) from error
+    return model
 
 
-def parameter_finder(model: Any, known: Container[str]) -> Callable[[str], Renamed | None]:
-    """A function from a checkpoint's name for a tensor to the model's, if that is `known`."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter
-
-    conversions, prefix = get_model_conversion_mapping(model), f"{model.base_model_prefix}."
-
-    def find(key: str) -> Renamed | None:
-        name, converted = key, False
-        for conversion in conversions:
-            name, matched = conversion.rename_source_key(name)
-            converted |= bool(matched) and isinstance(conversion, WeightConverter)
-        spellings = (s for n in (name, key) for s in (n, prefix + n, n.removeprefix(prefix)))
-        return next((Renamed(s, converted) for s in spellings if s in known), None)
-
-    return find
+def _bad_config(action: str, error: Exception) -> InputError:
+    cause = " ".join(str(error).split())[:300]
+    return InputError(f"transformers cannot {action} config.json ({type(error).__name__}: {cause})")

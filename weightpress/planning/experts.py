@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import torch
+
 from weightpress.errors import InputError
 from weightpress.planning.plan import ModelWeight
 
@@ -44,14 +46,42 @@ def count_experts(projection: Projection) -> int:
     return weight.spec.shape[0] if weight.stacked else len(projection)
 
 
+class _Place(NamedTuple):
+    block: str
+    expert: int
+    kind: str
+
+
+def _place_of(weight: ModelWeight) -> _Place | None:
+    if weight.stacked and weight.parameter:  # files name stacks in many ways, and models in one
+        block, _, kind = weight.parameter.rpartition(".")
+        place = _Place(block, 0, kind)
+    elif match := _NAME.fullmatch(weight.name):
+        place = _Place(match[1], int(match[2] or 0), match[3] or match[4])
+    else:
+        return None
+    return place if place.kind in _GATE + _UP + _DOWN else None
+
+
+def is_one_expert(name: str) -> bool:
+    """Whether the tensor is a projection of one expert, under a name that `find_blocks` knows."""
+    match = _NAME.fullmatch(name)
+    return match is not None and match[3] in _GATE + _UP + _DOWN
+
+
+def slice_expert(weight: ModelWeight, stack: torch.Tensor) -> torch.Tensor:
+    """One expert's `weight` out of a stack [experts, N, K], whose gate rows precede its up rows."""
+    place, N = _place_of(weight), weight.spec.shape[0]
+    assert place is not None
+    return stack[place.expert, -N:] if place.kind in _UP else stack[place.expert, :N]
+
+
 def find_blocks(weights: Iterable[ModelWeight]) -> dict[str, ExpertBlock]:
     """The blocks whose projections are all packed, in a format that `wp.stack` can hold."""
     found: dict[str, dict[int, dict[str, ModelWeight]]] = defaultdict(lambda: defaultdict(dict))
     for weight in weights:
-        if (match := _NAME.fullmatch(weight.name)) and (kind := match[3] or match[4]) in (
-            _GATE + _UP + _DOWN
-        ):
-            found[match[1]][int(match[2] or 0)][kind] = weight
+        if place := _place_of(weight):
+            found[place.block][place.expert][place.kind] = weight
     blocks = {}
     for name, experts in found.items():
         first, down = (

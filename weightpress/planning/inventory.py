@@ -5,22 +5,28 @@ is why a model gets the same plan, and the same bytes, whether it is packed on d
 """
 
 import sys
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
+from weightpress.nn.holder import Holder
 from weightpress.planning import roles
-from weightpress.planning.architectures import build_on_meta, parameter_finder
+from weightpress.planning.architectures import build_on_meta
+from weightpress.planning.experts import is_one_expert
 from weightpress.planning.modules import (
+    expert_projections,
     is_conv1d,
     is_experts,
     is_linear,
-    read_by_parents,
+    is_transposed,
     tied_parameters,
 )
 from weightpress.planning.plan import ModelWeight
+from weightpress.planning.renaming import Destination, Renamer
+from weightpress.planning.weight_reads import read_by_parents
 from weightpress.planning.roles import Role
 from weightpress.specs import Spec
 
@@ -36,9 +42,8 @@ def inventory_of_files(
     """From a dense checkpoint's headers and config.json."""
     weights = _by_names(specs, config)
     if (model := build_on_meta(config, len(specs))) is not None:
-        facts = _ModelFacts(model)
-        find = parameter_finder(model, model.state_dict())
-        weights = [facts.correct(w, *found) if (found := find(w.name)) else w for w in weights]
+        facts, renamer = _ModelFacts(model), Renamer(model)
+        weights = [facts.of_stored(weight, renamer) for weight in weights]
     return Inventory(name, weights)
 
 
@@ -49,7 +54,9 @@ def inventory_of_model(model: Any, specs: Mapping[str, Spec], rename: bool = Tru
         config, saved = model.config.to_dict(), _as_saved(model, specs) if rename else saved
     facts, weights = _ModelFacts(model), []
     for weight in _by_names({name: spec for name, (_, spec) in saved.items()}, config):
-        weights.append(facts.correct(replace(weight, live=True), saved[weight.name][0], False))
+        parameter = saved[weight.name][0]
+        destination = Destination(parameter, specs[parameter].shape)
+        weights.append(facts.correct(replace(weight, live=True), destination))
     return Inventory(type(model).__name__, weights)
 
 
@@ -82,15 +89,20 @@ def _as_saved(model: Any, specs: Mapping[str, Spec]) -> dict[str, tuple[str, Spe
     from transformers.core_model_loading import revert_weight_conversion
 
     empty = {n: torch.empty(s.shape, dtype=s.dtype, device="meta") for n, s in specs.items()}
-    renamed = {id(t): name for name, t in revert_weight_conversion(model, dict(empty)).items()}
-    saved: dict[str, tuple[str, Spec]] = {}
-    for name, tensor in empty.items():
-        pieces = {renamed.get(id(tensor), name): tensor}
-        if tensor.ndim == 3 and is_experts(model.get_submodule(name.rpartition(".")[0])):
-            split = revert_weight_conversion(model, {name: tensor})
-            pieces = split if all(piece.ndim == 2 for piece in split.values()) else pieces
-        saved |= {key: (name, Spec.of(piece)) for key, piece in pieces.items()}
-    return saved
+    reverted = revert_weight_conversion(model, dict(empty))
+    renamed = {id(tensor): name for name, tensor in reverted.items()}
+    renamer = Renamer(model, {name: spec.shape for name, spec in specs.items()})
+    pieces: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+    for key, piece in reverted.items():
+        to = renamer.find(key) if is_one_expert(key) else None
+        if to and to.converter and is_experts(module := model.get_submodule(to.module)):
+            if to.transposes(tuple(piece.shape)) == is_transposed(module):
+                pieces[to.parameter][key] = piece
+    return {
+        key: (name, Spec.of(piece))
+        for name, tensor in empty.items()
+        for key, piece in (pieces.get(name) or {renamed.get(id(tensor), name): tensor}).items()
+    }
 
 
 class _ModelFacts:
@@ -100,17 +112,29 @@ class _ModelFacts:
         self._model, self._tied, self._read = model, tied_parameters(model), read_by_parents(model)
         self._head = model.get_output_embeddings() if is_transformers_model(model) else None
 
-    def correct(self, weight: ModelWeight, parameter: str, converted: bool) -> ModelWeight:
-        path = parameter.rpartition(".")[0]
-        module, tied = self._model.get_submodule(path), self._tied.get(parameter, ())
-        weight = replace(weight, parameter=parameter, tied=tied)
-        if weight.role == Role.OTHER:
+    def of_stored(self, weight: ModelWeight, renamer: Renamer) -> ModelWeight:
+        """A file's tensor stays dense if transformers could not load it packed."""
+        if (to := renamer.find(weight.name)) is None:
             return weight
-        if is_experts(module):
-            # A converted stack may be transposed on its way into the module.
-            known = weight.stacked and not converted and hasattr(module, "is_transposed")
-            transposed = module.is_transposed if known else weight.transposed
-            return replace(weight, experts_module=path, transposed=transposed)
+        weight = self.correct(weight, to)
+        if weight.role in (Role.LINEAR, Role.TOWER) and not _is_of_experts(weight):
+            if to.converter or not renamer.moves_scales_along(weight.name):
+                return replace(weight, role=Role.REARRANGED)
+        return weight
+
+    def correct(self, weight: ModelWeight, to: Destination) -> ModelWeight:
+        module, tied = self._model.get_submodule(to.module), self._tied.get(to.parameter, ())
+        weight = replace(weight, parameter=to.parameter, tied=tied)
+        if is_experts(module) and to.parameter.endswith(expert_projections(module)):
+            weight = replace(weight, experts_module=to.module)
+            if len(weight.spec.shape) != 3:
+                return weight
+            turns = to.transposes(weight.spec.shape)
+            transposed = weight.transposed if turns is None else turns != is_transposed(module)
+            role = roles.role_of_stack(weight.name)
+            return replace(weight, stacked=True, transposed=transposed, role=role)
+        if weight.role == Role.OTHER or (_is_of_experts(weight) and not is_linear(module)):
+            return weight
         if is_linear(module):
             weight = replace(weight, transposed=is_conv1d(module))
         return replace(weight, role=self._role(module, bool(tied), weight.role))
@@ -122,8 +146,14 @@ class _ModelFacts:
             return Role.HEAD
         if type(module).__name__.endswith(("Router", "Gating")):
             return Role.ROUTER
-        if by_name != Role.LINEAR:  # a plain Linear may still be a router, or lie in a tower
+        if by_name not in (Role.LINEAR, Role.TOWER):  # a plain Linear may still be a router
             return by_name
         if module in self._read:
             return Role.READ_BY_PARENT
-        return Role.SHARED if is_tied else Role.LINEAR
+        if not is_linear(module) and not isinstance(module, Holder):
+            return Role.CUSTOM
+        return Role.SHARED if is_tied else by_name
+
+
+def _is_of_experts(weight: ModelWeight) -> bool:
+    return weight.stacked or weight.experts_module is not None or roles.is_expert(weight.name)

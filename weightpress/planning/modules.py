@@ -20,21 +20,28 @@ def is_linear(module: torch.nn.Module) -> bool:
 
 
 def is_experts(module: Any) -> bool:
-    """Whether it is a block of fused experts with transformers' common interface, or wraps one."""
+    """Whether it is a block of fused experts that ours can replace, or is ours."""
     module = vars(module).get("original", module)
-    known = all(hasattr(module, name) for name in ("has_gate", "has_bias", "is_transposed"))
-    return known and not getattr(module, "has_post_expert_norm", False)
+    common = all(hasattr(module, name) for name in ("has_gate", "has_bias", "is_transposed"))
+    plain = common and not getattr(module, "has_post_expert_norm", False)
+    return plain or is_batched_experts(module)
 
 
-def read_by_parents(model: torch.nn.Module) -> set[torch.nn.Module]:
-    """The layers whose parents use their weights directly, so that the weights must be dense."""
-    read: set[torch.nn.Module] = set()
-    for module in model.modules():
-        if isinstance(module, torch.nn.MultiheadAttention | torch.nn.TransformerEncoderLayer):
-            read.update(module.children())
-        elif hasattr(module, "A_log"):  # a Mamba mixer
-            read.update(m for name, m in module.named_children() if name in ("dt_proj", "x_proj"))
-    return read
+def is_batched_experts(module: torch.nn.Module) -> bool:
+    """Llama 4's experts, which lack transformers' common interface: each gets every token."""
+    return type(module).__name__ == "Llama4TextExperts"
+
+
+def is_transposed(experts: Any) -> bool:
+    """Whether the block holds [experts, K, N]."""
+    experts = vars(experts).get("original", experts)
+    return is_batched_experts(experts) or bool(experts.is_transposed)
+
+
+def expert_projections(experts: Any) -> tuple[str, str]:
+    """The names of the block's two stacks of weights."""
+    experts = vars(experts).get("original", experts)
+    return "gate_up_proj" if getattr(experts, "has_gate", True) else "up_proj", "down_proj"
 
 
 def tied_parameters(model: torch.nn.Module) -> dict[str, tuple[str, ...]]:

@@ -24,6 +24,8 @@ class Role(StrEnum):
     TOWER = "vision or audio tower"
     SHARED = "several layers share it"
     READ_BY_PARENT = "its parent module reads the weight"
+    REARRANGED = "transformers rearranges it as it loads"
+    CUSTOM = "no packed module can take its place"
     OTHER = "not a weight matrix"
 
 
@@ -31,7 +33,8 @@ class Role(StrEnum):
 _PATTERNS = {
     Role.NORM: r"\.[^.]*(?i:norm)[^.]*\.$|\.ln(_\w+)?\.$",
     Role.HEAD: r"\.(lm_head|embed_out|output_layer|vocab_projector|classifier|qa_outputs)\."
-    r"|^\.(head|output|proj_out|score|cls|output_projection)\.",
+    r"|^\.(head|output|proj_out|score|cls|output_projection)\."
+    r"|\.(shared_head|eh_proj|mtp\.fc)\.",  # of a draft head; engines build these dense
     Role.EMBEDDING: r"embed|\.(wte|wpe|shared|emb|\w+_emb|relative_attention_bias)\.$",
     Role.ROUTER: r"\.(gate|shared_expert_gate|wg)\.$|\.(router|gating)\.",
     Role.TOWER: r"\.(vis(ion|ual)\w*|audio_\w+|multi_?modal_projector|mm_projector)\.",
@@ -42,6 +45,9 @@ _FUSED = (
     ("gate_proj", "up_proj"),
     ("w1", "w3"),
     ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("wq", "wk", "wv"),
+    ("in_proj_qkv", "in_proj_z"),  # linear attention
+    ("in_proj_b", "in_proj_a"),
 )
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 _EXPERT = re.compile(r"(.*\bexperts)\.\d+\.")
@@ -55,7 +61,7 @@ _LAST_PROJECTIONS = ("down_proj", "w2", "fc2", "output_linear")
 def role_of(name: str, spec: Spec, config: Mapping[str, Any]) -> Role:
     module = module_of(name)
     if is_stack(name, spec):
-        return Role.TOWER if re.search(_PATTERNS[Role.TOWER], f".{name}") else Role.LINEAR
+        return role_of_stack(name)
     if module is None or len(spec.shape) != 2:
         return Role.OTHER
     for role, pattern in _PATTERNS.items():
@@ -64,6 +70,10 @@ def role_of(name: str, spec: Spec, config: Mapping[str, Any]) -> Role:
     in_a_block = any(part.isdigit() for part in module.split("."))
     is_table = not in_a_block and spec.shape[0] == config.get("vocab_size")
     return Role.EMBEDDING if is_table else Role.LINEAR
+
+
+def role_of_stack(name: str) -> Role:
+    return Role.TOWER if re.search(_PATTERNS[Role.TOWER], f".{name}") else Role.LINEAR
 
 
 def fusion_key(name: str) -> tuple[str, ...]:

@@ -40,6 +40,10 @@ class WritableDialect(Dialect):
     def can_write(self, packed: Sequence[ModelWeight]) -> bool:
         """Whether this dialect can describe these weights, so that its loaders read them right."""
 
+    def misread(self, weights: Sequence[ModelWeight], model: Json) -> str | None:
+        """What stock transformers would load wrongly from this dialect, and raise nothing."""
+        return None
+
     def place(self, weight: ModelWeight) -> StoredWeight:
         """Give a packed weight's tensors their names in the file."""
         return place(weight)

@@ -54,6 +54,13 @@ def make_manifest(plan: Plan, model: Json, native_only: bool = False) -> Manifes
     if not native_only and _fits_a_peer(plan.packed):
         writable = (d for d in DIALECTS.values() if isinstance(d, WritableDialect))
         dialect = next(d for d in writable if d.can_write(plan.packed))
+    if misread := dialect.misread(plan.weights, model):
+        warning = (
+            f"Stock transformers would misread {misread}, so the output is marked for weightpress, "
+            "and stock transformers and vLLM will refuse it. `wp.load_model` and our vLLM plugin "
+            "run it, and `weightpress decompress` restores an ordinary checkpoint."
+        )
+        return make_manifest(plan, model, native_only=True)._replace(warnings=[warning])
     config = dialect.write_config(plan.weights, model)
     note = {} if isinstance(dialect, Native) else _dtype_note(plan.packed)
     config["producer"] = signature(plan) | note

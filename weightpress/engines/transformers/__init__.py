@@ -62,11 +62,18 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
 
         def finish(info: Any) -> None:
             delattr(model, _HOOK)
-            getattr(model, _HOOK)(info)
+            if not loading.conversions_were_changed:
+                raise BackendError("transformers skipped a step that packed weights need")
+            info.unexpected_keys = {*info.unexpected_keys, *loading.unused()}
+            getattr(model, _HOOK)(info)  # drops those that the model's class expects
             loading.finish(info)
 
         setattr(model, _HOOK, finish)
-        self._stored_config = checkpoint.config
+        self._stored_config, self._loading = checkpoint.config, loading
+
+    def update_weight_conversions(self, weight_conversions: list[Any], *_: Any, **__: Any) -> Any:
+        loading = vars(self).pop("_loading", None)  # PEFT asks again, for its own tensors
+        return loading.change_conversions(weight_conversions) if loading else weight_conversions
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         if _HOOK in vars(model):

@@ -4,16 +4,20 @@ transformers never sees the packed tensors, so it cannot cast, rename or drop th
 warn of a missing tensor and make one up, so its account of the load is checked here too.
 """
 
+import copy
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+from transformers.core_model_loading import WeightRenaming, dot_natural_key
 
 from weightpress.backends import Backend
 from weightpress.checkpoint.reader import Checkpoint
 from weightpress.checkpoint.stored_weight import StoredWeight
-from weightpress.engines._expert_stacks import stack_block, stray_tensors
+from weightpress.engines._expert_stacks import stack_block
 from weightpress.engines._experts import ModelExperts, sizes_of
 from weightpress.engines._layers import (
     DECLARED,
@@ -22,27 +26,51 @@ from weightpress.engines._layers import (
     activations_of,
     token_table,
 )
+from weightpress.engines.transformers._unused import check_unused, refuse
 from weightpress.errors import InputError, error_context
-from weightpress.planning.architectures import parameter_finder
 from weightpress.planning.experts import ExpertBlock, find_blocks
-from weightpress.planning.modules import is_conv1d, is_experts, is_linear, read_by_parents
+from weightpress.planning.modules import (
+    expert_projections,
+    is_conv1d,
+    is_experts,
+    is_linear,
+    is_transposed,
+)
 from weightpress.planning.names import key_of, module_of
 from weightpress.planning.planner import packs_embeddings
+from weightpress.planning.renaming import Destination, Renamer, split_expert_converters
+from weightpress.planning.weight_reads import read_by_parents
+
+_HIDDEN = "<packed>"
 
 
-class _Reserved(torch.nn.Module):
-    """Stands in for a packed layer during the load. `room` tells `device_map` the layer's size."""
+class _Hide(WeightRenaming):  # type: ignore[misc]
+    """Renames the tensors that we load to a name that no model has."""
 
-    room: torch.Tensor
+    def __init__(self, keys: set[str]) -> None:
+        super().__init__(_HIDDEN, _HIDDEN)
+        self._keys = keys
 
-    def __init__(self, original: torch.nn.Module, nbytes: int) -> None:
-        super().__init__()
-        # GPT-2's initialiser reads this.
-        self.weight = torch.empty(0, dtype=original.get_parameter("weight").dtype, device="cpu")
-        self.padding_idx = getattr(original, "padding_idx", None)
-        self.register_parameter("bias", original._parameters.get("bias"))
-        room = torch.empty(nbytes, dtype=torch.uint8, device="meta")
-        self.register_buffer("room", room, persistent=False)
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        return _HIDDEN if source_key in self._keys else source_key, None
+
+
+def _vacate(module: Any, parameters: Iterable[str], nbytes: int) -> None:
+    """Take parameters out of the state dict. The model's initialiser still finds them, on meta.
+
+    The buffer `room` tells `device_map` the packed size, and then tells us the device.
+    """
+    for name in parameters:
+        vars(module)[name] = stand_in = module._parameters.pop(name).detach()
+        stand_in._is_hf_initialized = True
+    room = torch.empty(nbytes, dtype=torch.uint8, device="meta")
+    module.register_buffer("room", room, persistent=False)
+
+
+def _device_of(vacated: Any) -> torch.device:
+    device: torch.device = vacated.room.device
+    del vacated.room
+    return device
 
 
 def _shapes(model: torch.nn.Module) -> dict[str, list[int]]:
@@ -56,66 +84,61 @@ class ModelLoader:
         self, model: Any, checkpoint: Checkpoint, activations: str | None, backend: Backend
     ) -> None:
         self._model, self._checkpoint, self._backend = model, checkpoint, backend
-        self._layers: dict[str, tuple[StoredWeight, str | None]] = {}
-        self._decoded: dict[str, StoredWeight] = {}  # packed, but not the weights of linear layers
-        shapes, self._read = _shapes(model), read_by_parents(model)
-        find = parameter_finder(model, shapes)
-        self._experts = self._reserve_experts(activations)
-        taken = {w.name for block, _ in self._experts.values() for w in block.weights}
-        packed = {}
-        for weight in checkpoint.weights.values():
-            if weight.format is None or weight.name in taken:
-                continue
-            with error_context(f"tensor {weight.name}"):
-                if (found := find(weight.name)) is None:
-                    raise InputError(f"{type(model).__name__} has no such weight")
-                name, converted = found
-                if converted:
-                    raise InputError(
-                        "transformers fuses or rearranges it as it loads, which a packed weight "
-                        "does not allow; decompress the model, or compress it with --ignore for "
-                        "this tensor"
-                    )
-                if list(weight.spec.shape) != shapes[name]:
-                    raise InputError(f"it is {weight.spec}, but the model needs {shapes[name]}")
-                packed[name] = weight
-        self._table = self._reserve_table(packed)
-        for name, weight in packed.items():
-            with error_context(f"tensor {weight.name}"):
-                owner = module_of(name)
-                if owner and self._can_replace(model.get_submodule(owner), weight):
-                    self._reserve(owner, weight, activations_of(weight, activations))
-                else:
-                    self._decoded[name] = weight
+        self._renamer, self._read = Renamer(model), read_by_parents(model)
+        self._dtypes = {name: tensor.dtype for name, tensor in model.state_dict().items()}
+        self._names = Counter(module for _, module in model.named_modules(remove_duplicate=False))
+        found = {name: self._renamer.find(name) for name in checkpoint.weights}
+        self._destinations = {name: to for name, to in found.items() if to}
+        # The weights that make up each parameter: several if transformers fuses them.
+        sources: dict[str, list[StoredWeight]] = defaultdict(list)
+        for name, to in self._destinations.items():
+            sources[to.parameter].append(checkpoint.weights[name])
+        packed = {name: ws for name, ws in sources.items() if any(w.format for w in ws)}
+        self._check_shapes(packed)
+
+        self._experts = self._reserve_experts(packed, activations)
+        self._table = self._reserve_table(packed, sources)
+        self._layers = self._reserve_layers(packed, activations)
+        self._decoded = packed  # what is left has no packed module to run it
         if activations not in (DECLARED, None) and not (self._layers or self._experts):
             raise InputError(f"{activations} activations need packed layers, and there are none")
         self._shapes = _shapes(model)
+        self.conversions_were_changed = False
+
+    def _check_shapes(self, packed: dict[str, list[StoredWeight]]) -> None:
+        for weight in (weight for weights in packed.values() for weight in weights):
+            if not (to := self._destinations[weight.name]).converter:
+                if weight.spec.shape != to.shape:
+                    needs = f"the model needs {list(to.shape)}"
+                    raise InputError(f"tensor {weight.name}: it is {weight.spec}, but {needs}")
 
     def _reserve_experts(
-        self, activations: str | None
+        self, packed: dict[str, list[StoredWeight]], activations: str | None
     ) -> dict[str, tuple[ExpertBlock, str | None]]:
-        """Empty the modules of fused experts that can stay packed."""
-        model, found = self._model, {}
-        owners = {
-            key_of(name, "down_proj"): name for name, m in model.named_modules() if is_experts(m)
-        }
-        find = parameter_finder(model, owners)
-        for block in find_blocks(self._checkpoint.weights.values()).values():
-            if (down := find(block.down[0][0].name)) is None:
+        """Take from `packed` the blocks of fused experts that can stay so."""
+        found = {}
+        for name, module in self._model.named_modules():
+            if not is_experts(module):
                 continue
-            name = owners[down.name]
-            module = model.get_submodule(name)
-            with error_context(f"experts {block.name}"):
-                block.require_shapes(*sizes_of(module), module.has_gate)
-                if all(w.transposed == module.is_transposed for w in block.weights if w.stacked):
-                    found[name] = block, activations_of(block.weights[0], activations)
-                    model.set_submodule(
-                        name, ModelExperts(module, sum(w.nbytes for w in block.weights))
-                    )
+            keys = [key_of(name, parameter) for parameter in expert_projections(module)]
+            weights = [replace(w, parameter=key) for key in keys for w in packed.get(key, ())]
+            blocks = list(find_blocks(weights).values())
+            turned = (self._destinations[w.name].transposes(w.spec.shape) for w in weights)
+            fits = all(
+                turns is not None and (w.transposed != turns) == is_transposed(module)
+                for w, turns in zip(weights, turned, strict=True)
+            )
+            if fits and len(blocks) == 1 and len(blocks[0].weights) == len(weights):
+                with error_context(f"experts {blocks[0].name}"):
+                    blocks[0].require_shapes(*sizes_of(module), "gate_up_proj" in keys[0])
+                    found[name] = blocks[0], activations_of(weights[0], activations)
+                _vacate(module, expert_projections(module), sum(w.nbytes for w in weights))
+                for key in keys:
+                    del packed[key]
         return found
 
     def _reserve_table(
-        self, packed: dict[str, StoredWeight]
+        self, packed: dict[str, list[StoredWeight]], sources: dict[str, list[StoredWeight]]
     ) -> tuple[TokenTable, StoredWeight] | None:
         """Take from `packed` a token embedding that can stay so, with the heads tied to it."""
         model, found = self._model, token_table(self._model)
@@ -123,8 +146,8 @@ class ModelLoader:
             return None
         name, heads = found
         keys = [key_of(module, "weight") for module in (name, *heads)]
-        stored = [key for key in keys if key in packed or key in self._checkpoint.weights]
-        weight = packed.get(stored[0]) if stored else None  # a file may have it as the head
+        stored = [key for key in keys if key in sources]  # a file may have it as the head
+        weight = self._as_it_is(packed.get(stored[0], [])) if stored else None
         if not (weight and weight.format and packs_embeddings(weight.format)):
             return None
         del packed[stored[0]]
@@ -132,19 +155,32 @@ class ModelLoader:
             heads = []
             self._untie(keys[0])
         for module, size in [(name, weight.nbytes), *((head, 0) for head in heads)]:
-            model.set_submodule(module, _Reserved(model.get_submodule(module), size))
+            _vacate(model.get_submodule(module), ["weight"], size)
             model.all_tied_weights_keys.pop(key_of(module, "weight"), None)
         return TokenTable(name, heads), weight
 
-    def _can_replace(self, module: torch.nn.Module, weight: StoredWeight) -> bool:
-        fits = is_linear(module) and is_conv1d(module) == weight.transposed
-        return fits and module not in self._read
+    def _reserve_layers(
+        self, packed: dict[str, list[StoredWeight]], activations: str | None
+    ) -> dict[str, tuple[StoredWeight, str | None]]:
+        """Take from `packed` the weights of linear layers that ours can replace."""
+        layers = {}
+        for key, weights in list(packed.items()):
+            if not (name := module_of(key)) or not (weight := self._as_it_is(weights)):
+                continue
+            module = self._model.get_submodule(name)
+            fits = is_linear(module) and is_conv1d(module) == weight.transposed
+            if fits and module not in self._read and self._names[module] == 1:
+                with error_context(f"tensor {weight.name}"):
+                    layers[name] = weight, activations_of(weight, activations)
+                _vacate(module, ["weight"], weight.nbytes)
+                self._untie(key)
+                del packed[key]
+        return layers
 
-    def _reserve(self, name: str, weight: StoredWeight, activations: str | None) -> None:
-        model = self._model
-        model.set_submodule(name, _Reserved(model.get_submodule(name), weight.nbytes))
-        self._layers[name] = weight, activations
-        self._untie(key_of(name, "weight"))
+    def _as_it_is(self, weights: list[StoredWeight]) -> StoredWeight | None:
+        """The one weight that makes up a parameter, unless transformers would rearrange it."""
+        plain = weights and not self._destinations[weights[0].name].converter
+        return weights[0] if plain else None
 
     def _untie(self, key: str) -> None:
         """A weight that is packed by itself cannot be shared."""
@@ -154,13 +190,39 @@ class ModelLoader:
             model.config.tie_word_embeddings = False
             model.config.get_text_config().tie_word_embeddings = False
 
+    def change_conversions(self, conversions: list[Any]) -> list[Any]:
+        """transformers' list of renamings and converters, made to pass over what we load."""
+        conversions = [*conversions, *split_expert_converters(self._model)]
+        weights = self._checkpoint.weights
+        ours = {w.name for ws in self._decoded.values() for w in ws} | self._zero_biases()
+        ours |= {name for name, weight in weights.items() if weight.format}
+        for name in sorted(ours):  # a conversion that has matched is undone by `save_pretrained`
+            for conversion in conversions:
+                name = conversion.rename_source_key(name)[0]
+        self.conversions_were_changed = True
+        return [_Hide(self._checkpoint.source.specs.keys() - (weights.keys() - ours)), *conversions]
+
+    def _zero_biases(self) -> set[str]:
+        """AutoGPTQ stores a bias of zeros for a layer that has none."""
+        weights, source = self._checkpoint.weights, self._checkpoint.source
+        keys = (w.name.removesuffix("weight") + "bias" for w in weights.values() if w.format)
+        extra = (key for key in keys if key in weights and key not in self._destinations)
+        return {key for key in extra if not source.read(key).any()}
+
+    def unused(self) -> set[str]:
+        """The packed weights that the model has no place for, under the names it would use."""
+        weights = (w for w in self._checkpoint.weights.values() if w.format)
+        return {self._renamer.rename(w.name) for w in weights if w.name not in self._destinations}
+
     def finish(self, info: Any) -> None:
-        """Check transformers' loading `info`, and then load the packed weights."""
-        tensors = self._model.state_dict(keep_vars=True)
-        self._check(info, tensors)
-        for name, weight in self._decoded.items():
-            tensor = tensors[name].detach()
-            tensor.copy_(self._checkpoint.dense(weight, self._backend, tensor.device))
+        """Check transformers' loading `info`, and load the packed weights."""
+        tensors, filled = self._model.state_dict(keep_vars=True), set()
+        for name, weights in self._decoded.items():
+            with error_context(f"tensor {weights[0].name}"):
+                for key, dense in self._decode(name, weights, tensors[name].device).items():
+                    tensors[key].data = dense.to(tensors[key].device, self._dtypes[key]).contiguous()
+                    filled.add(id(tensors[key]))
+        self._check(info, {name for name, tensor in tensors.items() if id(tensor) in filled})
         for name, (block, activations) in self._experts.items():
             self._load_experts(name, block, activations)
         if self._table:
@@ -168,75 +230,61 @@ class ModelLoader:
         for name, (weight, activations) in self._layers.items():
             self._load_layer(name, weight, activations)
 
-    def _check(self, info: Any, tensors: dict[str, torch.Tensor]) -> None:
-        """Strike the packed tensors from `info`, and refuse whatever else it lists."""
-        filled = {id(tensors[name]) for name in self._decoded}
-        info.missing_keys = {key for key in info.missing_keys if id(tensors[key]) not in filled}
-        info.unexpected_keys = set(info.unexpected_keys) - self._packed_keys() - self._zero_biases()
-        info.unexpected_keys -= self._expert_keys(info.unexpected_keys)
-        # A weight that we decode shows here with the shape of its empty stand-in.
-        wrong = {k: list(shape) for k, shape, _ in info.mismatched_keys if k not in self._decoded}
+    def _decode(
+        self, name: str, weights: list[StoredWeight], device: torch.device
+    ) -> dict[str, torch.Tensor]:
+        """The dense parameters that these weights make, after transformers' own conversion."""
+
+        def dense(weight: StoredWeight) -> torch.Tensor:
+            return self._checkpoint.dense(weight, self._backend, device).to(device)
+
+        if (converter := copy.deepcopy(self._destinations[weights[0].name].converter)) is None:
+            return {name: dense(weights[0])}
+        for weight in sorted(weights, key=lambda weight: dot_natural_key(weight.name)):
+            to: Destination = self._destinations[weight.name]
+            converter.add_tensor(name, weight.name, to.pattern, dense(weight))
+        try:
+            made = converter.convert(name, model=self._model, config=self._model.config)
+        except (RuntimeError, ValueError, KeyError) as error:
+            raise InputError(f"transformers cannot make {name} of it: {error}") from error
+        return {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
+
+    def _check(self, info: Any, decoded: set[str]) -> None:
+        """Strike our own tensors from `info`, and refuse whatever else it lists."""
+        info.missing_keys = set(info.missing_keys) - decoded
+        info.unexpected_keys = {key for key in info.unexpected_keys if _HIDDEN not in key}
+        # A weight that we decode shows here with the shape of its codes or its empty stand-in.
+        wrong = {key: list(shape) for key, shape, _ in info.mismatched_keys if key not in decoded}
         loaded = _shapes(self._model) | wrong
         info.mismatched_keys = set()  # or its own error, which names nothing, would replace ours
         with error_context(self._checkpoint.source.name):
-            _refuse("missing", info.missing_keys)
-            _refuse("unexpected", info.unexpected_keys)
+            refuse("missing", info.missing_keys)
+            check_unused(self._model, info.unexpected_keys)
+            info.unexpected_keys = set()
             for key, shape in self._shapes.items():
                 if loaded[key] != shape:
                     raise InputError(f"tensor {key} is {loaded[key]}, but the model needs {shape}")
 
     def _load_experts(self, name: str, block: ExpertBlock, activations: str | None) -> None:
-        experts = self._model.get_submodule(name)
+        vacated = self._model.get_submodule(name)
         with error_context(f"experts {block.name}"):
-            load = partial(self._checkpoint.packed, device=experts.room.device)
-            experts.fill(*stack_block(block, load, self._backend), activations, self._backend)
-        if not block.down[0][0].stacked:
-            # transformers has not seen the experts fused, and would not split them to save them.
-            self._model._weight_conversions = None
+            load = partial(self._checkpoint.packed, device=_device_of(vacated))
+            stacks = stack_block(block, load, self._backend)
+            experts = ModelExperts(vacated, *stacks, activations, self._backend)
+        self._model.set_submodule(name, experts)
 
     def _load_table(self, table: TokenTable, weight: StoredWeight) -> None:
-        device = self._model.get_submodule(table.name).room.device
+        device = _device_of(self._model.get_submodule(table.name))
         packed = self._checkpoint.packed(weight).to(device)
         for name, module in table.packed_modules(self._model, packed, self._backend).items():
             self._model.set_submodule(name, module)
 
     def _load_layer(self, name: str, weight: StoredWeight, activations: str | None) -> None:
-        reserved = self._model.get_submodule(name)
-        packed = self._checkpoint.packed(weight).to(reserved.room.device)
-        del reserved.room
+        vacated = self._model.get_submodule(name)
+        packed = self._checkpoint.packed(weight).to(_device_of(vacated))
+        in_fp32 = self._model._keep_in_fp32_modules or ()
+        if vacated.weight.dtype == torch.float16 and name.rpartition(".")[2] in in_fp32:
+            vacated.weight = vacated.weight.float()  # T5 casts the layer's input to this dtype
         with error_context(f"tensor {weight.name}"):
-            layer = ModelLinear(packed, reserved, weight.transposed, activations, self._backend)
+            layer = ModelLinear(packed, vacated, weight.transposed, activations, self._backend)
         self._model.set_submodule(name, layer)
-
-    def _expert_keys(self, keys: set[str]) -> set[str]:
-        """The keys that transformers made of packed experts. Checks the file's keys instead."""
-        for block, _ in self._experts.values():
-            _refuse("unexpected", stray_tensors(block, self._checkpoint))
-        owners = tuple(f"{name}." for name in self._experts)
-        return {key for key in keys if key.startswith(owners) and not key.endswith("_bias")}
-
-    def _zero_biases(self) -> set[str]:
-        """AutoGPTQ stores a bias of zeros for a layer that has none."""
-        source, keys = self._checkpoint.source, set()
-        for name, (weight, _) in self._layers.items():
-            key = weight.name.removesuffix("weight") + "bias"
-            if key in source.specs and not source.read(key).any():
-                keys |= {key, key_of(name, "bias")}
-        return keys
-
-    def _packed_keys(self) -> set[str]:
-        """The stored tensors of the packed weights, under the file's names and the model's."""
-        layers = {key_of(name, "weight"): weight for name, (weight, _) in self._layers.items()}
-        if self._table:
-            layers[key_of(self._table[0].name, "weight")] = self._table[1]
-        keys = set()
-        for name, weight in (layers | self._decoded).items():
-            theirs, ours = weight.name.rpartition(".")[0], name.rpartition(".")[0]
-            keys |= {*weight.stored, *(ours + key.removeprefix(theirs) for key in weight.stored)}
-        return keys
-
-
-def _refuse(kind: str, keys: Iterable[str]) -> None:
-    if names := sorted(keys):
-        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-        raise InputError(f"{kind} tensor {', '.join(names[:5])}{more}")

@@ -47,7 +47,7 @@ def save_packed(model: Any, folder: Location, max_shard_size: int | str, rename:
     weights.sort(key=lambda w: (-w.spec.dtype.itemsize, w.name))  # the order of safetensors
     signature = our_signature({}, vars(model.config.quantization_config)) or {}
     plan = Plan(weights, signature.get("prune"))
-    ours = any(map(_has_irregular_groups, packed.values())) or any(map(_lost_by_stock, weights))
+    ours = any(map(_has_irregular_groups, packed.values()))
 
     def write(weight: StoredWeight, _: IOWorker, locations: Mapping[str, TensorLocation]) -> float:
         if weight.format is None:
@@ -132,12 +132,6 @@ def _has_irregular_groups(packed: Packed) -> bool:
     groups = packed.tensors.get("g_idx", packed.tensors.get("weight_g_idx"))
     in_order = groups is None or groups.tolist() == [k // size for k in range(K)]
     return K % size != 0 or "weight_g_idx" in packed.tensors or not in_order
-
-
-def _lost_by_stock(weight: ModelWeight) -> bool:
-    """Experts that transformers would misread in a peer's dialect, and raise nothing."""
-    is_expert = weight.stacked or weight.experts_module is not None
-    return is_expert and (weight.format is None or weight.format.name == "nvfp4")
 
 
 def _write_configs(model: Any, scratch: Path) -> Source:

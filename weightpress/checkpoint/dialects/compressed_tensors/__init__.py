@@ -7,6 +7,7 @@ import torch
 
 from weightpress.checkpoint.dialects.compressed_tensors import config_groups, formats, sparse
 from weightpress.checkpoint.dialects.compressed_tensors.loader_compatibility import loader_warnings
+from weightpress.checkpoint.dialects.compressed_tensors.stock_transformers import StockTransformers
 from weightpress.checkpoint.dialects.dialect import WritableDialect, refuse_strays
 from weightpress.checkpoint.dialects.settings import json_object, model_dtype, noted_dtype
 from weightpress.checkpoint.io.source import Json, Source
@@ -64,11 +65,13 @@ class CompressedTensors(WritableDialect):
         """If `old_config` is in this dialect too, what it declares about activations is kept."""
         same_dialect = old_config and old_config["quant_method"] == self.method
         described = config_groups.write_groups(weights, model, old_config if same_dialect else None)
-        return {"quant_method": self.method, **described}
+        return {"quant_method": self.method, **StockTransformers(weights, model).complete(described)}
 
     def loader_warnings(self, weights: Sequence[ModelWeight], model: Json) -> Iterator[str]:
-        yield from super().loader_warnings(weights, model)
         yield from loader_warnings(weights, model)
+
+    def misread(self, weights: Sequence[ModelWeight], model: Json) -> str | None:
+        return StockTransformers(weights, model).misreads()
 
 
 def _can_hold(weight: ModelWeight) -> bool:

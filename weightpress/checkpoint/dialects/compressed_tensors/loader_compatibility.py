@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from weightpress.checkpoint.dialects.compressed_tensors.formats import codes_name, describe
+from weightpress.checkpoint.dialects.compressed_tensors.formats import describe
+from weightpress.checkpoint.dialects.compressed_tensors.stock_transformers import StockTransformers
 from weightpress.checkpoint.dialects.module_patterns import is_causal_lm
 from weightpress.checkpoint.dialects.settings import model_dtype
 from weightpress.checkpoint.io.source import Json
@@ -23,6 +24,20 @@ def loader_warnings(weights: Sequence[ModelWeight], model: Json) -> Iterator[str
         alike = [weight for weight in weights if weight.format == format]
         yield from (f"transformers {text}" for text in _transformers(format, alike, model))
         yield from (f"vLLM {text}" for text in _vllm(format, alike))
+    stock = StockTransformers(weights, model)
+    if misread := stock.misreads():  # only `convert` gets here, which has no other layout
+        yield f"transformers cannot load {misread}, and may not say so. `wp.load_model` runs it."
+    if not stock.can_decode_on_load() and stock.needs_dense_weights():
+        yield (
+            f"transformers cannot load {model.get('model_type')} in a mix of these formats, because "
+            "the model's initialiser reads dense weights. `wp.load_model` runs it, and transformers "
+            "takes any one format."
+        )
+    if not stock.knows_model and "architectures" in model and not is_causal_lm(model):
+        yield (
+            f"transformers may rename or misread layers of {model['architectures']}, which could "
+            "not be built here. Check that it reports no missing weights."
+        )
     if len(formats) > 1:
         yield "transformers must load a mix of formats without dequantize=True."
 
@@ -41,21 +56,13 @@ def rounded_scales(packed: Sequence[ModelWeight], model: Json) -> list[str]:
 def _transformers(format: Format, packed: Sequence[ModelWeight], config: Json) -> Iterator[str]:
     block = format.options.get("strategy") == "block"
     experts = any(is_expert(weight.name) for weight in packed)
-    if experts and (not describe(format)["symmetric"] or block or format.name == "int8-plain"):
-        yield f"cannot load experts in {format}; it takes symmetric int4 and int8, and fp8 by row."
-    if experts and format.name == "mxfp8":
-        yield "cannot load experts in mxfp8."
-    if experts and format.name == "nvfp4":
-        yield "drops the global scales of, and so misreads, experts in nvfp4."
+    if experts and (not describe(format)["symmetric"] or block):
+        yield (
+            f"cannot load experts in {format}; it takes symmetric integers, and fp8 by row. "
+            "`wp.load_model` runs them."
+        )
     if "scale_dtype" in describe(format) and packed[0].spec.dtype != torch.bfloat16:
         yield f"decodes {format.name} to bfloat16, so it must load this model in that dtype."
-    if str(config.get("model_type")).endswith("t5") and codes_name(format) != "weight":
-        yield f"cannot load T5 in {format.name}, because it reads the layers' dense weights."
-    elif "architectures" in config and not is_causal_lm(config):
-        yield (
-            f"may rename or misread layers of {config['architectures']}, which is not a causal "
-            "language model. Check that it reports no missing weights."
-        )
 
 
 def _vllm(format: Format, packed: Sequence[ModelWeight]) -> Iterator[str]:

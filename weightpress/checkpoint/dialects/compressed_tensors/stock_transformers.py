@@ -1,0 +1,121 @@
+"""Makes a compressed-tensors checkpoint load rightly in stock transformers, where anything can.
+
+The answers come from the model, built on the meta device. Without it, tensors' names decide.
+"""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from weightpress.checkpoint.dialects.compressed_tensors.config_groups import group_finder
+from weightpress.checkpoint.dialects.compressed_tensors.formats import codes_name
+from weightpress.checkpoint.io.source import Json
+from weightpress.planning.architectures import build_on_meta
+from weightpress.planning.modules import is_batched_experts
+from weightpress.planning.names import module_of
+from weightpress.planning.plan import ModelWeight
+from weightpress.planning.renaming import Destination, Renamer
+from weightpress.planning.roles import is_expert
+
+# transformers decodes experts itself as it fuses them, and takes these for something else.
+_MISREAD_EXPERTS = ("nvfp4", "mxfp8", "int8-plain")
+
+
+class StockTransformers:
+    """What `from_pretrained` would do with these weights. `config` is the model's config.json."""
+
+    def __init__(self, weights: Sequence[ModelWeight], config: Json) -> None:
+        self._weights, self._packed = weights, [weight for weight in weights if weight.format]
+        self._model: Any = build_on_meta(config, len(weights))
+        self._destinations: dict[str, Destination] = {}
+        if self.knows_model:
+            found = zip(weights, map(Renamer(self._model).find, (w.name for w in weights)), strict=True)
+            self._destinations = {weight.name: to for weight, to in found if to}
+
+    @property
+    def knows_model(self) -> bool:
+        return self._model is not None
+
+    def misreads(self) -> str | None:
+        """What it would load wrongly, whatever the config says, and raise nothing."""
+        all_fp8 = all(weight.format and weight.format.name == "fp8" for weight in self._packed)
+        for weight in filter(self._is_decoded_on_load, self._weights):
+            if weight.format is None and not all_fp8:
+                return f"a dense {weight.name}, which it rearranges, beside packed layers"
+            if weight.format and weight.format.name in _MISREAD_EXPERTS:
+                return f"experts in {weight.format.name}"
+        return self.drops_stacks()
+
+    def drops_stacks(self) -> str | None:
+        """In a quantized Llama 4 it builds a module for each expert, which no stack fills."""
+        for to in self._destinations.values():
+            if not to.converter and is_batched_experts(self._model.get_submodule(to.module)):
+                return "dense fused experts beside packed layers"
+        return None
+
+    def _is_decoded_on_load(self, weight: ModelWeight) -> bool:
+        """It puts its decoder before each converter of `weight` tensors, packed or not."""
+        if not self.knows_model:
+            return is_expert(weight.name) and len(weight.spec.shape) == 2
+        if not (to := self._destinations.get(weight.name)) or not to.converter:
+            return False
+        if is_batched_experts(self._model.get_submodule(to.module)):  # that converter is ours
+            return False
+        return all(pattern.endswith(".weight") for pattern in to.converter.source_patterns)
+
+    def complete(self, config: Json) -> Json:
+        """The `quantization_config`, with the modules' names in the model as well as in the file."""
+        if not self.knows_model:
+            return config
+        modules = {name: to.module for name, to in self._destinations.items()}
+        packed = {modules[w.name]: module_of(w.name) for w in self._packed if w.name in modules}
+        listed = {modules.get(w.name) for w in self._weights if w.parameter and not w.format}
+        linear = [n for n, m in self._model.named_modules() if isinstance(m, torch.nn.Linear)]
+        dense = (name for name in linear if name not in packed and name not in listed)
+        config = config | {"ignore": sorted({*config["ignore"], *dense})}
+        if len(groups := list(config["config_groups"].values())) > 1:
+            group_of = group_finder(groups)
+            for name in linear:
+                if (stored := packed.get(name)) and stored != name:
+                    group_of(stored)["targets"].append(name)
+        if self.can_decode_on_load() and self.needs_dense_weights():
+            config["dequantize"] = True
+        return config
+
+    def can_decode_on_load(self) -> bool:
+        """`dequantize` reads one format for all layers, and drops the activations' rounding."""
+        formats = {weight.format for weight in self._packed}
+        return len(formats) == 1 and not any(weight.activations for weight in self._packed)
+
+    def needs_dense_weights(self) -> bool:
+        """Whether the model's initialiser reads a `weight` that the format does not store.
+
+        By default transformers decodes a model only at its first call, long after that.
+        """
+        if not self.knows_model:
+            return False
+        lacking = (w for w in self._packed if w.format and codes_name(w.format) != "weight")
+        found = filter(None, (self._destinations.get(weight.name) for weight in lacking))
+        modules = {self._model.get_submodule(to.module) for to in found if not to.converter}
+        return bool(modules) and not _initialises_without_weights(self._model, modules)
+
+
+def _initialises_without_weights(model: Any, modules: set[torch.nn.Module]) -> bool:
+    for parameter in model.parameters():
+        parameter._is_hf_initialized = True  # as if loaded, which also saves the work
+    for module in model.modules():
+        module._is_hf_initialized = False
+    parameters = {module: module._parameters for module in modules}
+    try:
+        for module, own in parameters.items():
+            module._parameters = {name: p for name, p in own.items() if name != "weight"}
+        with warnings.catch_warnings(action="ignore"), torch.device("meta"):
+            model.initialize_weights()
+    except Exception:  # whatever it is, the real load may raise it too
+        return False
+    finally:
+        for module, own in parameters.items():
+            module._parameters = own
+    return True

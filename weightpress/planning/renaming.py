@@ -1,0 +1,95 @@
+"""Follows a checkpoint's tensor to the parameter of a transformers model that it is loaded into."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from weightpress.planning.modules import is_batched_experts
+
+
+class Destination(NamedTuple):
+    parameter: str  # the first one, if the tensor is split
+    shape: tuple[int, ...]  # of the parameter
+    converter: Any = None  # set if transformers fuses, splits or transposes the tensor
+    pattern: str | None = None  # the converter's source pattern that matched
+
+    @property
+    def module(self) -> str:
+        return self.parameter.rpartition(".")[0]
+
+    def transposes(self, stored: tuple[int, ...]) -> bool | None:
+        """Whether a tensor of experts that is stored in this shape is transposed on its way.
+
+        None if more happens to it than that, and than stacking experts or joining gate and up.
+        """
+        transposed = False
+        for operation in self.converter.operations if self.converter else ():
+            kind = type(operation).__name__
+            if kind == "Transpose" and {operation.dim0 % 3, operation.dim1 % 3} == {1, 2}:
+                transposed ^= not getattr(operation, "check_dims", False) or stored != self.shape
+            elif kind != "MergeModulelist" and (kind != "Concatenate" or len(stored) != 2):
+                return None
+        return transposed
+
+
+def split_expert_converters(model: torch.nn.Module) -> list[Any]:
+    """Fuse Llama 4's experts, which other quantizers store one by one. transformers does not."""
+    from transformers.core_model_loading import (
+        Concatenate,
+        MergeModulelist,
+        Transpose,
+        WeightConverter,
+    )
+
+    if not any(map(is_batched_experts, model.modules())):
+        return []
+    gate, up, down = (f"experts.*.{kind}_proj.weight" for kind in ("gate", "up", "down"))
+    merge, turn = MergeModulelist(dim=0), Transpose(1, 2)
+    return [
+        WeightConverter([gate, up], "experts.gate_up_proj", [merge, Concatenate(dim=1), turn]),
+        WeightConverter(down, "experts.down_proj", [merge, turn]),
+    ]
+
+
+def model_conversions(model: torch.nn.Module) -> list[Any]:
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    return [*get_model_conversion_mapping(model), *split_expert_converters(model)]
+
+
+class Renamer:
+    """Renames as transformers does. `shapes` has the model's tensors, by default its state dict's."""
+
+    def __init__(self, model: Any, shapes: Mapping[str, tuple[int, ...]] | None = None) -> None:
+        from transformers.core_model_loading import WeightConverter
+
+        conversions = model_conversions(model)
+        self._converters = [c for c in conversions if isinstance(c, WeightConverter)]
+        self._renamings = [c for c in conversions if not isinstance(c, WeightConverter)]
+        self._prefix = f"{model.base_model_prefix}."
+        self._shapes = shapes or {name: tuple(t.shape) for name, t in model.state_dict().items()}
+
+    def rename(self, key: str) -> str:
+        for renaming in self._renamings:
+            key = renaming.rename_source_key(key)[0]
+        return key
+
+    def find(self, key: str) -> Destination | None:
+        """None if the model has no place for the tensor."""
+        renamed = self.rename(key)
+        routes: list[tuple[str, Any, str | None]] = [(renamed, None, None), (key, None, None)]
+        for converter in self._converters:
+            target, pattern = converter.rename_source_key(renamed)
+            if pattern is not None:
+                routes[0] = target, converter, pattern
+                break
+        for name, converter, pattern in routes:
+            for spelling in (name, self._prefix + name, name.removeprefix(self._prefix)):
+                if spelling in self._shapes:
+                    return Destination(spelling, self._shapes[spelling], converter, pattern)
+        return None
+
+    def moves_scales_along(self, key: str) -> bool:
+        """Whether the tensors that a quantizer stores beside this weight are renamed as it is."""
+        return self.rename(f"{key}_scale") == f"{self.rename(key)}_scale"

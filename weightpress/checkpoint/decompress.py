@@ -18,6 +18,7 @@ from weightpress.checkpoint.reader import Checkpoint, open_checkpoint
 from weightpress.checkpoint.report import Progress, Report
 from weightpress.checkpoint.runner.io_workers import IOWorker
 from weightpress.checkpoint.runner.output import Locations, Output, open_output
+from weightpress.checkpoint.split_experts import SplitExperts
 from weightpress.checkpoint.stored_weight import StoredWeight
 from weightpress.errors import InputError
 
@@ -41,11 +42,13 @@ def decompress(
         output.begin(source, {"command": "decompress", "settings": checkpoint.digest})
         if not any(weight.format for weight in weights):
             output.warn([f"{source.name} holds no compressed weight, so the output is a copy."])
-        dense = [StoredWeight(weight.name, weight.spec) for weight in weights]
+        experts = SplitExperts(checkpoint)
+        dense = experts.fuse([StoredWeight(weight.name, weight.spec) for weight in weights])
         if count := len(checkpoint.cache_scales) + sum(map(_activation_scales, weights)):
             output.notes.append(f"Left out: {count} scales of activations or of the KV cache.")
         with plain_side_files(output):
-            output.write(dense, dense_config(source.config), partial(write_dense, checkpoint))
+            write = experts.writer(partial(write_dense, checkpoint))
+            output.write(dense, dense_config(source.config), write)
     return output.report(dense, {})
 
 

@@ -82,10 +82,7 @@ def test_encoders_and_vision_language_models(kind, auto, settings, tmp_path, out
     wp.decompress(out, tmp_path / "dense")
     expected = auto.from_pretrained(tmp_path / "dense")(**inputs).logits
     assert_close(wp.load_model(out, device="cpu")(**inputs).logits, expected, 1e-4)
-    if kind == "t5":
-        assert "cannot load T5" in report.warnings[0]
-    else:
-        assert_close(auto.from_pretrained(out)(**inputs).logits, expected, 1e-4)
+    assert_close(auto.from_pretrained(out)(**inputs).logits, expected, 1e-4)
 
 
 def test_formats_by_layer(src, out, tmp_path, cli):

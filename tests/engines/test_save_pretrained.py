@@ -1,6 +1,7 @@
 """`save_pretrained` writes what `compress` would, whole or not at all."""
 
 import errno
+from unittest import mock
 
 import pytest
 import torch
@@ -156,3 +157,24 @@ def test_a_state_dict_with_dense_experts_loads_if_they_are_ignored(tmp_path):
     with pytest.raises(RuntimeError, match=r"Unexpected key.*experts\.down_proj"):
         wp.pack_model(stock(src), "int4").load_state_dict(state)
     wp.pack_model(stock(src), "int4", ignore=r"\.experts\.").load_state_dict(state)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_packing_saving_and_loading_take_linear_work(kind, tmp_path):
+    def calls(layers):
+        settings = {"num_local_experts": 2} if kind == "mixtral" else {}
+        model = small(
+            kind, num_hidden_layers=layers, intermediate_size=32, num_key_value_heads=4, **settings
+        )
+        with mock.patch.object(
+            torch.nn.Module,
+            "named_modules",
+            autospec=True,
+            side_effect=torch.nn.Module.named_modules,
+        ) as visits:
+            wp.pack_model(model, "int4").save_pretrained(tmp_path / str(layers))
+            wp.load_model(tmp_path / str(layers))
+        return visits.call_count
+
+    one, two, four = calls(1), calls(2), calls(4)
+    assert 0 < four - two <= 2 * (two - one)

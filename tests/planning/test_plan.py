@@ -126,3 +126,14 @@ def test_stock_loaders_that_would_fail_are_named(format, options, warning, tmp_p
 def test_a_pattern_that_is_no_string(wrong, src, out):
     with pytest.raises(wp.WeightpressError, match="needs regular expressions as strings"):
         wp.compress(src, out, "int4", **wrong)
+
+
+def test_the_fused_projections_of_linear_attention_share_a_scale(tmp_path, out):
+    generator, sizes = torch.manual_seed(0), {"qkv": 1, "z": 10, "b": 100, "a": 1000}
+    tensors = {
+        f"layers.0.linear_attn.in_proj_{part}.weight": torch.randn(32, 64, generator=generator) * n
+        for part, n in sizes.items()
+    }
+    wp.compress(save(tmp_path / "src", tensors, {}), out, "nvfp4")
+    qkv, z, b, a = (float(load(out)[0][f"{name}_global_scale"]) for name in tensors)
+    assert qkv == z != b == a

@@ -26,8 +26,8 @@ from weightpress.planning.modules import (
 )
 from weightpress.planning.plan import ModelWeight
 from weightpress.planning.renaming import Destination, Renamer
-from weightpress.planning.weight_reads import read_by_parents
 from weightpress.planning.roles import Role
+from weightpress.planning.weight_reads import read_by_parents
 from weightpress.specs import Spec
 
 
@@ -95,9 +95,10 @@ def _as_saved(model: Any, specs: Mapping[str, Spec]) -> dict[str, tuple[str, Spe
     pieces: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
     for key, piece in reverted.items():
         to = renamer.find(key) if is_one_expert(key) else None
-        if to and to.converter and is_experts(module := model.get_submodule(to.module)):
-            if to.transposes(tuple(piece.shape)) == is_transposed(module):
-                pieces[to.parameter][key] = piece
+        if not (to and to.converter and is_experts(module := model.get_submodule(to.module))):
+            continue
+        if to.transposes(tuple(piece.shape)) == is_transposed(module):
+            pieces[to.parameter][key] = piece
     return {
         key: (name, Spec.of(piece))
         for name, tensor in empty.items()
@@ -117,10 +118,10 @@ class _ModelFacts:
         if (to := renamer.find(weight.name)) is None:
             return weight
         weight = self.correct(weight, to)
-        if weight.role in (Role.LINEAR, Role.TOWER) and not _is_of_experts(weight):
-            if to.converter or not renamer.moves_scales_along(weight.name):
-                return replace(weight, role=Role.REARRANGED)
-        return weight
+        if weight.role not in (Role.LINEAR, Role.TOWER) or _is_of_experts(weight):
+            return weight
+        intact = not to.converter and renamer.moves_scales_along(weight.name)
+        return weight if intact else replace(weight, role=Role.REARRANGED)
 
     def correct(self, weight: ModelWeight, to: Destination) -> ModelWeight:
         module, tied = self._model.get_submodule(to.module), self._tied.get(to.parameter, ())

@@ -59,7 +59,7 @@ def model_conversions(model: torch.nn.Module) -> list[Any]:
 
 
 class Renamer:
-    """Renames as transformers does. `shapes` has the model's tensors, by default its state dict's."""
+    """Renames as transformers does. `shapes` has the model's tensors, by default all."""
 
     def __init__(self, model: Any, shapes: Mapping[str, tuple[int, ...]] | None = None) -> None:
         from transformers.core_model_loading import WeightConverter
@@ -68,7 +68,9 @@ class Renamer:
         self._converters = [c for c in conversions if isinstance(c, WeightConverter)]
         self._renamings = [c for c in conversions if not isinstance(c, WeightConverter)]
         self._prefix = f"{model.base_model_prefix}."
-        self._shapes = shapes or {name: tuple(t.shape) for name, t in model.state_dict().items()}
+        if shapes is None:
+            shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+        self._shapes = shapes
 
     def rename(self, key: str) -> str:
         for renaming in self._renamings:

@@ -27,7 +27,10 @@ def read_by_parents(model: torch.nn.Module) -> set[torch.nn.Module]:
     for module in model.modules():
         if isinstance(module, torch.nn.MultiheadAttention | torch.nn.TransformerEncoderLayer):
             read.update(module.children())
-        for path, from_self in _reads_of(type(module).__mro__[0]):
+        elif hasattr(module, "A_log"):  # engines read these two in every Mamba mixer
+            read.update(m for name, m in module.named_children() if name in ("dt_proj", "x_proj"))
+        kind: type = type(module)
+        for path, from_self in _reads_of(kind):
             if not _is_dormant(module, path):
                 read.update(
                     child
@@ -81,7 +84,6 @@ def _chains(code: CodeType) -> Iterator[_Read]:
             root, chain = step.argval[-1:] if isinstance(step.argval, tuple) else (step.argval,), []
             continue
         after = tuple(following.argval for following in steps[at + 1 : at + 3])
-        if step.argval == "weight" and chain and after not in _HARMLESS:
-            if after[:1] not in _HARMLESS:
-                yield _Read(".".join(chain), root == ("self",))
+        if step.argval == "weight" and chain and not (after in _HARMLESS or after[:1] in _HARMLESS):
+            yield _Read(".".join(chain), root == ("self",))
         chain.append(step.argval)

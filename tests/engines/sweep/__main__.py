@@ -24,7 +24,10 @@ HEADING = "## Results\n"
 def run(log, again):
     lines = log.read_text().splitlines() if log.exists() else []
     results = dict(map(json.loads, lines))
-    generates = {*auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
+    generates = {
+        *auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        *auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    }
     pending = sorted(architectures().keys() - results.keys(), key=lambda k: (k not in generates, k))
     for kind in again or pending:
         with tempfile.TemporaryDirectory() as folder:

@@ -53,7 +53,9 @@ def _check_load_model(out, inputs, expected, report):
     held = [m for m in model.modules() if isinstance(m, wp.Linear)]
     count = sum(layer.in_features * layer.out_features for layer in held)
     for experts in (m for m in model.modules() if isinstance(m, ModelExperts)):
-        count += sum(s.experts * s.in_features * s.out_features for s in (experts.first, experts.down))
+        count += sum(
+            s.experts * s.in_features * s.out_features for s in (experts.first, experts.down)
+        )
     stored = sum(row.dense_nbytes // 4 for row in report.tensors if row.format)
     return fault or ("packed" if count >= stored else "partly decoded")
 

@@ -8,6 +8,7 @@ import torch
 
 from weightpress.bits import round_into, tiles
 from weightpress.checkpoint.dialects import bitsandbytes_fp4, dialect
+from weightpress.checkpoint.dialects.compressed_tensors.stock_transformers import StockTransformers
 from weightpress.checkpoint.dialects.module_patterns import dense_modules, ignore_list
 from weightpress.checkpoint.dialects.settings import model_dtype
 from weightpress.checkpoint.io.source import Json, Source
@@ -55,6 +56,9 @@ class Bitsandbytes(dialect.WritableDialect):
             "bnb_4bit_quant_storage": "uint8",
             "llm_int8_skip_modules": sorted({*dense_modules(weights), *patterns}),
         }
+
+    def misread(self, weights: Sequence[ModelWeight], model: Json) -> str | None:
+        return StockTransformers(weights, model).drops_stacks()
 
     def loader_warnings(self, weights: Sequence[ModelWeight], model: Json) -> Iterator[str]:
         yield from super().loader_warnings(weights, model)

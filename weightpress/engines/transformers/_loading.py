@@ -38,7 +38,7 @@ from weightpress.planning.modules import (
 )
 from weightpress.planning.names import key_of, module_of
 from weightpress.planning.planner import packs_embeddings
-from weightpress.planning.renaming import Destination, Renamer, split_expert_converters
+from weightpress.planning.renaming import Renamer, split_expert_converters
 from weightpress.planning.weight_reads import read_by_parents
 
 _HIDDEN = "<packed>"
@@ -107,10 +107,10 @@ class ModelLoader:
 
     def _check_shapes(self, packed: dict[str, list[StoredWeight]]) -> None:
         for weight in (weight for weights in packed.values() for weight in weights):
-            if not (to := self._destinations[weight.name]).converter:
-                if weight.spec.shape != to.shape:
-                    needs = f"the model needs {list(to.shape)}"
-                    raise InputError(f"tensor {weight.name}: it is {weight.spec}, but {needs}")
+            to = self._destinations[weight.name]
+            if not to.converter and weight.spec.shape != to.shape:
+                needs = f"the model needs {list(to.shape)}"
+                raise InputError(f"tensor {weight.name}: it is {weight.spec}, but {needs}")
 
     def _reserve_experts(
         self, packed: dict[str, list[StoredWeight]], activations: str | None
@@ -121,7 +121,9 @@ class ModelLoader:
             if not is_experts(module):
                 continue
             keys = [key_of(name, parameter) for parameter in expert_projections(module)]
-            weights = [replace(w, parameter=key) for key in keys for w in packed.get(key, ())]
+            if not all(key in packed for key in keys):
+                continue
+            weights = [replace(w, parameter=key) for key in keys for w in packed[key]]
             blocks = list(find_blocks(weights).values())
             turned = (self._destinations[w.name].transposes(w.spec.shape) for w in weights)
             fits = all(
@@ -220,8 +222,9 @@ class ModelLoader:
         for name, weights in self._decoded.items():
             with error_context(f"tensor {weights[0].name}"):
                 for key, dense in self._decode(name, weights, tensors[name].device).items():
-                    tensors[key].data = dense.to(tensors[key].device, self._dtypes[key]).contiguous()
-                    filled.add(id(tensors[key]))
+                    tensor = tensors[key]
+                    tensor.data = dense.to(tensor.device, self._dtypes[key]).contiguous()
+                    filled.add(id(tensor))
         self._check(info, {name for name, tensor in tensors.items() if id(tensor) in filled})
         for name, (block, activations) in self._experts.items():
             self._load_experts(name, block, activations)
@@ -241,7 +244,7 @@ class ModelLoader:
         if (converter := copy.deepcopy(self._destinations[weights[0].name].converter)) is None:
             return {name: dense(weights[0])}
         for weight in sorted(weights, key=lambda weight: dot_natural_key(weight.name)):
-            to: Destination = self._destinations[weight.name]
+            to = self._destinations[weight.name]
             converter.add_tensor(name, weight.name, to.pattern, dense(weight))
         try:
             made = converter.convert(name, model=self._model, config=self._model.config)

@@ -34,13 +34,14 @@ def check_unused(model: Any, keys: Collection[str]) -> None:
         return None
 
     parts = {key: part_of(key) for key in keys}
-    refuse("unexpected", (key for key, part in parts.items() if part is None))
+    lost = (key for key, part in parts.items() if part is None)
+    refuse("unexpected", lost, f": {type(model).__name__} has no such weight")
     if names := ", ".join(sorted(set(filter(None, parts.values())))):
         text = f"{type(model).__name__} does not build {names}, so those tensors were not loaded."
         warnings.warn(text, stacklevel=2)
 
 
-def refuse(kind: str, keys: Iterable[str]) -> None:
+def refuse(kind: str, keys: Iterable[str], why: str = "") -> None:
     if names := sorted(keys):
         more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-        raise InputError(f"{kind} tensor {', '.join(names[:5])}{more}")
+        raise InputError(f"{kind} tensor {', '.join(names[:5])}{more}{why}")

@@ -29,9 +29,9 @@ def loader_warnings(weights: Sequence[ModelWeight], model: Json) -> Iterator[str
         yield f"transformers cannot load {misread}, and may not say so. `wp.load_model` runs it."
     if not stock.can_decode_on_load() and stock.needs_dense_weights():
         yield (
-            f"transformers cannot load {model.get('model_type')} in a mix of these formats, because "
-            "the model's initialiser reads dense weights. `wp.load_model` runs it, and transformers "
-            "takes any one format."
+            f"transformers cannot load {model.get('model_type')} like this, or cannot generate "
+            "with it, because the model uses weights before they are decoded. `wp.load_model` "
+            "runs it, and transformers takes one format without --activations."
         )
     if not stock.knows_model and "architectures" in model and not is_causal_lm(model):
         yield (

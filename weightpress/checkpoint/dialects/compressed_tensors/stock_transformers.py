@@ -31,8 +31,8 @@ class StockTransformers:
         self._model: Any = build_on_meta(config, len(weights))
         self._destinations: dict[str, Destination] = {}
         if self.knows_model:
-            found = zip(weights, map(Renamer(self._model).find, (w.name for w in weights)), strict=True)
-            self._destinations = {weight.name: to for weight, to in found if to}
+            find = Renamer(self._model).find
+            self._destinations = {w.name: to for w in weights if (to := find(w.name))}
 
     @property
     def knows_model(self) -> bool:
@@ -66,12 +66,12 @@ class StockTransformers:
         return all(pattern.endswith(".weight") for pattern in to.converter.source_patterns)
 
     def complete(self, config: Json) -> Json:
-        """The `quantization_config`, with the modules' names in the model as well as in the file."""
+        """The `quantization_config`, naming the modules as the model does as well as the file."""
         if not self.knows_model:
             return config
         modules = {name: to.module for name, to in self._destinations.items()}
         packed = {modules[w.name]: module_of(w.name) for w in self._packed if w.name in modules}
-        listed = {modules.get(w.name) for w in self._weights if w.parameter and not w.format}
+        listed = {module_of(w.parameter) for w in self._weights if len(w.spec.shape) == 2}
         linear = [n for n, m in self._model.named_modules() if isinstance(m, torch.nn.Linear)]
         dense = (name for name in linear if name not in packed and name not in listed)
         config = config | {"ignore": sorted({*config["ignore"], *dense})}
@@ -87,15 +87,22 @@ class StockTransformers:
     def can_decode_on_load(self) -> bool:
         """`dequantize` reads one format for all layers, and drops the activations' rounding."""
         formats = {weight.format for weight in self._packed}
+        buffers = dict(self._model.named_buffers()) if self.knows_model else {}
+        if any(
+            module_of(to.parameter) for to in self._destinations.values() if to.parameter in buffers
+        ):
+            return False  # it takes each `weight` for a parameter
         return len(formats) == 1 and not any(weight.activations for weight in self._packed)
 
     def needs_dense_weights(self) -> bool:
-        """Whether the model's initialiser reads a `weight` that the format does not store.
+        """Whether the model uses a weight before its first call, when transformers decodes it.
 
-        By default transformers decodes a model only at its first call, long after that.
+        `generate` calls an encoder earlier, and many an initialiser reads each layer's `weight`.
         """
         if not self.knows_model:
             return False
+        if self._model.config.is_encoder_decoder:
+            return True
         lacking = (w for w in self._packed if w.format and codes_name(w.format) != "weight")
         found = filter(None, (self._destinations.get(weight.name) for weight in lacking))
         modules = {self._model.get_submodule(to.module) for to in found if not to.converter}

@@ -29,7 +29,7 @@ def is_experts(module: Any) -> bool:
 
 def is_batched_experts(module: torch.nn.Module) -> bool:
     """Llama 4's experts, which lack transformers' common interface: each gets every token."""
-    return type(module).__name__ == "Llama4TextExperts"
+    return type(vars(module).get("original", module)).__name__ == "Llama4TextExperts"
 
 
 def is_transposed(experts: Any) -> bool:

@@ -87,15 +87,19 @@ def check_compress(model_class, src, inputs, folder, format, **options):
     )
 
 
+def _widened(model):
+    return torch.nn.Module.float(model)  # transformers' own `float` refuses a quantized model
+
+
 def check_pack_model(model_class, src, inputs, folder):
     """Packs the live model without loss, embeddings too, and saves and loads it."""
     dense, model = (model_class.from_pretrained(src, dtype=torch.bfloat16) for _ in range(2))
-    expected = outputs(dense.float(), inputs)
+    expected = outputs(_widened(dense), inputs)
     try:
         wp.pack_model(model, "lossless").save_pretrained(folder)
-        fault = _mismatch(model.float(), inputs, expected)
+        fault = _mismatch(_widened(model), inputs, expected)
         loaded = wp.load_model(folder, device="cpu", dtype=torch.bfloat16)
-        return fault or _mismatch(loaded.float(), inputs, expected) or "runs"
+        return fault or _mismatch(_widened(loaded), inputs, expected) or "runs"
     except Exception as error:
         return _NOTHING if "has no weight that" in str(error) else _raised(error)
 

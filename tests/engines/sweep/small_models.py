@@ -35,7 +35,7 @@ _LIMITS = {
     r".*(intermediate_size\w*|ffn?_dim|ffn_hidden_size|d_ff|d_inner|n_inner|d_ssm|mlp_dim)": 128,
     r"attention_hidden_size": 128,
     r".*(hidden_size\w*|d_model|n_embd|embed(ding)?_(dim|size)|hidden_dim|emb_dim|proj\w*_dim)": 64,
-    r"dim|lru_width|.*(output|condition|expert)_dim|.*bottleneck_size|.*chunk_size": 64,
+    r"dim|lru_width|.*(output|condition|expert|codebook)_dim|.*bottleneck_size|.*chunk_size": 64,
     r"max_position_embeddings|n_positions|max_seq_len": 512,
 }
 # For settings that have no default.

@@ -7,6 +7,7 @@ import torch
 
 from weightpress.checkpoint.dialects.compressed_tensors import config_groups, formats, sparse
 from weightpress.checkpoint.dialects.compressed_tensors.loader_compatibility import loader_warnings
+from weightpress.checkpoint.dialects.compressed_tensors.stock_transformers import StockTransformers
 from weightpress.checkpoint.dialects.dialect import WritableDialect, refuse_strays
 from weightpress.checkpoint.dialects.settings import json_object, model_dtype, noted_dtype
 from weightpress.checkpoint.io.source import Json, Source
@@ -73,11 +74,14 @@ class CompressedTensors(WritableDialect):
         described = config_groups.write_groups(weights, model, old_config if same_dialect else None)
         if old_config and same_dialect and (cache := old_config.get("kv_cache_scheme")):
             described["kv_cache_scheme"] = cache
+        described = StockTransformers(weights, model).complete(described)
         return {"quant_method": self.method, **described}
 
     def loader_warnings(self, weights: Sequence[ModelWeight], model: Json) -> Iterator[str]:
-        yield from super().loader_warnings(weights, model)
         yield from loader_warnings(weights, model)
+
+    def misread(self, weights: Sequence[ModelWeight], model: Json) -> str | None:
+        return StockTransformers(weights, model).misreads()
 
 
 def _can_hold(weight: ModelWeight) -> bool:

@@ -17,7 +17,10 @@ SETTINGS = {
     "phimoe": EXPERTS["mixtral"],
     "llama4_text": MOE | {"num_local_experts": 4, "intermediate_size_mlp": 64, "head_dim": 16},
     "falcon": {},
-    "gpt_neox": {"intermediate_size": 64},
+    # Its experts have no gate, so transformers concatenates nothing.
+    "nemotron_h": {"layers_block_type": ["full_attention", "moe"], "num_hidden_layers": 2}
+    | {"moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 64}
+    | {"num_key_value_heads": 4, "head_dim": 16},
 }
 
 
@@ -33,12 +36,14 @@ def saved(kind, folder):
     ("kind", "format", "options", "stock", "method"),
     [
         ("mixtral", "nvfp4", {}, "refuses", "weightpress"),
-        ("mixtral", "mxfp8", {}, "refuses", "weightpress"),
-        ("mixtral", "int8-plain", {}, "refuses", "weightpress"),
-        ("mixtral", "int4", {"ignore": "experts"}, "refuses", "weightpress"),
+        ("mixtral", "mxfp8", {}, "refuses", "compressed-tensors"),
+        ("mixtral", "int8-plain", {}, "refuses", "compressed-tensors"),
+        ("mixtral", "int4", {"ignore": "experts"}, "refuses", "compressed-tensors"),
         ("mixtral", "fp8", {"ignore": "experts"}, "runs", "compressed-tensors"),
         ("mixtral", "int3", {}, "runs", "compressed-tensors"),
         ("mixtral", "int4", {"symmetric": False}, "refuses", "compressed-tensors"),
+        ("mixtral", "int4", {"layers": {r"self_attn": "int8"}}, "runs", "compressed-tensors"),
+        ("nemotron_h", "int8-plain", {}, "refuses", "weightpress"),
         ("llama4_text", "fp8", {"ignore": r"\.experts"}, "refuses", "weightpress"),
         ("falcon", "int4", {"layers": {"mlp": "int8"}}, "refuses", "compressed-tensors"),
     ],

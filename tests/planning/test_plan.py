@@ -134,6 +134,7 @@ def test_the_fused_projections_of_linear_attention_share_a_scale(tmp_path, out):
         f"layers.0.linear_attn.in_proj_{part}.weight": torch.randn(32, 64, generator=generator) * n
         for part, n in sizes.items()
     }
-    wp.compress(save(tmp_path / "src", tensors, {}), out, "nvfp4")
+    narrow = {name: tensor.bfloat16() for name, tensor in tensors.items()}
+    wp.compress(save(tmp_path / "src", narrow, {}), out, "nvfp4")
     qkv, z, b, a = (float(load(out)[0][f"{name}_global_scale"]) for name in tensors)
     assert qkv == z != b == a

@@ -47,7 +47,7 @@ def save_packed(model: Any, folder: Location, max_shard_size: int | str, rename:
     weights.sort(key=lambda w: (-w.spec.dtype.itemsize, w.name))  # the order of safetensors
     signature = our_signature({}, vars(model.config.quantization_config)) or {}
     plan = Plan(weights, signature.get("prune"))
-    ours = any(map(_has_irregular_groups, packed.values()))
+    ours = any(map(_has_irregular_groups, packed.values())) or any(map(_is_dense_expert, weights))
 
     def write(weight: StoredWeight, _: IOWorker, locations: Mapping[str, TensorLocation]) -> float:
         if weight.format is None:
@@ -132,6 +132,11 @@ def _has_irregular_groups(packed: Packed) -> bool:
     groups = packed.tensors.get("g_idx", packed.tensors.get("weight_g_idx"))
     in_order = groups is None or groups.tolist() == [k // size for k in range(K)]
     return K % size != 0 or "weight_g_idx" in packed.tensors or not in_order
+
+
+def _is_dense_expert(weight: ModelWeight) -> bool:
+    """transformers could not load it again from a peer's dialect, but can from ours."""
+    return weight.format is None and (weight.stacked or weight.experts_module is not None)
 
 
 def _write_configs(model: Any, scratch: Path) -> Source:

@@ -25,8 +25,8 @@ def loader_warnings(weights: Sequence[ModelWeight], model: Json) -> Iterator[str
         yield from (f"transformers {text}" for text in _transformers(format, alike, model))
         yield from (f"vLLM {text}" for text in _vllm(format, alike))
     stock = StockTransformers(weights, model)
-    if misread := stock.misreads():  # only `convert` gets here, which has no other layout
-        yield f"transformers cannot load {misread}, and may not say so. `wp.load_model` runs it."
+    if cause := stock.cannot_load():
+        yield f"transformers cannot load {cause}. `wp.load_model` runs the model."
     if not stock.can_decode_on_load() and stock.needs_dense_weights():
         yield (
             f"transformers cannot load {model.get('model_type')} like this, or cannot generate "
@@ -56,9 +56,9 @@ def rounded_scales(packed: Sequence[ModelWeight], model: Json) -> list[str]:
 def _transformers(format: Format, packed: Sequence[ModelWeight], config: Json) -> Iterator[str]:
     block = format.options.get("strategy") == "block"
     experts = any(is_expert(weight.name) for weight in packed)
-    if experts and (not describe(format)["symmetric"] or block):
+    if experts and (not describe(format)["symmetric"] or block or format.name == "mxfp8"):
         yield (
-            f"cannot load experts in {format}; it takes symmetric integers, and fp8 by row. "
+            f"cannot load experts in {format}; it takes symmetric int4 and int8, and fp8 by row. "
             "`wp.load_model` runs them."
         )
     if "scale_dtype" in describe(format) and packed[0].spec.dtype != torch.bfloat16:

@@ -19,9 +19,6 @@ from weightpress.planning.plan import ModelWeight
 from weightpress.planning.renaming import Destination, Renamer
 from weightpress.planning.roles import is_expert
 
-# transformers decodes experts itself as it fuses them, and takes these for something else.
-_MISREAD_EXPERTS = ("nvfp4", "mxfp8", "int8-plain")
-
 
 class StockTransformers:
     """What `from_pretrained` would do with these weights. `config` is the model's config.json."""
@@ -40,13 +37,30 @@ class StockTransformers:
 
     def misreads(self) -> str | None:
         """What it would load wrongly, whatever the config says, and raise nothing."""
-        all_fp8 = all(weight.format and weight.format.name == "fp8" for weight in self._packed)
-        for weight in filter(self._is_decoded_on_load, self._weights):
-            if weight.format is None and not all_fp8:
-                return f"a dense {weight.name}, which it rearranges, beside packed layers"
-            if weight.format and weight.format.name in _MISREAD_EXPERTS:
-                return f"experts in {weight.format.name}"
+        decoded = filter(self._is_decoded_on_load, self._packed)
+        if any(weight.format and weight.format.name == "nvfp4" for weight in decoded):
+            return "experts in nvfp4"  # it drops their global scales
+        dropped = self._dropped()
+        if dropped and self.knows_model and not any(map(self._is_concatenated, dropped)):
+            return _describe(dropped[0])  # only a concatenation notices that it has no input
         return self.drops_stacks()
+
+    def cannot_load(self) -> str | None:
+        """What it would misread, or raise an error at, whatever the config says."""
+        return self.misreads() or next(map(_describe, self._dropped()), None)
+
+    def _dropped(self) -> list[ModelWeight]:
+        """Its decoder passes on a tensor named `weight` only if the format is fp8."""
+        all_fp8 = all(weight.format and weight.format.name == "fp8" for weight in self._packed)
+        return [
+            weight
+            for weight in filter(self._is_decoded_on_load, self._weights)
+            if (weight.format.name == "int8-plain" if weight.format else not all_fp8)
+        ]
+
+    def _is_concatenated(self, weight: ModelWeight) -> bool:
+        operations = self._destinations[weight.name].converter.operations
+        return any(type(operation).__name__ == "Concatenate" for operation in operations)
 
     def drops_stacks(self) -> str | None:
         """In a quantized Llama 4 it builds a module for each expert, which no stack fills."""
@@ -107,6 +121,13 @@ class StockTransformers:
         found = filter(None, (self._destinations.get(weight.name) for weight in lacking))
         modules = {self._model.get_submodule(to.module) for to in found if not to.converter}
         return bool(modules) and not _initialises_without_weights(self._model, modules)
+
+
+def _describe(dropped: ModelWeight) -> str:
+    if dropped.format:
+        return f"experts in {dropped.format.name}"
+    what = "dense experts" if is_expert(dropped.name) else f"the dense {dropped.name}"
+    return f"{what} beside packed layers in any format but fp8"
 
 
 def _initialises_without_weights(model: Any, modules: set[torch.nn.Module]) -> bool:

@@ -27,3 +27,15 @@ def error_context(subject: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise type(error)(f"{subject}: {error}") from None
+
+
+@contextmanager
+def foreign_errors(failure: str) -> Iterator[None]:
+    """Turn whatever another library raises at a user's model or files into an `InputError`."""
+    try:
+        yield
+    except (WeightpressError, MemoryError, BrokenPipeError):
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split()) or type(error).__name__
+        raise InputError(f"{failure}: {reason}") from error

@@ -12,6 +12,7 @@ from tests.checkpoint.models import DOWN, Q, contents, llama, load, save
 from tests.support import DEFAULTS, VARIANTS, assert_same, label
 from weightpress.checkpoint.io.safetensors_file import read_header
 from weightpress.checkpoint.io.source import Source
+from weightpress.checkpoint.report import relative_error
 from weightpress.planning.roles import sibling_key
 
 pytestmark = pytest.mark.filterwarnings("ignore:(Pruning|Stock|vLLM)")
@@ -134,7 +135,8 @@ def test_a_bare_file_with_odd_tensors(tmp_path, out):
     start = 8 + int.from_bytes(data[:8], "little")
     header, specs = json.loads(data[8:start]), read_header(out / "model.safetensors")
     assert all(
-        (start + header[k]["data_offsets"][0]) % s.dtype.itemsize == 0 for k, s in specs.items()
+        (start + header[k]["data_offsets"][0]) % s.spec.dtype.itemsize == 0
+        for k, s in specs.items()
     )
     wp.decompress(out / "model.safetensors", tmp_path / "dense")
     tensors["weight"] = wp.decode(wp.encode(tensors["weight"], "int4", group_size=None))
@@ -208,3 +210,28 @@ def test_byte_scales_keep_the_dtype_whatever_the_config_says(mixed, tmp_path, ou
     rows = {row.name: row for row in wp.compress(src, out, "mxfp4").tensors}
     assert "do not divide K = 80" in rows[Q.replace("self_attn.q", "mlp.down")].reason
     assert wp.verify(src, out).ok
+
+
+@pytest.mark.quick
+@pytest.mark.filterwarnings("ignore:In the usual layout")
+@pytest.mark.parametrize("format", ["int4", "fp8", "awq", "nf4"])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("mask.weight", torch.bool), ("fc.weight", torch.float8_e4m3fn), ("a.act.scales", torch.half)],
+)
+def test_a_dense_tensor_that_looks_packed_is_read_back(name, dtype, format, tmp_path, out):
+    tensors = {Q: llama()[0][Q], name: torch.ones(32, 128).to(dtype)}
+    wp.compress(src := save(tmp_path / "src", tensors, {}), out, format)
+    assert wp.verify(src, out).ok
+    wp.decompress(out, tmp_path / "dense")
+    assert_same(load_file(tmp_path / "dense" / "model.safetensors")[name], tensors[name])
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("value", [torch.inf, -torch.inf, torch.nan])
+def test_the_error_beside_a_value_that_is_not_finite(value):
+    source = torch.tensor([[value, 3.0, 4.0, -0.0]])
+    assert relative_error(torch.tensor([[value, 3.0, 4.0, 0.0]]), source) == 0
+    assert relative_error(torch.tensor([[value, 3.0, 5.0, 0.0]]), source) == pytest.approx(0.2)
+    assert relative_error(torch.tensor([[1.0, 3.0, 4.0, 0.0]]), source) == torch.inf
+    assert relative_error(source, torch.tensor([[1.0, 3.0, 4.0, 0.0]])) == torch.inf

@@ -14,7 +14,7 @@ from tests.engines.live import (
     transformers,
 )
 from weightpress.engines._layers import weight_bytes
-from weightpress.engines.evaluate import read_text
+from weightpress.engines.evaluate import read_text, read_tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore:(Stock|vLLM|transformers may)")
 
@@ -84,3 +84,48 @@ def test_the_refusal_names_the_line(tmp_path):
     (path := tmp_path / "text").write_bytes(b"many lines\n" * 5000 + b"caf\xe9\n")
     with pytest.raises(wp.WeightpressError, match="line 5001,"):
         read_text(path)
+
+
+class Words:
+    """A tokenizer that drops blanks, ends with a special token, and counts what it is given."""
+
+    characters = 0
+
+    def __call__(self, text, verbose):
+        self.characters += len(text)
+        return {"input_ids": [*text.split(" "), "end"] if "\n" in text else [*text.split(), "end"]}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("start", ["", " " * 20_000, "é" * 20_000, "a\n" * 9000], ids=len)
+def test_a_few_tokens_cost_no_more_from_a_longer_text(start, encoding, tmp_path):
+    costs = []
+    for words in (30_000, 300_000):
+        text = start + "naïve 日本 " * words
+        (path := tmp_path / "text").write_text(text, encoding, newline="\r\n")
+        for count in (1, 700):
+            found = read_tokens(path, [tokenizer := Words()], count)
+            assert found == [Words()(text, False)["input_ids"][:count]]
+        costs.append(tokenizer.characters)
+    assert costs[0] == costs[1]
+    path.write_text("two words")
+    assert read_tokens(path, [Words()], 10**15) == [["two", "words", "end"]]
+
+
+def test_a_failure_inside_transformers_is_one_line(talker, cli):
+    (talker / "generation_config.json").write_text('{"bad_words_ids": [[100000]]}')
+    run = cli("generate", talker, "a")
+    assert (run.code, "LlamaForCausalLM cannot generate: " in run.err) == (1, True)
+
+
+def test_a_model_in_a_subfolder(talker, src, tmp_path, cli):
+    (text := tmp_path / "text").write_text("abcdefg")
+    nested, flags = (talker.parent, "--subfolder", talker.name), ("--max-new-tokens", 2)
+    assert cli("generate", *nested, "a", *flags).out == cli("generate", talker, "a", *flags).out
+    original = ("--original", tmp_path, "--original-subfolder", src.name)
+    runs = (
+        cli("eval", *model, "--text", text, "--json")
+        for model in ((*nested, *original), (talker, "--original", src))
+    )
+    ours, plain = ([row["perplexity"] for row in json.loads(run.out)["models"]] for run in runs)
+    assert ours == plain

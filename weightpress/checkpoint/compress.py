@@ -1,17 +1,19 @@
 """`compress`: a dense checkpoint in, a compressed one out."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from weightpress.backends import Backend
-from weightpress.checkpoint.dialects.manifest import make_manifest
 from weightpress.checkpoint.io.container import DEFAULT_SHARD_SIZE
-from weightpress.checkpoint.io.source import Json, Location
+from weightpress.checkpoint.io.filenames import ADAPTER_WEIGHTS, not_a_model
+from weightpress.checkpoint.io.source import Address, Json, Location
+from weightpress.checkpoint.read_back import readable_manifest
 from weightpress.checkpoint.reader import open_dense
-from weightpress.checkpoint.report import Progress, Report, describe, relative_error
+from weightpress.checkpoint.report import Progress, Report, relative_error
 from weightpress.checkpoint.runner.io_workers import IOWorker
 from weightpress.checkpoint.runner.output import Locations, Output, open_output
 from weightpress.checkpoint.stored_weight import StoredWeight, place
@@ -31,6 +33,8 @@ def compress(
     out: Location,
     format: str,
     *,
+    revision: str | None = None,
+    subfolder: str | None = None,
     activations: str | None = None,
     ignore: str | Sequence[str] = (),
     layers: Mapping[str, str] | None = None,
@@ -46,17 +50,21 @@ def compress(
     """Write the model `src` to the new or empty folder `out`, its linear layers in `format`."""
     request = make_request(format, options, activations, ignore, prune, layers)
     with open_output(out, max_shard_size, distributed, backend, device, progress) as output:
-        source = open_dense(src, headers_only=dry_run)
-        if not dry_run:
+        source = open_dense(Address(src, revision, subfolder, whole=True), headers_only=dry_run)
+        if source.entry and ADAPTER_WEIGHTS.fullmatch(source.entry.name):
+            raise not_a_model(source.name)
+        if dry_run:
+            output.account_for(source)
+        else:
             output.begin(source, {"command": "compress", **request.describe()})
         inventory = inventory_of_files(source.name, source.specs, source.config)
         sizes = None if dry_run else partial(_measure, output, request.pruning)
         plan = make_plan(inventory, request, sizes)
-        weights, config, loader_warnings = make_manifest(plan, source.config)
-        output.warn(warnings := (*plan.warnings, *loader_warnings))
-        if dry_run:
-            return Report(tuple(map(describe, weights)), None, None, tuple(plan.notes), warnings)
+        weights, config, loader_warnings = readable_manifest(plan, source.config)
+        output.warn([*plan.warnings, *loader_warnings])
         output.notes += plan.notes
+        if dry_run:
+            return replace(output.report(weights, {}), backend=None, device=None)
         encoder = PlanEncoder(weights, partial(_matrix, output), request.pruning, output.backend)
         errors = output.write(weights, config, partial(_write, output, encoder))
     return output.report(weights, errors)

@@ -10,7 +10,8 @@ from weightpress.checkpoint.decompress import write_dense
 from weightpress.checkpoint.dialects.compressed_tensors.formats import NAMES
 from weightpress.checkpoint.dialects.manifest import make_conversion_manifest
 from weightpress.checkpoint.io.container import DEFAULT_SHARD_SIZE
-from weightpress.checkpoint.io.source import Location
+from weightpress.checkpoint.io.source import Address, Location
+from weightpress.checkpoint.read_back import require_readable
 from weightpress.checkpoint.reader import Checkpoint, open_checkpoint
 from weightpress.checkpoint.report import Progress, Report
 from weightpress.checkpoint.runner.io_workers import IOWorker
@@ -28,6 +29,8 @@ def convert(
     out: Location,
     format: str | None = None,
     *,
+    revision: str | None = None,
+    subfolder: str | None = None,
     group_size: int | None = None,
     max_shard_size: int | str = DEFAULT_SHARD_SIZE,
     distributed: bool = False,
@@ -45,7 +48,7 @@ def convert(
             f"convert writes compressed-tensors, which has no {format}; it has {known}"
         )
     with open_output(out, max_shard_size, distributed, backend, device, progress) as output:
-        checkpoint = open_checkpoint(src)
+        checkpoint = open_checkpoint(Address(src, revision, subfolder, whole=True))
         options = {"format": format, "group_size": group_size, "settings": checkpoint.digest}
         source, before = checkpoint.source, checkpoint.weights
         output.begin(source, {"command": "convert", **options})
@@ -53,7 +56,7 @@ def convert(
         if not plan.packed:
             raise InputError(f"{source.name} holds no quantized weight; use compress")
         manifest = make_conversion_manifest(plan, source.config, before, checkpoint.config)
-        output.warn(manifest.warnings)
+        output.warn(require_readable(manifest).warnings)
         errors = output.write(manifest.weights, manifest.config, partial(_write, checkpoint))
     return output.report(manifest.weights, errors)
 

@@ -81,7 +81,10 @@ def describe(
 
 
 def relative_error(decoded: torch.Tensor, source: torch.Tensor) -> float:
-    """The Frobenius norm of the difference over that of the source, computed tile by tile."""
+    """The Frobenius norm of the difference over that of the source, computed tile by tile.
+
+    A NaN or an infinity counts for nothing where both have it, and else makes the error infinite.
+    """
     if same_bits(decoded, source):
         return 0.0
     if source.ndim != 2:
@@ -92,7 +95,8 @@ def relative_error(decoded: torch.Tensor, source: torch.Tensor) -> float:
     if not all(1e-20 < total < 1e30 for total in (difference, size)):  # beyond fp32's safe range
         wide = torch.complex128 if source.is_complex() or decoded.is_complex() else torch.float64
         difference, size = _squares(decoded, source, wide)
-    return math.sqrt(difference / size) if size else math.inf if difference else 0.0
+    error = math.sqrt(difference / size) if size else math.inf if difference else 0.0
+    return math.inf if math.isnan(error) else error
 
 
 def _squares(decoded: torch.Tensor, source: torch.Tensor, dtype: torch.dtype) -> list[float]:
@@ -100,6 +104,9 @@ def _squares(decoded: torch.Tensor, source: torch.Tensor, dtype: torch.dtype) ->
     sums = torch.zeros(2, dtype=torch.float64, device=decoded.device)
     for tile in tiles(source):
         a, b = decoded[tile].to(dtype, copy=True), source[tile].to(decoded.device, dtype)
+        if dtype != torch.float32:  # the second pass, which any value that is not finite causes
+            kept = ~b.isfinite() & ((a == b) | (a.isnan() & b.isnan()))
+            a, b = a.masked_fill_(kept, 0), b.masked_fill(kept, 0)
         rows = torch.stack([torch.linalg.vector_norm(x, dim=1) for x in (a.sub_(b), b)])
         sums += rows.double().square_().sum(1)
     return sums.tolist()

@@ -6,9 +6,10 @@ import torch
 
 from weightpress.backends import Backend, resolve_backend, resolve_device
 from weightpress.bits import as_integers, same_bits
-from weightpress.checkpoint.io.source import Location
+from weightpress.checkpoint.io.source import Address, Location
 from weightpress.checkpoint.reader import Checkpoint, open_checkpoint, open_dense
 from weightpress.checkpoint.report import Progress, Report, TensorReport, describe, relative_error
+from weightpress.checkpoint.runner.io_workers import out_of_memory_handler
 from weightpress.errors import InputError
 from weightpress.ops import decode
 from weightpress.packed import Packed
@@ -21,6 +22,8 @@ def verify(
     src: Location,
     out: Location,
     *,
+    revision: str | None = None,
+    subfolder: str | None = None,
     backend: Backend = "auto",
     device: torch.device | str | None = None,
     progress: Progress | None = None,
@@ -28,12 +31,12 @@ def verify(
     """Report the error of each tensor of `out` against the dense model `src`.
 
     If weightpress wrote `out`, each tensor is also encoded again, by the reference and on the CPU,
-    and the report is not `ok` if one stored byte differs.
+    and the report is not `ok` if one stored byte differs. `revision` and `subfolder` are of `src`.
     """
     device = resolve_device(device)
     backend = resolve_backend(backend, device)
     progress = progress or (lambda done, total: None)
-    checkpoint, source = open_checkpoint(out), open_dense(src)
+    checkpoint, source = open_checkpoint(out), open_dense(Address(src, revision, subfolder))
     if not checkpoint.weights.keys() & source.specs.keys():
         raise InputError(f"{checkpoint.source.name} and {source.name} share no tensor name")
 
@@ -47,8 +50,9 @@ def verify(
     for weight in checkpoint.weights.values():
         progress(done, total)
         if weight.name in source.specs:
-            original = source.read(weight.name)
-            rows.append(_compare(checkpoint, weight, original, encoder, backend, device))
+            with out_of_memory_handler(weight):
+                original = source.read(weight.name)
+                rows.append(_compare(checkpoint, weight, original, encoder, backend, device))
         else:
             rows.append(describe(weight, problem="the source has no such tensor"))
         done += weight.spec.nbytes

@@ -63,5 +63,8 @@ def main() -> None:
     except (WeightpressError, OSError, torch.OutOfMemoryError) as error:
         say(f"error: {error}")
         sys.exit(1)
+    except MemoryError:
+        say("error: out of memory")
+        sys.exit(1)
     finally:
         signal.signal(signal.SIGTERM, previous)

@@ -17,7 +17,14 @@ from weightpress.checkpoint.io.container import DEFAULT_SHARD_SIZE
 from weightpress.checkpoint.report import Report
 from weightpress.checkpoint.runner.process_group import is_rank_zero, launched_as_ranks
 from weightpress.cli import html_report, terminal
-from weightpress.cli.flags import BackendFlag, DeviceFlag, JsonFlag, format_options
+from weightpress.cli.flags import (
+    BackendFlag,
+    DeviceFlag,
+    JsonFlag,
+    RevisionFlag,
+    SubfolderFlag,
+    format_options,
+)
 from weightpress.errors import InputError
 from weightpress.formats.registry import make_format
 
@@ -65,6 +72,8 @@ def compress(
         Path | None, Option("--report", metavar="FILE.html", help="Also write a web page.")
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and write nothing.")] = False,
+    revision: RevisionFlag = None,
+    subfolder: SubfolderFlag = None,
     backend: BackendFlag = "auto",
     device: DeviceFlag = None,
     as_json: JsonFlag = False,
@@ -79,6 +88,7 @@ def compress(
         html_report.require_writable(html, src, out, dry_run)
     options["layers"] = _parse_layers(layer or [])
     options |= {"activations": activations, "ignore": ignore or (), "dry_run": dry_run}
+    options |= {"revision": revision, "subfolder": subfolder}
     job = partial(wp.compress, src, out, format, max_shard_size=max_shard_size, **options)
     report = _write("Compressing", job, backend, device, as_json)
     if html and is_rank_zero():
@@ -91,12 +101,21 @@ def decompress(
     src: Src,
     out: Out,
     max_shard_size: ShardFlag = DEFAULT_SHARD_SIZE,
+    revision: RevisionFlag = None,
+    subfolder: SubfolderFlag = None,
     backend: BackendFlag = "auto",
     device: DeviceFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Decode a compressed checkpoint into an ordinary dense one."""
-    job = partial(wp.decompress, src, out, max_shard_size=max_shard_size)
+    job = partial(
+        wp.decompress,
+        src,
+        out,
+        revision=revision,
+        subfolder=subfolder,
+        max_shard_size=max_shard_size,
+    )
     _write("Decompressing", job, backend, device, as_json)
 
 
@@ -110,32 +129,56 @@ def convert(
         int | None, Option(metavar="N", help="Split the groups into ones of this size.")
     ] = None,
     max_shard_size: ShardFlag = DEFAULT_SHARD_SIZE,
+    revision: RevisionFlag = None,
+    subfolder: SubfolderFlag = None,
     backend: BackendFlag = "auto",
     device: DeviceFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Rewrite GPTQ, AWQ or older compressed-tensors as today's, changing no decoded weight."""
     job = partial(
-        wp.convert, src, out, format, group_size=group_size, max_shard_size=max_shard_size
+        wp.convert,
+        src,
+        out,
+        format,
+        revision=revision,
+        subfolder=subfolder,
+        group_size=group_size,
+        max_shard_size=max_shard_size,
     )
     _write("Converting", job, backend, device, as_json)
 
 
-def inspect(src: Src, as_json: JsonFlag = False) -> None:
+def inspect(
+    src: Src,
+    revision: RevisionFlag = None,
+    subfolder: SubfolderFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
     """List a checkpoint's formats and sizes, from its headers alone."""
-    terminal.report(wp.inspect(src), as_json)
+    terminal.report(wp.inspect(src, revision=revision, subfolder=subfolder), as_json)
 
 
 def verify(
     src: Src,
     out: Annotated[str, Argument(help="The compressed checkpoint.")],
+    revision: RevisionFlag = None,
+    subfolder: SubfolderFlag = None,
     backend: BackendFlag = "auto",
     device: DeviceFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Report each tensor's error, and fail if a stored code is not the reference's."""
     with terminal.progress("Verifying") as progress:
-        report = wp.verify(src, out, backend=backend, device=device, progress=progress)
+        report = wp.verify(
+            src,
+            out,
+            revision=revision,
+            subfolder=subfolder,
+            backend=backend,
+            device=device,
+            progress=progress,
+        )
     terminal.report(report, as_json, each_tensor=True)
     failed = [tensor for tensor in report.tensors if tensor.problem]
     for tensor in failed[:20]:

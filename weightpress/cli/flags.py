@@ -14,6 +14,12 @@ DeviceFlag = Annotated[
     str | None, Option(help="Such as cpu or cuda:1. By default a GPU, if there is one.")
 ]
 JsonFlag = Annotated[bool, Option("--json", help="Print the report as JSON.")]
+RevisionFlag = Annotated[
+    str | None, Option(metavar="R", help="A branch, tag or commit of the model on the Hub.")
+]
+SubfolderFlag = Annotated[
+    str | None, Option(metavar="S", help="The folder within the source that holds the model.")
+]
 
 
 def format_options(option: list[str] | None, group_size: str | None) -> dict[str, Any]:

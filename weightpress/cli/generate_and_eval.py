@@ -13,10 +13,11 @@ from typer import Argument, Option
 
 import weightpress as wp
 from weightpress.backends import Backend, resolve_backend, resolve_device
+from weightpress.checkpoint.io.source import Address
 from weightpress.cli import terminal
-from weightpress.cli.flags import BackendFlag, DeviceFlag, JsonFlag
+from weightpress.cli.flags import BackendFlag, DeviceFlag, JsonFlag, RevisionFlag, SubfolderFlag
 from weightpress.engines._layers import weight_bytes
-from weightpress.engines.evaluate import default_context, perplexity, read_text
+from weightpress.engines.evaluate import default_context, perplexity, read_tokens
 from weightpress.engines.generate import generate_text, load_tokenizer
 from weightpress.engines.load_model import import_transformers
 from weightpress.errors import InputError
@@ -32,11 +33,19 @@ ActivationsFlag = Annotated[
 ]
 
 
-def _load(path: str, backend: Backend, device: str | None, dtype: str, activations: str) -> Any:
+def _load(at: Address, backend: Backend, device: str | None, dtype: str, activations: str) -> Any:
     import_transformers().logging.disable_progress_bar()
     cast = None if dtype == "auto" else getattr(torch, dtype)
     kind = None if activations == "none" else activations
-    return wp.load_model(path, device=device, dtype=cast, backend=backend, activations=kind)
+    return wp.load_model(
+        at.src,
+        revision=at.revision,
+        subfolder=at.subfolder,
+        device=device,
+        dtype=cast,
+        backend=backend,
+        activations=kind,
+    )
 
 
 def _announce_backend(backend: Backend, device: str | None) -> dict[str, str]:
@@ -55,6 +64,8 @@ def generate(
     raw: Annotated[
         bool, Option("--raw", help="Continue the prompt, without the chat template.")
     ] = False,
+    revision: RevisionFlag = None,
+    subfolder: SubfolderFlag = None,
     dtype: DtypeFlag = "auto",
     activations: ActivationsFlag = "auto",
     backend: BackendFlag = "auto",
@@ -64,8 +75,9 @@ def generate(
     """Stream text from a model whose weights stay packed."""
     if not math.isfinite(temperature):
         raise InputError(f"the temperature must be finite, got {temperature}")
-    where, tokenizer = _announce_backend(backend, device), load_tokenizer(model)
-    loaded = _load(model, backend, device, dtype, activations)
+    at = Address(model, revision, subfolder)
+    where, tokenizer = _announce_backend(backend, device), load_tokenizer(at)
+    loaded = _load(at, backend, device, dtype, activations)
     show = (lambda _: None) if as_json else terminal.stream
     result = generate_text(loaded, tokenizer, prompt, max_new_tokens, temperature, show, raw)
     nbytes = weight_bytes(loaded)
@@ -86,10 +98,14 @@ def evaluate(
     original: Annotated[
         str | None, Option(metavar="MODEL", help="A model to compare with.")
     ] = None,
+    original_revision: RevisionFlag = None,
+    original_subfolder: SubfolderFlag = None,
     context: Annotated[
         int | None, Option(min=2, help="Tokens in a window; 1024 if they fit.")
     ] = None,
     max_tokens: Annotated[int | None, Option(min=2, help="Score only so many.")] = None,
+    revision: RevisionFlag = None,
+    subfolder: SubfolderFlag = None,
     dtype: DtypeFlag = "auto",
     activations: ActivationsFlag = "auto",
     backend: BackendFlag = "auto",
@@ -97,19 +113,22 @@ def evaluate(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure perplexity on a text, beside the original's if that is given."""
-    content, where = read_text(text), _announce_backend(backend, device)
-    paths = [model] if original is None else [model, original]
-    ids, *others = (
-        load_tokenizer(path)(content, verbose=False)["input_ids"][:max_tokens] for path in paths
-    )
+    if not text.expanduser().exists() or text.expanduser().is_dir():  # before a long download
+        raise InputError(f"--text needs a file, and {text} is none")
+    where, models = _announce_backend(backend, device), [Address(model, revision, subfolder)]
+    if original is not None:
+        models.append(Address(original, original_revision, original_subfolder))
+    elif original_revision or original_subfolder:
+        raise InputError("--original-revision and --original-subfolder need --original")
+    ids, *others = read_tokens(text, [*map(load_tokenizer, models)], max_tokens)
     if len(ids) < 2:
         raise InputError(f"{text} must hold at least 2 tokens, got {len(ids)}")
     if others not in ([], [ids]):
         raise InputError(f"{model} and {original} tokenize the text differently")
 
     rows: list[dict[str, Any]] = []
-    for path, rounding in zip(paths, (activations, "auto"), strict=False):
-        loaded = _load(path, backend, device, dtype, rounding)
+    for at, rounding in zip(models, (activations, "auto"), strict=False):
+        path, loaded = at.src, _load(at, backend, device, dtype, rounding)
         context = context or default_context(loaded)
         with terminal.progress("Evaluating") as progress:
             score = perplexity(loaded, ids, context, progress)

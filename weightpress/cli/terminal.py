@@ -111,7 +111,7 @@ def figures(tensors: Sequence[TensorReport]) -> list[str]:
     """Dense size, stored size, bits per weight, and the worst error."""
     stored, weights = sum(t.nbytes for t in tensors), sum(math.prod(t.shape) for t in tensors)
     errors = [tensor.error for tensor in tensors if tensor.error is not None]
-    worst = max(errors, key=lambda error: (math.isnan(error), error), default=None)
+    worst = max(errors, default=None)
     return [
         filesize.decimal(sum(tensor.dense_nbytes for tensor in tensors)),
         filesize.decimal(stored),

@@ -10,18 +10,22 @@ import torch
 from typer import Argument, Option
 
 from weightpress.autotune.targets import TARGETS
+from weightpress.checkpoint.io.source import Address
 from weightpress.cli import terminal, tune_plot, tune_report
-from weightpress.cli.flags import JsonFlag, format_options, is_writable
+from weightpress.cli.flags import JsonFlag, RevisionFlag, SubfolderFlag, format_options, is_writable
 from weightpress.errors import BackendError, InputError
 from weightpress.formats.registry import make_format
 from weightpress.specs import Spec
 from weightpress.sweep.cases import shape_cases
 from weightpress.sweep.model_cases import model_cases
+from weightpress.sweep.tables import holds_data
 from weightpress.sweep.tune import Sweep
 
 
 def tune(
     model: Annotated[str | None, Argument(help="A model folder or a Hub id.")] = None,
+    revision: RevisionFlag = None,
+    subfolder: SubfolderFlag = None,
     shape: Annotated[
         list[str] | None,
         Option(metavar="NxK", help="A weight's shape, or ExNxK for experts; repeatable."),
@@ -61,6 +65,8 @@ def tune(
     """Find the fastest configuration of each kernel on this GPU, and keep it."""
     if (model is None) == (not shape):
         raise InputError("tune needs either a MODEL or --shape NxK")
+    if model is None and (revision or subfolder):
+        raise InputError("--revision and --subfolder need a MODEL")
     if budget is not None and not budget > 0:
         raise InputError(f"--budget must be a positive number of seconds, got {budget}")
     if target is not None and target not in TARGETS:
@@ -76,7 +82,9 @@ def tune(
         chosen = make_format(format or "int4", options)
         cases = [c for w in weights for c in shape_cases(chosen, w, Ms, activations)]
     else:
-        cases = model_cases(model, format, options, Ms, activations, fused)
+        cases = model_cases(
+            Address(model, revision, subfolder), format, options, Ms, activations, fused
+        )
     if dtype:
         cases = [c._replace(x_dtype=getattr(torch, dtype)) if c.M else c for c in cases]
     cases = list(dict.fromkeys(case for case in cases if only in (None, case.operation)))
@@ -120,6 +128,8 @@ def _require_outputs(csv_file: Path | None, plot_file: Path | None) -> None:
     for path in (path.expanduser() for path in (csv_file, plot_file) if path):
         if not is_writable(path):
             raise InputError(f"cannot write to {path}; does its folder exist?")
+    if csv_file and csv_file.suffix.lower() != ".csv" and holds_data(csv_file.expanduser()):
+        raise InputError(f"--csv would overwrite {csv_file}, which is no .csv file")
     if plot_file and plot_file.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"--plot needs a .png, .svg or .pdf file, got {plot_file}")
     if plot_file and importlib.util.find_spec("matplotlib") is None:

@@ -1,8 +1,10 @@
 """`weightpress eval`: reads a text file, and measures a loaded model's perplexity on it."""
 
+import codecs
 import io
 import json
 import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +12,50 @@ import torch
 
 from weightpress.checkpoint.report import Progress
 from weightpress.engines.generate import max_positions, require_causal_lm, to_input_ids
-from weightpress.errors import InputError
+from weightpress.errors import InputError, foreign_errors
+
+
+def read_tokens(path: Path, tokenizers: Sequence[Any], max_tokens: int | None) -> list[list[int]]:
+    """Each tokenizer's first `max_tokens` ids of a text file, of which little more is read.
+
+    A cut changes the tokens near it. So the text is doubled until that changes no wanted token.
+    """
+
+    def tokenize(text: str) -> list[list[int]]:
+        with foreign_errors(f"the tokenizer fails on {path}"):
+            return [tokenizer(text, verbose=False)["input_ids"] for tokenizer in tokenizers]
+
+    if max_tokens is None:
+        return tokenize(read_text(path))
+    earlier, enough = [], False
+    for text in _prefixes(path, min(4096 + 4 * max_tokens, 1 << 24)):
+        ids = tokenize(text)
+        wanted = [tokens[:max_tokens] for tokens in ids]
+        if enough and wanted == earlier:
+            break
+        earlier, enough = wanted, all(len(tokens) > max_tokens for tokens in ids)
+    return wanted
 
 
 def read_text(path: Path) -> str:
     """A file in UTF-8, or in UTF-16 or 32 with a byte-order mark, with any line ends."""
-    data = path.expanduser().read_bytes()
+    return _decode(path, path.expanduser().read_bytes(), whole=True)
+
+
+def _prefixes(path: Path, size: int) -> Iterator[str]:
+    """The text of the first `size` bytes, then of twice as many, and so on to the whole file."""
+    with path.expanduser().open("rb") as file:  # once, since it may be a pipe
+        data = file.read(size)
+        while len(data) == size:
+            yield _decode(path, data, whole=False)
+            data, size = data + file.read(size), 2 * size
+    yield _decode(path, data, whole=True)
+
+
+def _decode(path: Path, data: bytes, whole: bool) -> str:
+    decoder = codecs.getincrementaldecoder(json.detect_encoding(data))()
     try:
-        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+        text = io.IncrementalNewlineDecoder(decoder, translate=True).decode(data, whole)
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise InputError(f"{path}, line {line}, is not Unicode text; save it as UTF-8") from None
@@ -39,7 +77,7 @@ def perplexity(model: Any, ids: list[int], context: int, progress: Progress) -> 
     for start in range(0, len(ids) - 1, context):
         progress(start, len(ids))
         window = to_input_ids(model, ids[start : start + context])
-        with torch.no_grad():
+        with torch.no_grad(), foreign_errors(f"{type(model).__name__} cannot score the text"):
             logits = model(window[None], use_cache=False).logits[0, :-1]
         # In slices, so that the float32 copy of the logits stays small.
         parts = zip(torch.split(logits, 256), torch.split(window[1:], 256), strict=True)

@@ -9,7 +9,7 @@ import torch
 
 from weightpress.checkpoint.io.source import Location, open_source
 from weightpress.engines.load_model import import_transformers
-from weightpress.errors import InputError, WeightpressError
+from weightpress.errors import InputError, WeightpressError, foreign_errors
 
 
 class Generation(NamedTuple):
@@ -24,12 +24,9 @@ def load_tokenizer(path: Location) -> Any:
     source = open_source(path)
     if not any("token" in name or "vocab" in name for name in source.side_files):
         raise InputError(f"{source.name} has no tokenizer files")
-    try:
+    with foreign_errors(f"cannot load the tokenizer of {source.name}"):
         auto = import_transformers().AutoTokenizer
         return auto.from_pretrained(source.folder, trust_remote_code=False)
-    except Exception as error:  # the tokenizers package raises plain Exceptions
-        reason = " ".join(str(error).split())
-        raise InputError(f"cannot load the tokenizer of {source.name}: {reason}") from None
 
 
 def max_positions(model: Any) -> int | None:
@@ -69,7 +66,9 @@ def generate_text(
             prompt = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
         except Exception as error:  # a template may raise anything
             raise InputError(f"the chat template fails ({error}); try --raw") from None
-    ids = to_input_ids(model, tokenizer(prompt, add_special_tokens=not chat)["input_ids"])[None]
+    with foreign_errors("the tokenizer fails on the prompt"):
+        tokens = tokenizer(prompt, add_special_tokens=not chat)["input_ids"]
+    ids = to_input_ids(model, tokens)[None]
     length, limit = ids.shape[1], max_positions(model)
     if not length or (limit and length >= limit):
         raise InputError(f"the prompt must have 1 to {(limit or 2**31) - 1} tokens, got {length}")
@@ -91,21 +90,22 @@ def generate_text(
             raise WeightpressError("the model's logits are not finite; try --dtype float32")
         return (scores - top) / max(temperature or 1, 1e-30)
 
-    model.generate(
-        ids,
-        attention_mask=torch.ones_like(ids),
-        streamer=Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
-        logits_processor=import_transformers().LogitsProcessorList([apply_temperature]),
-        max_new_tokens=min(max_new_tokens, limit - length) if limit else max_new_tokens,
-        do_sample=temperature > 0,
-        temperature=1.0,
-        num_beams=1,
-        num_return_sequences=1,
-        # A generation_config.json that sets one of these would need decoding code from the Hub.
-        penalty_alpha=None,
-        dola_layers=None,
-        force_words_ids=None,
-    )
+    with foreign_errors(f"{type(model).__name__} cannot generate"):
+        model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            streamer=Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+            logits_processor=import_transformers().LogitsProcessorList([apply_temperature]),
+            max_new_tokens=min(max_new_tokens, limit - length) if limit else max_new_tokens,
+            do_sample=temperature > 0,
+            temperature=1.0,
+            num_beams=1,
+            num_return_sequences=1,
+            # If generation_config.json set one of these, it would need decoding code from the Hub.
+            penalty_alpha=None,
+            dola_layers=None,
+            force_words_ids=None,
+        )
     count = len(times) - 1
     rate = (count - 1) / (times[-1] - times[1]) if count > 1 else None
     return Generation("".join(pieces), length, count, times[1] - times[0], rate)

@@ -28,12 +28,27 @@ def export_table(path: Path, gpu: str | None) -> None:
         raise InputError(
             f"{store.cache_folder()} holds no timings; run `weightpress tune` on a GPU"
         )
+    if path.resolve().is_relative_to(store.cache_folder().resolve()):
+        raise InputError(f"{path} lies in the cache that is being exported; name a file outside it")
+    _existing_table(path)
     _save(path, names[0], rows)
 
 
 def merge_tables(path: Path, sources: Sequence[Path]) -> None:
-    """Write the rows of several tables. A later table's rows replace an earlier one's."""
+    """Write the rows of several tables. A later table's rows replace an earlier one's.
+
+    `path` may hold an earlier result of the merge. A table with other rows is more likely an input
+    that was named in the place of the output.
+    """
     gpu, rows = _load(sources)
+    if path.exists() and any(map(path.samefile, sources)):
+        raise InputError(f"{path} is one of the tables to merge; name a new file first")
+    if earlier := _existing_table(path):
+        lost = dict(earlier[1]).keys() - dict(rows).keys()
+        if lost or earlier[0] != gpu:
+            raise InputError(
+                f"{path} is the output, and the table in it would be lost; name a new file first"
+            )
     _save(path, gpu, dict(rows))
 
 
@@ -70,6 +85,19 @@ def _load(paths: Sequence[Path]) -> tuple[str, Sequence[tuple[str, Config]]]:
         if (first := first or store.slug(gpu)) != store.slug(gpu):
             raise InputError(f"{path} is for {gpu}, and the tables before it for {first}")
     return first, rows
+
+
+def holds_data(path: Path) -> bool:
+    """Whether writing to `path` would destroy anything, as it does not in a pipe or a new file."""
+    return path.is_file() and path.stat().st_size > 0
+
+
+def _existing_table(path: Path) -> tuple[str, Sequence[tuple[str, Config]]] | None:
+    """The table that writing to `path` would replace. Raises if it holds anything else."""
+    try:
+        return _load([path]) if holds_data(path) else None
+    except InputError:
+        raise InputError(f"{path} exists and is not a tuned table; name a new file") from None
 
 
 def _save(path: Path, gpu: str, rows: dict[str, Config]) -> None:

@@ -1,7 +1,9 @@
 """Checkpoints as they really arrive."""
 
 import json
+import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +11,9 @@ import torch
 import weightpress as wp
 from tests.checkpoint.models import DOWN, Q, llama, load, save
 from tests.support import assert_same
+from weightpress.checkpoint.io import safetensors_file
 from weightpress.checkpoint.io.source import open_source
+from weightpress.specs import Spec
 
 
 @pytest.fixture
@@ -39,17 +43,19 @@ def test_pytorch_model_bin(kind, src, out, clean):
             torch.save({k: t for k, t in tensors.items() if homes[k] == home}, src / home)
     else:
         torch.save(tensors, src / "pytorch_model.bin", _use_new_zipfile_serialization=kind == "zip")
-    assert bool(open_source(src).reader._held) == (kind == "legacy")
+    saved = [t for file in open_source(src).reader._tensors.values() for t in file.values()]
+    assert {tensor.held is not None for tensor in saved} == {kind == "legacy"}
     assert_compresses_to(clean, src, out)
     assert not list(out.glob("pytorch*"))
 
 
-def test_a_pytorch_model_bin_that_was_zipped_again(src, tmp_path, out, clean):
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_STORED])
+def test_a_pytorch_model_bin_that_was_zipped_again(method, src, tmp_path, out, clean):
     torch.save(load(src)[0], tmp_path / "plain.bin")
     (src / "model.safetensors").unlink()
     with (
         zipfile.ZipFile(tmp_path / "plain.bin") as plain,
-        zipfile.ZipFile(src / "pytorch_model.bin", "w", zipfile.ZIP_DEFLATED) as again,
+        zipfile.ZipFile(src / "pytorch_model.bin", "w", method) as again,
     ):
         for name in plain.namelist():
             again.writestr(name, plain.read(name))
@@ -103,3 +109,40 @@ def test_side_files_behind_links_and_pointers(src, tmp_path, out):
     (src / "tokenizer.json").write_text("version https://git-lfs")
     with pytest.raises(wp.WeightpressError, match=r"tokenizer\.json is a Git LFS pointer"):
         wp.compress(src, tmp_path / "other", "int4")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's account of the address space")
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+def test_a_file_takes_no_address_space(file, tmp_path):
+    import resource
+
+    # A gigabyte in tensors of 1 MB, which stays a hole in the file.
+    specs, path = (
+        {f"{i}.weight": Spec((1024, 1024), torch.uint8) for i in range(1000)},
+        tmp_path / file,
+    )
+    if file.endswith(".bin"):
+        with torch.serialization.skip_data():
+            torch.save(
+                {name: torch.empty(s.shape, dtype=s.dtype) for name, s in specs.items()}, path
+            )
+    else:
+        last = safetensors_file.create(path, specs)["999.weight"]
+        last.write(torch.zeros(last.spec.shape, dtype=torch.uint8))
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (used + (300 << 20), before[1]))
+    try:
+        source = open_source(path)
+        tensor = source.read("998.weight")
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+    assert source.specs == specs
+    assert not tensor.any()
+
+
+def test_a_file_that_is_replaced_after_its_header_was_read(src):
+    source, (tensors, config) = open_source(src), load(src)
+    save(src, {"first": torch.ones(9)} | tensors, config)
+    with pytest.raises(wp.WeightpressError, match="changed while it was being read"):
+        source.read(Q)

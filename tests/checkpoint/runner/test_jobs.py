@@ -1,14 +1,18 @@
 """Long jobs, in real processes: memory, interruptions, and several ranks."""
 
+import contextlib
+import gc
 import itertools
 import json
 import multiprocessing.forkserver
 import os
+import shutil
 import signal
 import socket
 import sys
 import threading
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -122,10 +126,53 @@ def test_a_job_goes_on_after_a_signal_at_any_point(number, start, src, tmp_path,
             assert cli("inspect", out).code == 1
         run = cli("compress", src, out, *SMALL)
         resumed += "Resumed" in run.out
-        assert run.code == 0 or visible == whole, run.err
+        assert run.code == 0, run.err
         assert contents(out) == whole
     assert resumed > 3
     assert contents(src) == before
+
+
+def interrupt(monkeypatch, count):
+    """Stop the job dead at its nth change to a name: as after a kill, nothing is cleaned up."""
+    seen = itertools.count()
+
+    def guard(change):
+        def guarded(path, *arguments, **options):
+            if next(seen) == count:
+                for frozen in ("replace", "unlink", "rmdir"):
+                    monkeypatch.setattr(os, frozen, lambda *_, **__: None)
+                raise KeyboardInterrupt
+            return change(path, *arguments, **options)
+
+        return guarded
+
+    for name in ("replace", "unlink", "rmdir"):
+        monkeypatch.setattr(os, name, guard(getattr(os, name)))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("place", ["elsewhere", "src/out", "src/templates/out"])
+def test_a_job_goes_on_from_every_step_of_its_end(place, tmp_path, monkeypatch):
+    src = save(tmp_path / "src", {"fc.weight": llama()[0][Q], "b.weight": llama()[0][DOWN]}, {})
+    (src / "templates").mkdir()
+    (src / "templates" / "tool.jinja").write_text("x")
+    job = partial(wp.compress, src, format="int4", max_shard_size=10_000)
+    job(tmp_path / "whole")
+    whole, out = contents(tmp_path / "whole"), tmp_path / place
+    for count in itertools.count():
+        with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+            interrupt(patch, count)
+            job(out)
+            break
+        gc.collect()  # frees the lock, as the end of the process would
+        if (out / "config.json").exists():
+            with pytest.raises(wp.WeightpressError, match=r"not empty|unfinished job"):
+                job(out, format="int8")
+        assert job(out).warnings == ()
+        assert contents(out) == whole, count
+        assert len(os.listdir(out)) == len(os.listdir(tmp_path / "whole"))
+        shutil.rmtree(out)
+    assert count > 15
 
 
 def test_a_full_disk(start, src, out, whole, monkeypatch):
@@ -275,5 +322,5 @@ def test_shard_sizes(text, size):
 def test_no_shard_is_above_the_limit(src, out):
     wp.decompress(src, out, max_shard_size=70_000)
     held = [safetensors_file.read_header(path).values() for path in out.glob("*.safetensors")]
-    assert max(sum(spec.nbytes for spec in specs) for specs in held) <= 70_000
+    assert max(sum(place.spec.nbytes for place in places) for places in held) <= 70_000
     assert_same(load(out)[0], load(src)[0])

@@ -1,79 +1,109 @@
 """Checkpoints on the Hugging Face Hub."""
 
 import glob
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from weightpress.checkpoint.io import filenames
-from weightpress.checkpoint.io.filenames import CONFIG, WEIGHTS, WEIGHTS_INDEX, pick_weights
+from weightpress.checkpoint.io.filenames import CONFIG
 from weightpress.checkpoint.io.safetensors_file import parse_spec
-from weightpress.errors import InputError, WeightpressError
 from weightpress.specs import Spec
 
 
-def download(repo: str, revision: str | None = None, cache: str | None = None) -> Path:
-    """The folder in the Hub cache that holds the model's weights, config and side files."""
-    from huggingface_hub import snapshot_download
+@dataclass
+class Repo:
+    """One folder of a repository at one revision. Its methods raise the Hub client's errors."""
 
-    with _hub_errors(repo):
-        files = _list_files(repo, revision, cache)
-        if isinstance(files, Path):
-            return files
-        chosen = pick_weights(repo, files)
-        patterns = [glob.escape(file) for file in (CONFIG, chosen, *filenames.side_files(files))]
-        if chosen.endswith(".index.json"):
-            stem, _, suffix = chosen.removesuffix(".index.json").rpartition(".")
-            patterns.append(f"{glob.escape(stem)}*.{suffix}")
-        path = snapshot_download(repo, revision=revision, cache_dir=cache, allow_patterns=patterns)
-        return Path(path)
+    id: str
+    revision: str | None
+    subfolder: str
+    cache: str | None = None
+    commit: str | None = None  # that the revision stands for, once the Hub has answered
 
+    def _path(self, file: str) -> str:
+        return f"{self.subfolder}/{file}" if self.subfolder else file
 
-def read_headers(repo: str) -> tuple[Path | None, dict[str, Spec]] | None:
-    """The config file and the tensors' specs, without downloading the weights.
+    def list_files(self) -> list[str]:
+        from huggingface_hub import errors, model_info
 
-    None if the weights are not standard safetensors files, or if only the local cache answers.
-    """
-    from huggingface_hub import get_safetensors_metadata, hf_hub_download
+        info, prefix = model_info(self.id, revision=self.revision), self._path("")
+        self.commit = info.sha
+        paths = (sibling.rfilename for sibling in info.siblings or ())
+        files = sorted(path.removeprefix(prefix) for path in paths if path.startswith(prefix))
+        if CONFIG not in files:
+            with suppress(errors.EntryNotFoundError):
+                self.fetch(CONFIG)  # so that the cache records its absence, for use offline
+        return files
 
-    with _hub_errors(repo):
-        files = _list_files(repo)
-        if isinstance(files, Path) or pick_weights(repo, files) not in (WEIGHTS, WEIGHTS_INDEX):
-            return None
-        shards = get_safetensors_metadata(repo).files_metadata
-        specs = {
-            name: parse_spec(name, info.dtype, info.shape)
-            for shard in sorted(shards)
-            for name, info in shards[shard].tensors.items()
-        }
-        return Path(hf_hub_download(repo, CONFIG)) if CONFIG in files else None, specs
+    def fetch(self, file: str) -> Path:
+        """Download one file. It is asked for by commit, which moves no branch in the cache."""
+        from huggingface_hub import hf_hub_download
 
+        path, commit = self._path(file), self.commit or self.revision
+        return Path(hf_hub_download(self.id, path, revision=commit, cache_dir=self.cache))
 
-def _list_files(
-    repo: str, revision: str | None = None, cache: str | None = None
-) -> list[str] | Path:
-    """The repository's files; or, when the Hub does not answer, its folder in the cache."""
-    from huggingface_hub import model_info, try_to_load_from_cache
+    def download(self, files: Iterable[str], *, local_files_only: bool = False) -> Path:
+        """The folder in the cache that holds these files."""
+        from huggingface_hub import snapshot_download
 
-    try:
-        return [sibling.rfilename for sibling in model_info(repo, revision=revision).siblings or ()]
-    except Exception:
-        for file in filenames.STANDARD:
-            if isinstance(cached := try_to_load_from_cache(repo, file, cache, revision), str):
-                return Path(cached).parent
-        raise
+        root = snapshot_download(
+            self.id,
+            revision=self.revision,
+            cache_dir=self.cache,
+            allow_patterns=[glob.escape(self._path(file)) for file in files],
+            local_files_only=local_files_only,
+        )
+        return Path(root, self.subfolder)
 
+    def cached(self) -> Path | None:
+        """The folder in the cache, with whatever was downloaded before."""
+        with suppress(OSError, ValueError):
+            if (folder := self.download((), local_files_only=True)).is_dir():
+                return folder
+        return None
 
-@contextmanager
-def _hub_errors(repo: str) -> Iterator[None]:
-    """Turn any failure to reach the repository into an InputError."""
-    try:
-        yield
-    except WeightpressError:
-        raise
-    except Exception as error:  # the Hub's errors and its HTTP client's share no base class
+    def read_headers(self, shards: Sequence[str]) -> dict[str, dict[str, Spec]]:
+        """The specs of each safetensors file's tensors, without downloading their data."""
+        from huggingface_hub import parse_safetensors_file_metadata
+
+        def read(shard: str) -> dict[str, Spec]:
+            path, commit = self._path(shard), self.commit or self.revision
+            tensors = parse_safetensors_file_metadata(self.id, path, revision=commit).tensors
+            return {name: parse_spec(name, t.dtype, t.shape) for name, t in tensors.items()}
+
+        with ThreadPoolExecutor(8) as pool:
+            return dict(zip(shards, pool.map(read, shards), strict=True))
+
+    def is_unavailable(self, error: Exception) -> bool:
+        """Whether the Hub did not answer or denied access, so that the cache may stand in."""
+        from huggingface_hub import errors
+
+        if isinstance(error, errors.RevisionNotFoundError):
+            return False
+        return self.commit is None or _status(error) in (401, 403)
+
+    def explain(self, error: Exception) -> str:
+        """A sentence that says why the model cannot be had."""
+        from huggingface_hub import errors
+
+        if isinstance(error, errors.GatedRepoError):
+            return (
+                f"{self.id} is a gated model: ask for access on its page on the Hugging Face Hub, "
+                "then log in with `hf auth login` or set HF_TOKEN"
+            )
+        if isinstance(error, errors.RevisionNotFoundError):
+            return f"{self.id} has no revision {self.revision or 'main'}"
         reason = " ".join(str(error).split())
-        raise InputError(
-            f"source {repo} does not exist here, and cannot be had from the Hugging Face Hub: "
-            f"{reason}"
-        ) from error
+        if self.commit:
+            return f"cannot download {self.id} from the Hugging Face Hub: {reason}"
+        where = f" at the revision {self.revision}" if self.revision else ""
+        return (
+            f"source {self.id} does not exist here{where}, and cannot be had from the "
+            f"Hugging Face Hub: {reason}"
+        )
+
+
+def _status(error: Exception) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)

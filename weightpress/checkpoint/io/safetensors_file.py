@@ -1,7 +1,7 @@
-"""Reads the headers of safetensors files, and writes such files one tensor at a time.
+"""Reads and writes safetensors files one tensor at a time.
 
-The safetensors package does the reading. It writes only whole files, which would have to fit in
-memory and could not be shared among threads or ranks, so the writing is ours.
+The safetensors package maps a whole file to open it, and writes only whole files. Either takes as
+much address space as a shard, so both are done here.
 """
 
 import json
@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from weightpress.errors import InputError, error_context
 from weightpress.specs import Spec
@@ -41,6 +40,7 @@ DTYPES = {
     "C64": torch.complex64,
 }
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
+METADATA = "__metadata__"  # the one key of a header that names no tensor
 
 
 def as_bytes(tensor: torch.Tensor, planned: Spec) -> torch.Tensor:
@@ -51,11 +51,20 @@ def as_bytes(tensor: torch.Tensor, planned: Spec) -> torch.Tensor:
 
 
 class TensorLocation(NamedTuple):
-    """Where a tensor's bytes belong in a file that `create` has begun."""
+    """Where a tensor's bytes lie in a file, or belong in one that `create` has begun."""
 
     spec: Spec
     path: Path
     offset: int
+
+    def read(self) -> torch.Tensor:
+        """The tensor, on the CPU. Raises EOFError if the file ends too early."""
+        data = torch.empty(self.spec.numel, dtype=self.spec.dtype, device="cpu")
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            if file.readinto(data.view(torch.uint8).numpy().data) != self.spec.nbytes:
+                raise EOFError
+        return data.reshape(self.spec.shape)
 
     def write(self, tensor: torch.Tensor) -> None:
         self.write_bytes(0, as_bytes(tensor, self.spec).cpu())
@@ -89,12 +98,7 @@ def refuse_lfs_pointer(path: Path) -> None:
             raise InputError(f"{path} is a Git LFS pointer, not its contents; run `git lfs pull`")
 
 
-def open_file(path: Path) -> Any:
-    """Open a file with pread. With mmap, every page that was read would stay resident."""
-    return safe_open(path, "pt", backend="pread")
-
-
-def read_header(path: Path) -> dict[str, Spec]:
+def read_header(path: Path) -> dict[str, TensorLocation]:
     """Each tensor of a file, in the order of its data."""
     with path.open("rb") as file, error_context(str(path)):
         if (length := int.from_bytes(file.read(8), "little")) > MAX_HEADER_BYTES:
@@ -103,15 +107,42 @@ def read_header(path: Path) -> dict[str, Spec]:
                 f"limit of {MAX_HEADER_BYTES:,}"
             )
         try:
-            header = open_file(path)
-        except SafetensorError as error:
-            raise InputError(
-                f"it is truncated, or its header does not describe its contents ({error})"
-            ) from None
-        entries = ((name, header.get_slice(name)) for name in header.offset_keys())
-        specs = {name: parse_spec(name, e.get_dtype(), e.get_shape()) for name, e in entries}
-    check_tensor_count(path, len(specs))
-    return specs
+            entries = _parse_header(file.read(length))
+        except (ValueError, RecursionError) as error:
+            raise _damaged(str(error)) from None
+        start = end = 8 + length
+        locations = {}
+        for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+            spec = parse_spec(name, entry["dtype"], entry["shape"])
+            if entry["data_offsets"] != [end - start, end - start + spec.nbytes]:
+                raise _damaged(f"tensor {name} has the wrong offsets")
+            locations[name] = TensorLocation(spec, path, end)
+            end += spec.nbytes
+        if (size := path.stat().st_size) != end:
+            raise _damaged(f"it has {size:,} bytes, not {end:,}")
+    check_tensor_count(path, len(locations))
+    return locations
+
+
+def _damaged(detail: str) -> InputError:
+    return InputError(f"it is truncated, or its header does not describe its contents ({detail})")
+
+
+def _parse_header(text: bytes) -> dict[str, Any]:
+    """Each tensor's entry, with the types of its fields checked."""
+    entries = json.loads(text.decode())
+    if not isinstance(entries, dict):
+        raise ValueError("it is no JSON object")
+    entries.pop(METADATA, None)
+    for name, entry in entries.items():
+        match entry:
+            case {"dtype": str(), "shape": [*shape], "data_offsets": [start, end]} if all(
+                type(number) is int and number >= 0 for number in (*shape, start, end)
+            ):
+                name.encode()  # raises at half of a surrogate pair
+            case _:
+                raise ValueError(f"tensor {name} needs a dtype, a shape and two offsets")
+    return entries
 
 
 def create(path: Path, specs: Mapping[str, Spec]) -> dict[str, TensorLocation]:
@@ -119,7 +150,7 @@ def create(path: Path, specs: Mapping[str, Spec]) -> dict[str, TensorLocation]:
 
     Data that already follows the header is kept: another rank or an earlier run wrote it.
     """
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {METADATA: {"format": "pt"}}
     offsets, end = {}, 0
     for name in sorted(specs, key=lambda name: -specs[name].dtype.itemsize):  # keeps each aligned
         shape, dtype = specs[name]

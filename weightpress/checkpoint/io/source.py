@@ -3,7 +3,9 @@
 import hashlib
 import json
 import os
+import posixpath
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,15 +13,40 @@ from typing import Any
 import torch
 
 from weightpress.checkpoint.io import filenames, hub, torch_file
-from weightpress.checkpoint.io.filenames import CONFIG, JOB, PARTIAL, STANDARD, pick_weights
+from weightpress.checkpoint.io.filenames import CONFIG, JOB, MISTRAL_CONFIG, PARTIAL
+from weightpress.checkpoint.io.folder import list_files, may_lack_config, snapshot
 from weightpress.checkpoint.io.safetensors_file import check_tensor_count, refuse_lfs_pointer
+from weightpress.checkpoint.io.selection import (
+    WEIGHTS_KEY,
+    Selection,
+    listed,
+    select,
+    select_weights,
+)
 from weightpress.checkpoint.io.tensor_reader import TensorReader
-from weightpress.errors import InputError
+from weightpress.errors import InputError, WeightpressError
 from weightpress.specs import Spec
 
 Location = str | os.PathLike[str]
 Json = dict[str, Any]
 MAX_JSON_BYTES = 300_000_000
+# Side files that may say how the weights are stored, so they are fetched with the headers.
+_SETTINGS = re.compile(rf"[^/]*quant[^/]*\.json|{MISTRAL_CONFIG}")
+
+
+@dataclass(frozen=True)
+class Address:
+    """A `Location` with the options that `from_pretrained` takes beside one."""
+
+    src: Location
+    revision: str | None = None
+    subfolder: str | None = None
+    entry: str | None = None  # in a local folder, the file of weights or the index to use
+    whole: bool = False  # download the weights that are only copied, too
+    cache: str | None = None  # the Hub's cache, if not the usual one
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.src)
 
 
 @dataclass(frozen=True)
@@ -34,6 +61,10 @@ class Source:
     folder: Path | None = None
     reader: TensorReader = field(default_factory=TensorReader)
     headers_only: bool = False  # the caller wants no weight read
+    entry: Path | None = None  # the file of weights, or the index of shards
+    # For the report of a command that writes: what becomes of the source's other files.
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     def read(self, name: str) -> torch.Tensor:
         """One tensor, on the CPU."""
@@ -51,36 +82,65 @@ class Source:
 
 def open_source(src: Location, *, headers_only: bool = False) -> Source:
     """Open a checkpoint. With `headers_only`, one on the Hub is not downloaded."""
-    name = os.fspath(src)
+    at = src if isinstance(src, Address) else Address(src)
+    name, subfolder = path_name(at.src, "the source"), _check_options(at)
     path = Path(os.path.expanduser(name))
-    if name and path.is_dir():
-        source = _open_folder(name, path)
-    elif path.is_file():
-        beside_config = path.name in STANDARD and (path.parent / CONFIG).is_file()
-        source = _open_folder(name, path.parent, path.name) if beside_config else _open(name, path)
-    elif not isinstance(src, str) or not _could_be_hub_id(name):
-        raise InputError(f"source {name} does not exist")
-    elif headers_only and (remote := hub.read_headers(name)):
-        config, specs = remote
-        source = Source(name, read_json(config) if config else {}, specs)
-    else:
-        source = _open_folder(name, hub.download(name))
+    try:
+        if name and path.is_dir():
+            folder = snapshot(path, at.revision) / subfolder
+            if not folder.is_dir():
+                raise InputError(f"{name} has no subfolder {subfolder}")
+            name = posixpath.join(name, subfolder) if subfolder else name
+            source = _open_folder(name, folder, at.entry)
+        elif path.is_file():
+            if at.revision or subfolder:
+                raise InputError(f"{name} is a file, which has no revisions or subfolders")
+            source = _open_file(name, path)
+        elif isinstance(at.src, str) and _could_be_hub_id(name):
+            repo = hub.Repo(name, at.revision, subfolder, at.cache)
+            source = _open_repo(repo, headers_only, at.whole)
+        else:
+            raise InputError(f"source {name} does not exist")
+    except OSError as error:
+        raise InputError(f"cannot read {name}: {error}") from error
     return replace(source, headers_only=headers_only)
+
+
+def path_name(location: object, role: str) -> str:
+    """A user's path as a string. Raises if no file could have it."""
+    name = os.fspath(location) if isinstance(location, os.PathLike) else location
+    if not isinstance(name, str) or "\0" in name:
+        raise InputError(f"{role} must be a path, got {location!r}")
+    return name
 
 
 def read_json(path: Path) -> Json:
     """A JSON object, in any Unicode encoding, with or without a byte-order mark."""
+    content = _parse_json(path)
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object, got {type(content).__name__}")
+    return content
+
+
+def _parse_json(path: Path) -> Any:
     _require_file(path)
     refuse_lfs_pointer(path)
     if path.stat().st_size > MAX_JSON_BYTES:
         raise InputError(f"{path} is above the limit of {MAX_JSON_BYTES:,} bytes for JSON")
     try:
-        content = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise InputError(f"{path} must hold a JSON object, got {type(content).__name__}")
-    return content
+
+
+def _check_options(at: Address) -> str:
+    """Check the revision and the subfolder, and return the subfolder in its shortest spelling."""
+    if at.revision is not None and not (isinstance(at.revision, str) and at.revision.strip()):
+        raise InputError(f"the revision must name a branch, a tag or a commit, got {at.revision!r}")
+    subfolder = posixpath.normpath(path_name(at.subfolder or ".", "the subfolder"))
+    if subfolder.split("/")[0] in ("", ".."):
+        raise InputError(f"the subfolder must lie inside the source, got {at.subfolder}")
+    return "" if subfolder == "." else subfolder
 
 
 def _could_be_hub_id(name: str) -> bool:
@@ -95,74 +155,119 @@ def _require_file(path: Path) -> None:
         raise InputError(f"{path} is not a regular file")
 
 
-def _snapshot(folder: Path) -> Path:
-    """The model's snapshot if `folder` is a repository in a Hub cache, and else `folder`."""
-    if not (folder / "snapshots").is_dir() or (folder / CONFIG).exists():
-        return folder
-    found, main = sorted((folder / "snapshots").iterdir()), folder / "refs" / "main"
-    if main.is_file():
-        found = [path for path in found if path.name.encode() == main.read_bytes().strip()]
-    if len(found) != 1:
-        raise InputError(f"{folder} is part of a Hub cache; name one folder of its snapshots")
-    return found[0]
+def _open_repo(repo: hub.Repo, headers_only: bool, whole: bool) -> Source:
+    """Open a model on the Hub, or its copy in the cache if the Hub is unavailable."""
+    name, cached, files = posixpath.join(repo.id, repo.subfolder).rstrip("/"), repo.cached(), []
+    try:
+        if not (files := repo.list_files()) and repo.subfolder:
+            raise InputError(f"{repo.id} has no subfolder {repo.subfolder}")
+        chosen = select(name, files, lambda file: _parse_json(repo.fetch(file)), None)
+        shards = [*chosen.shards, *chosen.unlisted]
+        if headers_only and all(shard.endswith(".safetensors") for shard in shards):
+            settings = {f: repo.fetch(f) for f in chosen.side_files if _SETTINGS.fullmatch(f)}
+            source = _gather(name, chosen, repo.read_headers(shards).__getitem__)[0]
+            return replace(source, side_files=settings)
+        wanted = [file for file in chosen.side_files if whole or not _is_only_copied(file)]
+        folder = repo.download([CONFIG, chosen.entry, *shards, *wanted])
+    except WeightpressError:
+        raise
+    except Exception as error:  # the Hub's errors and its HTTP client's share no base class
+        # A reader needs no README, so any failure is harmless if the cache has the same commit.
+        current = cached is not None and not whole and repo.commit in cached.parts
+        if cached is None or not (current or repo.is_unavailable(error)):
+            raise InputError(repo.explain(error)) from error
+        try:
+            source = _open_folder(name, cached)
+        except InputError as problem:
+            raise InputError(f"{repo.explain(error)}. In the cache, {problem}") from error
+        if not (absent := [file for file in files if not (cached / file).exists()]) and files:
+            return source
+        warning = f"The Hub does not give {name}, so only its files in the cache are used."
+        warning += f" Left out: {listed(absent)}." * bool(absent)
+        return replace(source, warnings=[*source.warnings, warning])
+    return _open_folder(name, folder, files=files)
 
 
-def _list_files(folder: Path) -> list[str]:
-    """Every file below `folder`. Only top-level links to folders are followed, and none upward."""
-    links = [path for path in folder.iterdir() if path.is_symlink()]
-    outward = [link for link in links if not folder.resolve().is_relative_to(link.resolve())]
-    return sorted(
-        Path(root, file).relative_to(folder).as_posix()
-        for top in (folder, *outward)
-        for root, _, names in os.walk(top)
-        for file in names
-    )
+def _is_only_copied(file: str) -> bool:
+    """Whether a side file holds weights that `from_pretrained` does not read."""
+    adapter = filenames.ADAPTER_WEIGHTS.fullmatch(file)
+    return bool(filenames.ANY_WEIGHTS.search(file)) and not adapter and "token" not in file
 
 
-def _open_folder(name: str, folder: Path, chosen: str | None = None) -> Source:
+def _open_file(name: str, path: Path) -> Source:
+    """Open the weights that the user named, as part of a model if the config beside is theirs."""
+    folder, notes = path.parent, []
+    if (folder / CONFIG).is_file():
+        named = read_json(folder / CONFIG).get(WEIGHTS_KEY)
+        if filenames.CONFIGURED.fullmatch(path.name) or path.name == named:
+            return _open_folder(name, folder, path.name)
+        notes = [f"{path.name} was taken alone, without the {CONFIG} and other files beside it."]
+    files = list_files(folder) if filenames.is_index(path.name) else [path.name]
+    chosen = select_weights(name, files, lambda file: _parse_json(folder / file), path.name)
+    if path.name.startswith("consolidated") and (folder / MISTRAL_CONFIG).is_file():
+        chosen = replace(chosen, side_files=[MISTRAL_CONFIG])
+    return _open(name, folder, replace(chosen, notes=notes))
+
+
+def _open_folder(
+    name: str, folder: Path, entry: str | None = None, files: list[str] | None = None
+) -> Source:
+    """`files` is the Hub's list, of which the folder holds those that were needed."""
     if (folder / PARTIAL / JOB).exists() and not (folder / CONFIG).exists():
         raise InputError(f"{name} is an unfinished output; run its command again to finish it")
-    folder = _snapshot(folder)
-    files = _list_files(folder)
-    source = _open(name, folder / (chosen or pick_weights(name, files)))
-    config = read_json(folder / CONFIG) if CONFIG in files else {}
-    others = {file: folder / file for file in filenames.side_files(files)}
-    for path in others.values():
-        _require_file(path)
+    names = files or list_files(folder)
+    chosen = select(name, names, lambda file: _parse_json(folder / file), entry)
+    if files:
+        chosen = replace(chosen, side_files=[f for f in chosen.side_files if (folder / f).exists()])
+    elif not {CONFIG, MISTRAL_CONFIG} & {*names} and may_lack_config(folder):
+        raise InputError(
+            f"{name} is a snapshot whose {CONFIG} was never downloaded; download it, or if the "
+            f"model has none name the file {folder / chosen.entry}"
+        )
+    source = _open(name, folder, chosen)
     # Drop a tied head, which `torch.save` lists beside its embedding and safetensors leaves out.
     head = "lm_head.weight"
-    file = config.get("tie_word_embeddings", True) and source.paths.get(head)
+    file = source.config.get("tie_word_embeddings", True) and source.paths.get(head)
     if file and source.specs[head].numel and source.reader.is_alias(file, head):
         del source.specs[head], source.paths[head]
-    return replace(source, config=config, side_files=others, folder=folder)
+    return replace(source, folder=folder)
 
 
-def _open(name: str, path: Path) -> Source:
-    """Read the headers of one file of weights, or of all the shards that an index lists."""
-    source = Source(name, {}, {})
-    shard_of = _read_index(path) if path.name.endswith(".index.json") else None
-    for shard in [path.name] if shard_of is None else sorted(set(shard_of.values())):
-        _require_file(file := path.parent / shard)
-        refuse_lfs_pointer(file)
-        for key, spec in source.reader.specs(file).items():
-            if key not in source.specs or (shard_of and shard_of.get(key) == shard):
-                source.specs[key], source.paths[key] = spec, file
-        check_tensor_count(path, len(source.specs))
-    for key, shard in (shard_of or {}).items():
-        if key not in source.specs:
-            raise InputError(f"{path} lists tensor {key}, but {shard} does not hold it")
-    return source
+def _open(name: str, folder: Path, chosen: Selection) -> Source:
+    """Read the headers of the chosen files in `folder`."""
+    reader, others = TensorReader(), {file: folder / file for file in chosen.side_files}
+    for path in others.values():
+        _require_file(path)
+
+    def specs_of(shard: str) -> dict[str, Spec]:
+        _require_file(folder / shard)
+        refuse_lfs_pointer(folder / shard)
+        return reader.specs(folder / shard)
+
+    source, homes = _gather(name, chosen, specs_of)
+    files = {shard: folder / shard for shard in chosen.shards}
+    paths, entry = {key: files[shard] for key, shard in homes.items()}, folder / chosen.entry
+    return replace(source, paths=paths, side_files=others, reader=reader, entry=entry)
 
 
-def _read_index(index: Path) -> dict[str, str]:
-    """The index's `weight_map`, from each tensor's name to its shard's, once it is checked."""
-    shard_of = read_json(index).get("weight_map")
-    if not isinstance(shard_of, dict) or not all(isinstance(s, str) for s in shard_of.values()):
-        raise InputError(f"{index} needs a weight_map from tensor names to file names")
-    check_tensor_count(index, len(shard_of))
-    for shard in sorted(set(shard_of.values())):
-        if Path(shard).is_absolute() or ".." in Path(shard).parts:
-            raise InputError(f"{index} points outside its folder, to {shard}")
-        if not os.path.lexists(index.parent / shard):
-            raise InputError(f"{index} lists the shard {shard}, which is missing")
-    return shard_of
+def _gather(
+    name: str, chosen: Selection, specs_of: Callable[[str], dict[str, Spec]]
+) -> tuple[Source, dict[str, str]]:
+    """The shards' tensors, checked against the index, and the shard that gives each."""
+    specs: dict[str, Spec] = {}
+    homes, index = {}, f"{name}: {chosen.entry}"
+    for shard in chosen.shards:
+        for key, spec in specs_of(shard).items():
+            if key not in specs or chosen.shard_of.get(key) == shard:
+                specs[key], homes[key] = spec, shard
+        check_tensor_count(Path(chosen.entry), len(specs))
+    for key, shard in chosen.shard_of.items():
+        if key not in specs:
+            raise InputError(f"{index} lists tensor {key}, but {shard} does not hold it")
+    for shard in chosen.unlisted:
+        if lost := specs_of(shard).keys() - specs.keys():
+            raise InputError(
+                f"{index} omits the shard {shard}, which holds {min(lost)}; add its tensors to "
+                "the index, or move it away if it is no part of the model"
+            )
+    return Source(name, chosen.config, specs, notes=chosen.notes, warnings=chosen.warnings), homes

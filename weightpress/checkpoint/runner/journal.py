@@ -5,6 +5,9 @@ sizes.json    what planning learnt from the weights
 *.draft       the shards
 *.done        weights that have reached the disk, with their errors
 publishing    the files are being moved into OUT
+
+When all are there, job.json moves into OUT under a hidden name, and is deleted last. So a job that
+is killed at any point leaves a file that says whose OUT is.
 """
 
 import json
@@ -19,8 +22,8 @@ from typing import Any
 import filelock
 
 from weightpress.checkpoint.io.container import MODEL_FILES
-from weightpress.checkpoint.io.filenames import JOB, PARTIAL
-from weightpress.checkpoint.io.source import Json, Location
+from weightpress.checkpoint.io.filenames import FINISHED, JOB, PARTIAL
+from weightpress.checkpoint.io.source import Json, Location, path_name
 from weightpress.errors import InputError, WeightpressError
 
 _LOCK, _PUBLISHING = "lock", "publishing"
@@ -28,7 +31,7 @@ _LITTER = ("lost+found", ".DS_Store")  # which systems put into empty folders
 
 
 def _resolve(out: Location) -> Path:
-    if not os.fspath(out):
+    if not path_name(out, "the output"):
         raise InputError("the output needs a name, got an empty one")
     path = Path(os.path.realpath(os.path.expanduser(out)))
     if path.exists() and not path.is_dir():
@@ -40,7 +43,7 @@ def _require_empty(path: Path) -> None:
     """Nothing may be there but an empty folder or an unfinished job."""
     if all((path / PARTIAL / name).exists() for name in (JOB, _PUBLISHING)):
         return
-    if path.is_dir() and (held := sorted(set(os.listdir(path)) - {PARTIAL, *_LITTER})):
+    if path.is_dir() and (held := sorted(set(os.listdir(path)) - {PARTIAL, FINISHED, *_LITTER})):
         more = f" and {len(held) - 3} more" if len(held) > 3 else ""
         raise InputError(
             f"output {path} is not empty: it holds {', '.join(held[:3])}{more}. "
@@ -59,11 +62,12 @@ class Journal:
     def __init__(self, out: Location, overwrite: bool) -> None:
         self.out, self.overwrite = _resolve(out), overwrite
         self.folder = self.out / PARTIAL
-        if not self.folder.exists():  # else `open` looks, once it has the lock
+        self._finished = self.out / FINISHED
+        if not (self.folder.exists() or self._finished.exists()):  # else `open` looks, when locked
             self._require_free()
         self._made = [path for path in (self.out, *self.out.parents) if not path.exists()]
         self._lock = filelock.FileLock(self.folder / _LOCK)
-        self.ours = False
+        self.ours = self._published = False
 
     def _require_free(self) -> None:
         if not self.overwrite:
@@ -102,6 +106,10 @@ class Journal:
         self.ours = earlier != job  # finished work is not ours to discard while OUT may be refused
         if earlier != job:
             self._clear()
+        if self.read(f"../{FINISHED}") == job:  # OUT is this job's, but its records may be gone
+            self.write(JOB, job)
+            self.write(_PUBLISHING, True)
+            self._finished.unlink()
         self._require_free()
         self.ours = True
         self.write(JOB, job)
@@ -141,19 +149,23 @@ class Journal:
             if path.exists():
                 (self.out / name).parent.mkdir(parents=True, exist_ok=True)
                 path.replace(self.out / name)
-        self._made = []
+        self._made, self._published = [], True
 
     def close(self, keep: bool) -> None:
         if keep or not self.ours:
             self._lock.release()
             return
         with suppress(OSError):
+            if self._published:
+                (self.folder / JOB).replace(self._finished)
             self._clear()
             (self.folder / _LOCK).unlink()
         self._lock.release()
         for path in (self.folder, *self._made):
             with suppress(OSError):
                 path.rmdir()
+        if self._published and not self.folder.exists():
+            self._finished.unlink(missing_ok=True)
 
     def _clear(self) -> None:
         (self.folder / JOB).unlink(missing_ok=True)  # first: without it, the rest means nothing

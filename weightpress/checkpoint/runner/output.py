@@ -1,6 +1,7 @@
 """The one writer of checkpoints. OUT appears whole or not at all, and a job can be resumed."""
 
 import hashlib
+import os
 import time
 import uuid
 import warnings
@@ -16,6 +17,7 @@ import torch
 from weightpress._version import __version__
 from weightpress.backends import Backend, resolve_backend
 from weightpress.checkpoint.io import container
+from weightpress.checkpoint.io.filenames import ANY_WEIGHTS
 from weightpress.checkpoint.io.safetensors_file import TensorLocation, refuse_lfs_pointer
 from weightpress.checkpoint.io.source import Json, Location, Source
 from weightpress.checkpoint.report import Progress, Report, describe
@@ -29,6 +31,7 @@ from weightpress.errors import InputError, WeightpressError
 Locations = Mapping[str, TensorLocation]  # where each stored tensor belongs, by its name
 # Writes one weight to its locations, and returns its relative error.
 WriteWeight = Callable[[StoredWeight, IOWorker, Locations], float]
+_NEEDED = (".json", ".model", ".txt", ".jinja", ".tiktoken")  # side files that loaders read
 
 
 @dataclass
@@ -51,7 +54,9 @@ class Output:
         `options` must hold all that the bytes depend on, beside the source and the shard size.
         """
         for name, path in source.side_files.items():
-            if name.endswith((".json", ".model", ".txt", ".jinja", ".tiktoken")):
+            if not os.access(path, os.R_OK):
+                raise InputError(f"cannot read {path}: permission denied")
+            if name.endswith(_NEEDED) or ANY_WEIGHTS.search(name):
                 refuse_lfs_pointer(path)
         self.source, self._fingerprints = source, source.fingerprints()
         options = {"version": __version__, **options, "max_shard_size": self.max_shard_bytes}
@@ -64,6 +69,12 @@ class Output:
         mark = self.group.on_rank_zero(start)
         self.group.gather(lambda: self._require_shared_folder(mark))
         self._require_agreement([options, source.config, source.specs])
+        self.account_for(source)
+
+    def account_for(self, source: Source) -> None:
+        """Tell in the report what becomes of the files beside the source's weights."""
+        self.notes += source.notes
+        self.warn(source.warnings)
 
     def warn(self, remarks: Sequence[str]) -> None:
         self.warnings += remarks
@@ -195,7 +206,10 @@ def open_output(
     limit = container.parse_size(max_shard_size)
     progress = progress or (lambda done, total: None)
     with join_process_group(distributed) as group:
-        journal, device = Journal(out, overwrite), group.device(device)
+        try:
+            journal, device = Journal(out, overwrite), group.device(device)
+        except OSError as error:
+            raise InputError(f"cannot write {out}: {error}") from error
         backend = resolve_backend(backend, device)
         output = Output(journal, group, limit, backend, device, progress)
         keep = False

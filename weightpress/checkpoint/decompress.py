@@ -7,7 +7,7 @@ import torch
 from weightpress.backends import Backend
 from weightpress.checkpoint.dialects.manifest import dense_config
 from weightpress.checkpoint.io.container import DEFAULT_SHARD_SIZE
-from weightpress.checkpoint.io.source import Location
+from weightpress.checkpoint.io.source import Address, Location
 from weightpress.checkpoint.reader import Checkpoint, open_checkpoint
 from weightpress.checkpoint.report import Progress, Report
 from weightpress.checkpoint.runner.io_workers import IOWorker
@@ -21,6 +21,8 @@ def decompress(
     src: Location,
     out: Location,
     *,
+    revision: str | None = None,
+    subfolder: str | None = None,
     max_shard_size: int | str = DEFAULT_SHARD_SIZE,
     distributed: bool = False,
     backend: Backend = "auto",
@@ -29,7 +31,7 @@ def decompress(
 ) -> Report:
     """Write the checkpoint `src` to the new or empty folder `out`, every weight decoded."""
     with open_output(out, max_shard_size, distributed, backend, device, progress) as output:
-        checkpoint = open_checkpoint(src)
+        checkpoint = open_checkpoint(Address(src, revision, subfolder, whole=True))
         source, weights = checkpoint.source, checkpoint.weights.values()
         if not weights:
             raise InputError(f"{source.name} holds no tensors")

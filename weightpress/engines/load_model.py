@@ -10,9 +10,10 @@ import torch
 from weightpress.backends import Backend, resolve_backend, resolve_device
 from weightpress.checkpoint.dialects.manifest import dense_config
 from weightpress.checkpoint.dialects.native import Native
-from weightpress.checkpoint.io.source import Location
+from weightpress.checkpoint.io.source import Address, Location
 from weightpress.checkpoint.reader import open_checkpoint
 from weightpress.engines._layers import DECLARED
+from weightpress.engines._weights_file import is_pickled, pin_weights
 from weightpress.errors import BackendError, InputError, error_context
 from weightpress.matmul.dispatch import ACTIVATIONS
 from weightpress.planning.architectures import load_config, named_class
@@ -31,6 +32,8 @@ def import_transformers() -> Any:
 def load_model(
     path: Location,
     *,
+    revision: str | None = None,
+    subfolder: str | None = None,
     device: torch.device | str | None = None,
     dtype: torch.dtype | None = None,
     backend: Backend = "auto",
@@ -50,16 +53,22 @@ def load_model(
         raise InputError(f"activations must be one of {known}, got {activations!r}")
     device = resolve_device(device)
     resolve_backend(backend, device)
-    transformers, source = import_transformers(), open_checkpoint(path).source
+    transformers = import_transformers()
+    source = open_checkpoint(Address(path, revision, subfolder)).source
     with error_context(source.name):
         config = load_config(dense_config(source.config))
     # Whatever the checkpoint's dialect, this hands the load to our plugin.
-    loading = {"backend": backend, "activations": activations}
+    loading = {
+        "backend": backend,
+        "activations": activations,
+        "source": pin_weights(config, source),
+    }
     config.quantization_config = {"quant_method": Native.method, "loading": loading}
     with nullcontext() if use_kernels else without_hub_kernels(config, device):
         return (named_class(config) or transformers.AutoModelForCausalLM).from_pretrained(
             source.folder,
             config=config,
+            use_safetensors=False if is_pickled(source) else None,
             dtype=dtype or "auto",
             device_map={"": device},
             use_kernels=use_kernels,

@@ -15,6 +15,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from weightpress.checkpoint.dialects.native import Native
 from weightpress.checkpoint.io.container import DEFAULT_SHARD_SIZE
+from weightpress.checkpoint.io.source import Address
 from weightpress.checkpoint.reader import open_checkpoint
 from weightpress.engines._layers import DECLARED
 from weightpress.engines.transformers._loading import ModelLoader
@@ -51,11 +52,12 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
             raise BackendError("this version of transformers loads models in a way that is unknown")
         if not checkpoint_files:
             raise InputError("a packed model must be loaded from its files, not from a state dict")
-        checkpoint = open_checkpoint(Path(checkpoint_files[0]).parent)
-        ours = {path.name for path in checkpoint.source.paths.values()}
-        if other := {Path(file).name for file in checkpoint_files if "safetensors" in file} - ours:
-            raise InputError(f"transformers chose {min(other)}, but weightpress reads {min(ours)}")
         options = getattr(self.quantization_config, "loading", {})
+        source = options.get("source", {"src": Path(checkpoint_files[0]).parent})
+        checkpoint = open_checkpoint(Address(**source))
+        ours = {path.name for path in checkpoint.source.paths.values()}
+        if other := {Path(file).name for file in checkpoint_files} - ours:
+            raise InputError(f"transformers chose {min(other)}, but weightpress reads {min(ours)}")
         loading = ModelLoader(
             model, checkpoint, options.get("activations", DECLARED), options.get("backend", "auto")
         )

@@ -22,7 +22,7 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.models.utils import is_pp_missing_parameter
 
 from weightpress._version import __version__
-from weightpress.checkpoint.io import hub
+from weightpress.checkpoint.io.source import Address
 from weightpress.checkpoint.reader import open_checkpoint
 from weightpress.checkpoint.stored_weight import StoredWeight
 from weightpress.engines._layers import DECLARED
@@ -46,7 +46,7 @@ class VllmLoader:
     def __init__(self, config: Any) -> None:
         engine, self._config, path = get_current_vllm_config(), config, config.model
         if not os.path.exists(path):
-            path = hub.download(path, config.revision, engine.load_config.download_dir)
+            path = Address(path, config.revision, cache=engine.load_config.download_dir)
         options = engine.additional_config.get("weightpress", {})
         if unknown := options.keys() - {"backend", "activations"}:
             raise InputError(f"weightpress has the options backend and activations, not {unknown}")

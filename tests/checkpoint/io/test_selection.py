@@ -1,4 +1,4 @@
-"""Every file of a source is used, copied or named as left out, and the weights are the named ones."""
+"""Each file of a source is used, copied or named as left out. The weights are the named ones."""
 
 import json
 

@@ -98,6 +98,7 @@ def test_a_weight_and_its_scale_in_different_shards(tmp_path, src, out, clean):
     assert_same(load(out)[0], clean[0])
 
 
+@pytest.mark.filterwarnings("ignore:Left out")
 def test_side_files_behind_links_and_pointers(src, tmp_path, out):
     (tmp_path / "templates").mkdir()
     (tmp_path / "templates" / "tool.jinja").write_text("x")

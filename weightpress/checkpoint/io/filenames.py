@@ -46,16 +46,11 @@ def pick_weights(source: str, files: Collection[str]) -> str:
             return standard
     top = [file for file in files if "/" not in file and not is_hidden(file)]
     top = [file for file in top if not ADAPTER_WEIGHTS.fullmatch(file)]
-    for pattern in (
-        f"*{INDEX}",
-        "*.safetensors.index.*.json",
-        "*.safetensors",
-        "*pytorch_model*.bin",
-    ):
+    for pattern in (f"*{INDEX}", "*.safetensors", "*pytorch_model*.bin"):
         found = [file for file in top if fnmatchcase(file, pattern)]
-        if shard := next(filter(SHARD.search, found), None):
-            index = PICKLED_INDEX if shard.endswith(".bin") else WEIGHTS_INDEX
-            raise InputError(f"{source} holds shards such as {shard} but no {index}")
+        if found and all(map(SHARD.search, found)):
+            index = PICKLED_INDEX if found[0].endswith(".bin") else WEIGHTS_INDEX
+            raise InputError(f"{source} holds shards such as {found[0]} but no {index}")
         if len(found) > 1:  # a variant gives way to its plain file, as in from_pretrained
             plain = {_VARIANT.sub("", file) for file in found}
             if len(plain) > 1 or not plain <= {*found} or not all(map(CONFIGURED.fullmatch, found)):

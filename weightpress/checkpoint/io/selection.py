@@ -62,8 +62,10 @@ def select(source: str, files: Collection[str], read: ReadJson, entry: str | Non
     copied = _side_files(others, _module_folders(read) if _MODULES in files else set())
 
     left = sorted({*others} - {*copied} | {*copied} & {*filenames.QUANTIZER_CONFIGS})
-    unknown = [f for f in left if ANY_WEIGHTS.search(f) or f.endswith("/")]
-    unknown = [f for f in unknown if not filenames.is_hidden(f) and not _REDUNDANT.fullmatch(f)]
+    visible = [file for file in left if not filenames.is_hidden(file)]
+    doubtful = (f for f in visible if ANY_WEIGHTS.search(f) or f.endswith("/"))
+    tops = {file.split("/")[0] for file in doubtful if not _REDUNDANT.fullmatch(file)}
+    unknown = [file for file in visible if file.split("/")[0] in tops]
     notes, warnings = [], [*weights.warnings]
     if extra := [file for file in copied if ANY_WEIGHTS.search(file)]:
         notes.append(f"Copied without compression: {listed(extra)}.")

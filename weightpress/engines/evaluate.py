@@ -27,13 +27,13 @@ def read_tokens(path: Path, tokenizers: Sequence[Any], max_tokens: int | None) -
 
     if max_tokens is None:
         return tokenize(read_text(path))
-    earlier, enough = [], False
+    earlier: list[list[int]] | None = None  # the wanted ids, once a text has had more than those
     for text in _prefixes(path, min(4096 + 4 * max_tokens, 1 << 24)):
         ids = tokenize(text)
         wanted = [tokens[:max_tokens] for tokens in ids]
-        if enough and wanted == earlier:
+        if wanted == earlier:
             break
-        earlier, enough = wanted, all(len(tokens) > max_tokens for tokens in ids)
+        earlier = wanted if all(len(tokens) > max_tokens for tokens in ids) else None
     return wanted
 
 

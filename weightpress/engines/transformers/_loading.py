@@ -15,6 +15,7 @@ import torch
 from transformers.core_model_loading import WeightRenaming, dot_natural_key
 
 from weightpress.backends import Backend
+from weightpress.checkpoint.dialects.kv_cache import CACHE_SCALE
 from weightpress.checkpoint.reader import Checkpoint
 from weightpress.checkpoint.stored_weight import StoredWeight
 from weightpress.engines._expert_stacks import stack_block
@@ -198,6 +199,7 @@ class ModelLoader:
         weights = self._checkpoint.weights
         ours = {w.name for ws in self._decoded.values() for w in ws} | self._zero_biases()
         ours |= {name for name, weight in weights.items() if weight.format}
+        ours |= set(filter(CACHE_SCALE.search, weights.keys() - self._destinations.keys()))
         for name in sorted(ours):  # a conversion that has matched is undone by `save_pretrained`
             for conversion in conversions:
                 name = conversion.rename_source_key(name)[0]

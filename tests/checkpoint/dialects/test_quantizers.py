@@ -224,6 +224,13 @@ def test_a_dense_models_own_k_scale_is_kept(tmp_path, out):
     assert "model.mixer.k_scale" in load(out)[0]
 
 
+def test_cache_scales_that_nothing_declares_do_not_stop_a_load(src, out):
+    wp.compress(src, out, "int4")
+    wanted, (tensors, config) = logits(wp.load_model(out)), load(out)
+    save(out, tensors | {Q.replace("q_proj.weight", "k_scale"): torch.ones(1)}, config)
+    assert_same(logits(wp.load_model(out)), wanted)
+
+
 def _ct_fp8():
     weights = {"num_bits": 8, "type": "float", "strategy": "tensor"}
     groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
@@ -245,7 +252,7 @@ def test_mistrals_consolidated_fp8(settings, named, tmp_path, out):
     (tmp_path / "params.json").write_text(json.dumps({"dim": 128, "quantization": settings}))
     wp.decompress(file if named else tmp_path, out)
     assert_same(load_file(out / "model.safetensors"), dense)
-    assert named or json.loads((out / "params.json").read_text()) == {"dim": 128}
+    assert json.loads((out / "params.json").read_text()) == {"dim": 128}
 
 
 @pytest.mark.parametrize("also_on_top", [False, True])

@@ -5,16 +5,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from weightpress.checkpoint.io.filenames import QUANTIZER_CONFIGS
+from weightpress.checkpoint.io.filenames import MISTRAL_CONFIG
 from weightpress.checkpoint.io.source import Json, read_json
 from weightpress.errors import InputError
 
 KEY = "quantization_config"
 CONFIG_KEYS = (KEY, "compression_config", "sparsity_config")
-MODELOPT_FILE, MISTRAL_FILE = "hf_quant_config.json", "params.json"
+MODELOPT_FILE = "hf_quant_config.json"
 MISTRAL_KEYS = ("quantization", KEY)
-# Files that hold nothing but settings. The last two are auto-round's and llm-compressor's.
-_SETTINGS_FILES = (*QUANTIZER_CONFIGS, MODELOPT_FILE, "quantization_config.json", "recipe.yaml")
+# ModelOpt's, auto-round's and llm-compressor's settings. AutoGPTQ's and AutoAWQ's are never copied.
+_SETTINGS_FILES = (MODELOPT_FILE, "quantization_config.json", "recipe.yaml")
 _DEPTH = 8  # of the configs within a config, such as `thinker_config.text_config`
 
 
@@ -55,13 +55,13 @@ def without_settings(model: Json) -> Json:
 def side_files_without_settings(files: Mapping[str, Path], scratch: Path) -> dict[str, Path]:
     """The side files for a model whose weights are stored anew. Edited copies go to `scratch`."""
     kept = {name: path for name, path in files.items() if name not in _SETTINGS_FILES}
-    if MISTRAL_FILE in kept:
+    if MISTRAL_CONFIG in kept:
         try:
-            params = read_json(kept[MISTRAL_FILE])
+            params = read_json(kept[MISTRAL_CONFIG])
         except InputError:  # then it is not Mistral's, and no loader finds settings in it
             return kept
         plain = {key: value for key, value in params.items() if key not in MISTRAL_KEYS}
         if plain.keys() != params.keys():
-            kept[MISTRAL_FILE] = scratch / MISTRAL_FILE
-            kept[MISTRAL_FILE].write_bytes(json.dumps(plain, indent=2).encode() + b"\n")
+            kept[MISTRAL_CONFIG] = scratch / MISTRAL_CONFIG
+            kept[MISTRAL_CONFIG].write_bytes(json.dumps(plain, indent=2).encode() + b"\n")
     return kept

@@ -1,22 +1,18 @@
 """Mistral's consolidated checkpoints, whose settings are in params.json."""
 
-from weightpress.checkpoint.dialects.config_files import MISTRAL_FILE, MISTRAL_KEYS
+from weightpress.checkpoint.dialects.config_files import MISTRAL_KEYS
 from weightpress.checkpoint.dialects.settings import json_object, require_setting
+from weightpress.checkpoint.io.filenames import MISTRAL_CONFIG
 from weightpress.checkpoint.io.source import Json, Source, read_json
 from weightpress.errors import error_context
 
 
 def side_config(source: Source) -> Json:
     """The settings in params.json as a `quantization_config`; empty if there are none."""
-    path = source.side_files.get(MISTRAL_FILE)
-    # A folder often has the model in both forms, and then its user names the consolidated file.
-    weights = next(iter(source.paths.values()), None)
-    if not path and weights and weights.name.startswith("consolidated"):
-        path = weights.with_name(MISTRAL_FILE)
-    if not path or not path.is_file():
+    if MISTRAL_CONFIG not in source.side_files:
         return {}
-    params = read_json(path)
-    with error_context(MISTRAL_FILE):
+    params = read_json(source.side_files[MISTRAL_CONFIG])
+    with error_context(MISTRAL_CONFIG):
         key = next(filter(params.get, MISTRAL_KEYS), None)
         settings = json_object(params[key], key) if key else {}
         if "qformat_weight" not in settings:  # another quantizer's, in its own words

@@ -25,7 +25,7 @@ from weightpress.planning.modules import (
     tied_parameters,
 )
 from weightpress.planning.plan import ModelWeight
-from weightpress.planning.renaming import Destination, Renamer
+from weightpress.planning.renaming import Destination, Renamer, as_checkpoint
 from weightpress.planning.roles import Role
 from weightpress.planning.weight_reads import read_by_parents
 from weightpress.specs import Spec
@@ -86,10 +86,8 @@ def _as_saved(model: Any, specs: Mapping[str, Spec]) -> dict[str, tuple[str, Spe
     Of its conversions, only renaming and splitting up experts can be done to a packed weight. Any
     other tensor keeps the model's name and shape, which transformers loads too.
     """
-    from transformers.core_model_loading import revert_weight_conversion
-
     empty = {n: torch.empty(s.shape, dtype=s.dtype, device="meta") for n, s in specs.items()}
-    reverted = revert_weight_conversion(model, dict(empty))
+    reverted = as_checkpoint(model, empty)
     renamed = {id(tensor): name for name, tensor in reverted.items()}
     renamer = Renamer(model, {name: spec.shape for name, spec in specs.items()})
     pieces: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)

@@ -58,6 +58,19 @@ def model_conversions(model: torch.nn.Module) -> list[Any]:
     return [*get_model_conversion_mapping(model), *split_expert_converters(model)]
 
 
+def as_checkpoint(model: Any, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Some of a model's tensors as its checkpoints have them, or else as they are.
+
+    A conversion fails if it gets only some of its inputs. transformers loads either form.
+    """
+    from transformers.core_model_loading import revert_weight_conversion
+
+    try:
+        return dict(revert_weight_conversion(model, dict(tensors)))
+    except ValueError:
+        return dict(tensors)
+
+
 class Renamer:
     """Renames as transformers does. `shapes` has the model's tensors, by default all."""
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from transformers import modeling_utils
-from transformers.core_model_loading import revert_weight_conversion
 
 from weightpress.checkpoint.dialects.manifest import make_manifest, our_signature
 from weightpress.checkpoint.io.filenames import CONFIG
@@ -27,6 +26,7 @@ from weightpress.planning.experts import find_blocks
 from weightpress.planning.inventory import inventory_of_model
 from weightpress.planning.names import key_of
 from weightpress.planning.plan import ModelWeight, Plan
+from weightpress.planning.renaming import as_checkpoint
 from weightpress.specs import Spec
 
 PackedModule = ModelLinear | ModelEmbedding | ModelExperts
@@ -41,7 +41,7 @@ def save_packed(model: Any, folder: Location, max_shard_size: int | str, rename:
     dense = _dense_tensors(model, modules)
     known = inventory_of_model(model, {name: Spec.of(t) for name, t in dense.items()}, rename)
     listed = {weight.name: weight for weight in known.weights}
-    dense = revert_weight_conversion(model, dense) if rename else dense
+    dense = as_checkpoint(model, dense) if rename else dense
     for name, spec in ((name, Spec.of(tensor)) for name, tensor in dense.items()):
         weights.append(replace(listed.get(name, ModelWeight(name, spec)), spec=spec))
     weights.sort(key=lambda w: (-w.spec.dtype.itemsize, w.name))  # the order of safetensors

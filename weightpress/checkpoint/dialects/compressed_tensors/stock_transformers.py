@@ -41,12 +41,16 @@ class StockTransformers:
         if any(weight.format and weight.format.name == "nvfp4" for weight in decoded):
             return "experts in nvfp4"  # it drops their global scales
         dropped = self._dropped()
-        if dropped and self.knows_model and not any(map(self._is_concatenated, dropped)):
-            return _describe(dropped[0])  # only a concatenation notices that it has no input
+        steps = {step for w in dropped for step in self._operations(w)} if self.knows_model else ()
+        if steps and "Concatenate" not in steps:  # which would notice that it has no input
+            return _describe(dropped[0])
         return self.drops_stacks()
 
     def cannot_load(self) -> str | None:
         """What it would misread, or raise an error at, whatever the config says."""
+        for weight in filter(self._is_decoded_on_load, self._packed if self.knows_model else ()):
+            if self._operations(weight)[0] != "MergeModulelist":  # its decoder has stacked them
+                return f"a packed {weight.name}, which it rearranges"
         return self.misreads() or next(map(_describe, self._dropped()), None)
 
     def _dropped(self) -> list[ModelWeight]:
@@ -58,9 +62,9 @@ class StockTransformers:
             if (weight.format.name == "int8-plain" if weight.format else not all_fp8)
         ]
 
-    def _is_concatenated(self, weight: ModelWeight) -> bool:
-        operations = self._destinations[weight.name].converter.operations
-        return any(type(operation).__name__ == "Concatenate" for operation in operations)
+    def _operations(self, weight: ModelWeight) -> list[str]:
+        converter = self._destinations[weight.name].converter
+        return [type(operation).__name__ for operation in converter.operations]
 
     def drops_stacks(self) -> str | None:
         """In a quantized Llama 4 it builds a module for each expert, which no stack fills."""

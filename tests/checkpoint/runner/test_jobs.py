@@ -1,7 +1,6 @@
 """Long jobs, in real processes: memory, interruptions, and several ranks."""
 
 import contextlib
-import gc
 import itertools
 import json
 import multiprocessing.forkserver
@@ -164,7 +163,6 @@ def test_a_job_goes_on_from_every_step_of_its_end(place, tmp_path, monkeypatch):
             interrupt(patch, count)
             job(out)
             break
-        gc.collect()  # frees the lock, as the end of the process would
         if (out / "config.json").exists():
             with pytest.raises(wp.WeightpressError, match=r"not empty|unfinished job"):
                 job(out, format="int8")

@@ -15,7 +15,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -155,12 +155,12 @@ class Journal:
         if keep or not self.ours:
             self._lock.release()
             return
-        with suppress(OSError):
+        with ExitStack() as stack, suppress(OSError):
+            stack.callback(self._lock.release)
             if self._published:
                 (self.folder / JOB).replace(self._finished)
             self._clear()
             (self.folder / _LOCK).unlink()
-        self._lock.release()
         for path in (self.folder, *self._made):
             with suppress(OSError):
                 path.rmdir()

@@ -56,7 +56,9 @@ def test_llama4_experts_stored_one_by_one(ignore, tmp_path, out):
     assert any(parameter.ndim == 3 for parameter in model.parameters()) == bool(ignore)
     assert_close(logits(model), logits(stock(out)), 1e-4)
     model.save_pretrained(tmp_path / "saved")
-    assert_same(load(tmp_path / "saved")[0], load(folder)[0])
+    assert_same(logits(wp.load_model(tmp_path / "saved", device="cpu")), logits(model))
+    if not ignore:  # dense experts are saved in our own layout
+        assert_same(load(tmp_path / "saved")[0], load(folder)[0])
 
 
 def test_a_weight_that_transformers_splits_stays_dense_or_is_decoded(tmp_path, out):

@@ -15,18 +15,29 @@ from weightpress.formats.common.validation import require_options
 from weightpress.quant.elements import INT
 from weightpress.quant.granularity import Granularity
 from weightpress.quant.scheme import QParams, Scheme
+from weightpress.quant.subnormal_scales import FP16_ULP
 from weightpress.specs import Spec, Tensors
 
 
 class AwqScheme(Scheme):
-    """AutoAWQ's rounding. Unlike the other peers, it does not widen a group's range to hold 0."""
+    """AutoAWQ's rounding, except for the groups that it would clip or wipe.
+
+    AutoAWQ does not widen a group's range to hold 0, but clamps the zero point as if it did. So we
+    widen a range that ends over half a step from 0. It also takes a range to be at least 1e-5,
+    which we do not for one under half of that.
+    """
 
     def choose_qparams(self, weight: torch.Tensor) -> QParams:
-        lo, hi = (table.half() for table in self.granularity.min_max(weight))
+        lo, hi = (table.float() for table in self.granularity.min_max(weight))
         if weight.shape[1] % (self.granularity.columns or 1):  # a short group is padded with zeros
             lo[:, -1].clamp_(max=0)
             hi[:, -1].clamp_(min=0)
-        scales = (hi - lo).clamp(min=1e-5) / hi.new_full((1,), self.element.max - self.element.min)
+        lo, hi = lo.masked_fill(31 * lo > hi, 0), hi.masked_fill(31 * hi < lo, 0)
+        lo, hi = lo.half(), hi.half()
+        extents = hi - lo
+        tiny = (extents > 0) & (extents < 84 * FP16_ULP)  # 7 more ulps round their scales up
+        extents = torch.where(tiny, extents + 7 * FP16_ULP, extents.clamp(min=1e-5))
+        scales = extents / hi.new_full((1,), self.element.max - self.element.min)
         zeros = self.element.to_codes(self.element.min - (lo / scales).round())
         return QParams(Spec.of(weight), scales, zeros)
 

@@ -18,6 +18,7 @@ from weightpress.formats.common.validation import require_options
 from weightpress.quant.elements import INT
 from weightpress.quant.granularity import Granularity
 from weightpress.quant.scheme import QParams, Scheme
+from weightpress.quant.subnormal_scales import FP16_ULP
 from weightpress.specs import Spec, Tensors, require_range
 
 
@@ -31,9 +32,16 @@ class GptqScheme(Scheme):
             hi = torch.maximum(-lo, hi)
             lo = -hi
         steps = hi.new_full((1,), self.element.max - self.element.min)
-        empty = ((hi - lo) / steps).to(weight.dtype) == 0
-        lo, hi = lo.masked_fill(empty, -1), hi.masked_fill(empty, 1)
         scales, zeros = (hi - lo) / steps, None
+        if weight.dtype == torch.float16:
+            # The codes follow the exact scale, so a subnormal stored one shifts the whole group.
+            # Where the two differ by a step over the range, one fp16 that holds it serves as both.
+            stored = scales.half().float()
+            excess = hi - lo - stored * steps
+            scales = torch.where(excess.abs() > stored, stored + (excess > 0) * FP16_ULP, scales)
+        empty = scales.to(weight.dtype) == 0
+        lo = lo.masked_fill(empty, -1)
+        scales = torch.where(empty, steps.new_full((1,), 2) / steps, scales)
         if not self.symmetric:
             zeros = self.element.to_codes((-lo / scales).round() + self.element.min)
         return QParams(Spec.of(weight), scales.to(weight.dtype), zeros, hint=scales)

@@ -22,6 +22,7 @@ from weightpress.formats.common.validation import require_finite
 from weightpress.quant.elements import E2M1, FP8
 from weightpress.quant.granularity import Granularity
 from weightpress.quant.scheme import QParams, Scheme
+from weightpress.quant.subnormal_scales import raise_if_clipped
 from weightpress.specs import Spec, Tensors
 
 if TYPE_CHECKING:
@@ -36,12 +37,13 @@ class MxScheme(Scheme):
     byte_scales = "e8m0"
 
     def choose_qparams(self, weight: torch.Tensor) -> QParams:
-        largest = self.granularity.abs_max(weight).float()
-        size = largest.clamp(min=2.0**-14) if weight.dtype == torch.float16 else largest
+        size = largest = self.granularity.abs_max(weight).float()
+        if weight.dtype == torch.float16:  # the peer rounds these up too, and wipes smaller groups
+            size = torch.where(largest < 0.75 * 2.0**-14, largest, largest.clamp(min=2.0**-14))
         exponent = (size.view(torch.int32) + 0x200000) >> 23  # rounds up from 1.75
         exponent = exponent.sub_(int(math.log2(self.element.max))).clamp_(0, 255).to(torch.uint8)
-        if weight.dtype == torch.float16:  # the peer's scale underflows, and it takes 1 instead
-            exponent.masked_fill_(largest < 0.75 * 2.0**-14, 127)
+        if weight.dtype == torch.float16:  # a scale of 2**-23 tells all subnormals apart
+            exponent.clamp_(min=127 - 23).masked_fill_(largest == 0, 127)
         exponent.masked_fill_(~largest.isfinite(), _NOT_FINITE["e8m0"])
         return QParams(Spec.of(weight), exponent)
 
@@ -61,7 +63,10 @@ class Nvfp4Scheme(Scheme):
         largest = self.granularity.abs_max(weight)
         global_scale = weight.new_empty(1, dtype=torch.float32)
         global_scale[:] = self.global_scale or _global_scale([largest])
-        scales = (largest / largest.new_full((1,), self.element.max)).float().mul_(global_scale)
+        scales = largest / largest.new_full((1,), self.element.max)
+        scales = raise_if_clipped(scales, largest, self.element.max).float().mul_(global_scale)
+        # Rounding down to 0 or to the least e4m3, 2**-9, would wipe or clip a group: favour up.
+        scales = torch.where(scales < 2.0**-8, scales + 2.0**-11, scales)
         scales = FP8.to_codes(scales).view(torch.uint8)
         scales.masked_fill_(scales == 0, 0x20)  # 0.125
         scales.masked_fill_(~largest.isfinite(), _NOT_FINITE["e4m3"])
@@ -72,13 +77,20 @@ class Nvfp4Scheme(Scheme):
 
 
 def _global_scale(weights: Iterable[torch.Tensor]) -> torch.Tensor:
-    """The factor [1] that takes the weights' largest scale to 448, computed in their dtype."""
+    """The factor [1] that takes the weights' largest scale to 448, computed in their dtype.
+
+    Where that overflows the peer takes 1, which ruins fp16 weights below 0.041. Those get fp32.
+    """
     sizes = []
     for weight in weights:
-        sizes.append(weight.new_full((1,), torch.finfo(weight.dtype).smallest_normal))
+        sizes.append(weight.new_zeros(1))
         sizes += [weight[tile].abs().amax().view(1) for tile in tiles(weight)]
     largest = torch.cat(sizes).amax().view(1)
-    return (torch.ones_like(largest) / largest * (FP8.max * E2M1.max)).float().nan_to_num(1, 1)
+    top = FP8.max * E2M1.max
+    scale = (torch.ones_like(largest) / largest * top).float()
+    if largest.dtype == torch.float16:
+        scale = torch.where(scale.isinf(), torch.full_like(scale, top) / largest.float(), scale)
+    return scale.nan_to_num(1, 1)
 
 
 class MicroscaledPacker(Packer):

@@ -20,6 +20,7 @@ from weightpress.autotune.space import Config, Job, Problem
 from weightpress.bits import cdiv
 from weightpress.kernels.codecs import Allocator
 from weightpress.kernels.codecs.extremes import absmax_bits, from_bits
+from weightpress.kernels.codecs.subnormal_scales import raise_if_clipped
 from weightpress.kernels.codecs.vectors import as_matrices, launch_vectors, locate_block, vector_job
 from weightpress.kernels.common import addressing, numerics
 from weightpress.kernels.common.addressing import Matrix, entry, locate, repeat, tile, unstack
@@ -102,8 +103,10 @@ def find_absmax(
 @triton.jit
 def _global_scale(absmax_ptr: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """448 * 6 / absmax, which maps absmax to the top of e4m3 times e2m1; 1 if that overflows."""
-    absmax = from_bits(tl.maximum(tl.load(absmax_ptr), 1 << DTYPE.fp_mantissa_width), DTYPE)
+    absmax = from_bits(tl.load(absmax_ptr), DTYPE)
     scale = round_to(round_to(tl.math.div_rn(1.0, absmax), DTYPE) * 2688.0, DTYPE)
+    if tl.float16 == DTYPE:  # which overflows for weights as large as 0.04, so those get fp32
+        scale = tl.where(scale < float("inf"), scale, tl.math.div_rn(2688.0, absmax))
     return tl.where(scale < float("inf"), scale, 1.0)
 
 
@@ -134,7 +137,10 @@ def encode_groups(
         else:
             global_scale = _global_scale(absmax_ptr, DTYPE)
             tl.store(global_ptr, global_scale, tl.program_id(0) == 0)
-        stored = to_e4m3(round_to(tl.math.div_rn(absmax, 6.0), DTYPE) * global_scale)
+        wanted = round_to(tl.math.div_rn(absmax, 6.0), DTYPE)
+        wanted = raise_if_clipped(wanted, absmax, 6.0, DTYPE) * global_scale
+        # Rounding down to 0 or to the least e4m3, 2**-9, would wipe or clip a group: favour up.
+        stored = to_e4m3(tl.where(wanted < 2.0**-8, wanted + 2.0**-11, wanted))
         stored = tl.where(stored == 0, 0x20, stored).to(tl.uint8)  # a scale of 0 becomes 1/8
         scale = tl.math.div_rn(from_e4m3(stored), global_scale)[:, None]
         # Fast path: in this range no quotient underflows, so a code has its weight's sign.
@@ -145,13 +151,15 @@ def encode_groups(
             y = tl.math.div_rn(widen(w), scale)
             words = _to_e2m1(y, y)
     else:
-        floored = tl.maximum(absmax, 2.0**-14) if tl.float16 == DTYPE else absmax
+        size = absmax
+        if tl.float16 == DTYPE:  # the peer rounds these up too
+            size = tl.where(absmax < 0.75 * 2.0**-14, absmax, tl.maximum(absmax, 2.0**-14))
         # Round absmax to a power of two, upwards from a significand of 1.75, then subtract the
         # largest exponent of the element type.
-        exponent = (floored.to(tl.int32, bitcast=True) + 0x200000) >> 23
+        exponent = (size.to(tl.int32, bitcast=True) + 0x200000) >> 23
         stored = tl.maximum(exponent - (2 if BITS == 4 else 8), 0)
-        if tl.float16 == DTYPE:
-            stored = tl.where(absmax < 0.75 * 2.0**-14, 127, stored)
+        if tl.float16 == DTYPE:  # a scale of 2**-23 tells all subnormals apart
+            stored = tl.where(absmax == 0, 127, tl.maximum(stored, 127 - 23))
         y = widen(w) * _from_e8m0(254 - stored)[:, None]
         if BITS == 4:
             # Rounding y to DTYPE matters only where y underflows to 0 and so drops its sign.

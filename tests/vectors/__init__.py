@@ -9,6 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import weightpress as wp
+from tests.peers import assert_as_the_peer
 from tests.support import assert_same, decode, encode
 from weightpress.formats.registry import make_format
 
@@ -102,7 +103,8 @@ def check(path, backend, device):
             assert_same(packed.tensors[key], tensors[key], key)
         assert_same(wp.decode(packed.to("cpu")), decoded[:, order])
     elif encodes:
-        assert_same(encode(format, weight.to(device), backend).tensors, tensors)
+        ours = encode(format, weight.to(device), backend).tensors
+        assert_as_the_peer(format, weight, ours, tensors)
     stored = {key: tensor.to(device) for key, tensor in tensors.items()}
     packed = wp.from_tensors(
         format.name, stored, shape=weight.shape, dtype=weight.dtype, **format.options

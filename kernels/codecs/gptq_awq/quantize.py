@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from weightpress.kernels.codecs.extremes import from_bits
+from weightpress.kernels.codecs.subnormal_scales import FP16_ULP
 from weightpress.kernels.common.addressing import unstack
 from weightpress.kernels.common.numerics import (
     clamp_unsigned,
@@ -31,10 +32,16 @@ def gptq_qparams(
     SYMMETRIC: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The scale and the zero point. A group whose scale would underflow gets the range [-1, 1]."""
+    """The scale and the zero point. A group whose scale is stored as 0 gets the range [-1, 1]."""
     STEPS: tl.constexpr = 2.0**BITS - 1
     neg_max = from_bits(neg_bits, DTYPE)
-    scale = tl.math.div_rn(from_bits(pos_bits, DTYPE) + neg_max, STEPS)
+    extent = from_bits(pos_bits, DTYPE) + neg_max
+    scale = tl.math.div_rn(extent, STEPS)
+    if tl.float16 == DTYPE:  # a subnormal that is a step off over the range gives way, upwards
+        stored = round_to(scale, DTYPE)
+        excess = extent - stored * STEPS
+        holding = tl.where(excess > 0, stored + FP16_ULP, stored)
+        scale = tl.where(tl.abs(excess) > stored, holding, scale)
     empty = round_to(scale, DTYPE) == 0
     scale = tl.where(empty, 2 / STEPS, scale)
     if SYMMETRIC:
@@ -84,13 +91,18 @@ def awq_qparams(
     """The scale and the zero point, computed in fp16.
 
     AutoAWQ's range need not include 0. In a group of one sign, the end nearer to 0 is the smallest
-    magnitude, whose complemented bits are `absmin_inverted`.
+    magnitude, whose complemented bits are `absmin_inverted`. No zero point reaches an end that lies
+    over half a step from 0, so that end moves to 0.
     """
     absmin = from_bits(absmin_inverted ^ ((1 << (DTYPE.primitive_bitwidth - 1)) - 1), DTYPE)
-    lo = round_to(tl.where(neg_bits > 0, -from_bits(neg_bits, DTYPE), absmin), tl.float16)
-    hi = round_to(tl.where(pos_bits > 0, from_bits(pos_bits, DTYPE), -absmin), tl.float16)
+    neg_max, pos_max = from_bits(neg_bits, DTYPE), from_bits(pos_bits, DTYPE)
+    absmin = tl.where(absmin * 31.0 > neg_max + pos_max, 0.0, absmin)
+    lo = round_to(tl.where(neg_bits > 0, -neg_max, absmin), tl.float16)
+    hi = round_to(tl.where(pos_bits > 0, pos_max, -absmin), tl.float16)
     extent = round_to(hi - lo, tl.float16)
-    extent = tl.where(extent < 168 * 2.0**-24, 168 * 2.0**-24, extent)  # at least 1e-5, or NaN
+    # AutoAWQ's floor is 1e-5, or 168 ulps. Far below it, 7 more ulps round the scale up instead.
+    floor = tl.where((extent > 0) & (extent < 84 * FP16_ULP), extent + 7 * FP16_ULP, 168 * FP16_ULP)
+    extent = tl.where(extent < floor, floor, extent)  # keeps a NaN
     scale = round_to(tl.math.div_rn(extent, 15.0), tl.float16)
     return scale, clamp_unsigned(nearest_integer(divide(-lo, scale, tl.float16)), 15)
 

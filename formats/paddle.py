@@ -20,6 +20,7 @@ from weightpress.formats.int_packed import WIDTHS
 from weightpress.quant.elements import INT
 from weightpress.quant.granularity import Granularity
 from weightpress.quant.scheme import QParams, Scheme
+from weightpress.quant.subnormal_scales import raise_if_clipped
 from weightpress.quant.weight import QuantizedWeight
 from weightpress.specs import Spec, Tensors
 
@@ -37,8 +38,13 @@ class PaddleScheme(Scheme):
     scale_dtype: torch.dtype | None = None  # None for the weight's
 
     def choose_qparams(self, weight: torch.Tensor) -> QParams:
-        largest = self.granularity.abs_max(weight).float()
-        scales = self._scales(largest, self.scale_dtype or weight.dtype)
+        most, largest = self.element.max, self.granularity.abs_max(weight).float()
+        nearest = self._scales(largest, self.scale_dtype or weight.dtype)
+        scales = raise_if_clipped(nearest, largest, most)
+        if scales.dtype == torch.float16:  # "cuda" divides by `largest`, which must fit the scale
+            apart = (largest - nearest.float() * most).abs()
+            coarse = apart > nearest.float() * (most / 16)
+            largest = torch.where(coarse, scales.float() * most, largest)
         if weight.shape[1] and self.rounding == "cpu" and not self.granularity.columns:
             # Paddle starts its search for the largest from the first weight, sign of zero included.
             scales = torch.where(largest == 0, weight[:, :1], scales)

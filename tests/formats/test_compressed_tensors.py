@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+import weightpress as wp
+from tests.peers import assert_as_the_peer
 from tests.support import FLOATS, SCALED, assert_same, awkward, decode, encode, label
 from weightpress.checkpoint.dialects.compressed_tensors import config_groups as ct
 from weightpress.checkpoint.dialects.compressed_tensors.formats import NAMES
@@ -35,6 +37,8 @@ def test_same_bytes(format, dtype):
     state = {"weight": weight, "weight_scale": scale, "weight_zero_point": zero}
     expected = peer.compress(state, scheme)
 
-    packed = encode(format, weight, "torch")
-    assert_same(packed.tensors, expected)
+    assert_as_the_peer(format, weight, encode(format, weight, "torch").tensors, expected)
+    packed = wp.from_tensors(
+        format.name, expected, shape=weight.shape, dtype=dtype, **format.options
+    )
     assert_same(decode(packed, "torch"), peer.decompress(expected, scheme)["weight"], "decoded")

@@ -22,6 +22,7 @@ import torch
 from weightpress.errors import InputError
 from weightpress.quant.elements import ElementType, scale_values
 from weightpress.quant.granularity import Granularity
+from weightpress.quant.subnormal_scales import raise_if_clipped
 from weightpress.specs import Spec
 
 
@@ -58,11 +59,11 @@ class Scheme:
         """The parameters with which a weight [N, K] is rounded to nearest."""
         low, high, zeros = self.element.min, self.element.max, None
         if self.symmetric:
-            scales = self.granularity.abs_max(weight) / weight.new_full((1,), (high - low) / 2)
+            scales = _scales(self.granularity.abs_max(weight), (high - low) / 2)
         else:
             lo, hi = self.granularity.min_max(weight)
             lo, hi = lo.clamp(max=0), hi.clamp(min=0)
-            scales = (hi - lo) / weight.new_full((1,), high - low)
+            scales = _scales(hi - lo, high - low)
             zeros = self.element.to_codes((low - lo / scales).nan_to_num(0))
         scales = scales.masked_fill(scales == 0, torch.finfo(scales.dtype).eps)
         return QParams(Spec.of(weight), scales, zeros)
@@ -117,3 +118,7 @@ class Scheme:
         zeros, hint = (None if table is None else spread(table) for table in (zeros, hint))
         aligned = QParams(weight, spread(scales), zeros, global_scale, None, hint)
         return tile.view(len(tile), tile.shape[1] // run, run), aligned
+
+
+def _scales(extents: torch.Tensor, steps: float) -> torch.Tensor:
+    return raise_if_clipped(extents / extents.new_full((1,), steps), extents, steps)

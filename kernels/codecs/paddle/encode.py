@@ -17,6 +17,7 @@ from weightpress.kernels.codecs import Allocator
 from weightpress.kernels.codecs.paddle import layout
 from weightpress.kernels.codecs.paddle.layout import PaddleParams, store_fields, ways
 from weightpress.kernels.codecs.paddle.quantize import quantize_chunk, rounding_method, row_factors
+from weightpress.kernels.codecs.subnormal_scales import raise_if_clipped
 from weightpress.kernels.codecs.vectors import launch_tiles
 from weightpress.kernels.common.addressing import Matrix, block_indices, entry, locate
 from weightpress.kernels.common.launch import next_power_of_2
@@ -89,7 +90,12 @@ def encode_tiles(
 
     SCALE: tl.constexpr = scales_ptr.dtype.element_ty
     absmax = widen(tl.max(peak, 1).to(tl.int16).to(weight.ptr.dtype.element_ty, bitcast=True))
-    scale = round_to(tl.math.div_rn(absmax, (1 << (BITS - 1)) - 1.0), SCALE)
+    QMAX: tl.constexpr = (1 << (BITS - 1)) - 1.0
+    nearest = round_to(tl.math.div_rn(absmax, QMAX), SCALE)
+    scale = raise_if_clipped(nearest, absmax, QMAX, SCALE)
+    if METHOD == "absmax" and tl.float16 == SCALE:  # the divisor must fit a subnormal scale
+        coarse = tl.abs(absmax - nearest * QMAX) > nearest * (QMAX / 16)
+        absmax = tl.where(coarse, scale * QMAX, absmax)
     factors = row_factors(absmax, scale, METHOD, BITS)
 
     for i in tl.static_range(CHUNKS):

@@ -13,6 +13,7 @@ import triton.language as tl
 
 from weightpress.autotune.space import Problem
 from weightpress.kernels.codecs.extremes import from_bits
+from weightpress.kernels.codecs.subnormal_scales import raise_if_clipped
 from weightpress.kernels.common import numerics
 from weightpress.kernels.common.addressing import Matrix, as_matrix
 from weightpress.kernels.common.constants import Constants
@@ -91,12 +92,14 @@ def choose_qparams(
     extent = from_bits(pos_bits, DTYPE)
     if SYMMETRIC:
         scale = round_to(tl.math.div_rn(extent, CODEC.QMAX), DTYPE)
+        scale = raise_if_clipped(scale, extent, CODEC.QMAX, DTYPE)
         zero = tl.zeros_like(scale)
     else:
         HALF: tl.constexpr = 1 << (CODEC.BITS - 1)
         neg_max = from_bits(neg_bits, DTYPE)
         extent = round_to(extent + neg_max, DTYPE)
         scale = round_to(tl.math.div_rn(extent, 2.0 * HALF - 1), DTYPE)
+        scale = raise_if_clipped(scale, extent, 2.0 * HALF - 1, DTYPE)
         zero = tl.minimum(round_to(numerics.divide(neg_max, scale, DTYPE) - HALF, DTYPE), HALF - 1)
         # If the scale underflowed, -min / scale is infinite and saturates, or NaN and gives 0.
         zero = tl.where(scale == 0, tl.where(neg_max == 0, 0.0, HALF - 1.0), zero)

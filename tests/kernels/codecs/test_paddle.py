@@ -10,6 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import weightpress as wp
+from tests.peers import assert_as_the_peer
 from tests.support import (
     ROOT,
     assert_kernels_match,
@@ -76,15 +77,19 @@ def test_vectors(path, backend, device):
         return
 
     weight, scale = quantize(x, **params, backend=backend)
-    assert_same(weight, content["out.weight"])
-    assert_same(scale, content.get("out.scale", torch.zeros(x.shape[1])))
     tensors = {"weight": weight, "scale": scale}
-    assert_same(stored_codes(format, tensors).T, content["derived.codes"])
+    weight, scale = content["out.weight"], content.get("out.scale", torch.zeros(x.shape[1]))
+    recorded = {"weight": weight, "scale": scale}
+    assert_as_the_peer(format, x.T, tensors, recorded)
+    assert_same(stored_codes(format, recorded).T, content["derived.codes"])
     if registered:
         packed = wp.encode(x.T.contiguous(), format.name, backend=backend, **format.options)
         assert_same(packed.tensors, tensors)
     if "derived.dequantized" in content:
         expected = content["derived.dequantized"]
+        packed = wp.from_tensors(
+            format.name, recorded, shape=x.T.shape, dtype=x.dtype, **format.options
+        )
         assert_same(wp.decode(packed, backend=backend).T, expected)
         with JunkAllocations():
             dense = weight_dequantize(

@@ -41,7 +41,7 @@ def test_a_frozen_packed_model_and_its_w8a8_state_dict_open():
     assert_near(stored["model"](stored["x"]), stored["y"])
     fresh = wp.pack_model(torch.nn.Sequential(torch.nn.Linear(128, 16)), "int8", activations="int8")
     fresh.load_state_dict(stored["state"])
-    assert_same(fresh.state_dict(), stored["state"])
+    assert_same({key: fresh.state_dict()[key] for key in stored["state"]}, stored["state"])
     assert_near(fresh(stored["x"]), stored["state y"])
 
 

@@ -2,9 +2,11 @@
 
 import copy
 import io
+import json
 import pickle
 
 import pytest
+import safetensors.torch
 import torch
 
 import weightpress as wp
@@ -118,6 +120,8 @@ def test_the_state_dict_is_in_the_storage_format(format):
     weight, other = (packed(format, (32, 192), seed=seed) for seed in (0, 1))
     model = torch.nn.Sequential(wp.Linear(weight, random(32)))
     state = model.state_dict()
+    named = json.loads(bytes(state.pop("0.packed_format").tolist()))
+    assert (named["format"], named["shape"]) == (format.name, [32, 192])
     expected = {f"0.packed.{name}": tensor for name, tensor in weight.tensors.items()}
     assert_same(state, expected | {"0.bias": random(32)})
     twin = torch.nn.Sequential(wp.Linear(other, random(32, seed=5)))
@@ -132,11 +136,45 @@ def test_a_wrong_state_dict_is_named_and_changes_nothing():
     for wrong, message in [
         (state, "missing tensor weight_scale"),
         (state | {"packed.weight_scale": scale[1:]}, r"weight_scale to be bfloat16 \[24, 2\]"),
+        (layer.state_dict() | {"packed_format": scale}, "packed_format must be"),
+        (wp.Linear(packed("int4", (24, 255))).state_dict(), r"state dict's \[24, 255\]"),
         ({"weight": scale}, r'Missing key.*"packed.weight_packed"(.|\n)*Unexpected key.*"weight"'),
     ]:
         with pytest.raises(RuntimeError, match=message):
             layer.load_state_dict(wrong)
     assert_same(layer(x), wp.linear(x, READY))
+
+
+@pytest.mark.parametrize(
+    ("saved", "held"),
+    [
+        (("gptq", {"version": 2}), ("gptq", {})),
+        (("int8", {}), ("int7", {})),
+        (("int4", {"group_size": 160}), ("int4", {})),
+        (("paddle-int8", {"arch": 70}), ("paddle-int8", {})),
+        (("paddle-w4a8", {}), ("paddle-w4afp8", {})),
+        (("nf4", {}), ("fp8", {})),
+    ],
+)
+def test_a_state_dict_is_read_in_its_own_format(saved, held):
+    source, target = (wp.Linear(packed(n, (32, 256), **options)) for n, options in (saved, held))
+    target.load_state_dict(safetensors.torch.load(safetensors.torch.save(source.state_dict())))
+    assert_same(target(random(2, 256)), source(random(2, 256)))
+    assert_same(target.state_dict(), source.state_dict())
+
+
+def test_the_state_dict_of_a_cut_loads_into_any_layer_of_its_shape():
+    cut, x = wp.Linear(READY.narrow(1, 32, 192)), random(2, 192)
+    for target in (copy.deepcopy(cut).to("meta"), wp.Linear(packed("int4", (24, 192)))):
+        target.load_state_dict(cut.state_dict(), assign=True)
+        assert_same(target(x), cut(x))
+
+
+def test_a_format_that_the_layers_activations_cannot_use_is_refused():
+    layer = wp.Linear(WEIGHT, activations="int8")
+    with pytest.raises(RuntimeError, match="activations"):
+        layer.load_state_dict(wp.Linear(packed("nf4", (24, 256))).state_dict())
+    assert layer.prepared.format == "int4"
 
 
 def test_casts_copies_and_pickles(device):

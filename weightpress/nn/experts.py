@@ -14,7 +14,7 @@ from weightpress.stacks import Stack
 class GroupedLinear(Holder):
     """One projection of all experts, as a module around `grouped_linear`."""
 
-    _prefix = "packed."
+    _prefix, _format_key = "packed.", "packed_format"
 
     def __init__(self, stack: Stack, activations: str | None, backend: Backend) -> None:
         super().__init__(stack._rows, backend)

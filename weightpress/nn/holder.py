@@ -1,6 +1,7 @@
 """The base of modules that keep a prepared weight: its moves, state dicts and pickles."""
 
 import contextlib
+import json
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -8,13 +9,36 @@ import torch
 
 from weightpress.backends import Backend, require_backend
 from weightpress.errors import InputError
+from weightpress.formats.registry import make_format
+from weightpress.matmul.dispatch import check_activations
 from weightpress.packed import Packed, wrap
 from weightpress.prepared import Prepared, prepare
 from weightpress.specs import Spec
 
 
+def _describe(packed: Packed) -> torch.Tensor:
+    """The format, options and shape as the bytes of JSON: safetensors keeps only tensors."""
+    options = packed._format.plain_options
+    text = json.dumps({"format": packed.format, "options": options, "shape": packed.shape})
+    return torch.tensor(list(text.encode()), dtype=torch.uint8, device=packed.device)
+
+
+def _wrap_described(description: Any, tensors: dict[str, torch.Tensor], spec: Spec) -> Packed:
+    """Validate a state dict's tensors in the format that `_describe` recorded."""
+    try:
+        stored = json.loads(bytes(description.tolist()))
+        name, options, shape = stored["format"], dict(stored["options"]), list(stored["shape"])
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+        raise InputError(
+            "packed_format must be the uint8 bytes of JSON with a format, options and a shape"
+        ) from None
+    if shape != list(spec.shape):
+        raise InputError(f"the layer's weight is {list(spec.shape)}, but the state dict's {shape}")
+    return wrap(make_format(name, options), tensors, spec)
+
+
 def _wrap(like: Prepared, tensors: dict[str, torch.Tensor], spec: Spec) -> Packed:
-    """Validate a state dict's tensors in the format of `like`, which may be on the meta device."""
+    """Validate tensors that name no format in that of `like`, which may be on the meta device."""
     formats = [like._format]
     if like._edited and like._layout.scale_type and like.device.type != "meta":
         # After a cut or a join, `to_packed` may have chosen one of the fallback formats.
@@ -28,11 +52,14 @@ def _wrap(like: Prepared, tensors: dict[str, torch.Tensor], spec: Spec) -> Packe
 class Holder(torch.nn.Module):
     """Keeps a compute layout in non-persistent buffers, so that the layout moves with the module.
 
-    A state dict has the storage format instead, with `_prefix` before each tensor's name. Pickles
-    name this class and its instance attributes, so those cannot be renamed.
+    A state dict has the storage format instead, with `_prefix` before each tensor's name, and
+    names that format under `_format_key`. Pickles name this class and its instance attributes, so
+    those cannot be renamed.
     """
 
     _prefix: ClassVar[str] = ""
+    _format_key: ClassVar[str] = ""  # none, for a module that takes one format without options
+    activations: str | None = None
 
     def __init__(self, packed: Packed | Prepared, backend: Backend) -> None:
         torch.nn.Module.__init__(self)
@@ -66,27 +93,36 @@ class Holder(torch.nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        for name, tensor in self.prepared.to_packed().tensors.items():
+        packed = self.prepared.to_packed()
+        for name, tensor in packed.tensors.items():
             destination[prefix + self._prefix + name] = tensor
+        if self._format_key:
+            destination[prefix + self._format_key] = _describe(packed)
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         metadata, _strict, missing, _unexpected, errors = rest
         ours = prefix + self._prefix
         given = {key.removeprefix(ours): state[key] for key in state if key.startswith(ours)}
+        others = {key: value for key, value in state.items() if not key.startswith(ours)}
+        description = others.pop(prefix + self._format_key, None) if self._format_key else None
         current = self.prepared
         spec = Spec(tuple(current.shape), current.dtype)
         if given:
             try:
-                packed = _wrap(current, given, spec)
+                if description is None:
+                    packed = _wrap(current, given, spec)
+                else:
+                    packed = _wrap_described(description, given, spec)
                 if not metadata.get("assign_to_params_buffers"):
                     packed = packed.to(current.device)
-                self._replace(current, prepare(packed, backend=self.backend))
+                loaded = prepare(packed, backend=self.backend)
+                check_activations(loaded._layout, self.activations)
+                self._replace(current, loaded)
             except InputError as error:
                 errors.append(f"{ours}*: {error}")
         else:
             missing += [ours + name for name in current._format.specs(spec)]
-        others = {key: value for key, value in state.items() if not key.startswith(ours)}
         super()._load_from_state_dict(others, prefix, *rest)
 
     def _replace(self, old: Prepared, new: Prepared) -> None:

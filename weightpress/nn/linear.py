@@ -15,10 +15,10 @@ from weightpress.prepared import Prepared
 class Linear(Holder):
     """Like `torch.nn.Linear`, with a frozen weight that stays packed.
 
-    A state dict holds its storage format, as `packed.<name>`.
+    A state dict holds its storage format, as `packed.<name>`, and names it in `packed_format`.
     """
 
-    _prefix = "packed."
+    _prefix, _format_key = "packed.", "packed_format"
     bias: torch.nn.Parameter | None
 
     def __init__(

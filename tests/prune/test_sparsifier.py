@@ -166,3 +166,44 @@ def test_the_cubic_schedule_and_its_resumption():
         sparsifier.step()
         scheduler.step()
     assert levels == [0.25, 0.25, 0.6875, 0.75, 0.75]
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (0, 1), (1, 0)], ids=str)
+def test_a_resumed_run_prunes_the_model_as_an_unbroken_one(order):
+    """Model, sparsifier and scheduler load in `order`; without the last, `last_epoch` resumes."""
+
+    def make(seed):
+        model = torch.nn.ParameterList([random(8, 16, seed=seed)])
+        sparsifier = DataNormSparsifier([("w", model[0])], 0.75)
+        return [model, sparsifier, CubicScheduler(sparsifier, 6)]
+
+    def train(parts, epochs):
+        for epoch in epochs:
+            with torch.no_grad():
+                parts[0][0].add_(random(8, 16, seed=10 + epoch))
+            parts[1].step()
+            parts[2].step()
+
+    whole, resumed = make(0), make(1)
+    train(whole, range(2))
+    for index in order:
+        resumed[index].load_state_dict(copy.deepcopy(whole[index].state_dict()))
+    if 2 not in order:
+        resumed[2] = CubicScheduler(resumed[1], 6, last_epoch=1)
+    assert resumed[1].data_groups == whole[1].data_groups
+    for parts in (whole, resumed):
+        train(parts, range(2, 8))
+        parts[1].squash_mask()
+    assert_same(resumed[0].state_dict(), whole[0].state_dict())
+    assert (resumed[0][0] == 0).float().mean() == 0.75
+
+
+def test_loading_spares_other_weights_and_squashing_masks_them():
+    saved, own = DataNormSparsifier([("a", random(4, 8))]), random(4, 8, seed=1)
+    saved.step()
+    sparsifier = DataNormSparsifier([("a", own)])
+    sparsifier.load_state_dict(saved.state_dict())
+    assert_same(own, random(4, 8, seed=1))
+    assert_same(sparsifier.get_data("a"), random(4, 8))
+    sparsifier.squash_mask()
+    assert_same(own, random(4, 8, seed=1) * saved.get_mask("a"))

@@ -6,6 +6,9 @@ from typing import Any
 from weightpress.errors import InputError
 from weightpress.prune._errors import InputTypeError
 
+# The setting in which `CubicScheduler` keeps an entry's final level, as torch keeps `initial_lr`.
+_FINAL_LEVEL = "final_sparsity_level"
+
 
 class _CountedStep:
     """Wraps a sparsifier's `step` and counts its calls, so that a scheduler can check the order."""
@@ -95,7 +98,8 @@ class BaseDataScheduler:
 class CubicScheduler(BaseDataScheduler):
     """Raises each entry's `sparsity_level` from `initial_level` to its level at construction.
 
-    The rise starts at epoch `start` and takes `steps` epochs, fast at first and then slowly.
+    The rise starts at epoch `start` and takes `steps` epochs, fast at first and then slowly. With
+    `last_epoch`, it continues towards the levels of the scheduler that the sparsifier had before.
     """
 
     def __init__(
@@ -114,6 +118,10 @@ class CubicScheduler(BaseDataScheduler):
                 f"got {steps}, {start} and {initial_level}"
             )
         self.steps, self.start, self.initial_level = steps, start, initial_level
+        for config in getattr(data_sparsifier, "data_groups", {}).values():
+            if last_epoch != -1 and _FINAL_LEVEL in config:
+                config["sparsity_level"] = config[_FINAL_LEVEL]
+            config[_FINAL_LEVEL] = config.get("sparsity_level")
         super().__init__(data_sparsifier, "sparsity_level", last_epoch, verbose)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -121,6 +129,7 @@ class CubicScheduler(BaseDataScheduler):
         super().load_state_dict(state_dict)
         for name, config in self.data_sparsifier.data_groups.items():
             config["sparsity_level"] = self._last_param.get(name, config["sparsity_level"])
+            config[_FINAL_LEVEL] = self.base_param.get(name, config["sparsity_level"])
 
     def get_schedule_param(self) -> dict[str, Any]:
         left = (1 - min(max(self.last_epoch - self.start, 0) / self.steps, 1)) ** 3

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from weightpress.backends import Backend
+from weightpress.bits import same_bits
 from weightpress.errors import InputError, error_context
 from weightpress.prune._errors import InputAssertionError
 from weightpress.prune._masks import NORMS, block_norm_mask, require_block
@@ -20,6 +21,11 @@ _EMBEDDINGS = (torch.nn.Embedding, torch.nn.EmbeddingBag)
 def _masked_key(name: str) -> str:
     """The key under which torch's state dicts hold data whose mask has not been squashed."""
     return f"parametrizations.{name}.original"
+
+
+def _version(tensor: torch.Tensor) -> int:
+    """A count of the writes to a tensor."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 class DataNormSparsifier:
@@ -52,6 +58,9 @@ class DataNormSparsifier:
         self.state: dict[str, dict[str, torch.Tensor]] = {}
         self._data: dict[str, torch.Tensor] = {}
         self._squashed: set[str] = set()
+        # The caller's tensors that differed from the data loaded for them, with their `_version`.
+        # The loaded data stands in until the caller writes to its own, as by loading the model.
+        self._awaited: dict[str, tuple[torch.Tensor, int]] = {}
         for name, data in data_list or ():
             self.add_data(name, data)
 
@@ -83,6 +92,7 @@ class DataNormSparsifier:
         self.data_groups[name] = copy.deepcopy(self.data_groups.get(name, self.defaults)) | config
         self.state[name], self._data[name] = {"mask": mask}, weight
         self._squashed.discard(name)
+        self._awaited.pop(name, None)
         return self.get_data(name, return_original=False)
 
     def get_mask(self, name: str) -> torch.Tensor:
@@ -92,6 +102,7 @@ class DataNormSparsifier:
 
     def get_data(self, name: str, return_original: bool = True) -> torch.Tensor:
         """The unmasked data, or else `mask * data`."""
+        self._take_if_written(name)
         if return_original:
             self._require_masked(name)
         elif name not in self._squashed:
@@ -129,13 +140,19 @@ class DataNormSparsifier:
         for name in chosen:
             self._require_masked(name)
         for name in chosen:
+            self._take_if_written(name)
             if leave_parametrized:
                 with torch.no_grad():
                     self._data[name].mul_(self.get_mask(name))
+                    if name in self._awaited:
+                        self._awaited[name][0].mul_(self.get_mask(name))
             self._squashed.add(name)
+            self._awaited.pop(name, None)
 
     def state_dict(self) -> dict[str, Any]:
         """Masks, settings and data, as torch lays them out. `norm` and `defaults` are left out."""
+        for name in self._data:
+            self._take_if_written(name)
         masks = {name: s | {"mask": s["mask"].to_sparse()} for name, s in self.state.items()}
         container = {
             name if name in self._squashed else _masked_key(name): data.detach()
@@ -144,11 +161,14 @@ class DataNormSparsifier:
         return {"state": masks, "data_groups": self.data_groups, "_container": container}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
-        """Load copies of the data and masks. `strict` drops entries that `state_dict` lacks."""
+        """Load masks, settings and data. `strict` drops entries that `state_dict` lacks.
+
+        A tensor that is already tracked under its name stays tracked, and is not written to.
+        """
         if missing := {"state", "data_groups", "_container"} - state_dict.keys():
             raise InputError(f"the state dict has no {min(missing)!r}")
         container, groups = state_dict["_container"], copy.deepcopy(state_dict["data_groups"])
-        data, states = {}, {}
+        data, states, awaited = {}, {}, {}
         for name, state in state_dict["state"].items():
             tensor = container.get(_masked_key(name), container.get(name))
             if tensor is None or name not in groups or "mask" not in state:
@@ -158,19 +178,36 @@ class DataNormSparsifier:
                 raise InputError(
                     f"the mask of {name} is {list(mask.shape)}, but its data {list(tensor.shape)}"
                 )
-            data[name] = tensor.detach().clone()
-            states[name] = state | {"mask": mask.reshape(tensor.shape).clone()}
+            own = self._awaited[name][0] if name in self._awaited else self._data.get(name)
+            if own is None or own.shape != tensor.shape:
+                data[name] = tensor.detach().clone()
+            elif same_bits(own.detach(), tensor.detach()):
+                data[name] = own
+            else:
+                data[name] = tensor.detach().to(own.device, copy=True)
+                awaited[name] = own, _version(own)
+            mask = mask.reshape(tensor.shape).to(data[name].device, copy=True)
+            states[name] = state | {"mask": mask}
 
         if strict:
             self.data_groups, self.state, self._data, self._squashed = {}, {}, {}, set()
         self.data_groups |= {name: groups[name] for name in data}
         self.state |= states
         self._data |= data
+        others = self._data.keys() - data.keys()
+        self._awaited = {k: v for k, v in self._awaited.items() if k in others} | awaited
         self._squashed -= data.keys()
         self._squashed |= {name for name in data if _masked_key(name) not in container}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.data_groups})"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_awaited": {}} | state)
+
+    def _take_if_written(self, name: str) -> None:
+        if name in self._awaited and _version(self._awaited[name][0]) != self._awaited[name][1]:
+            self._data[name] = self._awaited.pop(name)[0]
 
     def _require_known(self, name: str) -> None:
         if name not in self._data:

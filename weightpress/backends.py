@@ -1,14 +1,19 @@
 """Which backend and device a call uses."""
 
+import functools
 import importlib.util
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Literal
+from typing import Literal, ParamSpec, TypeVar
 
 import torch
 
 from weightpress.errors import BackendError, InputError
 
 Backend = Literal["auto", "triton", "torch"]
+
+_Args = ParamSpec("_Args")
+_Result = TypeVar("_Result")
 
 
 def require_backend(backend: str) -> str:
@@ -34,6 +39,20 @@ def resolve_backend(backend: str, device: torch.device) -> Backend:
 def launching_on(device: torch.device) -> AbstractContextManager[object]:
     """Make `device` current, because Triton launches on the current GPU and not on the tensors'."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def without_autocast(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
+    """For work on stored weights, whose dtypes autocast would change, or refuse to `cat`."""
+
+    @functools.wraps(function)
+    def run(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
+        for device in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device):
+                with torch.autocast(device, enabled=False):
+                    return run(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return run
 
 
 def resolve_device(device: torch.device | str | None) -> torch.device:

@@ -9,7 +9,7 @@ import torch
 from weightpress.autotune.lookup import choose
 from weightpress.autotune.search import Checker
 from weightpress.autotune.space import Config, Job, Result
-from weightpress.backends import Backend, launching_on, resolve_backend
+from weightpress.backends import Backend, launching_on, resolve_backend, without_autocast
 from weightpress.bits import as_integers, same_bits, same_tensors
 from weightpress.errors import InputError
 from weightpress.formats.base import Format
@@ -36,6 +36,7 @@ def encode(
     return encode_as(make_format(format, options), weight, backend, check_finite)
 
 
+@without_autocast
 def encode_as(
     format: Format, weight: torch.Tensor, backend: str, check_finite: bool = True
 ) -> Packed:
@@ -52,6 +53,7 @@ def encode_as(
     return Packed(format, tensors, spec)
 
 
+@without_autocast
 def decode(
     packed: Packed,
     *,

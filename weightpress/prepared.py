@@ -10,7 +10,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from weightpress.backends import Backend, launching_on, resolve_backend
+from weightpress.backends import Backend, launching_on, resolve_backend, without_autocast
 from weightpress.errors import InputError
 from weightpress.formats.base import Format
 from weightpress.kernels.gemm import workspace
@@ -89,11 +89,13 @@ class Prepared:
             raise InputError(f"Prepared.to needs a device, got {device!r}")
         return self._with_tensors({name: tensor.to(device) for name, tensor in self._parts.items()})
 
+    @without_autocast
     def to_packed(self) -> Packed:
         """The weight in a storage format: its own, unless a cut or a join has outgrown that."""
         format, tensors = self._format.from_quantized(replace(self._quantized(), dtype=self._dtype))
         return Packed(format, tensors, Spec(tuple(self.shape), self._dtype))
 
+    @without_autocast
     def narrow(self, dim: int, start: int, length: int) -> "Prepared":
         """A copy of some rows (`dim` 0) or columns (1), with the same codes and scales."""
         dim, size = _axis(dim), self.shape[_axis(dim)]
@@ -126,6 +128,7 @@ class Prepared:
         return f"Prepared({self.format}, {weight}, {self.nbytes} bytes on {self.device})"
 
 
+@without_autocast
 def prepare(packed: Packed, *, backend: Backend = "auto") -> Prepared:
     """Repack a weight [N, K] for `linear`, losslessly."""
     if not isinstance(packed, Packed):
@@ -154,6 +157,7 @@ def _unpickle_blocks(
     return _unpickle(packed.to(like.device))
 
 
+@without_autocast
 def cat(parts: Iterable[Prepared], dim: int = 0) -> Prepared:
     """Join weights along N (`dim` 0) or K (1). Each keeps its codes and scales."""
     parts = require_alike(parts, dim := _axis(dim), "cat")
@@ -178,7 +182,9 @@ def require_alike(parts: Iterable[Prepared], dim: int, caller: str) -> list[Prep
             words[-1] = f"int{bits}"
         if part.format == "lossless":  # its storage may have fallen back to "plain"
             words[0] = part.format
-        words += [f"with {layout.scale_type} scales"] if layout.scale_type else []
+        # nf4's scales are float32, which a layout narrows if their values allow. Joining widens.
+        if layout.scale_type and layout.element != "nf4":
+            words += [f"with {layout.scale_type} scales"]
         words += [f"from {dtype_name(part.dtype)} on {part.device}"]
         return " ".join(filter(None, words)) + f", {'KN'[dim]} = {part.shape[1 - dim]}"
 

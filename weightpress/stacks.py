@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from weightpress.backends import without_autocast
 from weightpress.bits import cdiv
 from weightpress.errors import InputError
 from weightpress.prepared import Prepared, require_alike
@@ -56,6 +57,7 @@ def stack(experts: Iterable[Prepared]) -> Stack:
     return stack_quantized(experts[0], [[expert._quantized()] for expert in experts])
 
 
+@without_autocast
 def stack_quantized(like: Prepared, experts: Sequence[Sequence[QuantizedWeight]]) -> Stack:
     """Stack experts, each given as parts to join along N. `like` gives the format and dtype."""
     heights = {sum(part.N for part in parts) for parts in experts}

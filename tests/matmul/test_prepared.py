@@ -162,3 +162,17 @@ def ready(name, shape=(16, 256), **options):
 def test_bad_input(call, message):
     with pytest.raises(wp.WeightpressError, match=message):
         call()
+
+
+def test_nf4_weights_join_whether_or_not_their_scales_fit_their_dtype():
+    weights = [random(17, 200, dtype=torch.float16, seed=seed) for seed in (0, 1)]
+    weights[1][-1] = 0  # the scale of its short last block is 1e-38
+    encoded = [wp.encode(weight, "nf4") for weight in weights]
+    parts, dense = [*map(wp.prepare, encoded)], [*map(wp.decode, encoded)]
+    assert parts[0]._layout.scale_type != parts[1]._layout.scale_type
+    for dim in (0, 1):
+        whole = wp.cat(parts, dim)
+        eye = torch.eye(whole.shape[1], dtype=torch.float16)
+        assert torch.equal(wp.linear(eye, whole).T, torch.cat(dense, dim))
+    for expert, weight in zip(wp.stack(parts), dense, strict=True):
+        assert_same(wp.decode(expert.to_packed()), weight)

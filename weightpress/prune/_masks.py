@@ -7,7 +7,7 @@ from numbers import Real
 
 import torch
 
-from weightpress.backends import resolve_backend
+from weightpress.backends import resolve_backend, without_autocast
 from weightpress.bits import cdiv
 from weightpress.errors import InputError
 from weightpress.ops import run_exact
@@ -19,6 +19,7 @@ NORMS = ("L1", "L2")
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
+@without_autocast
 def block_norm_mask(
     data: torch.Tensor,
     level: float,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from itertools import accumulate, pairwise
 
 import torch
@@ -109,6 +109,8 @@ def join_columns(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
     whole = _with_qdata(replace(parts[0], K=sum(part.K for part in parts)), read)
     if whole.scales is None:
         return whole
+    dtype = reduce(torch.promote_types, (p.scales.dtype for p in parts if p.scales is not None))
+    parts = [p if p.scales is None else replace(p, scales=p.scales.to(dtype)) for p in parts]
     names = ["scales"] if whole.zeros is None else ["scales", "zeros"]
     tables = {name: [getattr(parts[0], name)] for name in names}
     groups, count = [parts[0].column_groups], whole.scales.shape[1]

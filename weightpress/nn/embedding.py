@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 
 from weightpress.backends import Backend, require_backend, resolve_backend
-from weightpress.bits import round_into, tiles
+from weightpress.bits import round_into, tile_size, tiles
 from weightpress.errors import InputError
 from weightpress.formats import rowwise
 from weightpress.nn.holder import Holder
@@ -202,22 +202,31 @@ def _reduce(
     mode: str,
     out: torch.Tensor,
 ) -> None:
-    """The reference: each bag is reduced in order, in fp32 or wider, and rounded once."""
-    wide = torch.promote_types(out.dtype, torch.float32)
-    counts = offsets.diff(append=offsets.new_full((1,), len(indices)))[: len(out)]
+    """The reference: each bag is reduced in order, in fp32 or wider, and rounded once.
+
+    The sums are taken on the CPU, because only there does `index_add_` keep that order.
+    """
+    wide, starts = torch.promote_types(out.dtype, torch.float32), offsets.cpu().long()
+    ends = torch.cat([starts[1:], starts.new_full((1,), len(indices))])
     for bags, cols in tiles(out):
         table = {**tensors, "weight": tensors["weight"][:, cols]}
-        result = torch.zeros_like(out[bags, cols], dtype=wide)
-        for i in range(int(counts[bags].max())):
-            live = (counts[bags] > i).nonzero()[:, 0]
-            positions, rows = offsets[bags][live] + i, result[live]
-            rowwise.look_up(table, rows, indices[positions])
+        counts, width = (ends[bags] - starts[bags])[:, None], cols.stop - cols.start
+        result = counts.new_zeros((len(counts), width), dtype=wide)
+        if mode == "max":
+            result.masked_fill_(counts > 0, -torch.inf)
+        step, stop = max(tile_size(result.device) // width, 1), int(ends[bags.stop - 1])
+        for start in range(int(starts[bags.start]), stop, step):
+            span = slice(start, min(start + step, stop))
+            rows = out.new_empty((span.stop - start, width), dtype=wide)
+            rowwise.look_up(table, rows, indices[span])
             if weights is not None:
-                rows *= weights[positions, None]
-            if i and mode == "max":
-                result[live] = torch.maximum(result[live], rows)
+                rows *= weights[span, None]
+            positions = torch.arange(start, span.stop, device="cpu")
+            bag = torch.searchsorted(ends[bags], positions, right=True)
+            if mode == "max":
+                result.scatter_reduce_(0, bag[:, None].expand_as(rows), rows.cpu(), "amax")
             else:
-                result[live] += rows
+                result.index_add_(0, bag, rows.cpu())
         if mode == "mean":
-            result /= counts[bags, None].clamp(min=1)
+            result /= counts.clamp(min=1)
         round_into(out[bags, cols], result + 0.0)

@@ -1,13 +1,16 @@
 """`rowwise`, and the embeddings over it."""
 
 import copy
+import functools
 
 import pytest
 import torch
 
 import weightpress as wp
 from tests.support import FLOATS, assert_kernels_match, assert_same, label
+from weightpress import bits
 from weightpress.autotune.search import JunkAllocations
+from weightpress.formats import rowwise
 from weightpress.formats.rowwise import DTYPES, Rowwise
 
 backends = pytest.mark.parametrize("backend", ["torch", "triton"])
@@ -114,3 +117,20 @@ def test_a_state_dict_may_keep_other_rows_but_must_be_sound():
 def test_casting_spares_the_mapping():
     packed, dense = table()
     assert_same(wp.Embedding(packed).type(torch.float16)(torch.arange(20)), dense.half())
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_long_bags_are_reduced_in_order_and_a_tile_at_a_time(mode, monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+    table = torch.randn(50, 32, generator=generator)
+    ids, offsets = torch.randint(50, (1000,), generator=generator), torch.tensor([0, 700, 700])
+    expected = torch.zeros(3, 32)
+    for row, bag in zip(expected, table[ids].tensor_split(offsets[1:]), strict=True):
+        if len(bag):
+            row += functools.reduce(torch.maximum if mode == "max" else torch.add, bag)
+            row /= torch.tensor(len(bag) if mode == "mean" else 1)
+    calls, look_up = [], rowwise.look_up
+    monkeypatch.setattr(rowwise, "look_up", lambda *args: calls.append(look_up(*args)))
+    monkeypatch.setitem(bits.TILE, "cpu", 256 * 32)
+    assert_same(wp.EmbeddingBag(wp.encode(table, "rowwise"), mode)(ids, offsets), expected)
+    assert len(calls) == 4

@@ -85,6 +85,23 @@ def test_it_is_one_launch(device, monkeypatch):
     assert_near(y[2], x[2].cpu().double() @ wp.decode(stack[2].to_packed()).cpu().double().T)
 
 
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_rows_before_the_first_offset_belong_to_no_expert(backend, device):
+    stack, x = experts_of(INT4, 2, (16, 128))[0].to(device), example(INT4, (6, 128)).to(device)
+    bias, offsets = x.new_ones(2, 16).requires_grad_(), torch.tensor([2, 3, 5], device=device)
+    y = wp.grouped_linear(x, stack, offsets, bias, backend=backend)
+    assert not y[:2].any()
+    assert_near(y[2:], wp.grouped_linear(x[2:], stack, offsets[1:] - 2, bias).double().cpu())
+    y.sum().backward()
+    assert bias.grad[:, 0].tolist() == [1, 2]
+
+
+def test_a_first_offset_beyond_the_second_is_refused():
+    stack = experts_of(INT4, 2, (16, 128))[0]
+    with pytest.raises(ValueError, match="offsets must rise"):
+        wp.grouped_linear(torch.ones(4, 128), stack, torch.tensor([3, 2, 4]))
+
+
 def test_wild_offsets_stay_in_bounds(device):
     """On a GPU nothing checks them. The emulator checks every access."""
     rows, x = experts_of(INT4, 3, (16, 128))[0].to(device)._rows, example(INT4, (5, 128)).to(device)

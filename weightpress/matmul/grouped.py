@@ -144,7 +144,8 @@ def grouped_linear(
 ) -> torch.Tensor:
     """`linear` for each expert on its rows of `x`, which end at `offsets[expert]`.
 
-    `offsets` may also begin with a 0. Rows past the last one give zeros.
+    `offsets` may have one more entry in front, where the first expert's rows begin. Rows that
+    belong to no expert give zeros.
     """
     if not isinstance(experts, Stack):
         raise InputError(f"grouped_linear needs what stack returns, got {type(experts).__name__}")
@@ -155,8 +156,15 @@ def grouped_linear(
         require_tensor(bias, "bias")
     rows, (count, N, _) = experts._rows, experts.shape
     dispatch.check_activations(rows._layout, activations)
-    ends = offsets[1:] if offsets.shape == (count + 1,) else offsets
-    return run(x, ends, bias, rows._tensors, rows._key, N, activations, require_backend(backend))
+    weight = rows._tensors, rows._key, N, activations, require_backend(backend)
+    if offsets.shape != (count + 1,):
+        return run(x, offsets, bias, *weight)
+    y = run(x, offsets[1:], bias, *weight)
+    if offsets.is_cpu and not torch.compiler.is_compiling():
+        reference.expert_ranges(offsets, len(x))
+    # The first expert has also taken the rows before its own. Only the device knows how many.
+    before = torch.arange(y.shape[0], device=y.device) < offsets[0]
+    return y.masked_fill(before[:, None], 0)
 
 
 def run(

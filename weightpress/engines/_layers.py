@@ -11,6 +11,7 @@ from weightpress.formats.int_packed import Int8
 from weightpress.matmul import linear
 from weightpress.matmul.dispatch import ACTIVATIONS
 from weightpress.nn.embedding import Embedding
+from weightpress.nn.empty_weight import HasEmptyWeight
 from weightpress.nn.linear import Linear
 from weightpress.packed import Packed, wrap
 from weightpress.planning.modules import is_conv1d, is_linear, tied_parameters
@@ -38,7 +39,7 @@ def _empty_weight(like: Any, packed: Packed) -> torch.Tensor:
     return torch.empty(0, dtype=like.weight.dtype, device=packed.device)
 
 
-class ModelLinear(Linear, torch.nn.Linear):  # type: ignore[misc]
+class ModelLinear(Linear, HasEmptyWeight, torch.nn.Linear):  # type: ignore[misc]
     """A packed linear layer with an empty `weight`, whose dtype and device model code reads.
 
     It is a `torch.nn.Linear` so that PEFT will wrap it.
@@ -66,10 +67,9 @@ class ModelLinear(Linear, torch.nn.Linear):  # type: ignore[misc]
         super()._load_from_state_dict(state, prefix, *rest)
 
 
-class ModelEmbedding(Embedding):
+class ModelEmbedding(Embedding, HasEmptyWeight):
     """A packed token embedding. Its output has the dtype of its empty `weight`."""
 
-    weight: torch.Tensor
     transposed, activations = False, None
 
     def __init__(self, packed: Packed, like: Any, backend: Backend) -> None:
@@ -85,7 +85,7 @@ class ModelEmbedding(Embedding):
         return super().forward(input).to(self.weight.dtype)
 
 
-class TiedHead(torch.nn.Module):
+class TiedHead(HasEmptyWeight):
     """An output head that multiplies by an embedding's packed table, which the embedding owns."""
 
     embedding: ModelEmbedding
@@ -95,7 +95,7 @@ class TiedHead(torch.nn.Module):
         vars(self)["embedding"] = embedding
         self.out_features, self.in_features = embedding.num_embeddings, embedding.embedding_dim
         self.register_parameter("bias", bias)
-        self.register_buffer("weight", embedding.weight.clone(), persistent=False)
+        self.register_buffer("weight", embedding.weight.new_empty(0), persistent=False)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         table, bias = self.embedding.packed, self._parameters["bias"]

@@ -15,8 +15,7 @@ from weightpress.checkpoint.report import Progress, Report, describe, relative_e
 from weightpress.checkpoint.runner.io_workers import IOWorker
 from weightpress.checkpoint.runner.output import Locations, Output, open_output
 from weightpress.checkpoint.stored_weight import StoredWeight, place
-from weightpress.errors import InputError, error_context
-from weightpress.ops import decode
+from weightpress.errors import error_context
 from weightpress.planning.encoding import PlanEncoder, measure
 from weightpress.planning.inventory import inventory_of_files
 from weightpress.planning.plan import ModelWeight
@@ -97,13 +96,9 @@ def _write(
     matrix = _matrix(output, weight)
     with error_context(f"tensor {weight.name}"):
         with worker.compute_lock:
-            packed = encoder.encode(weight, matrix)
-            error = relative_error(decode(packed, backend=worker.backend), matrix)
-        if error == float("inf"):
-            raise InputError(
-                f"its largest weights lie so near the limit of their dtype that {packed.format} "
-                "would decode them as infinity; ignore this tensor, or use a wider dtype"
-            )
+            packed, decoded = encoder.round_trip(weight, matrix)
+            error = relative_error(decoded, matrix)
+            del decoded  # before the next worker takes the lock
         for part, tensor in packed.tensors.items():
             worker.store(dest[weight.keys[part]], tensor)
     return error

@@ -38,7 +38,8 @@ class GptqScheme(Scheme):
             # Where the two differ by a step over the range, one fp16 that holds it serves as both.
             stored = scales.half().float()
             excess = hi - lo - stored * steps
-            scales = torch.where(excess.abs() > stored, stored + (excess > 0) * FP16_ULP, scales)
+            holding = torch.where(excess > 0, stored + FP16_ULP, stored)
+            scales = torch.where(excess.abs() > stored, holding, scales)
         empty = scales.to(weight.dtype) == 0
         lo = lo.masked_fill(empty, -1)
         scales = torch.where(empty, steps.new_full((1,), 2) / steps, scales)

@@ -6,7 +6,7 @@ import torch
 
 from weightpress.backends import Backend
 from weightpress.nn.experts import GroupedLinear, forward_experts
-from weightpress.planning.modules import expert_projections, is_batched_experts, is_transposed
+from weightpress.planning.modules import expert_projections, is_transposed
 from weightpress.stacks import Stack
 
 
@@ -44,7 +44,7 @@ class ModelExperts(torch.nn.Module):
         return dict(zip(expert_projections(self.original), (self.first, self.down), strict=True))
 
     def forward(self, hidden_states: torch.Tensor, *routing: Any, **named: Any) -> torch.Tensor:
-        if is_batched_experts(self.original):
+        if not routing and not named:  # Llama 4 has routed the tokens already
             return self._forward_batched(hidden_states.flatten(0, -2))
         # Models differ in the names and the order of these two arguments.
         topk_ids, topk_weights = sorted((*routing, *named.values()), key=torch.is_floating_point)

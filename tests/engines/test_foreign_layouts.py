@@ -86,6 +86,15 @@ def test_the_layers_that_t5_keeps_in_fp32_stay_so(tmp_path, out):
     assert wide == ["encoder.block.0.layer.1.DenseReluDense.wo"]
 
 
+@pytest.mark.parametrize("name", ["generation_config.json", "config.json"])
+def test_generation_settings_are_read_in_any_encoding(name, tmp_path):
+    save(tmp_path, *llama())
+    (tmp_path / "generation_config.json").unlink(missing_ok=True)
+    settings = load(tmp_path)[1] if name == "config.json" else {}
+    (tmp_path / name).write_text(json.dumps(settings | {"num_beams": 3}), "utf-16")
+    assert wp.load_model(tmp_path).generation_config.num_beams == 3
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [({"hidden_size": "wide"}, "hidden_size"), ({"rope_scaling": {"type": "nope"}}, "nope")],

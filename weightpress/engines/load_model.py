@@ -10,7 +10,7 @@ import torch
 from weightpress.backends import Backend, resolve_backend, resolve_device
 from weightpress.checkpoint.dialects.manifest import dense_config
 from weightpress.checkpoint.dialects.native import Native
-from weightpress.checkpoint.io.source import Address, Location
+from weightpress.checkpoint.io.source import Address, Location, Source, read_json
 from weightpress.checkpoint.reader import open_checkpoint
 from weightpress.engines._layers import DECLARED
 from weightpress.engines._weights_file import is_pickled, pin_weights
@@ -65,11 +65,14 @@ def load_model(
     }
     config.quantization_config = {"quant_method": Native.method, "loading": loading}
     model_class = named_class(config) or transformers.AutoModelForCausalLM
+    generates = getattr(model_class, "can_generate", lambda: True)()
+    generation_config = _generation_config(transformers, source) if generates else None
     try:
         with nullcontext() if use_kernels else without_hub_kernels(config, device):
             return model_class.from_pretrained(
                 source.folder,
                 config=config,
+                generation_config=generation_config,
                 use_safetensors=False if is_pickled(source) else None,
                 dtype=dtype or "auto",
                 device_map={"": device},
@@ -82,3 +85,15 @@ def load_model(
         with error_context(source.name):  # if the config is at fault, this says so
             construct(model_class, config)
         raise
+
+
+def _generation_config(transformers: Any, source: Source) -> Any:
+    """Read here, because transformers takes only plain UTF-8, and passes over a file that is not."""
+    path = source.side_files.get("generation_config.json")
+    settings = read_json(path) if path else dense_config(source.config)
+    try:
+        if path:
+            return transformers.GenerationConfig.from_dict(settings)
+        return transformers.GenerationConfig.from_dict(settings, _from_model_config=True)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path or source.name} has a bad generation setting: {error}") from error

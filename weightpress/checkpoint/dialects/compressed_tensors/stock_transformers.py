@@ -42,12 +42,14 @@ class StockTransformers:
             return "experts in nvfp4"  # it drops their global scales
         dropped = self._dropped()
         steps = {step for w in dropped for step in self._operations(w)} if self.knows_model else ()
-        if steps and "Concatenate" not in steps:  # which would notice that it has no input
+        if steps and "Concatenate" not in steps and not self._split():  # either would raise
             return _describe(dropped[0])
         return self.drops_stacks()
 
     def cannot_load(self) -> str | None:
         """What it would misread, or raise an error at, whatever the config says."""
+        if split := self._split():
+            return f"{split.name}, which it splits, in any quantized model"
         for weight in filter(self._is_decoded_on_load, self._packed if self.knows_model else ()):
             if self._operations(weight)[0] != "MergeModulelist":  # its decoder has stacked them
                 return f"a packed {weight.name}, which it rearranges"
@@ -61,6 +63,12 @@ class StockTransformers:
             for weight in filter(self._is_decoded_on_load, self._weights)
             if (weight.format.name == "int8-plain" if weight.format else not all_fp8)
         ]
+
+    def _split(self) -> ModelWeight | None:
+        """A weight that it cannot decode, dense or not, because it has several destinations."""
+        decoded = filter(self._is_decoded_on_load, self._weights if self.knows_model else ())
+        converters = ((w, self._destinations[w.name].converter) for w in decoded)
+        return next((w for w, converter in converters if len(converter.target_patterns) > 1), None)
 
     def _operations(self, weight: ModelWeight) -> list[str]:
         converter = self._destinations[weight.name].converter

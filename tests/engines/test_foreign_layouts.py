@@ -56,7 +56,9 @@ def test_llama4_experts_stored_one_by_one(ignore, tmp_path, out):
     assert any(parameter.ndim == 3 for parameter in model.parameters()) == bool(ignore)
     assert_close(logits(model), logits(stock(out)), 1e-4)
     model.save_pretrained(tmp_path / "saved")
-    assert_same(load(tmp_path / "saved")[0], load(folder)[0])
+    assert_same(logits(wp.load_model(tmp_path / "saved", device="cpu")), logits(model))
+    if not ignore:  # dense experts are saved in our own layout
+        assert_same(load(tmp_path / "saved")[0], load(folder)[0])
 
 
 def test_a_weight_that_transformers_splits_stays_dense_or_is_decoded(tmp_path, out):
@@ -82,6 +84,15 @@ def test_the_layers_that_t5_keeps_in_fp32_stay_so(tmp_path, out):
     layers = packed_layers(wp.load_model(out, dtype=torch.float16))
     wide = [name for name, layer in layers.items() if layer.weight.dtype == torch.float32]
     assert wide == ["encoder.block.0.layer.1.DenseReluDense.wo"]
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "config.json"])
+def test_generation_settings_are_read_in_any_encoding(name, tmp_path):
+    save(tmp_path, *llama())
+    (tmp_path / "generation_config.json").unlink(missing_ok=True)
+    settings = load(tmp_path)[1] if name == "config.json" else {}
+    (tmp_path / name).write_text(json.dumps(settings | {"num_beams": 3}), "utf-16")
+    assert wp.load_model(tmp_path).generation_config.num_beams == 3
 
 
 @pytest.mark.parametrize(

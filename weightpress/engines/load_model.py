@@ -88,7 +88,7 @@ def load_model(
 
 
 def _generation_config(transformers: Any, source: Source) -> Any:
-    """Read here, because transformers takes only plain UTF-8, and passes over a file that is not."""
+    """Read here, because transformers passes over a file that is not plain UTF-8."""
     path = source.side_files.get("generation_config.json")
     settings = read_json(path) if path else dense_config(source.config)
     try:

@@ -34,7 +34,7 @@ def _empty_weight(like: Any, packed: Packed) -> torch.Tensor:
     return torch.empty(0, dtype=like.weight.dtype, device=packed.device)
 
 
-class ModelLinear(Linear, HasEmptyWeight, torch.nn.Linear):  # type: ignore[misc]
+class ModelLinear(Linear, HasEmptyWeight, torch.nn.Linear):  # type: ignore[misc, override]
     """A packed linear layer with an empty `weight`, whose dtype and device model code reads.
 
     It is a `torch.nn.Linear` so that PEFT will wrap it.

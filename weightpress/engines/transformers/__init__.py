@@ -77,7 +77,7 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         self._stored_config, self._loading = checkpoint.config, loading
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any, **__: Any) -> Any:
-        loading = vars(self).pop("_loading", None)  # PEFT asks again, for its own tensors
+        loading = self.__dict__.pop("_loading", None)  # PEFT asks again, for its own tensors
         return loading.change_conversions(weight_conversions) if loading else weight_conversions
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:

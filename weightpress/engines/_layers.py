@@ -70,7 +70,8 @@ class ModelEmbedding(Embedding, HasEmptyWeight):
     def __init__(self, packed: Packed, like: Any, backend: Backend) -> None:
         super().__init__(packed, backend=backend)
         self.padding_idx = like.padding_idx
-        self.register_buffer("weight", _empty_weight(like, packed))
+        # A model takes its dtype and device from its first parameter, and OLMo has no other.
+        self.register_parameter("weight", torch.nn.Parameter(_empty_weight(like, packed), False))
 
     @property
     def _prepared(self) -> Any:

@@ -52,7 +52,7 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class HasEmptyWeight(torch.nn.Module):
-    """Shows the empty buffer `weight` as an `EmptyWeight`. State dicts keep it plain."""
+    """Shows the empty `weight` as an `EmptyWeight`. State dicts keep it plain."""
 
     @property
     def weight(self) -> Any:

@@ -61,13 +61,14 @@ def model_conversions(model: torch.nn.Module) -> list[Any]:
 def as_checkpoint(model: Any, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Some of a model's tensors as its checkpoints have them, or else as they are.
 
-    A conversion fails if it gets only some of its inputs. transformers loads either form.
+    A conversion fails if it gets only some of its inputs, or asks a packed module for the shape of
+    a parameter. transformers loads either form.
     """
     from transformers.core_model_loading import revert_weight_conversion
 
     try:
         return dict(revert_weight_conversion(model, dict(tensors)))
-    except ValueError:
+    except (ValueError, AttributeError):
         return dict(tensors)
 
 

@@ -18,6 +18,9 @@ SAMPLE = {
     "rwkv": READS_WEIGHTS,  # rescales weights in place as it runs
     "granitemoe": OURS_ONLY,  # renamed stacks
     "llama4_text": OURS_ONLY,  # transposed stacks, without the common interface
+    "qwen3_vl_moe": OURS_ONLY,  # stacks whose orientation is told by their shape
+    "dinov2": OURS_ONLY,  # a rule that splits a weight which this size of the model lacks
+    "olmo": PLAIN,  # has no parameter left once its embedding is packed
     "jetmoe": ["partly decoded", "refuses", "partly decoded", "refuses", "runs"],
 }
 

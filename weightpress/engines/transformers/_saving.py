@@ -111,8 +111,10 @@ def _dense_tensors(model: Any, packed: Mapping[str, PackedModule]) -> dict[str, 
     """The state dict without the packed weights, whose export would double their memory."""
     tensors = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        buffers = {} if path in packed else module._buffers
-        for name, tensor in (module._parameters | buffers).items():
+        held = module._parameters | module._buffers
+        if path in packed:
+            held = {name: p for name, p in module._parameters.items() if name != "weight"}
+        for name, tensor in held.items():
             if tensor is not None and name not in module._non_persistent_buffers_set:
                 tensors[key_of(path, name)] = tensor.detach()
     for name in model._keys_to_ignore_on_save or ():

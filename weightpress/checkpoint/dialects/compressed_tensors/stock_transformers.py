@@ -16,7 +16,7 @@ from weightpress.planning.architectures import build_on_meta
 from weightpress.planning.modules import is_batched_experts
 from weightpress.planning.names import module_of
 from weightpress.planning.plan import ModelWeight
-from weightpress.planning.renaming import Destination, Renamer
+from weightpress.planning.renaming import Destination, Renamer, model_conversions
 from weightpress.planning.roles import is_expert
 
 
@@ -49,7 +49,7 @@ class StockTransformers:
     def cannot_load(self) -> str | None:
         """What it would misread, or raise an error at, whatever the config says."""
         if split := self._split():
-            return f"{split.name}, which it splits, in any quantized model"
+            return f"any quantized model of this kind, because of its rule that splits {split}"
         for weight in filter(self._is_decoded_on_load, self._packed if self.knows_model else ()):
             if self._operations(weight)[0] != "MergeModulelist":  # its decoder has stacked them
                 return f"a packed {weight.name}, which it rearranges"
@@ -64,11 +64,13 @@ class StockTransformers:
             if (weight.format.name == "int8-plain" if weight.format else not all_fp8)
         ]
 
-    def _split(self) -> ModelWeight | None:
-        """A weight that it cannot decode, dense or not, because it has several destinations."""
-        decoded = filter(self._is_decoded_on_load, self._weights if self.knows_model else ())
-        converters = ((w, self._destinations[w.name].converter) for w in decoded)
-        return next((w for w, converter in converters if len(converter.target_patterns) > 1), None)
+    def _split(self) -> str | None:
+        """A weight with several destinations. It raises at the rule, even if no tensor matches."""
+        for rule in model_conversions(self._model) if self.knows_model else ():
+            sources = rule.source_patterns
+            if len(rule.target_patterns) > 1 and all(s.endswith(".weight") for s in sources):
+                return str(sources[0])
+        return None
 
     def _operations(self, weight: ModelWeight) -> list[str]:
         converter = self._destinations[weight.name].converter

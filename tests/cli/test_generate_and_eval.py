@@ -1,6 +1,7 @@
 """The commands that run a model: `generate` and `eval`."""
 
 import json
+from pathlib import Path
 import math
 
 import pytest
@@ -110,6 +111,33 @@ def test_a_few_tokens_cost_no_more_from_a_longer_text(start, encoding, tmp_path)
     assert costs[0] == costs[1]
     path.write_text("two words")
     assert read_tokens(path, [Words()], 10**15) == [["two", "words", "end"]]
+
+
+@pytest.mark.parametrize("style", ["bytes", "sentencepiece", "wordpiece"])
+def test_a_long_text_is_tokenized_in_pieces_to_the_same_ids(style, tmp_path, monkeypatch):
+    tokenizers = pytest.importorskip("tokenizers")
+    prose = Path(json.__file__).read_text("utf-8") + " naïve 日本語"
+    if style == "wordpiece":
+        inner = tokenizers.BertWordPieceTokenizer()
+    elif style == "bytes":
+        inner = tokenizers.ByteLevelBPETokenizer(add_prefix_space=True)
+    else:
+        inner = tokenizers.SentencePieceBPETokenizer()
+    inner.train_from_iterator([prose, "ab" * 40], vocab_size=600, show_progress=False)
+    sizes = []
+
+    def tokenizer(text, verbose):
+        sizes.append(len(text))
+        return {"input_ids": [1, *inner.encode(text).ids, 2]}
+
+    monkeypatch.setattr("weightpress.engines.evaluate._PIECE", 1001)
+    monkeypatch.setattr("weightpress.engines.evaluate._OVERLAP", 128)
+    for text in (prose + "ab" * 3000 + " " * 5000 + prose, "short", prose * 4):
+        (path := tmp_path / "text").write_text(text, "utf-8")
+        expected = tokenizer(text, False)["input_ids"]
+        sizes.clear()
+        assert read_tokens(path, [tokenizer], None) == [expected]
+    assert max(sizes) < 4000 < len(text) / 10
 
 
 def test_a_failure_inside_transformers_is_one_line(talker, cli):

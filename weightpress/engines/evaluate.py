@@ -14,6 +14,9 @@ from weightpress.checkpoint.report import Progress
 from weightpress.engines.generate import max_positions, require_causal_lm, to_input_ids
 from weightpress.errors import InputError, foreign_errors
 
+# In characters. A tokenizer needs some 250 bytes for each one that it is given at once.
+_PIECE, _OVERLAP = 1 << 17, 1 << 12
+
 
 def read_tokens(path: Path, tokenizers: Sequence[Any], max_tokens: int | None) -> list[list[int]]:
     """Each tokenizer's first `max_tokens` ids of a text file, of which little more is read.
@@ -23,7 +26,7 @@ def read_tokens(path: Path, tokenizers: Sequence[Any], max_tokens: int | None) -
 
     def tokenize(text: str) -> list[list[int]]:
         with foreign_errors(f"the tokenizer fails on {path}"):
-            return [tokenizer(text, verbose=False)["input_ids"] for tokenizer in tokenizers]
+            return [tokenize_in_pieces(tokenizer, text) for tokenizer in tokenizers]
 
     if max_tokens is None:
         return tokenize(read_text(path))
@@ -35,6 +38,32 @@ def read_tokens(path: Path, tokenizers: Sequence[Any], max_tokens: int | None) -
             break
         earlier = wanted if all(len(tokens) > max_tokens for tokens in ids) else None
     return wanted
+
+
+def tokenize_in_pieces(tokenizer: Any, text: str) -> list[int]:
+    """The ids of the whole text, in bounded memory.
+
+    Each piece is tokenized after some of the text before it, whose last tokens it may change. That
+    overlap grows until the tokens in its middle depend on neither of its ends.
+    """
+
+    def ids_of(start: int, stop: int) -> list[int]:
+        return list(tokenizer(text[start:stop], verbose=False)["input_ids"])
+
+    ids, done, overlap = ids_of(0, _PIECE), _PIECE, _OVERLAP
+    while done < len(text):
+        start, stop = max(done - overlap, 0), done + max(_PIECE, overlap)
+        before, after = ids_of(start, done), ids_of(start, stop)
+        third = len(before) // 3
+        agrees = third > 4 and ids[-2 * third :] == before[-2 * third :]
+        if start == 0:
+            ids, done = after, stop
+        elif agrees and before[:-third] == after[: len(before) - third]:
+            ids[-third:] = after[len(before) - third :]
+            done, overlap = stop, _OVERLAP
+        else:
+            overlap *= 2
+    return ids
 
 
 def read_text(path: Path) -> str:

@@ -178,3 +178,14 @@ def test_packing_saving_and_loading_take_linear_work(kind, tmp_path):
 
     one, two, four = calls(1), calls(2), calls(4)
     assert 0 < four - two <= 2 * (two - one)
+
+
+@pytest.mark.parametrize("format", ["int4", "gptq", "nf4"])
+def test_a_dense_tensor_that_looks_like_codes_is_saved_readably(format, src, out, tmp_path):
+    model = wp.pack_model(stock(src), format)
+    model.table = torch.nn.Module()
+    model.table.register_buffer("weight", torch.arange(8, dtype=torch.int8))
+    with pytest.warns(UserWarning, match="In the usual layout"):
+        model.save_pretrained(out)
+    wp.decompress(out, tmp_path / "dense")
+    assert_same(load(tmp_path / "dense")[0]["table.weight"], model.table.weight)

@@ -16,12 +16,12 @@ def require_readable(manifest: Manifest) -> Manifest:
     return manifest
 
 
-def readable_manifest(plan: Plan, model: Json) -> Manifest:
+def readable_manifest(plan: Plan, model: Json, native_only: bool = False) -> Manifest:
     """As `make_manifest`, but in our own dialect if a peer's would be ambiguous.
 
     A peer's dialect tells packed tensors by their names and dtypes, which a dense tensor may share.
     """
-    manifest = make_manifest(plan, model)
+    manifest = make_manifest(plan, model, native_only)
     try:
         return require_readable(manifest)
     except InputError as error:

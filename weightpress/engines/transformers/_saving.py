@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from transformers import modeling_utils
 
-from weightpress.checkpoint.dialects.manifest import make_manifest, our_signature
+from weightpress.checkpoint.dialects.manifest import our_signature
 from weightpress.checkpoint.io.filenames import CONFIG
 from weightpress.checkpoint.io.safetensors_file import TensorLocation
 from weightpress.checkpoint.io.source import Json, Location, Source, read_json
+from weightpress.checkpoint.read_back import readable_manifest
 from weightpress.checkpoint.runner.io_workers import IOWorker
 from weightpress.checkpoint.runner.output import open_output
 from weightpress.checkpoint.stored_weight import StoredWeight
@@ -61,7 +62,7 @@ def save_packed(model: Any, folder: Location, max_shard_size: int | str, rename:
         open_output(folder, max_shard_size=max_shard_size, overwrite=True) as output,
     ):
         source = _write_configs(model, Path(scratch))
-        manifest = make_manifest(plan, source.config, native_only=ours)
+        manifest = readable_manifest(plan, source.config, native_only=ours)
         output.begin(source, {"command": "save_pretrained"})
         output.warn(manifest.warnings)
         output.write(manifest.weights, manifest.config, write)

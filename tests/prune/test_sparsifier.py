@@ -207,3 +207,16 @@ def test_loading_spares_other_weights_and_squashing_masks_them():
     assert_same(sparsifier.get_data("a"), random(4, 8))
     sparsifier.squash_mask()
     assert_same(own, random(4, 8, seed=1) * saved.get_mask("a"))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_resumed_sparsifier_sees_writes_that_torch_does_not_count(fused):
+    saved, own = DataNormSparsifier([("a", random(4, 8))]), torch.nn.Parameter(random(4, 8, seed=1))
+    sparsifier = DataNormSparsifier([("a", own)])
+    sparsifier.load_state_dict(saved.state_dict())
+    own.grad = random(4, 8, seed=2)
+    if fused:
+        torch.optim.Adam([own], lr=1, fused=True).step()
+    else:
+        own.data.copy_(own.grad)
+    assert sparsifier.get_data("a") is own

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from weightpress.backends import Backend
-from weightpress.bits import same_bits
+from weightpress.bits import as_integers, same_bits
 from weightpress.errors import InputError, error_context
 from weightpress.prune._errors import InputAssertionError
 from weightpress.prune._masks import NORMS, block_norm_mask, require_block
@@ -23,9 +23,13 @@ def _masked_key(name: str) -> str:
     return f"parametrizations.{name}.original"
 
 
-def _version(tensor: torch.Tensor) -> int:
-    """A count of the writes to a tensor."""
-    return 0 if tensor.is_inference() else tensor._version
+def _version(tensor: torch.Tensor) -> tuple[int, int]:
+    """A count of the writes to a tensor, and a checksum.
+
+    torch counts neither a write through `.data` nor the step of a fused optimizer.
+    """
+    checksum = int(as_integers(tensor.detach()).sum())
+    return 0 if tensor.is_inference() else tensor._version, checksum
 
 
 class DataNormSparsifier:
@@ -60,7 +64,7 @@ class DataNormSparsifier:
         self._squashed: set[str] = set()
         # The caller's tensors that differed from the data loaded for them, with their `_version`.
         # The loaded data stands in until the caller writes to its own, as by loading the model.
-        self._awaited: dict[str, tuple[torch.Tensor, int]] = {}
+        self._awaited: dict[str, tuple[torch.Tensor, tuple[int, int]]] = {}
         for name, data in data_list or ():
             self.add_data(name, data)
 

@@ -220,3 +220,18 @@ def test_a_resumed_sparsifier_sees_writes_that_torch_does_not_count(fused):
     else:
         own.data.copy_(own.grad)
     assert sparsifier.get_data("a") is own
+
+
+def test_last_epoch_resumes_a_state_that_records_no_final_level():
+    def resume(**own):
+        sparsifier = DataNormSparsifier(sparsity_level=0.75)
+        sparsifier.add_data("a", random(4, 8), **own)
+        scheduler = CubicScheduler(sparsifier, 6)
+        sparsifier.step()
+        scheduler.step()
+        del sparsifier.data_groups["a"]["final_sparsity_level"]
+        return CubicScheduler(sparsifier, 6, last_epoch=1).base_param["a"]
+
+    assert resume() == 0.75
+    with pytest.warns(UserWarning, match="No final_sparsity_level is recorded"):
+        resume(sparsity_level=0.5)

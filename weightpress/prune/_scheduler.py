@@ -119,8 +119,8 @@ class CubicScheduler(BaseDataScheduler):
             )
         self.steps, self.start, self.initial_level = steps, start, initial_level
         for config in getattr(data_sparsifier, "data_groups", {}).values():
-            if last_epoch != -1 and _FINAL_LEVEL in config:
-                config["sparsity_level"] = config[_FINAL_LEVEL]
+            if last_epoch != -1:
+                config["sparsity_level"] = self._final_level(data_sparsifier, config, last_epoch)
             config[_FINAL_LEVEL] = config.get("sparsity_level")
         super().__init__(data_sparsifier, "sparsity_level", last_epoch, verbose)
 
@@ -132,8 +132,29 @@ class CubicScheduler(BaseDataScheduler):
             config[_FINAL_LEVEL] = self.base_param.get(name, config["sparsity_level"])
 
     def get_schedule_param(self) -> dict[str, Any]:
-        left = (1 - min(max(self.last_epoch - self.start, 0) / self.steps, 1)) ** 3
         return {
-            name: left * self.initial_level + (1 - left) * final
-            for name, final in self.base_param.items()
+            name: self._level(final, self.last_epoch) for name, final in self.base_param.items()
         }
+
+    def _level(self, final: float, epoch: int) -> float:
+        left = (1 - min(max(epoch - self.start, 0) / self.steps, 1)) ** 3
+        return left * self.initial_level + (1 - left) * final
+
+    def _final_level(self, sparsifier: Any, config: dict[str, Any], last_epoch: int) -> Any:
+        """The level towards which a resumed entry rises."""
+        if _FINAL_LEVEL in config:
+            return config[_FINAL_LEVEL]
+        # An earlier release's state has only the level reached, perhaps on the way to the default.
+        level = config.get("sparsity_level")
+        default = getattr(sparsifier, "defaults", {}).get("sparsity_level")
+        if default is None or level == default:
+            return level
+        if level in (self._level(default, last_epoch), self._level(default, last_epoch + 1)):
+            return default
+        if last_epoch < self.start + self.steps:
+            warnings.warn(
+                f"No {_FINAL_LEVEL} is recorded, so an entry's present level of {level} is taken "
+                f"as final. To resume towards another, set {_FINAL_LEVEL} in its `data_groups`.",
+                stacklevel=3,
+            )
+        return level

@@ -189,3 +189,13 @@ def test_a_dense_tensor_that_looks_like_codes_is_saved_readably(format, src, out
         model.save_pretrained(out)
     wp.decompress(out, tmp_path / "dense")
     assert_same(load(tmp_path / "dense")[0]["table.weight"], model.table.weight)
+
+
+def test_experts_load_pack_and_save_under_autocast(tmp_path):
+    src = expert_model("mixtral", tmp_path / "src")
+    wp.compress(src, tmp_path / "expected", "int4")
+    with torch.autocast("cpu", torch.float16):  # the model is in bf16
+        packed = wp.pack_model(wp.load_model(src, device="cpu"), "int4")
+        packed.save_pretrained(tmp_path / "packed")
+        wp.load_model(tmp_path / "expected", device="cpu").save_pretrained(tmp_path / "loaded")
+    assert_same(load(tmp_path / "packed")[0], load(tmp_path / "loaded")[0])

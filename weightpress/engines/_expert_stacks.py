@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from weightpress.backends import Backend
+from weightpress.backends import Backend, without_autocast
 from weightpress.checkpoint.reader import Checkpoint
 from weightpress.nn.experts import GroupedLinear
 from weightpress.packed import Packed
@@ -23,6 +23,7 @@ class ExpertShard(NamedTuple):
     columns: tuple[int, int]  # of the down projection
 
 
+@without_autocast
 def stack_block(
     block: ExpertBlock,
     load: Callable[[ModelWeight], Packed],
@@ -55,6 +56,7 @@ def stack_block(
     return stack(block.first, True), stack(block.down, False)
 
 
+@without_autocast
 def unstack(projection: Projection, layer: GroupedLinear) -> dict[str, Packed]:
     """The inverse of `stack_block` for one projection: each of its weights, on the CPU."""
     prepared, N = layer.prepared, layer.out_features

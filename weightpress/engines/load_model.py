@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from weightpress.backends import Backend, resolve_backend, resolve_device
+from weightpress.backends import Backend, resolve_backend, resolve_device, without_autocast
 from weightpress.checkpoint.dialects.manifest import dense_config
 from weightpress.checkpoint.dialects.native import Native
 from weightpress.checkpoint.io.source import Address, Location, Source, read_json
@@ -29,6 +29,7 @@ def import_transformers() -> Any:
     return sys.modules["transformers"]
 
 
+@without_autocast
 def load_model(
     path: Location,
     *,

@@ -1,8 +1,8 @@
 """The commands that run a model: `generate` and `eval`."""
 
 import json
-from pathlib import Path
 import math
+from pathlib import Path
 
 import pytest
 import torch

@@ -46,6 +46,16 @@ def test_a_ruined_layer_is_refused_by_name(format, options, weight, message, tmp
     assert not (tmp_path / "out").exists()
 
 
+def test_verify_fails_a_layer_that_was_written_without_the_guard(tmp_path, monkeypatch):
+    save_file({"fc.weight": normal() * 1e-7}, src := tmp_path / "src.safetensors")
+    with monkeypatch.context() as patch:
+        patch.setattr("weightpress.planning.encoding.require_usual_error", lambda *_: None)
+        wp.compress(src, tmp_path / "out", "awq")
+    report = wp.verify(src, tmp_path / "out")
+    assert not report.ok
+    assert "would change it by 100%" in report.tensors[0].problem
+
+
 @pytest.mark.parametrize("format", VARIANTS, ids=label)
 def test_ordinary_and_dead_layers_pass(format):
     weight = example(format, (32, 256))

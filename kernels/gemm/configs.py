@@ -36,6 +36,7 @@ class GemmProblem(NamedTuple):
     code_bits: int
     row_bytes: int  # the most that passes through shared memory for one row of one K tile
     gathers: bool  # whether the loads of values depend on those of masks
+    issue_bound: bool  # whether its bytes are so few that instructions limit a narrow tile
     register_heavy: bool  # whether decoding needs more registers than the widest tile leaves
     x_bytes: int  # of an element of x, as the kernel reads it
     two_accumulators: bool  # whether each K tile is summed on its own before it is added
@@ -151,6 +152,8 @@ def _preferred_tiles(problem: GemmProblem) -> Iterator[Config]:
         return
     if M >= 64:
         yield from (_tile(128, 64, problem.warps_of_128_by_64, stages) for stages in (4, 3, 2))
+    if problem.issue_bound and M <= 16:  # two blocks to a warp share each fragment of x
+        yield _tile(128, 16, 4, 4)
     for tokens in (t for t in (64, 32, 16) if t <= max(M, 16)):
         depths = (1,) if problem.gathers else (6, 4, 2) if problem.code_bits == 4 else (5, 3, 2)
         yield from (_tile(64, tokens, 4, stages) for stages in depths[tokens == 64 :] or depths)

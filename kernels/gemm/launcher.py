@@ -81,6 +81,7 @@ class GemmSpec:
             code_bits=bits,
             row_bytes=code_bytes[layout.storage] + 8 * words * groups,
             gathers=layout.storage == "bitmask",
+            issue_bound=layout.storage == "2:4" and bits == 4,
             register_heavy=layout.has_zeros or decoder.pair is None,
             x_bytes=self.x_dtype.itemsize,
             two_accumulators=self.mma_8bit and (self.x_kind == "fp8" or group_size > 0),

@@ -40,6 +40,7 @@ def _raised(error):
 
 
 def _mismatch(model, inputs, expected):
+    expected = expected.double()  # the squares of some models' outputs underflow
     gap = float((outputs(model, inputs) - expected).norm() / expected.norm())
     return None if gap <= _LIMIT else f"FAULT: it loads, and is off by {gap:.2g}"
 

@@ -65,7 +65,7 @@ def write_groups(weights: Sequence[ModelWeight], model: Json, old_config: Json |
     named = {}
     for number, group in enumerate(groups):
         members = [module for module in modules if modules[module] == group]
-        targets = list(dict.fromkeys(a for module in members for a in aliases(module, model)))
+        targets = aliases(members, modules.keys() - set(members), model)
         if of_experts == {number}:  # transformers finds the experts' group only by such a pattern
             targets = [t for t in targets if not re.search(r"experts\\?\.\d", t)] + [_EXPERTS]
         named[f"group_{number}"] = {"targets": targets if len(groups) > 1 else ["Linear"], **group}

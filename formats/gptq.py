@@ -39,7 +39,7 @@ class GptqScheme(Scheme):
             stored = scales.half().float()
             excess = hi - lo - stored * steps
             holding = torch.where(excess > 0, stored + FP16_ULP, stored)
-            scales = torch.where(excess.abs() > stored, holding, scales)
+            scales = torch.where(excess.abs() >= stored, holding, scales)
         empty = scales.to(weight.dtype) == 0
         lo = lo.masked_fill(empty, -1)
         scales = torch.where(empty, steps.new_full((1,), 2) / steps, scales)

@@ -41,7 +41,7 @@ def gptq_qparams(
         stored = round_to(scale, DTYPE)
         excess = extent - stored * STEPS
         holding = tl.where(excess > 0, stored + FP16_ULP, stored)
-        scale = tl.where(tl.abs(excess) > stored, holding, scale)
+        scale = tl.where(tl.abs(excess) >= stored, holding, scale)
     empty = round_to(scale, DTYPE) == 0
     scale = tl.where(empty, 2 / STEPS, scale)
     if SYMMETRIC:

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from weightpress.errors import InputError
-from weightpress.planning.hub_kernel_guard import without_hub_kernels
+from weightpress.planning.hub_kernel_guard import refusing_downloads, without_hub_kernels
 
 
 def load_config(settings: Mapping[str, Any]) -> Any:
@@ -41,7 +41,8 @@ def named_class(config: Any) -> Any:
     import transformers
 
     names = config.architectures if isinstance(config.architectures, list) else None
-    named = getattr(transformers, str((names or [None])[0]), None)
+    with refusing_downloads():  # this imports the model's module
+        named = getattr(transformers, str((names or [None])[0]), None)
     is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
     return named if is_model else None
 

@@ -29,17 +29,25 @@ def _refuse(repository: str, *_: Any, **__: Any) -> NoReturn:
 
 
 @contextmanager
-def without_hub_kernels(config: Any, device: torch.device) -> Iterator[None]:
-    """Covers what `use_kernels=False` does not: config.json's choices, and models that fetch a
-    kernel as they are imported (GPT-Neo) or built (RWKV), and use torch if that fails.
+def refusing_downloads() -> Iterator[None]:
+    """For models that fetch a kernel as they are imported (GPT-Neo) or built (RWKV).
+
+    They use torch if that fails.
     """
-    if config.model_type == "mra" and device.type == "cuda":  # its attention would give zeros
-        raise InputError("MRA's attention needs a kernel from the Hub; pass use_kernels=True")
-    _use_built_in_implementations(config)
     hub_kernels = importlib.import_module("transformers.integrations.hub_kernels")
     package = sys.modules.get("kernels", hub_kernels)  # some callers go straight to it
     with (
         mock.patch.object(hub_kernels, "get_kernel", _refuse),
         mock.patch.object(package, "get_kernel", _refuse, create=True),
     ):
+        yield
+
+
+@contextmanager
+def without_hub_kernels(config: Any, device: torch.device) -> Iterator[None]:
+    """Covers what `use_kernels=False` does not: config.json's choices, and the models' own."""
+    if config.model_type == "mra" and device.type == "cuda":  # its attention would give zeros
+        raise InputError("MRA's attention needs a kernel from the Hub; pass use_kernels=True")
+    _use_built_in_implementations(config)
+    with refusing_downloads():
         yield

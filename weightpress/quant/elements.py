@@ -31,6 +31,10 @@ class ElementType:
         # compressed-tensors adds a zero point of +0, which turns a quotient of -0.0 into +0.0.
         return scaled.masked_fill_(scaled == 0, 0).clamp_(self.min, self.max).to(self.dtype)
 
+    def nearest(self, scaled: torch.Tensor) -> torch.Tensor:
+        """What the nearest codes stand for. `scaled` is in fp32, and is left as it is."""
+        return self.to_values(self.to_codes(scaled.clone()))
+
     def from_fields(self, fields: torch.Tensor) -> torch.Tensor:
         """Rows of fields as rows of codes, in new memory."""
         codes = fields.reshape(-1).clone().view(INTEGERS[self.dtype.itemsize])
@@ -55,6 +59,9 @@ class IntegerType(ElementType):
 
     def to_codes(self, scaled: torch.Tensor) -> torch.Tensor:
         return scaled.clamp_(self.min, self.max).round_().to(torch.int8)
+
+    def nearest(self, scaled: torch.Tensor) -> torch.Tensor:
+        return scaled.clamp(self.min, self.max).round_()
 
     def from_fields(self, fields: torch.Tensor) -> torch.Tensor:
         return super().from_fields(fields) if self.bits > 4 else (fields << 4).view(torch.int8) >> 4
@@ -104,6 +111,11 @@ class E2M1Type(TableType):
             tie = (self.levels[i] + self.levels[i + 1]) / 2
             codes += magnitude >= tie if i % 2 else magnitude > tie
         return codes
+
+    def nearest(self, scaled: torch.Tensor) -> torch.Tensor:
+        scaled = scaled.clamp(self.min, self.max)
+        spacing = scaled.abs().div_(2).floor_().clamp_(0.5, 2)  # 0.5 below 2, 1 below 4, then 2
+        return scaled.div_(spacing).round_().mul_(spacing)
 
 
 def _integer(bits: int) -> IntegerType:

@@ -75,6 +75,10 @@ class Granularity:
         """The inverse of `per_row`: the first entry of each block."""
         return per_row[:: self.rows or shape[0]]
 
+    def total(self, per_row: torch.Tensor, shape: Shape) -> torch.Tensor:
+        """A table of the sum of each block's entries in `per_row`."""
+        return self._fold_rows(per_row.contiguous(), "sum")
+
 
 @dataclass(frozen=True)
 class FlatBlocks(Granularity):
@@ -119,6 +123,9 @@ class FlatBlocks(Granularity):
 
     def shared(self, per_row: torch.Tensor, shape: Shape) -> torch.Tensor:
         return per_row.reshape(1, -1)[:, :: self.columns // self.group_size(shape[1])]
+
+    def total(self, per_row: torch.Tensor, shape: Shape) -> torch.Tensor:
+        return _fold(per_row.reshape(1, -1), self.columns // self.group_size(shape[1]), "sum")
 
 
 def _by_tiles(weight: torch.Tensor) -> bool:

@@ -15,6 +15,7 @@ WEIGHT = torch.linspace(-1, 1, 4 * 256).view(4, 256).bfloat16()
 
 def test_exports():
     assert sorted(wp.__all__) == [
+        "Calibration",
         "Embedding",
         "EmbeddingBag",
         "Linear",
@@ -122,7 +123,10 @@ def test_kernels_is_no_package_of_its_own():
 
 PAGES = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("api", "compat", "engines", "inference", "paddle", "pruning")),
+    *(
+        f"docs/{name}.md"
+        for name in ("api", "calibration", "compat", "engines", "inference", "paddle", "pruning")
+    ),
 ]
 
 

@@ -16,6 +16,7 @@ from weightpress._version import __version__
 from weightpress.autotune.search import JunkAllocations
 from weightpress.backends import Backend, resolve_backend, resolve_device
 from weightpress.bits import same_bits, same_tensors
+from weightpress.calibration.solver.inner_loops import score_scales, solve_block
 from weightpress.checkpoint.report import relative_error
 from weightpress.compat.paddle import weight_quantize
 from weightpress.errors import BackendError
@@ -30,6 +31,7 @@ from weightpress.ops import decode, encode_as
 from weightpress.packed import Packed
 from weightpress.prepared import prepare
 from weightpress.prune._masks import block_norm_mask
+from weightpress.quant.elements import E2M1, FP8, INT, NF4, ElementType
 from weightpress.specs import Spec, Tensors
 from weightpress.sweep.precompile import precompile
 
@@ -70,7 +72,8 @@ def all_checks() -> list[Check]:
         for format in all_variants()
         for spec in _WEIGHTS
     ]
-    return [*matmuls, Check("pruning and embeddings", True, _check_others), *codecs]
+    others = Check("pruning and embeddings", True, _check_others)
+    return [*matmuls, others, Check("calibration", True, _check_solver), *codecs]
 
 
 def check_kernels(
@@ -202,4 +205,23 @@ def _check_others(device: torch.device) -> list[Comparison]:
         _compare("embeddings", "lossless look-up", data, partial(embeds, Embedding, exact), device),
         _compare("embeddings", "bags", data, partial(embeds, EmbeddingBag, pruned), device),
         _compare("compat.paddle", "w4a8", data, arranges, device),
+    ]
+
+
+def _check_solver(device: torch.device) -> list[Comparison]:
+    columns, sizes = torch.randn(2, 2, 32, 24, generator=torch.Generator().manual_seed(0))
+    coupling = columns @ columns.mT / 500
+
+    def scores(element: ElementType, backend: Backend, device: torch.device) -> torch.Tensor:
+        w, steps = columns.to(device), (sizes.abs().to(device) + 1) / 8
+        return score_scales(element, w, steps[:, :, 0], steps[None, :, :2], None, 16, backend)
+
+    def solves(element: ElementType, backend: Backend, device: torch.device) -> torch.Tensor:
+        w, steps = columns.to(device), (sizes.abs().to(device) + 1) / 8
+        return solve_block(element, w, coupling.to(device), steps, None, None, backend)
+
+    return [
+        _compare(f"calibration, {element.name}", name, columns, partial(run, element), device)
+        for element in (INT[4], E2M1, NF4, FP8)
+        for name, run in (("scale search", scores), ("column solve", solves))
     ]

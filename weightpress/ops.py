@@ -1,8 +1,7 @@
-"""`encode` and `decode`: check the arguments, then run the reference or a tuned kernel."""
+"""`encode_as` and `decode`: check the arguments, then run the reference or a tuned kernel."""
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
 
 import torch
 
@@ -13,34 +12,17 @@ from weightpress.backends import Backend, launching_on, resolve_backend, without
 from weightpress.bits import as_integers, same_bits, same_tensors
 from weightpress.errors import InputError
 from weightpress.formats.base import Format
-from weightpress.formats.registry import make_format
 from weightpress.packed import Packed, require_dtype, require_tensor
 from weightpress.specs import Spec, Tensors
 
 Fill = Callable[[torch.Tensor], None]  # a reference that writes its result into the argument
 
 
-def encode(
-    weight: torch.Tensor,
-    format: str,
-    *,
-    backend: Backend = "auto",
-    check_finite: bool = True,
-    **options: Any,
-) -> Packed:
-    """Encode a weight [N, K] in a format of `list_formats()`.
-
-    Quantizers refuse NaN and infinity, which takes one read from the device. With
-    `check_finite=False` they skip that read, and store unspecified bytes for such weights.
-    """
-    return encode_as(make_format(format, options), weight, backend, check_finite)
-
-
 @without_autocast
 def encode_as(
     format: Format, weight: torch.Tensor, backend: str, check_finite: bool = True
 ) -> Packed:
-    """`encode` for a format that is already made."""
+    """Encode a weight by rounding to nearest."""
     weight = require_tensor(weight, "weight")
     spec = Spec.of(weight)
     format.check(spec)

@@ -7,8 +7,10 @@ import pytest
 import torch
 
 import weightpress as wp
+from tests.calibration.support import small_calibration
 from tests.checkpoint.models import contents, llama, save
 from tests.engines.live import SMOL, assert_close, logits, packed_layers
+from weightpress.calibration.solver import inner_loops
 from weightpress.checkpoint.runner import io_workers
 from weightpress.formats.registry import make_format
 from weightpress.matmul import reference
@@ -34,6 +36,17 @@ def compress_on_both(src, folder, name, monkeypatch):
         wp.compress(src, folder / "gpu", name, device="cuda")
     assert contents(folder / "gpu") == contents(folder / "cpu")
     return folder / "gpu"
+
+
+@on_cuda
+def test_a_model_is_calibrated_through_the_kernels(src, out, monkeypatch):
+    for name in ("_score_scales", "_solve_block"):
+        monkeypatch.setattr(inner_loops, name, lambda *_: pytest.fail("the reference ran"))
+    report = wp.compress(src, out, "int4", calibration=small_calibration(), device="cuda")
+    solved = [tensor for tensor in report.tensors if tensor.format]
+    assert all(tensor.output_error < 0.8 * tensor.rounding_output_error for tensor in solved)
+    assert (report.backend, bool(solved), report.kl > 0) == ("triton", True, True)
+    assert wp.verify(src, out, device="cuda").ok
 
 
 @on_cuda

@@ -14,8 +14,8 @@ from tests.engines.live import (
     stock,
     transformers,
 )
+from weightpress.calibration.text import read_text, read_tokens
 from weightpress.engines._layers import weight_bytes
-from weightpress.engines.evaluate import read_text, read_tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore:(Stock|vLLM|transformers may)")
 
@@ -62,6 +62,24 @@ def test_eval(talker, src, tmp_path, cli):
     assert f"{ours['perplexity']:.2f}" in cli("eval", talker, "--text", text, "--context", 5).out
     text.write_text("a")
     assert "at least 2 tokens, got 1" in cli("eval", talker, "--text", text).err
+
+
+def test_eval_tells_how_far_a_model_is_from_its_original(talker, src, tmp_path, cli):
+    (text := tmp_path / "text").write_text("abcdefghij")
+    flags = ("--original", src, "--dtype", "float32", "--json")
+    report = json.loads(cli("eval", talker, "--text", text, *flags).out)
+    ids = transformers.AutoTokenizer.from_pretrained(src)("abcdefghi", return_tensors="pt")
+    models = (wp.load_model(path, dtype=torch.float32) for path in (src, talker))
+    p, q = (model(ids["input_ids"]).logits[0].detach().log_softmax(1) for model in models)
+    assert report["kl"] == pytest.approx(float((p.exp() * (p - q)).sum(1).mean()), rel=0.01)
+    assert report["top1_agreement"] == int((p.argmax(1) == q.argmax(1)).sum()) / 9
+
+    own = ("--max-tokens", 20, "--context", 8)
+    ours, same = (json.loads(cli("eval", m, *own, *flags).out) for m in (talker, src))
+    assert (ours["tokens"], same["kl"], same["top1_agreement"]) == (20, 0, 1)
+    assert ours["kl"] > 0
+    assert "KL divergence 0.0" in cli("eval", talker, "--original", src, *own).out
+    assert "needs --text, or --original" in cli("eval", talker).err
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le"])
@@ -130,8 +148,8 @@ def test_a_long_text_is_tokenized_in_pieces_to_the_same_ids(style, tmp_path, mon
         sizes.append(len(text))
         return {"input_ids": [1, *inner.encode(text).ids, 2]}
 
-    monkeypatch.setattr("weightpress.engines.evaluate._PIECE", 1001)
-    monkeypatch.setattr("weightpress.engines.evaluate._OVERLAP", 128)
+    monkeypatch.setattr("weightpress.calibration.text._PIECE", 1001)
+    monkeypatch.setattr("weightpress.calibration.text._OVERLAP", 128)
     for text in (prose + "ab" * 3000 + " " * 5000 + prose, "short", prose * 4):
         (path := tmp_path / "text").write_text(text, "utf-8")
         expected = tokenizer(text, False)["input_ids"]

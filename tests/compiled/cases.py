@@ -5,6 +5,7 @@ import torch
 import weightpress as wp
 from weightpress.autotune.space import Job
 from weightpress.formats.registry import make_format
+from weightpress.kernels.calibration import column_solve, scale_search
 from weightpress.kernels.codecs import rowwise
 from weightpress.kernels.codecs.paddle import repack as paddle_repack
 from weightpress.kernels.embedding import rowwise_bag
@@ -14,6 +15,7 @@ from weightpress.kernels.pruning import block_norm
 from weightpress.layouts.tensor_core.repacking import to_compute_layout
 from weightpress.matmul.dispatch import bucket_of
 from weightpress.matmul.jobs import matmul_job
+from weightpress.quant.elements import ELEMENTS
 from weightpress.specs import Spec
 from weightpress.sweep import cases
 
@@ -35,6 +37,13 @@ def embedding(dtype, mode):
     weights = table[0, :4] if mode == "sum" else None
     bags = rowwise_bag.job(tensors, indices, indices, weights, mode, table)
     return bags, rowwise.decoder(tensors, table, indices)
+
+
+def calibration(element, every_input):
+    w, element = torch.ones(2, 128, 64), ELEMENTS[element]
+    optional, steps = w if every_input else None, w[None, :, :2].contiguous()
+    search = scale_search.job(element, w, w[:, :, 0], steps, steps if every_input else None, 64)
+    return search, column_solve.job(element, w, torch.ones(2, 128, 128), w, optional, optional)
 
 
 def lookup():

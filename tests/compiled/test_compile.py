@@ -52,6 +52,8 @@ OTHERS = [
     ("embedding", "bfloat16", "sum"),
     ("embedding", "float64", "mean"),
     ("embedding", "float16", "max"),
+    ("calibration", "int4", True),
+    *(("calibration", element, False) for element in ("e2m1", "nf4", "fp8")),
     ("lookup",),
     ("grouped", "int4", 16),
     ("grouped", "lossless", 2048),

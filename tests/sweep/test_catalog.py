@@ -42,7 +42,8 @@ def test_it_knows_other_shapes_dtypes_and_options_than_its_samples(catalog):
 def test_it_knows_the_kernels_that_tune_does_not_sweep(catalog, device, monkeypatch):
     jobs = []
     monkeypatch.setattr(ops, "choose", lambda job, _: jobs.append(job) or job.default_config)
-    assert not any(comparison.problem for comparison in check._check_others(device))
+    comparisons = check._check_others(device) + check._check_solver(device)
+    assert not any(comparison.problem for comparison in comparisons)
     assert problems(catalog, jobs) == {None}
 
 

@@ -40,6 +40,12 @@ class Checkpoint:
         return None if amount is None else Pruning.parse(amount)
 
     @property
+    def weight_digests(self) -> Json:
+        """Those of the weights that calibration has changed, by name."""
+        found = (our_signature(self.source.config, self.config) or {}).get("digests")
+        return found if isinstance(found, dict) else {}
+
+    @property
     def digest(self) -> str:
         """A hash of the quantization settings, some of which may lie outside config.json."""
         return hashlib.sha256(ascii(self.config).encode()).hexdigest()[:12]

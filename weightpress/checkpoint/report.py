@@ -30,6 +30,9 @@ class TensorReport:
     reason: str | None = None  # why `compress` left it dense
     error: float | None = None  # norm(decoded - source) / norm(source)
     problem: str | None = None  # why it fails `verify`
+    # After calibration: the relative error of the layer's output, and what rounding would give.
+    output_error: float | None = None
+    rounding_output_error: float | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Report:
     device: str | None = None
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    kl: float | None = None  # after calibration: from the original, on samples kept out of the fit
 
     @property
     def ok(self) -> bool:

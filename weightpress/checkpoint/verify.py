@@ -6,6 +6,7 @@ import torch
 
 from weightpress.backends import Backend, resolve_backend, resolve_device
 from weightpress.bits import as_integers, same_bits
+from weightpress.checkpoint.digests import STATIC_SCALES, STATIC_SUFFIXES, digest_of
 from weightpress.checkpoint.io.source import Address, Location
 from weightpress.checkpoint.reader import Checkpoint, open_checkpoint, open_dense
 from weightpress.checkpoint.report import Progress, Report, TensorReport, describe, relative_error
@@ -31,7 +32,8 @@ def verify(
     """Report the error of each tensor of `out` against the dense model `src`.
 
     If weightpress wrote `out`, each tensor is also encoded again, by the reference and on the CPU,
-    and the report is not `ok` if one stored byte differs. `revision` and `subfolder` are of `src`.
+    and the report is not `ok` if one stored byte differs. A tensor that calibration has changed is
+    checked against its recorded digest instead. `revision` and `subfolder` are of `src`.
     """
     device = resolve_device(device)
     backend = resolve_backend(backend, device)
@@ -61,6 +63,17 @@ def verify(
         row = describe(ModelWeight(name, source.specs[name]), problem="it is missing")
         rows.append(replace(row, nbytes=0))
 
+    if digest := checkpoint.weight_digests.get(STATIC_SCALES):
+        names = (name for name in checkpoint.source.specs if name.endswith(STATIC_SUFFIXES))
+        scales = {name: checkpoint.source.read(name) for name in names if name not in source.specs}
+        if digest_of(scales) != digest:
+            stand_in = ModelWeight(STATIC_SCALES, Spec((0,), torch.float32))
+            rows.append(describe(stand_in, problem="their bytes do not match their digest"))
+    if count := len(checkpoint.weight_digests.keys() - {STATIC_SCALES}):
+        notes.append(
+            f"{count} tensors were calibrated, and cannot be encoded again. They were checked "
+            "against the digests in config.json. `eval --original` tells how good they are."
+        )
     if not checkpoint.ours:
         # Other tools add and drop tied copies and buffers, so an unpaired tensor is only a note.
         unpaired = source.specs.keys() ^ checkpoint.weights.keys()
@@ -82,6 +95,13 @@ def _compare(
     wanted = Spec.of(original)
     if weight.spec.shape != wanted.shape or (checkpoint.ours and weight.spec != wanted):
         return describe(weight, problem=f"it is {weight.spec}, but the source's is {wanted}")
+    if digest := checkpoint.weight_digests.get(weight.name):
+        parts = checkpoint.parts(checkpoint.weights[weight.name], "cpu")
+        own, _, origin = str(digest).partition("-")
+        if digest_of(parts or checkpoint.source.read(weight.name)) != own:
+            return describe(weight, problem="its bytes do not match its digest")
+        foreign = origin and origin != digest_of(original)
+        return describe(weight, problem="it was calibrated from other values" if foreign else None)
     if weight.format is None:
         stored = checkpoint.source.read(weight.name)
         problem = _difference("it", stored, original) if checkpoint.ours else None

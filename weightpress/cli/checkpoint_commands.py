@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -50,7 +50,11 @@ def compress(
         Option(metavar="KEY=VALUE", help="A format's option, such as symmetric=false."),
     ] = None,
     activations: Annotated[
-        str | None, Option(metavar="int8|fp8", help="Declare dynamic 8-bit activations (W8A8).")
+        str | None,
+        Option(metavar="KIND", help="int8 or fp8 (W8A8); if calibrated also fp8-static or nvfp4."),
+    ] = None,
+    kv_cache: Annotated[
+        str | None, Option(metavar="fp8", help="Calibrate scales for a quantized KV cache.")
     ] = None,
     ignore: Annotated[
         list[str] | None,
@@ -67,6 +71,23 @@ def compress(
         str | None,
         Option(metavar="0.5|2:4", help="Zero this share of each layer, or two weights in four."),
     ] = None,
+    calibrate: Annotated[
+        bool, Option("--calibrate", help="Fit the codes to text that the model writes itself.")
+    ] = False,
+    calibration_data: Annotated[
+        str | None,
+        Option(metavar="SOURCE", help="Fit them to a text file, JSON Lines or a Hub data set."),
+    ] = None,
+    samples: Annotated[int | None, Option(metavar="N", help="128 by default.")] = None,
+    sample_length: Annotated[
+        int | None, Option(metavar="N", help="2048 tokens by default.")
+    ] = None,
+    seed: Annotated[
+        int | None, Option(metavar="N", help="For its own text, or the order of rows.")
+    ] = None,
+    no_smoothing: Annotated[
+        bool, Option("--no-smoothing", help="Keep the norms as they are, for the original's LoRAs.")
+    ] = False,
     max_shard_size: ShardFlag = DEFAULT_SHARD_SIZE,
     html: Annotated[
         Path | None, Option("--report", metavar="FILE.html", help="Also write a web page.")
@@ -84,11 +105,19 @@ def compress(
     if prune is not None and "prune" in options:
         raise InputError("give --prune or --option prune=, not both")
     options.setdefault("prune", prune)
+    asked = {"samples": samples, "length": sample_length, "seed": seed}
+    settings: dict[str, Any] = {key: value for key, value in asked.items() if value is not None}
+    if calibrate or calibration_data is not None:
+        options["calibration"] = wp.Calibration(
+            calibration_data, smooth=not no_smoothing, **settings
+        )
+    elif settings or no_smoothing:
+        raise InputError("the flags for samples need --calibrate or --calibration-data")
     if html:
         html_report.require_writable(html, src, out, dry_run)
     options["layers"] = _parse_layers(layer or [])
     options |= {"activations": activations, "ignore": ignore or (), "dry_run": dry_run}
-    options |= {"revision": revision, "subfolder": subfolder}
+    options |= {"revision": revision, "subfolder": subfolder, "kv_cache": kv_cache}
     job = partial(wp.compress, src, out, format, max_shard_size=max_shard_size, **options)
     report = _write("Compressing", job, backend, device, as_json)
     if html and is_rank_zero():

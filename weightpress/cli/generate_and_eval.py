@@ -13,11 +13,12 @@ from typer import Argument, Option
 
 import weightpress as wp
 from weightpress.backends import Backend, resolve_backend, resolve_device
+from weightpress.calibration.text import read_tokens
 from weightpress.checkpoint.io.source import Address
 from weightpress.cli import terminal
 from weightpress.cli.flags import BackendFlag, DeviceFlag, JsonFlag, RevisionFlag, SubfolderFlag
 from weightpress.engines._layers import weight_bytes
-from weightpress.engines.evaluate import default_context, perplexity, read_tokens
+from weightpress.engines.evaluate import OWN_TOKENS, default_context, own_text, score
 from weightpress.engines.generate import generate_text, load_tokenizer
 from weightpress.engines.load_model import import_transformers
 from weightpress.errors import InputError
@@ -94,7 +95,9 @@ def generate(
 
 def evaluate(
     model: ModelArgument,
-    text: Annotated[Path, Option(metavar="FILE", help="A text file, in UTF-8.")],
+    text: Annotated[
+        Path | None, Option(metavar="FILE", help="In UTF-8. By default the original writes one.")
+    ] = None,
     original: Annotated[
         str | None, Option(metavar="MODEL", help="A model to compare with.")
     ] = None,
@@ -112,33 +115,51 @@ def evaluate(
     device: DeviceFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Measure perplexity on a text, beside the original's if that is given."""
-    if not text.expanduser().exists() or text.expanduser().is_dir():  # before a long download
+    """Measure perplexity on a text, and with --original the KL divergence from that model."""
+    if text is None and original is None:
+        raise InputError("eval needs --text, or --original to write a text")
+    if text and (not text.expanduser().exists() or text.expanduser().is_dir()):  # before a download
         raise InputError(f"--text needs a file, and {text} is none")
     where, models = _announce_backend(backend, device), [Address(model, revision, subfolder)]
     if original is not None:
         models.append(Address(original, original_revision, original_subfolder))
     elif original_revision or original_subfolder:
         raise InputError("--original-revision and --original-subfolder need --original")
-    ids, *others = read_tokens(text, [*map(load_tokenizer, models)], max_tokens)
-    if len(ids) < 2:
-        raise InputError(f"{text} must hold at least 2 tokens, got {len(ids)}")
-    if others not in ([], [ids]):
+    tokenizers = [*map(load_tokenizer, models)]
+    if text:
+        ids, *others = read_tokens(text, tokenizers, max_tokens)
+        if len(ids) < 2:
+            raise InputError(f"{text} must hold at least 2 tokens, got {len(ids)}")
+        alike = others in ([], [ids])
+    else:
+        alike = tokenizers[0].get_vocab() == tokenizers[1].get_vocab()
+    if not alike:
         raise InputError(f"{model} and {original} tokenize the text differently")
 
+    kinds = zip(models, (activations, "auto"), strict=False)
+    loaded = [_load(at, backend, device, dtype, kind) for at, kind in kinds]
+    context = context or default_context(loaded[0])
+    with terminal.progress("Evaluating") as progress:
+        if not text:
+            ids = own_text(loaded[1], tokenizers[1], max_tokens or OWN_TOKENS, context, progress)
+        scores = score(loaded, ids, context, progress)
     rows: list[dict[str, Any]] = []
-    for at, rounding in zip(models, (activations, "auto"), strict=False):
-        path, loaded = at.src, _load(at, backend, device, dtype, rounding)
-        context = context or default_context(loaded)
-        with terminal.progress("Evaluating") as progress:
-            score = perplexity(loaded, ids, context, progress)
-        if not math.isfinite(score):
-            raise wp.WeightpressError(f"{path} gives a perplexity of {score}; try --dtype float32")
-        rows.append({"model": path, "perplexity": score, "weight_bytes": weight_bytes(loaded)})
-        del loaded
+    for at, held, found in zip(models, loaded, scores.perplexities, strict=True):
+        if not math.isfinite(found):
+            raise wp.WeightpressError(
+                f"{at.src} gives a perplexity of {found}; try --dtype float32"
+            )
+        rows.append({"model": at.src, "perplexity": found, "weight_bytes": weight_bytes(held)})
     if as_json:
-        terminal.print_json({"tokens": len(ids), "context": context, "models": rows} | where)
+        apart = {"kl": scores.kl, "top1_agreement": scores.top1_agreement}
+        terminal.print_json(
+            {"tokens": len(ids), "context": context, "models": rows} | apart | where
+        )
         return
     cells = [[path, filesize.decimal(n), f"{ppl:.2f}"] for path, ppl, n in map(dict.values, rows)]
     terminal.table(["model", "weights", "perplexity"], cells, numbers_from=1)
-    print(f"{len(ids)} tokens, in windows of {context}.")
+    if scores.kl is not None:
+        print(f"KL divergence {scores.kl:.4f}, top-1 agreement {scores.top1_agreement:.1%}.")
+    print(
+        f"{len(ids)} tokens{'' if text else ' that the original wrote'}, in windows of {context}."
+    )

@@ -54,6 +54,7 @@ def write(path: Path, report: Report, src: str, out: str) -> None:
         if tensor.format is None:
             dense[tensor.reason].append(tensor)
     lossy = sorted((t for t in packed if t.error), key=lambda tensor: -(tensor.error or 0))
+    solved = (tensor for tensor in packed if tensor.output_error is not None)
     environment = jinja2.Environment(
         autoescape=True,
         trim_blocks=True,
@@ -71,6 +72,7 @@ def write(path: Path, report: Report, src: str, out: str) -> None:
         packed=packed,
         dense=dense,
         worst=lossy[:_WORST],
+        calibrated=sorted(solved, key=lambda tensor: -(tensor.output_error or 0))[:_WORST],
         chart=_chart(packed) if lossy else None,
     )
     path.expanduser().write_text(page, "utf-8")

@@ -47,7 +47,7 @@ def progress(label: str) -> Iterator[Progress]:
     task = bar.add_task(label)
 
     def update(done: int, total: int) -> None:
-        if bar.finished and done < total:  # a second pass
+        if done < bar.tasks[0].completed or (bar.finished and done < total):  # another pass
             bar.reset(task)
         bar.update(task, completed=done, total=total)
         bar.start()
@@ -80,11 +80,16 @@ def report(report: Report, as_json: bool, *, each_tensor: bool = False) -> None:
     rows = []
     for (name, stored), tensors in groups.items():
         label = tensors[0].name if len(tensors) == 1 else f"{name} ({len(tensors)})"
-        rows.append([label, stored, *figures(tensors)])
+        rows.append([label, stored, *figures(tensors), *_output_errors(tensors)])
     columns = ["tensor", "format", "dense", "size", "bits/weight", "error"]
-    if all(tensor.error is None for tensor in report.tensors):
+    if any(tensor.output_error is not None for tensor in report.tensors):
+        columns += ["output if rounded", "output"]
+    elif all(tensor.error is None for tensor in report.tensors):
         columns.pop()
-    table(columns, rows, ["total", "", *figures(report.tensors)], numbers_from=2)
+    total = ["total", "", *figures(report.tensors), *_output_errors(report.tensors)]
+    table(columns, rows, total, numbers_from=2)
+    if report.kl is not None:
+        print(f"KL divergence from the original, on samples kept out of the fit: {report.kl:.4f}")
     for note in report.notes:
         print(printable(note))
 
@@ -111,13 +116,21 @@ def figures(tensors: Sequence[TensorReport]) -> list[str]:
     """Dense size, stored size, bits per weight, and the worst error."""
     stored, weights = sum(t.nbytes for t in tensors), sum(math.prod(t.shape) for t in tensors)
     errors = [tensor.error for tensor in tensors if tensor.error is not None]
-    worst = max(errors, default=None)
+    unknown = any(tensor.format and tensor.error is None for tensor in tensors)
+    worst = None if unknown else max(errors, default=None)
     return [
         filesize.decimal(sum(tensor.dense_nbytes for tensor in tensors)),
         filesize.decimal(stored),
         f"{8 * stored / weights:.2f}" if weights else "",
         "" if worst is None else f"{worst:.2%}" if worst else "0",
     ]
+
+
+def _output_errors(tensors: Sequence[TensorReport]) -> list[str]:
+    """The worst error of a layer's output, without calibration and with it."""
+    sides = [t.rounding_output_error for t in tensors], [t.output_error for t in tensors]
+    known = ([error for error in side if error is not None] for side in sides)
+    return [f"{max(errors):.2%}" if errors else "" for errors in known]
 
 
 def table(

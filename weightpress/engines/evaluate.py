@@ -1,118 +1,71 @@
-"""`weightpress eval`: reads a text file, and measures a loaded model's perplexity on it."""
+"""`weightpress eval`: a model's perplexity on a text, and how far it is from its original."""
 
-import codecs
-import io
-import json
 import math
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
+from weightpress.calibration.own_text import write_samples
+from weightpress.calibration.run import kl_divergence
+from weightpress.calibration.samples import max_positions
 from weightpress.checkpoint.report import Progress
-from weightpress.engines.generate import max_positions, require_causal_lm, to_input_ids
+from weightpress.engines.generate import require_causal_lm, to_input_ids
 from weightpress.errors import InputError, foreign_errors
 
-# In characters. A tokenizer needs some 250 bytes for each one that it is given at once.
-_PIECE, _OVERLAP = 1 << 17, 1 << 12
+OWN_TOKENS = 4096
+_OWN_SEED = 1 << 63  # which no `Calibration` can have, so no model was fitted to this text
 
 
-def read_tokens(path: Path, tokenizers: Sequence[Any], max_tokens: int | None) -> list[list[int]]:
-    """Each tokenizer's first `max_tokens` ids of a text file, of which little more is read.
-
-    A cut changes the tokens near it. So the text is doubled until that changes no wanted token.
-    """
-
-    def tokenize(text: str) -> list[list[int]]:
-        with foreign_errors(f"the tokenizer fails on {path}"):
-            return [tokenize_in_pieces(tokenizer, text) for tokenizer in tokenizers]
-
-    if max_tokens is None:
-        return tokenize(read_text(path))
-    earlier: list[list[int]] | None = None  # the wanted ids, once a text has had more than those
-    for text in _prefixes(path, min(4096 + 4 * max_tokens, 1 << 24)):
-        ids = tokenize(text)
-        wanted = [tokens[:max_tokens] for tokens in ids]
-        if wanted == earlier:
-            break
-        earlier = wanted if all(len(tokens) > max_tokens for tokens in ids) else None
-    return wanted
-
-
-def tokenize_in_pieces(tokenizer: Any, text: str) -> list[int]:
-    """The ids of the whole text, in bounded memory.
-
-    Each piece is tokenized after some of the text before it, whose last tokens it may change. That
-    overlap grows until the tokens in its middle depend on neither of its ends.
-    """
-
-    def ids_of(start: int, stop: int) -> list[int]:
-        return list(tokenizer(text[start:stop], verbose=False)["input_ids"])
-
-    ids, done, overlap = ids_of(0, _PIECE), _PIECE, _OVERLAP
-    while done < len(text):
-        start, stop = max(done - overlap, 0), done + max(_PIECE, overlap)
-        before, after = ids_of(start, done), ids_of(start, stop)
-        third = len(before) // 3
-        agrees = third > 4 and ids[-2 * third :] == before[-2 * third :]
-        if start == 0:
-            ids, done = after, stop
-        elif agrees and before[:-third] == after[: len(before) - third]:
-            ids[-third:] = after[len(before) - third :]
-            done, overlap = stop, _OVERLAP
-        else:
-            overlap *= 2
-    return ids
-
-
-def read_text(path: Path) -> str:
-    """A file in UTF-8, or in UTF-16 or 32 with a byte-order mark, with any line ends."""
-    return _decode(path, path.expanduser().read_bytes(), whole=True)
-
-
-def _prefixes(path: Path, size: int) -> Iterator[str]:
-    """The text of the first `size` bytes, then of twice as many, and so on to the whole file."""
-    with path.expanduser().open("rb") as file:  # once, since it may be a pipe
-        data = file.read(size)
-        while len(data) == size:
-            yield _decode(path, data, whole=False)
-            data, size = data + file.read(size), 2 * size
-    yield _decode(path, data, whole=True)
-
-
-def _decode(path: Path, data: bytes, whole: bool) -> str:
-    decoder = codecs.getincrementaldecoder(json.detect_encoding(data))()
-    try:
-        text = io.IncrementalNewlineDecoder(decoder, translate=True).decode(data, whole)
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise InputError(f"{path}, line {line}, is not Unicode text; save it as UTF-8") from None
-    if "\0" in text:
-        raise InputError(f"{path} holds NUL characters; if it is text, save it as UTF-8")
-    return text
+class Scores(NamedTuple):
+    perplexities: list[float]  # one for each model
+    kl: float | None  # of the first model from the second, in nats
+    top1_agreement: float | None  # the share of positions at which their likeliest tokens agree
 
 
 def default_context(model: Any) -> int:
     return min(max_positions(model) or 1024, 1024)
 
 
-def perplexity(model: Any, ids: list[int], context: int, progress: Progress) -> float:
-    """Perplexity over disjoint windows of `context` tokens. The first of each is not scored."""
+def check_context(model: Any, context: int) -> None:
     require_causal_lm(model)
     if (limit := max_positions(model)) and context > limit:
         raise InputError(f"the context must be at most the model's {limit} tokens, got {context}")
-    total, count = 0.0, 0
+
+
+def own_text(
+    model: Any, tokenizer: Any, tokens: int, context: int, progress: Progress
+) -> list[int]:
+    """So many tokens of the model's own writing, a sample to each window of `context`."""
+    check_context(model, context)
+    count, length = -(-tokens // context), min(context, tokens)
+    samples = write_samples(model, tokenizer, count, length, _OWN_SEED, progress)
+    return [token for sample in samples for token in sample][:tokens]
+
+
+def score(models: Sequence[Any], ids: list[int], context: int, progress: Progress) -> Scores:
+    """Over disjoint windows of `context` tokens, whose first is not scored. One model, or two."""
+    for model in models:
+        check_context(model, context)
+    losses, divergence, agreed, count = [0.0] * len(models), 0.0, 0, 0
     for start in range(0, len(ids) - 1, context):
         progress(start, len(ids))
-        window = to_input_ids(model, ids[start : start + context])
-        with torch.no_grad(), foreign_errors(f"{type(model).__name__} cannot score the text"):
-            logits = model(window[None], use_cache=False).logits[0, :-1]
-        # In slices, so that the float32 copy of the logits stays small.
-        parts = zip(torch.split(logits, 256), torch.split(window[1:], 256), strict=True)
-        for part, targets in parts:
-            loss = torch.nn.functional.cross_entropy(part.float(), targets, reduction="sum")
-            total += float(loss)
+        logits = []
+        for index, model in enumerate(models):
+            window = to_input_ids(model, ids[start : start + context])
+            with torch.no_grad(), foreign_errors(f"{type(model).__name__} cannot score the text"):
+                logits.append(model(window[None], use_cache=False).logits[0, :-1])
+            # In slices, so that the float32 copy of the logits stays small.
+            parts = zip(torch.split(logits[-1], 256), torch.split(window[1:], 256), strict=True)
+            for part, targets in parts:
+                loss = torch.nn.functional.cross_entropy(part.float(), targets, reduction="sum")
+                losses[index] += float(loss)
         count += len(window) - 1
+        if comparable := len(logits) == 2 and logits[0].shape == logits[1].shape:
+            divergence += float(kl_divergence(logits[1], logits[0]).sum())
+            agreed += int((logits[0].argmax(1) == logits[1].argmax(1)).sum())
     progress(len(ids), len(ids))
-    return math.inf if total / count > 700 else math.exp(total / count)
+    perplexities = [math.inf if loss / count > 700 else math.exp(loss / count) for loss in losses]
+    if not comparable:
+        return Scores(perplexities, None, None)
+    return Scores(perplexities, divergence / count, agreed / count)

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from weightpress.calibration.samples import is_causal_lm, max_positions
 from weightpress.checkpoint.io.source import Location, open_source
+from weightpress.checkpoint.tokenizer import tokenizer_of
 from weightpress.engines.load_model import import_transformers
 from weightpress.errors import InputError, WeightpressError, foreign_errors
 
@@ -21,20 +23,12 @@ class Generation(NamedTuple):
 
 
 def load_tokenizer(path: Location) -> Any:
-    source = open_source(path)
-    if not any("token" in name or "vocab" in name for name in source.side_files):
-        raise InputError(f"{source.name} has no tokenizer files")
-    with foreign_errors(f"cannot load the tokenizer of {source.name}"):
-        auto = import_transformers().AutoTokenizer
-        return auto.from_pretrained(source.folder, trust_remote_code=False)
-
-
-def max_positions(model: Any) -> int | None:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    import_transformers()
+    return tokenizer_of(open_source(path))
 
 
 def require_causal_lm(model: Any) -> None:
-    if not model.can_generate() or model.config.is_encoder_decoder:
+    if not is_causal_lm(model):
         raise InputError(f"needs a causal language model, got {type(model).__name__}")
 
 

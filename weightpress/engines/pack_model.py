@@ -10,7 +10,10 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from weightpress.backends import Backend
+from weightpress.calibration.block import BlockResult
+from weightpress.calibration.settings import Calibration, require_calibration
 from weightpress.checkpoint.dialects.manifest import signature
+from weightpress.engines._calibration import calibrate_live
 from weightpress.engines._expert_stacks import stack_block
 from weightpress.engines._experts import ModelExperts
 from weightpress.engines._layers import ModelLinear, token_table
@@ -21,7 +24,7 @@ from weightpress.planning.experts import find_blocks, slice_expert
 from weightpress.planning.inventory import inventory_of_model, is_transformers_model
 from weightpress.planning.modules import is_linear, is_transposed
 from weightpress.planning.names import key_of
-from weightpress.planning.plan import ModelWeight, Plan
+from weightpress.planning.plan import STATIC_ACTIVATIONS, ModelWeight, Plan
 from weightpress.planning.planner import make_plan
 from weightpress.planning.request import Request, make_request
 from weightpress.planning.roles import Role
@@ -39,17 +42,25 @@ def pack_model(
     ignore: str | Sequence[str] = (),
     layers: Mapping[str, str] | None = None,
     prune: float | str | None = None,
+    calibration: Calibration | None = None,
     backend: Backend = "auto",
     **options: Any,
 ) -> Model:
     """Replace the layers that `compress` would pack, in place. On an error none is replaced."""
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"pack_model needs a torch.nn.Module, got {type(model).__name__}")
-    request = make_request(format, options, activations, ignore, prune, layers)
+    if str(activations) in STATIC_ACTIVATIONS:
+        raise InputError(f"{activations} activations are for other engines; use compress for them")
+    request = make_request(format, options, activations, ignore, prune, layers, bool(calibration))
+    require_calibration(calibration)
     plan, matrix = plan_model(model, request, backend), _matrix_reader(model)
     encoder = PlanEncoder(plan.weights, matrix, request.pruning, backend)
 
+    fitted = calibrate_live(model, plan, calibration, backend) if calibration else BlockResult()
+
     def encode(weight: ModelWeight) -> Packed:
+        if weight.name in fitted.solved:
+            return fitted.solved.pop(weight.name).packed
         with error_context(f"tensor {weight.name}"):
             return encoder.encode(weight, matrix(weight))
 
@@ -65,7 +76,9 @@ def pack_model(
     for warning in plan.warnings:
         warnings.warn(warning, stacklevel=2)
 
-    for weight, (first, down) in stacks:  # from here on the model changes
+    for name, tensor in fitted.rescaled.items():  # from here on the model changes
+        model.get_parameter(name).data.copy_(tensor)
+    for weight, (first, down) in stacks:
         name = _owner(weight)
         old = model.get_submodule(name)
         new[name] = ModelExperts(old, first, down, weight.activations, backend)
@@ -73,7 +86,8 @@ def pack_model(
         _hand_over_hooks(model.get_submodule(name), module)
         model.set_submodule(name, module.train(model.training))
     if new and is_transformers_model(model):
-        signed = {"producer": signature(plan)} if plan.prune else None  # for `verify` after a save
+        plan = replace(plan, digests={} if calibration else None)  # for `verify` after a save
+        signed = {"producer": signature(plan)} if plan.prune or calibration else None
         importlib.import_module("weightpress.engines.transformers").mark_packed(model, signed)
     return model
 

@@ -13,6 +13,9 @@ from weightpress.formats.base import Format
 from weightpress.planning.roles import Role, fusion_key
 from weightpress.specs import Spec
 
+# Activations whose scale comes from calibration, each with the format of weights that it goes with.
+STATIC_ACTIVATIONS = {"fp8-static": "fp8", "nvfp4": "nvfp4"}
+
 
 @dataclass(frozen=True)
 class ModelWeight:
@@ -68,6 +71,10 @@ class Plan:
     prune: float | str | None = None  # applied to each packed weight before it is encoded
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    digests: dict[str, str] | None = None  # of the weights that calibration has changed
+    cache_scales: list[str] = field(
+        default_factory=list
+    )  # those of `weights` that the source lacks
 
     @property
     def packed(self) -> list[ModelWeight]:

@@ -40,7 +40,8 @@ def make_plan(inventory: Inventory, request: Request, measure: MeasureWeights | 
         alike = [weights[draft.name] for draft in drafts if draft.format == format]
         warnings += remarks.shortfalls(format, alike, request, measured=measure is not None)
     prune = request.pruning.amount if request.pruning and len(dense) < len(weights) else None
-    return Plan(list(weights.values()), prune, notes, warnings + [pruning.WARNING] * bool(prune))
+    warnings += [pruning.WARNING] * bool(prune and not request.calibrated)
+    return Plan(list(weights.values()), prune, notes, warnings)
 
 
 def _choose_formats(

@@ -17,7 +17,7 @@ from weightpress.specs import Spec
 TWO_OF_FOUR = "2:4"
 WARNING = (
     "Pruning by magnitude alone, with no training afterwards, ruins a language model: at 50%, "
-    "SmolLM2-135M went from perplexity 16 to over 400. Evaluate the result before you use it."
+    "SmolLM2-135M went from perplexity 16 to over 400. Add --calibrate, and evaluate the result."
 )
 
 

@@ -1,10 +1,12 @@
 """Follows a checkpoint's tensor to the parameter of a transformers model that it is loaded into."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 
+from weightpress.errors import InputError
 from weightpress.planning.modules import is_batched_experts
 
 
@@ -70,6 +72,25 @@ def as_checkpoint(model: Any, tensors: Mapping[str, torch.Tensor]) -> dict[str, 
         return dict(revert_weight_conversion(model, dict(tensors)))
     except (ValueError, AttributeError):
         return dict(tensors)
+
+
+def assemble(
+    model: Any, destinations: Mapping[str, Destination], stored: Mapping[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """The parameters that transformers makes of `stored`, which all have one destination."""
+    from transformers.core_model_loading import dot_natural_key
+
+    names = sorted(stored, key=dot_natural_key)
+    parameter = destinations[names[0]].parameter
+    if (converter := copy.deepcopy(destinations[names[0]].converter)) is None:
+        return {parameter: stored[names[0]]}
+    for name in names:
+        converter.add_tensor(parameter, name, destinations[name].pattern, stored[name])
+    try:
+        made = converter.convert(parameter, model=model, config=model.config)
+    except (RuntimeError, ValueError, KeyError) as error:
+        raise InputError(f"transformers cannot make {parameter} of it: {error}") from error
+    return {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
 
 
 class Renamer:

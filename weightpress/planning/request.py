@@ -14,7 +14,7 @@ from weightpress.formats.registry import make_format
 from weightpress.matmul.dispatch import check_activations
 from weightpress.ops import encode_as
 from weightpress.planning.names import module_of
-from weightpress.planning.plan import ModelWeight
+from weightpress.planning.plan import STATIC_ACTIVATIONS, ModelWeight
 from weightpress.planning.pruning import TWO_OF_FOUR, Pruning
 from weightpress.prepared import prepare
 from weightpress.specs import Spec
@@ -33,6 +33,7 @@ class Request:
     ignore: list[re.Pattern[str]]
     pruning: Pruning | None
     notes: list[str]
+    calibrated: bool = False
 
     def activations_of(self, format: Format) -> str | None:
         """As `linear` names them. A layer that a pattern puts in another format has none."""
@@ -107,11 +108,19 @@ def make_request(
     ignore: str | Sequence[str],
     prune: float | str | None,
     layers: Mapping[str, str] | None = None,
+    calibrated: bool = False,
 ) -> Request:
     choice = _choose(name, options, activations == "int8")
     format = choice.format
     notes = [] if format.name == name else ["W8A8 is stored as int8-plain, with one scale per row."]
-    if activations is not None:  # the matmul decides which weights they can meet
+    if wanted := STATIC_ACTIVATIONS.get(str(activations)):
+        if not calibrated:
+            raise InputError(
+                f"{activations} activations need a calibration, which gives their scales"
+            )
+        if format.name != wanted or format.options.get("strategy") == "block":
+            raise InputError(f"{activations} activations need {wanted} weights, not {format}")
+    elif activations is not None:  # the matmul decides which weights they can meet
         example = format.example(Spec((16, 128), torch.bfloat16), torch.Generator())
         ready = prepare(encode_as(format, example, "torch"), backend="torch")
         check_activations(ready._layout, activations)
@@ -136,4 +145,4 @@ def make_request(
             pruning.check_format(chosen.format)
     texts = ignore if isinstance(ignore, Iterable) and not isinstance(ignore, str) else [ignore]
     patterns = [_pattern(text, "ignore") for text in texts]
-    return Request(choice, overrides, activations, patterns, pruning, notes)
+    return Request(choice, overrides, activations, patterns, pruning, notes, calibrated)

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from weightpress.autotune.space import Config, Job
+from weightpress.encoding import encode
 from weightpress.formats.registry import all_variants, make_format
-from weightpress.ops import encode
 from weightpress.prepared import prepare
+from weightpress.quant.elements import INT
 from weightpress.specs import Spec
 from weightpress.sweep.cases import Case, build, shape_cases
 
@@ -59,6 +60,7 @@ def _keys(config: Config) -> frozenset[str]:
 
 
 def _sample_jobs() -> Iterator[Job[Any]]:
+    from weightpress.kernels.calibration import column_solve, scale_search
     from weightpress.kernels.codecs import rowwise
     from weightpress.kernels.codecs.paddle.repack import repacker
     from weightpress.kernels.embedding import lossless_lookup, rowwise_bag
@@ -77,6 +79,8 @@ def _sample_jobs() -> Iterator[Job[Any]]:
     yield rowwise_bag.job(rows, ids, ids, None, "sum", table)
     yield lossless_lookup.job(prepare(encode(table, "lossless"))._parts, 16, ids, table)
     yield from (masker(table, (1, 4), 2, 4, l2) for l2 in (False, True))
+    yield scale_search.job(INT[4], table[None], table, table[None, None], None, 16)
+    yield column_solve.job(INT[4], table[None], table[None], table[None], None, None)
     for name in ("paddle-w4a8", "paddle-w4afp8"):
         paddle: Any = make_format(name, {})
         yield repacker(paddle.kernel_params(), table.to(torch.int8))

@@ -18,13 +18,18 @@ import torch
 from safetensors.torch import save_file
 
 import weightpress as wp
+from tests.calibration.support import token_rows
 from tests.checkpoint.children import Child, after_writes, signal_at
 from tests.checkpoint.models import DOWN, Q, contents, llama, load, save
+from tests.engines.live import small
+from tests.engines.sweep.small_models import save_small_model
 from tests.support import assert_same, run_python
+from weightpress.calibration import block
 from weightpress.checkpoint.io import container, safetensors_file
 from weightpress.checkpoint.runner import io_workers
 from weightpress.checkpoint.runner.process_group import partition
 from weightpress.checkpoint.stored_weight import StoredWeight
+from weightpress.errors import InputError
 from weightpress.specs import Spec
 
 pytestmark = [
@@ -90,6 +95,19 @@ def test_memory_follows_the_largest_tensor(file, start, tmp_path, full):
             assert job.wait() == 0, job.text
             peaks[-1].append(int(job.text.split()[-1]))
     assert max(large - small for small, large in zip(*peaks, strict=True)) < limit
+
+
+def test_a_calibrations_memory_does_not_follow_the_depth(start, samples, tmp_path, full):
+    if not full:
+        pytest.skip("a shallower model would not stand out from the allocator's noise")
+    peaks, sizes = [], {"hidden_size": 512, "intermediate_size": 1024}
+    for depth in (4, 40):  # 5 MB each, and twice that in fp32
+        src = tmp_path / str(depth)
+        small("llama", num_hidden_layers=depth, **sizes).bfloat16().save_pretrained(src)
+        job = start("compress", src, tmp_path / f"{depth}-packed", *samples)
+        assert job.wait() == 0, job.text
+        peaks.append(int(job.text.split()[-1]))
+    assert peaks[1] - peaks[0] < 100e6
 
 
 def test_reading_computing_and_writing_overlap():
@@ -177,7 +195,7 @@ def test_a_full_disk(start, src, out, whole, monkeypatch):
     job = start("compress", src, out, *SMALL, trouble=(after_writes, 30, "full"))
     assert job.wait() == 1
     assert "No space left" in job.text
-    assert "finished shards are kept" in job.text
+    assert "finished work is kept" in job.text
     written, write = set(), safetensors_file.TensorLocation.write_bytes
     monkeypatch.setattr(
         safetensors_file.TensorLocation,
@@ -278,6 +296,71 @@ def test_ranks_share_one_shard(format, start, src, out, tmp_path):
     assert [job.wait() for job in jobs] == [0] * 3, jobs[0].text
     wp.compress(src, tmp_path / "alone", format)
     assert contents(out) == contents(tmp_path / "alone")
+
+
+@pytest.fixture
+def samples(tmp_path):
+    """Two batches to fit, so that a third rank has none."""
+    rows = [row[: 32 - index % 2] for index, row in enumerate(token_rows(18))]
+    (path := tmp_path / "samples.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return ("--calibration-data", path, "--device", "cpu", "--json")
+
+
+def json_of(job):
+    return json.JSONDecoder().raw_decode(job.text, job.text.index("{\n"))[0]
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral", "llama4_text"])
+def test_ranks_share_a_calibration(kind, start, samples, out, tmp_path):
+    save_small_model(kind, src := tmp_path / "model")
+    static = kind != "llama4_text"  # whose experts lie in one tensor, which cannot have them
+    flags = (*samples, "--format=fp8", "--no-smoothing", *["--activations=fp8-static"] * static)
+    jobs = [start("compress", src, tmp_path / "alone", *flags)]
+    jobs += ranks(start, [None] * 3, "compress", src, out, *flags)
+    assert [job.wait() for job in jobs] == [0] * 4, [job.text for job in jobs]
+    assert wp.verify(src, out).ok
+    alone, shared = map(json_of, jobs[:2])
+    assert shared["kl"] == pytest.approx(alone["kl"], rel=0.3)
+    # Sums in another order change a few codes. Without some rank's samples, these would differ.
+    for key in ("output_error", "rounding_output_error"):
+        found = [[t[key] or 0 for t in report["tensors"]] for report in (shared, alone)]
+        assert found[0] == pytest.approx(found[1], rel=0.1)
+    ours, theirs = load(out)[0], load(tmp_path / "alone")[0]
+    scales = [name for name in theirs if name.endswith("input_scale")]
+    assert bool(scales) == static
+    assert all(torch.allclose(ours[name], theirs[name], rtol=0.03) for name in scales)
+
+
+def count_solves(failing=False):
+    solve = block.solve
+
+    def counted(targets, *arguments):
+        print("solves a layer\n" * len(targets))
+        if failing:
+            raise InputError("this rank's own fault")
+        return solve(targets, *arguments)
+
+    block.solve = counted
+
+
+def test_ranks_write_their_own_samples_and_solve_each_layer_once(start, out, tmp_path):
+    save_small_model("llama", src := tmp_path / "model")
+    flags = ("--calibrate", "--samples", 8, "--sample-length", 16, "--device", "cpu", "--json")
+    jobs = ranks(start, [(count_solves,)] * 2, "compress", src, out, *flags)
+    assert [job.wait() for job in jobs] == [0, 0], [job.text for job in jobs]
+    counts, report = [job.text.count("solves a layer") for job in jobs], json_of(jobs[0])
+    assert min(counts) > 0
+    assert sum(counts) == sum(bool(tensor["format"]) for tensor in report["tensors"])
+    assert "Calibrated on 8 samples of 128 tokens in all." in report["notes"]
+    assert wp.verify(src, out).ok
+
+
+def test_a_rank_that_fails_to_calibrate_stops_all(start, samples, out, tmp_path):
+    save_small_model("llama", src := tmp_path / "model")
+    jobs = ranks(start, [None, (count_solves, True)], "compress", src, out, *samples)
+    assert all(job.wait() for job in jobs)
+    assert all("this rank's own fault" in job.text for job in jobs)
+    assert not out.exists()
 
 
 @pytest.mark.parametrize("dead", [0, 2])

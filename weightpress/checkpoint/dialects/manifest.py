@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from weightpress._version import __version__
 from weightpress.checkpoint.dialects.compressed_tensors import CompressedTensors
+from weightpress.checkpoint.dialects.compressed_tensors.config_groups import STATIC_FP8
 from weightpress.checkpoint.dialects.compressed_tensors.loader_compatibility import rounded_scales
 from weightpress.checkpoint.dialects.config_files import without_settings
 from weightpress.checkpoint.dialects.dialect import WritableDialect
@@ -14,7 +15,7 @@ from weightpress.checkpoint.dialects.registry import DIALECTS
 from weightpress.checkpoint.io.source import Json
 from weightpress.checkpoint.stored_weight import StoredWeight, place
 from weightpress.errors import InputError
-from weightpress.planning.plan import ModelWeight, Plan
+from weightpress.planning.plan import STATIC_ACTIVATIONS, ModelWeight, Plan
 from weightpress.planning.roles import Role, is_expert
 from weightpress.specs import Spec, dtype_name
 
@@ -34,9 +35,10 @@ def dense_config(model: Json) -> Json:
 
 
 def signature(plan: Plan) -> Json:
-    """The `producer` of a checkpoint, by which `verify` knows how to encode it again."""
+    """The `producer` of a checkpoint, by which `verify` knows how to check it."""
     pruned = {"prune": plan.prune} if plan.prune else {}
-    return {"name": _PRODUCER, "version": __version__, **pruned}
+    calibrated = {} if plan.digests is None else {"digests": plan.digests}
+    return {"name": _PRODUCER, "version": __version__, **pruned, **calibrated}
 
 
 def our_signature(model: Json, config: Json) -> Json | None:
@@ -63,7 +65,15 @@ def make_manifest(plan: Plan, model: Json, native_only: bool = False) -> Manifes
             "run it, and `weightpress decompress` restores an ordinary checkpoint."
         )
         return make_manifest(plan, model, native_only=True)._replace(warnings=[warning])
+    static = plan.cache_scales or any(w.activations in STATIC_ACTIVATIONS for w in plan.packed)
+    if static and not isinstance(dialect, CompressedTensors):
+        raise InputError(
+            "static scales for activations or the KV cache need compressed-tensors' layout, which "
+            "cannot hold this model in this format"
+        )
     config = dialect.write_config(plan.weights, model)
+    if plan.cache_scales:
+        config["kv_cache_scheme"] = STATIC_FP8
     note = {} if isinstance(dialect, Native) else _dtype_note(plan.packed)
     config["producer"] = signature(plan) | note
     return _manifest(dialect, plan, model, config)

@@ -2,6 +2,10 @@
 
 job.json      the command, its options and the state of the source's files
 sizes.json    what planning learnt from the weights
+samples.json  the calibration samples that the model wrote
+samples.key   a digest of the samples, wherever they came from
+*.solved      a weight that calibration has changed
+*.block       a block whose weights are all solved
 *.draft       the shards
 *.done        weights that have reached the disk, with their errors
 publishing    the files are being moved into OUT
@@ -67,7 +71,7 @@ class Journal:
             self._require_free()
         self._made = [path for path in (self.out, *self.out.parents) if not path.exists()]
         self._lock = filelock.FileLock(self.folder / _LOCK)
-        self.ours = self._published = False
+        self.ours = self.resumed = self._published = False
 
     def _require_free(self) -> None:
         if not self.overwrite:
@@ -88,7 +92,10 @@ class Journal:
     @property
     def has_progress(self) -> bool:
         """Whether the hidden folder holds finished work, which must outlive a failure."""
-        return any(self.folder.glob("*.done")) or (self.folder / _PUBLISHING).exists()
+        return self._has_records() or (self.folder / _PUBLISHING).exists()
+
+    def _has_records(self) -> bool:
+        return any(any(self.folder.glob(name)) for name in ("*.done", "*.block", "samples.json"))
 
     def open(self, job: Json) -> None:
         """Take OUT for this job, and keep what an earlier run of the same one has finished."""
@@ -98,7 +105,7 @@ class Journal:
         except filelock.Timeout:
             raise WeightpressError(f"another job is writing to {self.out}") from None
         earlier, job = self.read(JOB), json.loads(json.dumps(job))
-        if isinstance(earlier, dict) and earlier != job and any(self.folder.glob("*.done")):
+        if isinstance(earlier, dict) and earlier != job and self._has_records():
             raise InputError(
                 f"{self.out} holds an unfinished job, and {_change(earlier, job)}. "
                 f"To start again, delete {self.out}"
@@ -111,7 +118,7 @@ class Journal:
             self.write(_PUBLISHING, True)
             self._finished.unlink()
         self._require_free()
-        self.ours = True
+        self.ours, self.resumed = True, self.has_progress
         self.write(JOB, job)
 
     def record(self, draft: Path, end: int, errors: dict[str, float]) -> None:

@@ -199,7 +199,7 @@ def open_output(
 ) -> Iterator[Output]:
     """Open OUT for writing.
 
-    Bad input leaves nothing behind. Any other failure keeps the finished shards, to resume from.
+    Bad input in a new job leaves nothing behind. Any other failure keeps the finished work.
     With `overwrite`, OUT may hold files. A model among them stays until the new one is whole, and
     the job is not resumable.
     """
@@ -216,9 +216,9 @@ def open_output(
         try:
             yield output
         except BaseException as error:
-            keep = not isinstance(error, InputError) and journal.has_progress
+            keep = journal.has_progress and (journal.resumed or not isinstance(error, InputError))
             if keep and journal.ours:
-                output.warn([f"The finished shards are kept; the same command completes {out}."])
+                output.warn([f"The finished work is kept; the same command completes {out}."])
             if isinstance(error, OSError) and hasattr(output, "source"):
                 raise WeightpressError(f"cannot write {out}: {error}") from error
             raise

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import torch
 
 from weightpress.bits import cdiv, pack, popcount, unpack
+from weightpress.encoding import encode
 from weightpress.errors import InputError
-from weightpress.ops import decode, encode
+from weightpress.ops import decode
 from weightpress.packed import from_tensors, require_tensor
 from weightpress.specs import Spec, Tensors
 

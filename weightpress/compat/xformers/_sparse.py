@@ -8,8 +8,8 @@ import torch
 from weightpress.bits import nonzero
 from weightpress.compat.xformers._checks import Device, require_device, require_floats, require_rank
 from weightpress.compat.xformers._pattern import Pattern, sddmm, softmax, spmm, to_dense
+from weightpress.encoding import encode
 from weightpress.errors import InputError
-from weightpress.ops import encode
 from weightpress.packed import from_tensors, require_tensor
 from weightpress.specs import Spec
 

@@ -4,7 +4,6 @@ transformers never sees the packed tensors, so it cannot cast, rename or drop th
 warn of a missing tensor and make one up, so its account of the load is checked here too.
 """
 
-import copy
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
@@ -12,7 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers.core_model_loading import WeightRenaming, dot_natural_key
+from transformers.core_model_loading import WeightRenaming
 
 from weightpress.backends import Backend
 from weightpress.checkpoint.dialects.kv_cache import CACHE_SCALE
@@ -39,7 +38,7 @@ from weightpress.planning.modules import (
 )
 from weightpress.planning.names import key_of, module_of
 from weightpress.planning.planner import packs_embeddings
-from weightpress.planning.renaming import Renamer, split_expert_converters
+from weightpress.planning.renaming import Renamer, assemble, split_expert_converters
 from weightpress.planning.weight_reads import read_by_parents
 
 _HIDDEN = "<packed>"
@@ -223,7 +222,9 @@ class ModelLoader:
         tensors, filled = self._model.state_dict(keep_vars=True), set()
         for name, weights in self._decoded.items():
             with error_context(f"tensor {weights[0].name}"):
-                for key, dense in self._decode(name, weights, tensors[name].device).items():
+                device, decode = tensors[name].device, self._checkpoint.dense
+                stored = {w.name: decode(w, self._backend, device).to(device) for w in weights}
+                for key, dense in assemble(self._model, self._destinations, stored).items():
                     tensor = tensors[key]
                     tensor.data = dense.to(tensor.device, self._dtypes[key]).contiguous()
                     filled.add(id(tensor))
@@ -234,25 +235,6 @@ class ModelLoader:
             self._load_table(*self._table)
         for name, (weight, activations) in self._layers.items():
             self._load_layer(name, weight, activations)
-
-    def _decode(
-        self, name: str, weights: list[StoredWeight], device: torch.device
-    ) -> dict[str, torch.Tensor]:
-        """The dense parameters that these weights make, after transformers' own conversion."""
-
-        def dense(weight: StoredWeight) -> torch.Tensor:
-            return self._checkpoint.dense(weight, self._backend, device).to(device)
-
-        if (converter := copy.deepcopy(self._destinations[weights[0].name].converter)) is None:
-            return {name: dense(weights[0])}
-        for weight in sorted(weights, key=lambda weight: dot_natural_key(weight.name)):
-            to = self._destinations[weight.name]
-            converter.add_tensor(name, weight.name, to.pattern, dense(weight))
-        try:
-            made = converter.convert(name, model=self._model, config=self._model.config)
-        except (RuntimeError, ValueError, KeyError) as error:
-            raise InputError(f"transformers cannot make {name} of it: {error}") from error
-        return {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
 
     def _check(self, info: Any, decoded: set[str]) -> None:
         """Strike our own tensors from `info`, and refuse whatever else it lists."""

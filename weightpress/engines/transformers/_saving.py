@@ -10,6 +10,7 @@ import torch
 from transformers import modeling_utils
 
 from weightpress.checkpoint.dialects.manifest import our_signature
+from weightpress.checkpoint.digests import digest_of
 from weightpress.checkpoint.io.filenames import CONFIG
 from weightpress.checkpoint.io.safetensors_file import TensorLocation
 from weightpress.checkpoint.io.source import Json, Location, Source, read_json
@@ -47,7 +48,14 @@ def save_packed(model: Any, folder: Location, max_shard_size: int | str, rename:
         weights.append(replace(listed.get(name, ModelWeight(name, spec)), spec=spec))
     weights.sort(key=lambda w: (-w.spec.dtype.itemsize, w.name))  # the order of safetensors
     signature = our_signature({}, vars(model.config.quantization_config)) or {}
-    plan = Plan(weights, signature.get("prune"))
+    digests = None
+    if "digests" in signature:  # calibration changes packed weights, and smoothing vectors
+        digests = {
+            w.name: digest_of(packed[w.name].tensors if w.format else dense[w.name])
+            for w in weights
+            if w.format or len(w.spec.shape) == 1
+        }
+    plan = Plan(weights, signature.get("prune"), digests=digests)
     ours = any(map(_has_irregular_groups, packed.values())) or any(map(_is_dense_expert, weights))
 
     def write(weight: StoredWeight, _: IOWorker, locations: Mapping[str, TensorLocation]) -> float:

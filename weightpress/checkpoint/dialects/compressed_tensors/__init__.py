@@ -15,7 +15,7 @@ from weightpress.checkpoint.stored_weight import StoredWeight, place
 from weightpress.errors import InputError, error_context
 from weightpress.formats.base import Format
 from weightpress.planning.names import key_of
-from weightpress.planning.plan import ModelWeight
+from weightpress.planning.plan import STATIC_ACTIVATIONS, ModelWeight
 from weightpress.specs import FLOATS, Spec
 
 _CODES = ("weight", "weight_packed")
@@ -66,6 +66,14 @@ class CompressedTensors(WritableDialect):
     def can_write(self, packed: Sequence[ModelWeight]) -> bool:
         return all(map(_can_hold, packed))
 
+    def place(self, weight: ModelWeight) -> StoredWeight:
+        module = weight.name.removesuffix("weight")
+        extras = {
+            "fp8-static": {f"{module}input_scale": Spec((1,), weight.spec.dtype)},
+            "nvfp4": {f"{module}input_global_scale": Spec((1,), torch.float32)},
+        }
+        return replace(place(weight), extras=extras.get(weight.activations or "", {}))
+
     def write_config(
         self, weights: Sequence[ModelWeight], model: Json, old_config: Json | None = None
     ) -> Json:
@@ -89,6 +97,8 @@ def _can_hold(weight: ModelWeight) -> bool:
     format = weight.format
     if format is None or format.name not in formats.NAMES:
         return False
+    if weight.activations in STATIC_ACTIVATIONS:
+        return True
     if format.options.get("strategy") == "block" and weight.activations:
         return weight.activations == "fp8-block" and weight.matrix.shape[1] % 128 == 0
     return weight.activations in (None, {"int8-plain": "int8", "fp8": "fp8"}.get(format.name))

@@ -17,10 +17,19 @@ from weightpress.planning.roles import is_expert
 _EXPERTS = r"re:(.*\.)?experts\.\d+\..*"
 _TABLE = re.compile(r"(^|\.)(\w*embed(_tokens\w*|_in|dings?)?|wte|wpe)$")
 _SIDES = ("input_activations", "output_activations")
+_FLOATS = {"type": "float", "symmetric": True, "observer": "static_minmax"}
+STATIC_FP8 = {"num_bits": 8, **_FLOATS, "strategy": "tensor", "dynamic": False}
+_STATIC = {
+    "fp8-static": STATIC_FP8,
+    "nvfp4": {"num_bits": 4, **_FLOATS, "strategy": "tensor_group", "dynamic": "local"}
+    | {"group_size": 16, "scale_dtype": "torch.float8_e4m3fn"},
+}
 
 
-def _dynamic_activations(kind: str | None) -> Json:
-    """A group's fields for activations of a kind that `linear` takes."""
+def _describe_activations(kind: str | None) -> Json:
+    """A group's fields for a static kind of activations, or one that `linear` takes."""
+    if kind in _STATIC:
+        return {"input_activations": _STATIC[kind], "output_activations": None}
     if kind not in (None, "int8", "fp8", "fp8-block"):
         raise InputError(f"it declares {kind}, which weightpress cannot write")
     if kind is None:
@@ -49,7 +58,7 @@ def _describe_modules(weights: Sequence[ModelWeight], old_config: Json | None) -
                 if old_group_of:
                     activations = {side: old_group_of(module).get(side) for side in _SIDES}
                 else:
-                    activations = _dynamic_activations(weight.activations)
+                    activations = _describe_activations(weight.activations)
             modules[module] = describe_group(weight.format, activations)
     return modules
 

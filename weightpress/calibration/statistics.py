@@ -1,0 +1,108 @@
+"""What a linear layer's solver needs to know of its inputs, summed over the batches.
+
+X is the layer's input in the model as compressed so far, and X₀ that in the original. The *drift*
+is how far the earlier layers' errors have moved the layer's output: (X₀ - X) Wᵀ, and if that output
+is added to a residual stream R, also R₀ - R. The layer can undo the part of it that X predicts.
+"""
+
+import re
+from collections.abc import Sequence
+
+import torch
+
+from weightpress.calibration.probe import Pair, Probe, first_argument
+from weightpress.calibration.ranks import Ranks
+from weightpress.calibration.samples import Call
+from weightpress.calibration.streams import Overrides
+from weightpress.calibration.tape import Tape
+from weightpress.errors import InputError
+
+_LOUDEST = 4
+_STRIP = 192  # the fewest rows of H in one product
+
+
+def is_routed(name: str) -> bool:
+    """Whether it is part of one expert, whose tokens differ between runs."""
+    return re.search(r"experts?\.\D*\d", name) is not None
+
+
+def token_weights(x: torch.Tensor) -> torch.Tensor:
+    """Factors [tokens, 1] that bring the loudest rows of `x` down to a few times the median one.
+
+    An attention sink can be a thousand times the other tokens. Unweighted, a layer would be fitted
+    to it alone, though the next norm makes only its relative error count.
+    """
+    norms: torch.Tensor = x.norm(dim=1, keepdim=True)
+    typical = norms.masked_fill(norms == 0, torch.nan).nanmedian()
+    return (_LOUDEST * typical / norms).nan_to_num(1).clamp(max=1)
+
+
+class Statistics:
+    """`residual` names the module whose input is R. `matrix` is the layer's weight, in fp32.
+
+    `divisors` are those that smoothing has given the channels of X.
+    """
+
+    def __init__(
+        self,
+        layer: str,
+        matrix: torch.Tensor,
+        residual: str | None = None,
+        divisors: torch.Tensor | None = None,
+    ) -> None:
+        self._watched, K = [layer, *filter(None, [residual])], matrix.shape[1]
+        self._routed = is_routed(layer)
+        self._matrix, self._divisors = matrix if residual else None, divisors
+        self._upper = matrix.new_zeros(K, K)  # the part of H on and above the diagonal
+        # With a residual, the transposed drift times X. Else (X₀ - X)ᵀ X, which serves any weight.
+        self._drift = matrix.new_zeros(len(matrix) if residual else K, K)
+        self.tokens = torch.zeros(1, dtype=torch.int64, device=matrix.device)
+        self.largest = matrix.new_zeros(())  # magnitude in X
+
+    def add(
+        self, probe: Probe, pair: Pair, compressed: Overrides, unsolved: Sequence[torch.Tensor] = ()
+    ) -> None:
+        """Run the block on a batch: as it was, and with the parameters of the compressed model."""
+
+        def inputs(call: Call, overrides: Overrides, tape: Tape) -> list[torch.Tensor]:
+            with tape:
+                calls = probe.calls(self._watched, call, overrides)
+            reached = self._watched if len(calls) == len(self._watched) else []
+            return [pair.real(first_argument(calls[name])).float() for name in reached]
+
+        now = inputs(pair.compressed, compressed, pair.compressed_tape.rewind(unsolved))
+        if not now or not len(now[0]):
+            return
+        x, weighted = now[0], self.add_inputs(now)
+        then = [] if self._routed else inputs(pair.original, {}, pair.original_tape.rewind(()))
+        if then and then[0].shape == x.shape:
+            moved = (then[0] if self._divisors is None else then[0] / self._divisors) - x
+            if self._matrix is not None:
+                moved = (then[1] - now[1]).addmm_(moved, self._matrix.T)
+            self._drift.addmm_(moved.T, weighted)
+
+    def add_inputs(self, inputs: list[torch.Tensor]) -> torch.Tensor:
+        """Add X, which comes first, to H. Returns X with the loud tokens of any input damped."""
+        x, K = inputs[0], len(self._upper)
+        if x.shape[1] != K:
+            raise InputError(
+                f"{self._watched[0]} takes {K} channels, but a batch gives it {x.shape[1]}"
+            )
+        weighted = x * torch.stack([*map(token_weights, inputs)]).amin(0).square()
+        for top in range(0, K, height := max(K // 8, _STRIP)):
+            rows = slice(top, top + height)
+            self._upper[rows, top:].addmm_(x[:, rows].T, weighted[:, top:])
+        self.tokens += len(x)
+        self.largest = self.largest.maximum(x.abs().max()) if len(x) else self.largest
+        return weighted
+
+    def add_up(self, ranks: Ranks) -> None:
+        ranks.add_up(self._upper, self._drift, self.tokens)
+
+    @property
+    def hessian(self) -> torch.Tensor:
+        return self._upper.triu().add_(self._upper.triu(1).T)
+
+    def drift_of(self, matrix: torch.Tensor) -> torch.Tensor:
+        """The transposed drift times X, [N, K], for any layer with this input."""
+        return matrix @ self._drift if self._matrix is None else self._drift

@@ -1,0 +1,54 @@
+"""Keeps the large products of a run through a block, so that the next run need not repeat them.
+
+A block runs once for each of its layers' inputs, every time from its start, and once more when all
+are solved. Only pure functions are skipped, so whatever else the block does still happens.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
+
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+_PRODUCTS = (functional.linear, functional.scaled_dot_product_attention, torch.addmm)
+
+
+class Tape(TorchFunctionMode):
+    """Within it, one batch's run takes the products that an earlier run has kept.
+
+    It holds at most `room` bytes. What does not fit is computed every time.
+    """
+
+    def __init__(self, room: int = 0) -> None:
+        super().__init__()
+        self._kept: list[tuple[object, torch.Tensor]] = []
+        self._room, self._at, self._recording = room, 0, False
+        self._unsolved: set[int] = set()
+
+    def rewind(self, unsolved: Iterable[torch.Tensor] | None) -> Self:
+        """The run adds to the tape until it touches one of `unsolved`. With None, it only reads."""
+        self._at, self._recording = 0, unsolved is not None
+        self._unsolved = set(map(id, unsolved or ()))
+        return self
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self._recording and self._unsolved:
+            self._recording = self._unsolved.isdisjoint(map(id, tree_leaves((args, kwargs))))
+        if func not in _PRODUCTS or "out" in kwargs:
+            return func(*args, **kwargs)
+        key = func, [x.shape for x in args if isinstance(x, torch.Tensor)]
+        self._at += 1
+        if self._at <= len(self._kept):
+            if self._kept[self._at - 1][0] == key:
+                return self._kept[self._at - 1][1].clone()  # the block may write to it
+            del self._kept[self._at - 1 :]  # this run has taken another path
+        result = func(*args, **kwargs)
+        if self._recording and self._at == len(self._kept) + 1 and result.nbytes <= self._room:
+            self._kept.append((key, result.clone()))
+            self._room -= result.nbytes
+        return result

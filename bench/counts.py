@@ -1,7 +1,7 @@
 """Counts what the compiled kernels execute, and fails where that would rule out their targets.
 
 This runs under ptxrun, an emulator of PTX that is not part of this repository:
-python -m ptxrun --cuda -m bench.counts codecs|matmul|experts [FORMAT...].
+python -m ptxrun --cuda -m bench.counts codecs|matmul|experts|calibration [FORMAT...].
 Counts are not timings.
 """
 
@@ -17,11 +17,12 @@ import ptxrun
 import torch
 
 import weightpress as wp
-from bench import matmul_peers, results
+from bench import matmul_peers, results, solver
 from bench.steps import Row
 from bench.targets import EXPERTS_SHARE, TOKENS, activation_kinds, target_share, target_speed_up
 from weightpress.backends import resolve_device
 from weightpress.bits import same_bits, same_tensors
+from weightpress.calibration.solver.layer import scheme_of
 from weightpress.checkpoint.report import relative_error
 from weightpress.formats.base import Format
 from weightpress.formats.registry import all_variants
@@ -36,6 +37,10 @@ _PROCESSORS = 132
 _SECTORS_PER_US = 4 * _PROCESSORS * 1980  # what its L1 caches serve: four per SM and clock
 _ROOM = 0.8  # arithmetic may take this share of the time that the target allows
 _EXPERTS = 4
+# Each of calibration's kernels may take 1% of the 3 minutes for Llama-8B's 7e9 weights.
+_CALIBRATION_US_PER_WEIGHT = 0.01 * 180e6 / 7e9
+_SOLVES = 3  # of each column: GPTQ's pass and two of descent
+_SEARCHED_K = 512  # enough groups to fill the GPU
 _SAMPLED_M = 2048  # from this M a grid takes the emulator minutes, so only a few programs run
 
 
@@ -165,8 +170,27 @@ def count_experts(format: Format, spec: Spec, arguments: argparse.Namespace) -> 
         yield {"operation": "experts", "M": M, **row}
 
 
+def count_calibration(format: Format, spec: Spec, arguments: argparse.Namespace) -> Iterator[Row]:
+    """The time allowed is a share of that for calibrating Llama-8B, by the number of weights."""
+    if not (scheme := scheme_of(format)) or (name := scheme.element.name) not in solver.NAMES:
+        return
+    if (name,) in _seen:
+        return
+    _seen.add((name,))
+    N, K = spec.shape[0], min(spec.shape[1], _SEARCHED_K)
+    for operation, kernel in solver.kernels(name, (N, K), resolve_device(None)).items():
+        weights = N * K if operation == "search" else kernel.weights / _SOLVES
+        allowed_us = weights * _CALIBRATION_US_PER_WEIGHT
+
+        def call(run: Callable[[str], torch.Tensor] = kernel.call) -> bool:
+            return same_bits(run("triton"), run("torch"))
+
+        yield {"operation": operation, **count(call, allowed_us, kernel.weights)}
+
+
 def main() -> int:
     counters = {"codecs": count_codecs, "matmul": count_matmul, "experts": count_experts}
+    counters["calibration"] = count_calibration
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kernels", choices=list(counters))
     parser.add_argument("formats", nargs="*", help="by default all that have a target")

@@ -17,6 +17,7 @@ PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 COUNTS_PAGE = Path(__file__).with_name("README.md")
 START, END = "<!-- written by bench/page.py -->", "<!-- end -->"
 _TITLES = {"encode": "Encode", "decode": "Decode", "matmul": "Matmul", "experts": "Experts"}
+_TITLES |= {"search": "Calibration: scale search", "solve": "Calibration: column solve"}
 _OWN = ("weightpress", "copy", "cuBLAS", "_grouped_mm")  # the contenders that are not peers
 
 Contenders = dict[str, Row]

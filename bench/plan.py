@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 import weightpress as wp
-from bench import checks, codecs, experts, matmul, offline, tokens
+from bench import checks, codecs, experts, matmul, offline, solver, tokens
 from bench.steps import Setup, Step
 from weightpress.errors import InputError
 
@@ -42,13 +42,14 @@ _PLAIN: dict[str, Callable[[Setup], list[Step]]] = {
     "headline": _headline,
     "stress": checks.stress_steps,
     "tokens": tokens.steps,
+    "calibration": solver.steps,
     "tests": partial(checks.test_steps, part="tests", folder="tests/kernels"),
     "tests-matmul": partial(checks.test_steps, part="tests-matmul", folder="tests/matmul"),
     "offline": lambda setup: [Step("offline", {}, offline.run)],
 }
 _AFTER_THE_HEADLINE = (
     *("stress", "tokens", "time-matmul", "time", "experts"),
-    *("check", "tests-matmul", "tests", "tune-matmul", "tune"),
+    *("check", "calibration", "tests-matmul", "tests", "tune-matmul", "tune"),
 )
 
 

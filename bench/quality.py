@@ -13,8 +13,9 @@ from pathlib import Path
 import torch
 
 import weightpress as wp
+from weightpress.calibration.text import read_text
 from weightpress.checkpoint.report import Report
-from weightpress.engines.evaluate import default_context, perplexity, read_text
+from weightpress.engines.evaluate import default_context, score
 from weightpress.engines.generate import load_tokenizer
 from weightpress.formats.registry import make_format
 
@@ -28,9 +29,9 @@ def pruning(name: str) -> float | str | None:
     return (0.9 if name == "csr" else 0.5) if make_format(name, {}).sparse else None
 
 
-def score(model: str | Path, ids: list[int]) -> float:
+def perplexity(model: str | Path, ids: list[int]) -> float:
     loaded = wp.load_model(model, dtype=torch.float32)
-    return perplexity(loaded, ids, default_context(loaded), lambda done, total: None)
+    return score([loaded], ids, default_context(loaded), lambda done, total: None).perplexities[0]
 
 
 def row(name: str, report: Report, ppl: float) -> str:
@@ -51,14 +52,14 @@ def main() -> None:
     ids = load_tokenizer(model)(text, verbose=False)["input_ids"][: arguments.max_tokens]
 
     print("| Format | MB | Bits per linear weight | Perplexity |\n" + "| --- " * 4 + "|")
-    print(row("the original", wp.inspect(model), score(model, ids)), flush=True)
+    print(row("the original", wp.inspect(model), perplexity(model, ids)), flush=True)
     for name in arguments.formats:
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
             packed, dense, prune = Path(folder, "packed"), Path(folder, "dense"), pruning(name)
             report = wp.compress(model, packed, name, prune=prune)
             wp.decompress(packed, dense)
             label = f"`{name}`" + (f", pruned {prune}" if prune else "")
-            print(row(label, report, score(dense, ids)), flush=True)
+            print(row(label, report, perplexity(dense, ids)), flush=True)
 
 
 if __name__ == "__main__":

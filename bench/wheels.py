@@ -12,6 +12,7 @@ _WHEELS = (
     "compressed-tensors==0.21.0 pydantic==2.12.5 pydantic-core==2.41.5 annotated-types",
     "typing-inspection typing-extensions loguru",
     "bitsandbytes==0.50.2",
+    "greenlet",  # which calibration needs
     "dfloat11==0.5.0 dahuffman==0.4.2 setuptools==80.9.0",  # which still has pkg_resources
 )
 _SOURCES = ("gemlite==0.6.0.post2",)  # pure Python, but published without a wheel

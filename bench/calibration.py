@@ -1,0 +1,89 @@
+"""What calibration gains on one model: python -m bench.calibration DATA --score TEXT... [options].
+
+DATA is a calibration file, or `own` for the model's own text, or `none` to round to nearest. The
+model is compressed, decoded and run dense in fp32. This prints rows of a Markdown table: the KL
+divergence on evenly spaced windows of each text, and the CPU seconds that compressing took.
+"""
+
+import argparse
+import json
+import subprocess
+import tempfile
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+import weightpress as wp
+from bench.quality import MODEL
+from weightpress.calibration.samples import make_samples
+from weightpress.calibration.text import read_text
+from weightpress.checkpoint.io.source import open_source
+from weightpress.checkpoint.streamed_model import compute_dtype
+from weightpress.engines.evaluate import score
+from weightpress.engines.generate import load_tokenizer
+from weightpress.specs import dtype_name
+
+_SAMPLES, _WINDOWS, _LENGTH = 32, 8, 512
+
+
+def windows(ids: list[int]) -> list[int]:
+    starts = (i * (len(ids) - _LENGTH) // (_WINDOWS - 1) for i in range(_WINDOWS))
+    return [token for start in starts for token in ids[start : start + _LENGTH]]
+
+
+def run_peer(given: argparse.Namespace, calibration: wp.Calibration, out: Path) -> float:
+    """llm-compressor, with the samples that we would fit to, and computing in the same dtype."""
+    model, tokenizer = wp.load_model(given.model), load_tokenizer(given.model)
+    calls = make_samples(calibration, model, lambda: tokenizer, hold_out=True).fit
+    samples = out.with_name("samples.json")
+    samples.write_text(json.dumps([r for call in calls for r in call.kwargs["input_ids"].tolist()]))
+    dtype = dtype_name(compute_dtype(open_source(given.model), torch.device("cpu")))
+    script = Path(__file__).with_name("calibration_peer.py")
+    command = [given.peer, "-P", script, given.model, samples, out, given.observer, dtype]
+    return float(subprocess.check_output(command, text=True).split()[-1])
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data")
+    parser.add_argument("--score", type=Path, nargs="+", required=True, metavar="TEXT")
+    parser.add_argument("--format", default="int4")
+    parser.add_argument("--prune")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--stock", action="store_true", help="also score it in stock transformers")
+    parser.add_argument("--peer", metavar="PYTHON", help="run llm-compressor's int4 GPTQ instead")
+    parser.add_argument("--observer", default="imatrix_mse", help="the peer's")
+    return parser.parse_args()
+
+
+def main() -> None:
+    given = parse()
+    model, data, tokenizer = given.model, given.data, load_tokenizer(given.model)
+    texts = [windows(tokenizer(read_text(p), verbose=False)["input_ids"]) for p in given.score]
+    fitted = wp.Calibration(None if data == "own" else data, samples=_SAMPLES, length=_LENGTH)
+
+    def show(name: str, compressed: Any) -> None:
+        models = [compressed, wp.load_model(model, dtype=torch.float32)]
+        found = [f"{score(models, ids, _LENGTH, lambda *_: None).kl:.4f}" for ids in texts]
+        print("|", " | ".join([name, Path(data).name, *found, f"{seconds:.0f}"]), "|", flush=True)
+
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        packed, dense, started = Path(folder, "packed"), Path(folder, "dense"), time.process_time()
+        if given.peer:
+            name, seconds = f"llm-compressor, {given.observer}", run_peer(given, fitted, packed)
+        else:
+            calibration = None if data == "none" else fitted
+            wp.compress(model, packed, given.format, prune=given.prune, calibration=calibration)
+            name, seconds = given.format, time.process_time() - started
+        wp.decompress(packed, dense)
+        show(name, wp.load_model(dense, dtype=torch.float32))
+        if given.stock:
+            show(f"{name}, stock", AutoModelForCausalLM.from_pretrained(packed, dtype="float32"))
+
+
+if __name__ == "__main__":
+    main()

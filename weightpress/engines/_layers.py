@@ -10,7 +10,7 @@ from weightpress.formats.int_packed import Int8
 from weightpress.matmul import linear
 from weightpress.matmul.dispatch import ACTIVATIONS
 from weightpress.nn.embedding import Embedding
-from weightpress.nn.empty_weight import HasEmptyWeight
+from weightpress.nn.empty_weight import EmptyWeight, HasEmptyWeight
 from weightpress.nn.linear import Linear
 from weightpress.packed import Packed, wrap
 from weightpress.planning.modules import is_conv1d, is_linear, tied_parameters
@@ -92,6 +92,10 @@ class TiedHead(HasEmptyWeight):
         self.out_features, self.in_features = embedding.num_embeddings, embedding.embedding_dim
         self.register_parameter("bias", bias)
         self.register_buffer("weight", embedding.weight.new_empty(0), persistent=False)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not (name == "weight" and isinstance(value, EmptyWeight)):  # `tie_weights` tries that
+            super().__setattr__(name, value)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         table, bias = self.embedding.packed, self._parameters["bias"]

@@ -59,4 +59,6 @@ class HasEmptyWeight(torch.nn.Module):
         held: Any = torch.nn.Module.__getattr__(self, "weight")
         if held is None or held.numel() or torch.compiler.is_compiling():
             return held
-        return held.as_subclass(EmptyWeight)
+        shown = held.as_subclass(EmptyWeight)
+        shown._is_param = isinstance(held, torch.nn.Parameter)  # so that `get_parameter` takes it
+        return shown

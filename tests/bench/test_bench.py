@@ -162,7 +162,7 @@ def test_the_quality_table_prunes_for_sparse_formats(tmp_path):
     amounts = [quality.pruning(name) for name in ("int4", "bitmask", "csr", "sparse24+int4")]
     assert amounts == [None, 0.5, 0.9, "2:4"]
     src = save(tmp_path, *llama())
-    cells = quality.row("dense", wp.inspect(src), quality.score(src, [1, 2, 3])).split(" | ")
+    cells = quality.row("dense", wp.inspect(src), quality.perplexity(src, [1, 2, 3])).split(" | ")
     assert cells[1:3] == ["0.6", "16.00"]
 
 

@@ -22,7 +22,7 @@ from weightpress.compat.paddle import weight_quantize
 from weightpress.errors import BackendError
 from weightpress.formats.base import Format
 from weightpress.formats.lossless import Lossless
-from weightpress.formats.registry import FORMATS, all_variants
+from weightpress.formats.registry import FORMATS, all_variants, make_format
 from weightpress.formats.rowwise import Rowwise
 from weightpress.matmul import linear
 from weightpress.matmul.dispatch import ACTIVATIONS
@@ -188,6 +188,7 @@ def _check_others(device: torch.device) -> list[Comparison]:
     """The kernels that no format's encode, decode or matmul reaches."""
     data = torch.randn(32, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
     pruned = encode_as(Rowwise(mask=data[:, 0] > 0), data, "torch")
+    rounded = encode_as(make_format("int4", {"group_size": 32}), data, "torch")
     exact, ids = encode_as(Lossless(), data, "torch"), torch.arange(32).view(4, 8)
 
     def masks(backend: Backend, device: torch.device) -> torch.Tensor:
@@ -203,6 +204,7 @@ def _check_others(device: torch.device) -> list[Comparison]:
         _compare("block-norm pruning", "mask", data, masks, device),
         _compare("embeddings", "look-up", data, partial(embeds, Embedding, pruned), device),
         _compare("embeddings", "lossless look-up", data, partial(embeds, Embedding, exact), device),
+        _compare("embeddings", "int4 look-up", data, partial(embeds, Embedding, rounded), device),
         _compare("embeddings", "bags", data, partial(embeds, EmbeddingBag, pruned), device),
         _compare("compat.paddle", "w4a8", data, arranges, device),
     ]

@@ -25,7 +25,14 @@ from weightpress.kernels.codecs.vectors import as_matrices, launch_vectors, loca
 from weightpress.kernels.common import addressing, numerics
 from weightpress.kernels.common.addressing import Matrix, entry, locate, repeat, tile, unstack
 from weightpress.kernels.common.launch import index_type, launch
-from weightpress.kernels.common.numerics import from_e4m3, narrow, round_to, to_e4m3, widen
+from weightpress.kernels.common.numerics import (
+    from_e4m3,
+    from_e8m0,
+    narrow,
+    round_to,
+    to_e4m3,
+    widen,
+)
 from weightpress.kernels.common.words import bytes_of, opaque_constant
 from weightpress.specs import Tensors
 
@@ -74,12 +81,6 @@ def _to_e2m1(y: tl.tensor, signed: tl.tensor) -> tl.tensor:
 def _underflow(dtype: tl.dtype) -> float:
     """The factor that takes the smallest subnormal of `dtype` to the smallest of fp32."""
     return {"bf16": 2.0**-16, "fp16": 2.0**-125, "fp32": 1.0}[str(dtype)]
-
-
-@triton.jit
-def _from_e8m0(exponent: tl.tensor) -> tl.tensor:
-    """Decode e8m0: 2**(exponent - 127) in fp32, where exponent 0 gives a subnormal."""
-    return tl.maximum(exponent << 23, 1 << 22).to(tl.float32, bitcast=True)
 
 
 @triton.jit(do_not_specialize=["total"])
@@ -160,7 +161,7 @@ def encode_groups(
         stored = tl.maximum(exponent - (2 if BITS == 4 else 8), 0)
         if tl.float16 == DTYPE:  # a scale of 2**-23 tells all subnormals apart
             stored = tl.where(absmax == 0, 127, tl.maximum(stored, 127 - 23))
-        y = widen(w) * _from_e8m0(254 - stored)[:, None]
+        y = widen(w) * from_e8m0(254 - stored)[:, None]
         if BITS == 4:
             # Rounding y to DTYPE matters only where y underflows to 0 and so drops its sign.
             words = _to_e2m1(y, y * _underflow(DTYPE))
@@ -206,7 +207,7 @@ def decode_vectors(
     if GROUP == 16:
         scale = tl.math.div_rn(from_e4m3(stored), tl.load(global_ptr))
     else:
-        scale = _from_e8m0(stored.to(tl.int32))
+        scale = from_e8m0(stored.to(tl.int32))
     pointers, mask = tile(out, row, vector * 8, inside, 8)
     tl.store(pointers, narrow(values * scale[:, None], out.ptr.dtype.element_ty), mask)
 

@@ -208,6 +208,12 @@ def from_e4m3(code: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def from_e8m0(exponent: tl.tensor) -> tl.tensor:
+    """Decode e8m0: 2**(exponent - 127) in fp32, where exponent 0 gives a subnormal."""
+    return tl.maximum(exponent << 23, 1 << 22).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """`tl.maximum` of two integer tiles, leaving 16-bit elements packed in pairs."""
     if has_ptx(9, 0) and a.dtype == tl.int16:

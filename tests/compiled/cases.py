@@ -10,6 +10,7 @@ from weightpress.kernels.codecs import rowwise
 from weightpress.kernels.codecs.paddle import repack as paddle_repack
 from weightpress.kernels.embedding import rowwise_bag
 from weightpress.kernels.embedding.lossless_lookup import job as lookup_job
+from weightpress.kernels.embedding.quantized_lookup import job as quantized_job
 from weightpress.kernels.gemm import launcher
 from weightpress.kernels.pruning import block_norm
 from weightpress.layouts.tensor_core.repacking import to_compute_layout
@@ -49,6 +50,11 @@ def calibration(element, every_input):
 def lookup():
     ready = wp.prepare(wp.encode(table := torch.ones(16, 320, dtype=torch.bfloat16), "lossless"))
     return [lookup_job(ready._parts, 16, torch.arange(16), table)]
+
+
+def quantized_lookup(name):
+    ready = wp.prepare(wp.encode(table := torch.ones(16, 320, dtype=torch.bfloat16), name))
+    return [quantized_job(ready._layout, ready._parts, torch.arange(16), table)]
 
 
 def rearrange(name):

@@ -60,6 +60,7 @@ OTHERS = [
     *(("repack", name) for name in ("int4", "paddle-int4", "sparse24", "bitmask", "rowwise")),
     ("rearrange", "paddle-w4a8"),
     ("rearrange", "paddle-w4afp8"),
+    *(("quantized_lookup", name) for name in ("int8", "int4", "nvfp4", "mxfp8", "nf4")),
 ]
 
 

@@ -1,6 +1,6 @@
 """`Embedding` and `EmbeddingBag` over a `rowwise` table, whose pruned rows read as zeros.
 
-`Embedding` also takes `lossless`.
+`Embedding` also takes `lossless` and the quantized formats.
 """
 
 from collections.abc import Callable
@@ -14,9 +14,10 @@ from weightpress.bits import round_into, tile_size, tiles
 from weightpress.errors import InputError
 from weightpress.formats import rowwise
 from weightpress.nn.holder import Holder
-from weightpress.nn.lookup import look_up
+from weightpress.nn.lookup import can_look_up, look_up
 from weightpress.ops import run_into
 from weightpress.packed import Packed, require_tensor, wrap
+from weightpress.prepared import Prepared
 from weightpress.specs import Spec, Tensors, dtype_name
 
 _MODES = ("sum", "mean", "max")
@@ -56,23 +57,40 @@ class _Table(torch.nn.Module):
         super()._load_from_state_dict(state, prefix, *rest)
 
 
+class _QuantizedTable(Holder):
+    """Its state dict names the format. Pickles name this class."""
+
+    _prefix, _format_key = "packed.", "packed_format"
+
+    def _replace(self, old: Prepared, new: Prepared) -> None:
+        if not can_look_up(new._format):
+            raise InputError(f"an embedding cannot be in the format {new.format}")
+        super()._replace(old, new)
+
+
 class _Lookup(torch.nn.Module):
     """What `Embedding` and `EmbeddingBag` share: the table, and the checks of indices."""
 
-    _formats: tuple[str, ...] = ("rowwise",)
+    _formats = "rowwise"  # in words
 
     def __init__(self, packed: Packed, *, backend: Backend = "auto") -> None:
         super().__init__()
         require_backend(backend)
-        if not isinstance(packed, Packed) or packed.format not in self._formats:
-            names = " or ".join(self._formats)
-            raise InputError(f"an embedding needs a Packed in the format {names}, got {packed!r}")
-        self.packed: Any = _Table(packed) if packed.format == "rowwise" else Holder(packed, backend)
+        if not (isinstance(packed, Packed) and self._takes(packed)):
+            raise InputError(
+                f"an embedding needs a Packed in the format {self._formats}, got {packed!r}"
+            )
+        holder = Holder if packed.format == "lossless" else _QuantizedTable
+        self.packed: Any = _Table(packed) if packed.format == "rowwise" else holder(packed, backend)
         self.backend = backend
         self.num_embeddings, self.embedding_dim = packed.shape
 
+    def _takes(self, packed: Packed) -> bool:
+        return packed.format == "rowwise"
+
     def extra_repr(self) -> str:
-        kind = "lossless" if isinstance(self.packed, Holder) else f"kept={len(self.packed.weight)}"
+        table = self.packed
+        kind = table._prepared.format if isinstance(table, Holder) else f"kept={len(table.weight)}"
         return f"{self.num_embeddings}, {self.embedding_dim}, {kind}"
 
     def _integers(self, value: object, role: str) -> torch.Tensor:
@@ -94,17 +112,22 @@ class _Lookup(torch.nn.Module):
 
 
 def _may_sync(tensor: torch.Tensor) -> bool:
-    """Whether the host may read the tensor to check it, which graph capture forbids.
+    """Whether the host may read the tensor to check it, which compiling and graph capture forbid.
 
     Unchecked, an index outside the table counts as a pruned row.
     """
+    if torch.compiler.is_compiling():
+        return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 class Embedding(_Lookup):
     """Like `torch.nn.Embedding`, for inference."""
 
-    _formats = ("rowwise", "lossless")
+    _formats = "rowwise or lossless, or in a quantized one that is not sparse"
+
+    def _takes(self, packed: Packed) -> bool:
+        return super()._takes(packed) or can_look_up(packed._format)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         indices = self._indices(input)

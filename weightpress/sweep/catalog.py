@@ -63,7 +63,7 @@ def _sample_jobs() -> Iterator[Job[Any]]:
     from weightpress.kernels.calibration import column_solve, scale_search
     from weightpress.kernels.codecs import rowwise
     from weightpress.kernels.codecs.paddle.repack import repacker
-    from weightpress.kernels.embedding import lossless_lookup, rowwise_bag
+    from weightpress.kernels.embedding import lossless_lookup, quantized_lookup, rowwise_bag
     from weightpress.kernels.pruning.block_norm import masker
 
     for format in all_variants():
@@ -78,6 +78,8 @@ def _sample_jobs() -> Iterator[Job[Any]]:
     yield rowwise.decoder(rows, table, ids)
     yield rowwise_bag.job(rows, ids, ids, None, "sum", table)
     yield lossless_lookup.job(prepare(encode(table, "lossless"))._parts, 16, ids, table)
+    rounded = prepare(encode(table, "int8"))
+    yield quantized_lookup.job(rounded._layout, rounded._parts, ids, table)
     yield from (masker(table, (1, 4), 2, 4, l2) for l2 in (False, True))
     yield scale_search.job(INT[4], table[None], table, table[None, None], None, 16)
     yield column_solve.job(INT[4], table[None], table[None], table[None], None, None)

@@ -1,0 +1,127 @@
+"""Looks up and dequantizes rows in the compute layout of a quantized weight.
+
+A tied output head multiplies from the same bytes. `kernels/gemm/__init__.py` draws their order.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from weightpress.autotune.space import Config, Job, Problem, combinations
+from weightpress.bits import cdiv
+from weightpress.kernels.common.addressing import locate
+from weightpress.kernels.common.launch import launch
+from weightpress.kernels.common.numerics import from_e4m3, from_e8m0, narrow, widen
+from weightpress.kernels.gemm.layout import ComputeLayout
+from weightpress.quant.nf4_levels import LEVELS
+from weightpress.specs import Tensors
+
+_NF4_LEVELS = tl.constexpr(LEVELS)
+
+
+@triton.jit
+def _param_index(
+    n: tl.tensor, k: tl.tensor, k_tiles: tl.tensor, GROUP: tl.constexpr, SIZE: tl.constexpr
+) -> tl.tensor:
+    """Where weight (n, k) has its param of SIZE bytes; see `layouts/tensor_core/scales.py`."""
+    LINES: tl.constexpr = 4 * SIZE
+    row = (n & 15).to(tl.int32)
+    if GROUP == 0:
+        word = (n >> 4) * LINES + row % LINES + k * 0
+    else:
+        line = ((n >> 4) * k_tiles + (k >> 7)) * LINES + row % LINES
+        word = line * (128 // GROUP) + (k & 127) // GROUP
+    return word * (4 // SIZE) + row // LINES
+
+
+@triton.jit
+def _values(
+    block_ptr: tl.tensor, row: tl.tensor, k: tl.tensor, inside: tl.tensor, ELEMENT: tl.constexpr
+) -> tl.tensor:
+    """The codes of a row as fp32. `block_ptr` points to the bytes of each column's block."""
+    vector, p, h = row * 16 + (k >> 1 & 3) * 4 + (k >> 5 & 3), k >> 3 & 3, k & 1
+    if ELEMENT == "int8" or ELEMENT == "fp8":
+        byte = tl.load(block_ptr + (p >> 1) * 1024 + vector * 4 + (p & 1) * 2 + h, inside, 0)
+        value = from_e4m3(byte) if ELEMENT == "fp8" else byte.to(tl.int8).to(tl.float32)
+    else:
+        nibble = 2 * p + h if ELEMENT == "nf4" else p + 4 * h
+        byte = tl.load(block_ptr + vector * 4 + (nibble >> 1), inside, 0)
+        code = byte.to(tl.int32) >> 4 * (nibble & 1) & 15
+        if ELEMENT == "int4":
+            value = ((code ^ 8) - 8).to(tl.float32)
+        elif ELEMENT == "e2m1":  # its bits make an fp16 that is 2**-14 of it
+            tiny = ((code & 8) << 12 | (code & 7) << 9).to(tl.uint16)
+            value = tiny.to(tl.float16, bitcast=True).to(tl.float32) * 2.0**14
+        else:
+            value = tl.zeros(code.shape, tl.float32)
+            for i in tl.static_range(16):
+                value = tl.where(code == i, _NF4_LEVELS[i], value)
+    return value
+
+
+@triton.jit(do_not_specialize=["N", "k_tiles"])
+def gather_rows(
+    out_ptr: tl.tensor,
+    indices_ptr: tl.tensor,
+    codes_ptr: tl.tensor,  # bytes
+    scales_ptr: tl.tensor,  # floats, or bytes
+    zeros_ptr: tl.tensor,
+    global_scale_ptr: tl.tensor,
+    perm_ptr: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    k_tiles: tl.tensor,
+    ELEMENT: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BYTE_SCALE: tl.constexpr,
+    STEPS: tl.constexpr,  # K tiles for each program
+) -> None:
+    token, part = locate(tl.program_id(0), tl.cdiv(k_tiles, STEPS))
+    index = tl.load(indices_ptr + token).to(tl.int64)
+    n, k = tl.minimum(tl.maximum(index, 0), N - 1), part * (128 * STEPS) + tl.arange(0, 128 * STEPS)
+    inside = k < 128 * k_tiles
+    block_ptr = codes_ptr + ((n >> 4) * k_tiles + (k >> 7)) * (256 * BITS)
+    w = _values(block_ptr, (n & 15).to(tl.int32), k, inside, ELEMENT)
+    if zeros_ptr is not None:
+        w -= tl.load(zeros_ptr + _param_index(n, k, k_tiles, GROUP, 1), inside, 0).to(tl.float32)
+    if BYTE_SCALE == "":
+        at = _param_index(n, k, k_tiles, GROUP, scales_ptr.dtype.element_ty.itemsize)
+        scale = widen(tl.load(scales_ptr + at, inside))
+    else:  # those of two groups make one param
+        at = 2 * _param_index(n, k, k_tiles, 2 * GROUP, 2) + k // GROUP % 2
+        byte = tl.load(scales_ptr + at, inside, 0)
+        scale = from_e4m3(byte) if BYTE_SCALE == "e4m3" else from_e8m0(byte.to(tl.int32))
+    if global_scale_ptr is not None:
+        scale = tl.math.div_rn(scale, tl.load(global_scale_ptr + n + k * 0))
+    w = narrow(tl.where(index + k * 0 == n, w * scale, 0.0), out_ptr.dtype.element_ty)
+    column = k if perm_ptr is None else tl.load(perm_ptr + k, inside, K)
+    tl.store(out_ptr + token.to(tl.int64) * K + column, w, column < K)
+
+
+def job(
+    layout: ComputeLayout, parts: Tensors, indices: torch.Tensor, out: torch.Tensor
+) -> Job[torch.Tensor]:
+    """Fill the contiguous `out`. An index outside the table gives zeros."""
+    dtypes = {
+        "codes": torch.uint8,
+        "scales": getattr(torch, layout.scale_type, torch.uint8),
+        "zeros": torch.int8,
+        "global_scale": torch.float32,
+        "perm": torch.int32,
+    }
+    tensors = [parts[n].view(-1).view(dtype) if n in parts else None for n, dtype in dtypes.items()]
+    constants = {"ELEMENT": layout.element, "BITS": layout.element_type.bits}
+    constants |= {"GROUP": layout.group_size, "BYTE_SCALE": layout.byte_scales}
+
+    def run(config: Config) -> torch.Tensor:
+        args = (out, indices, *tensors, layout.N, layout.K, layout.k_tiles)
+        programs = len(indices) * cdiv(layout.k_tiles, config["STEPS"])
+        launch(gather_rows, programs, args, **constants, **config)
+        return out
+
+    def space() -> list[Config]:
+        return combinations(STEPS=(2, 4, 8), num_warps=(2, 4))
+
+    problem = Problem(f"quantized.lookup.{layout.element}", out.dtype, len(indices), layout.K)
+    return Job(problem, out.device, {"STEPS": 4, "num_warps": 4}, space, run, [gather_rows])

@@ -23,8 +23,8 @@ from weightpress.calibration.samples import make_samples
 from weightpress.calibration.text import read_text
 from weightpress.checkpoint.io.source import open_source
 from weightpress.checkpoint.streamed_model import compute_dtype
-from weightpress.engines.evaluate import score
 from weightpress.engines.generate import load_tokenizer
+from weightpress.engines.scoring import score
 from weightpress.specs import dtype_name
 
 _SAMPLES, _WINDOWS, _LENGTH = 32, 8, 512
@@ -51,7 +51,9 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
     parser.add_argument("--score", type=Path, nargs="+", required=True, metavar="TEXT")
-    parser.add_argument("--format", default="int4")
+    parser.add_argument("--format")
+    parser.add_argument("--max-size")
+    parser.add_argument("--embeddings")
     parser.add_argument("--prune")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--stock", action="store_true", help="also score it in stock transformers")
@@ -77,8 +79,10 @@ def main() -> None:
             name, seconds = f"llm-compressor, {given.observer}", run_peer(given, fitted, packed)
         else:
             calibration = None if data == "none" else fitted
-            wp.compress(model, packed, given.format, prune=given.prune, calibration=calibration)
-            name, seconds = given.format, time.process_time() - started
+            asked = {key: vars(given)[key] for key in ("format", "prune", "max_size", "embeddings")}
+            report = wp.compress(model, packed, calibration=calibration, **asked)
+            name = f"{given.max_size or given.format or 'int4'}, {report.nbytes / 1e6:.1f} MB"
+            seconds = time.process_time() - started
         wp.decompress(packed, dense)
         show(name, wp.load_model(dense, dtype=torch.float32))
         if given.stock:

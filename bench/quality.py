@@ -15,8 +15,8 @@ import torch
 import weightpress as wp
 from weightpress.calibration.text import read_text
 from weightpress.checkpoint.report import Report
-from weightpress.engines.evaluate import default_context, score
 from weightpress.engines.generate import load_tokenizer
+from weightpress.engines.scoring import default_context, score
 from weightpress.formats.registry import make_format
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -29,6 +29,7 @@ def test_exports():
         "decode",
         "decompress",
         "encode",
+        "evaluate",
         "from_tensors",
         "grouped_linear",
         "inspect",

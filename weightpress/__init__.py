@@ -8,6 +8,7 @@ from weightpress.checkpoint.decompress import decompress
 from weightpress.checkpoint.inspect import inspect
 from weightpress.checkpoint.verify import verify
 from weightpress.encoding import encode
+from weightpress.engines.evaluate import evaluate
 from weightpress.engines.load_model import load_model
 from weightpress.engines.pack_model import pack_model
 from weightpress.errors import WeightpressError
@@ -35,6 +36,7 @@ __all__ = [
     "decode",
     "decompress",
     "encode",
+    "evaluate",
     "from_tensors",
     "grouped_linear",
     "inspect",

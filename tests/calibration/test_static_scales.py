@@ -104,7 +104,7 @@ def test_experts_share_one_scale_even_without_tokens(tmp_path, out):
     ],
 )
 def test_refusals_come_before_any_work(src, out, format, options, message, monkeypatch):
-    monkeypatch.setattr("weightpress.checkpoint.compress.CalibratedWeights", None)
+    monkeypatch.setattr("weightpress.checkpoint.calibrated.StreamedModel", None)
     with pytest.raises(wp.WeightpressError, match=message):
         wp.compress(src, out, format, **{"calibration": CALIBRATION} | options)
     assert not out.exists()

@@ -17,7 +17,7 @@ from weightpress.calibration.solver.layer import Target, scheme_of, solve
 from weightpress.calibration.statistics import Statistics
 from weightpress.errors import InputError, error_context
 from weightpress.formats.base import Format
-from weightpress.ops import decode
+from weightpress.ops import decode, encode_as
 from weightpress.packed import Packed
 from weightpress.planning.error_guard import require_usual_error
 from weightpress.planning.experts import Projection, find_blocks, slice_expert
@@ -270,6 +270,21 @@ def set_weight(
         values[weight.parameter] = torch.empty_like(model.get_parameter(weight.parameter))
     view = matrix_view(model, weight, values[weight.parameter])
     view.copy_(matrix.view(view.shape))
+
+
+def rounded_values(
+    model: Any, weights: Sequence[ModelWeight], backend: Backend
+) -> dict[str, torch.Tensor]:
+    """The model's parameters that hold these weights, rounded to nearest in their formats."""
+    values: dict[str, torch.Tensor] = {}
+    for weight in weights:
+        assert weight.format is not None
+        matrix = matrix_view(model, weight, model.get_parameter(weight.parameter)).flatten(0, -2)
+        with error_context(f"tensor {weight.name}"):
+            packed = encode_as(weight.format, matrix.to(weight.spec.dtype), backend)
+        set_weight(model, values, weight, decode(packed, backend=backend))
+        values |= dict.fromkeys(weight.tied, values[weight.parameter])
+    return values
 
 
 def _finite(layer: str, sums: torch.Tensor) -> torch.Tensor:

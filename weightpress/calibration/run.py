@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 import torch
 
 from weightpress.backends import Backend
-from weightpress.calibration.block import BlockResult, BlockSolver, Settings, owner_of, set_weight
+from weightpress.calibration.block import (
+    BlockResult,
+    BlockSolver,
+    Settings,
+    owner_of,
+    rounded_values,
+    set_weight,
+)
 from weightpress.calibration.kv_cache import cache_maxima
 from weightpress.calibration.probe import Pair, Probe, real_tokens
 from weightpress.calibration.ranks import Ranks
@@ -56,7 +63,7 @@ def solvable(model: Any, plan: Plan, weights: Sequence[ModelWeight]) -> list[Mod
         format = weight.format
         if format is None or isinstance(format, Rowwise) or not (plan.prune or scheme_of(format)):
             return False
-        if not weight.parameter or weight.tied or not weight.spec.numel:
+        if not weight.parameter or weight.tied or weight.is_table or not weight.spec.numel:
             return False
         return weight.name in fused or is_linear(model.get_submodule(owner_of(weight)))
 
@@ -65,6 +72,10 @@ def solvable(model: Any, plan: Plan, weights: Sequence[ModelWeight]) -> list[Mod
             "calibration needs a layer that is quantized, or pruned weight by weight; there is none"
         )
     return found
+
+
+def rounded_tables(weights: Sequence[ModelWeight]) -> list[ModelWeight]:
+    return [w for w in weights if w.is_table and w.parameter and w.format and scheme_of(w.format)]
 
 
 class _Batch(NamedTuple):
@@ -100,6 +111,7 @@ class Calibrator:
     """`dtypes` has the stored dtype of each dense parameter that smoothing may change.
 
     With None for it, nothing is smoothed. `cached` are the modules whose KV cache is measured.
+    `tables` are the embeddings and heads that are rounded; the layers make up for that too.
     """
 
     def __init__(
@@ -112,7 +124,10 @@ class Calibrator:
         store: Store,
         ranks: Ranks,
         cached: Sequence[str] = (),
+        tables: Sequence[ModelWeight] = (),
     ) -> None:
+        with torch.no_grad():
+            self._tables = rounded_values(model, tables, backend)
         self._ranks, self._cached = ranks, cached
         self._model, self._store, self._weights = model, store, {w.name: w for w in weights}
         families, tied = defaultdict(list), tied_parameters(model)
@@ -178,7 +193,10 @@ class Calibrator:
         return batch
 
     def _advance(self, batch: _Batch, block: str | None, overrides: Overrides) -> None:
-        for stream, values in (batch.original, {}), (batch.compressed, overrides):
+        for stream, values in (
+            (batch.original, {}),
+            (batch.compressed, {**self._tables, **overrides}),
+        ):
             if stream.block == block:
                 self._store.enter(block or "")
                 stream.advance(values)
@@ -232,7 +250,7 @@ def listed(names: list[str]) -> str:
 def remarks(weights: Sequence[ModelWeight], solved: set[str], idle_experts: list[str]) -> list[str]:
     """Sentences that name what was only rounded to nearest."""
     found = []
-    quantized = (weight for weight in weights if weight.format and scheme_of(weight.format))
+    quantized = (w for w in weights if w.format and scheme_of(w.format) and not w.is_table)
     if missed := [weight.name for weight in quantized if weight.name not in solved]:
         found.append(
             f"The samples did not reach these, so they are only rounded: {listed(missed)}."

@@ -5,6 +5,7 @@ So memory does not grow with the model's depth, and an interrupted job solves no
 
 import hashlib
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,16 @@ from torch.utils._pytree import tree_leaves
 from weightpress.calibration.block import BlockResult, Solved, owner_of
 from weightpress.calibration.own_text import write_samples
 from weightpress.calibration.ranks import Ranks
-from weightpress.calibration.run import Calibrator, Store, evaluating, remarks, solvable
+from weightpress.calibration.run import (
+    Calibrator,
+    Store,
+    evaluating,
+    remarks,
+    rounded_tables,
+    solvable,
+)
 from weightpress.calibration.samples import Samples, make_samples
+from weightpress.calibration.sensitivity import losses, short_batch
 from weightpress.calibration.settings import Calibration
 from weightpress.calibration.statistics import is_routed
 from weightpress.checkpoint.dialects.manifest import Manifest
@@ -42,47 +51,73 @@ def _hash(text: str) -> str:
 
 
 class CalibratedWeights(Store):
-    """Calibrates as it is made."""
+    """`fit` calibrates the model. The other public methods then serve the writer."""
 
-    def __init__(self, output: Output, plan: Plan, calibration: Calibration, ranks: Ranks) -> None:
-        self._output, self._ranks = output, ranks
-        self._weights = {weight.name: weight for weight in plan.weights}
+    def __init__(self, output: Output, calibration: Calibration, ranks: Ranks) -> None:
+        self._output, self._calibration, self._ranks = output, calibration, ranks
         self._records: dict[str, Json] = {}  # of the weights that were solved or rescaled
         self._idle: list[str] = []
         self._maxima: dict[str, float] = {}
-        self._resumed, source = 0, output.source
-        self._streamed: StreamedModel | None = StreamedModel(source, output.device)
-        model, destinations = self._streamed.model, self._streamed.destinations
+        self._resumed = 0
 
-        def is_as_stored(weight: ModelWeight) -> bool:
-            """Whether the model holds the file's matrix, and has not rearranged it."""
-            if not (to := destinations.get(weight.name)) or not to.converter:
-                return to is not None
-            return bool(weight.experts_module) and to.transposes(weight.spec.shape) is not None
+    @cached_property
+    def _streamed(self) -> StreamedModel:
+        return StreamedModel(self._output.source, self._output.device)
 
-        known = [*filter(is_as_stored, plan.weights)]
+    @cached_property
+    def _samples(self) -> Samples:
+        source, model = self._output.source, self._streamed.model
+
+        def tokenizer() -> Any:
+            return tokenizer_of(source) if has_tokenizer(source) else None
+
+        with evaluating(model):
+            samples = make_samples(self._calibration, model, tokenizer, True, self._own_text)
+        self._require_same(samples)
+        return samples
+
+    def _is_as_stored(self, weight: ModelWeight) -> bool:
+        """Whether the model holds the file's matrix, and has not rearranged it."""
+        if not (to := self._streamed.destinations.get(weight.name)) or not to.converter:
+            return to is not None
+        return bool(weight.experts_module) and to.transposes(weight.spec.shape) is not None
+
+    def losses(self, groups: list[list[ModelWeight]]) -> list[float]:
+        """The model's loss with each group alone rounded. A resumed job keeps the first run's."""
+        output, ranks, batch = self._output, self._ranks, short_batch(self._samples.fit)
+        if (found := ranks.ask(0, lambda: output.journal.read("losses.json"))) is None:
+            usable = (all(w.format and self._is_as_stored(w) for w in group) for group in groups)
+            indices = [index for index, fits in enumerate(usable) if fits][ranks.rank :: ranks.size]
+            own, model = [groups[index] for index in indices], self._streamed.model
+            measured = losses(model, own, batch, output.backend, self.enter, output.progress)
+            shares = ranks.exchange(dict(zip(indices, measured, strict=True)))
+            known = {index: loss for share in shares for index, loss in share.items()}
+            found = [known.get(index, 0.0) for index in range(len(groups))]
+            ranks.ask(0, lambda: output.journal.write("losses.json", found))
+        return list(found)
+
+    def fit(self, plan: Plan) -> None:
+        output, calibration, ranks = self._output, self._calibration, self._ranks
+        self._weights = {weight.name: weight for weight in plan.weights}
+        source, model = output.source, self._streamed.model
+        known = [*filter(self._is_as_stored, plan.weights)]
         weights = solvable(model, plan, known)
         scales = [self._weights[name].parameter for name in plan.cache_scales]
         require_measured(plan, {*scales, *(weight.name for weight in weights)})
         self._dense = {w.parameter: w for w in known if not w.format and len(w.spec.shape) == 1}
         smooths = calibration.smooth and not any(ADAPTER_CONFIG in n for n in source.side_files)
         dtypes = {name: w.spec.dtype for name, w in self._dense.items()} if smooths else None
-
-        def tokenizer() -> Any:
-            return tokenizer_of(source) if has_tokenizer(source) else None
-
-        with evaluating(model):
-            samples = make_samples(calibration, model, tokenizer, True, self._own_text)
-        self._require_same(samples)
+        samples, tables = self._samples, rounded_tables(known)
         pruning = Pruning(plan.prune) if plan.prune else None
         cached = [name.removesuffix(".k_scale") for name in scales[::2]]
         calibrator = Calibrator(
-            model, weights, dtypes, pruning, output.backend, self, ranks, cached
+            model, weights, dtypes, pruning, output.backend, self, ranks, cached, tables
         )
         reached = calibrator.survey(samples)
         sure = (w.name for w in weights if owner_of(w) in reached or is_routed(w.name))
         require_measured(plan, {*sure, *(s for s in scales if s.rpartition(".")[0] in reached)})
-        self._kl, self._streamed = calibrator.run(samples, output.progress), None
+        self._kl = calibrator.run(samples, output.progress)
+        del self._streamed, self._samples
         require_measured(plan, self._maxima)
 
         output.notes.append(f"Calibrated on {samples.summary}.")
@@ -116,7 +151,6 @@ class CalibratedWeights(Store):
     ) -> list[list[int]]:
         """The samples that the model writes, or wrote before the job was interrupted."""
         journal, progress, ranks = self._output.journal, self._output.progress, self._ranks
-        assert self._streamed
         if (rows := ranks.ask(0, lambda: journal.read("samples.json"))) is None:
             with self._streamed.generating():
                 rows = write_samples(model, tokenizer, count, length, seed, progress, ranks)
@@ -161,8 +195,7 @@ class CalibratedWeights(Store):
         return float(self._records.get(name, {}).get("error", 0))
 
     def enter(self, block: str) -> None:
-        if self._streamed:
-            self._streamed.enter(block)
+        self._streamed.enter(block)
 
     def save(self, block: str, result: BlockResult) -> None:
         self._remember(self._ranks.ask(0, lambda: self._write_block(block, result)))

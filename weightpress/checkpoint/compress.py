@@ -1,6 +1,7 @@
 """`compress`: a dense checkpoint in, a compressed one out."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,9 +11,10 @@ import torch
 from weightpress.backends import Backend
 from weightpress.calibration.settings import Calibration, require_calibration
 from weightpress.checkpoint.calibrated import CalibratedWeights
-from weightpress.checkpoint.io.container import DEFAULT_SHARD_SIZE
+from weightpress.checkpoint.casting import parse_dtype, wasted_on_fp32, with_dtype
+from weightpress.checkpoint.io.container import DEFAULT_SHARD_SIZE, parse_size
 from weightpress.checkpoint.io.filenames import ADAPTER_WEIGHTS, not_a_model
-from weightpress.checkpoint.io.source import Address, Json, Location
+from weightpress.checkpoint.io.source import Address, Json, Location, Source
 from weightpress.checkpoint.read_back import readable_manifest
 from weightpress.checkpoint.reader import open_dense
 from weightpress.checkpoint.report import Progress, Report, relative_error
@@ -22,25 +24,29 @@ from weightpress.checkpoint.runner.output import Locations, Output, open_output
 from weightpress.checkpoint.static_scales import with_cache_scales
 from weightpress.checkpoint.stored_weight import StoredWeight, place
 from weightpress.errors import InputError, error_context
+from weightpress.planning.budget import family_of, fit_to_size
 from weightpress.planning.encoding import PlanEncoder, measure
 from weightpress.planning.inventory import inventory_of_files
 from weightpress.planning.plan import ModelWeight
 from weightpress.planning.planner import make_plan
 from weightpress.planning.pruning import Pruning
-from weightpress.planning.request import make_request
+from weightpress.planning.request import make_budget_request, make_request
 from weightpress.specs import Spec, dtype_name
 
 
 def compress(
     src: Location,
     out: Location,
-    format: str,
+    format: str | None = None,
     *,
     revision: str | None = None,
     subfolder: str | None = None,
     activations: str | None = None,
     ignore: str | Sequence[str] = (),
     layers: Mapping[str, str] | None = None,
+    embeddings: str | None = None,
+    max_size: int | str | None = None,
+    dtype: torch.dtype | str | None = None,
     prune: float | str | None = None,
     calibration: Calibration | None = None,
     kv_cache: str | None = None,
@@ -52,38 +58,77 @@ def compress(
     progress: Progress | None = None,
     **options: Any,
 ) -> Report:
-    """Write the model `src` to the new or empty folder `out`, its linear layers in `format`."""
-    request = make_request(format, options, activations, ignore, prune, layers, bool(calibration))
+    """Write the model `src` to the new or empty folder `out`, its linear layers in `format`.
+
+    That is int4 by default. With `max_size`, it names a family among which each layer's is chosen.
+    """
+    if max_size is None:
+        asked = options, activations, ignore, prune, layers, bool(calibration), embeddings
+        request = make_request("int4" if format is None else format, *asked)
+    elif given := [
+        k
+        for k, v in {**options, "activations": activations, "prune": prune}.items()
+        if v is not None
+    ]:
+        raise InputError(f"max_size chooses the formats itself, so it does not go with {given[0]}")
+    elif kv_cache and (format is None or embeddings):
+        raise InputError("with max_size, kv_cache needs a format, and dense embeddings")
+    elif dry_run and calibration:
+        raise InputError("a dry run cannot calibrate, which the plan for a max_size needs")
+    else:
+        family_of(format)
+        nbytes = parse_size(max_size, "max_size")
+        request = make_budget_request(nbytes, format, ignore, layers, bool(calibration), embeddings)
+    cast = None if dtype is None else parse_dtype(dtype)
     require_calibration(calibration)
     if kv_cache is not None and (kv_cache != "fp8" or not calibration):
         raise InputError(f"kv_cache can only be 'fp8', with a calibration; got {kv_cache!r}")
     with open_output(out, max_shard_size, distributed, backend, device, progress) as output:
-        source = open_dense(Address(src, revision, subfolder, whole=True), headers_only=dry_run)
+        address = Address(src, revision, subfolder, whole=True)
+        source = open_dense(address, headers_only=dry_run and not request.budget)
+        source = with_dtype(source, cast) if cast else source
         if source.entry and ADAPTER_WEIGHTS.fullmatch(source.entry.name):
             raise not_a_model(source.name)
         if dry_run:
             output.account_for(source)
         else:
             job = {**request.describe(), "calibration": bool(calibration), "kv_cache": kv_cache}
+            job["dtype"] = cast and dtype_name(cast)
             job |= calibration.describe() if calibration else {}
             output.begin(source, {"command": "compress", **job})
         inventory = inventory_of_files(source.name, source.specs, source.config)
         sizes = None if dry_run else partial(_measure, output, request.pruning)
         plan = with_cache_scales(make_plan(inventory, request, sizes), kv_cache, source.config)
-        weights, config, loader_warnings = readable_manifest(plan, source.config)
-        output.warn([*plan.warnings, *loader_warnings])
-        output.notes += plan.notes
-        if dry_run:
-            return replace(output.report(weights, {}), backend=None, device=None)
-        calibrated = None
-        if calibration:
-            with in_lockstep(output.group, output.device) as ranks:
-                calibrated = CalibratedWeights(output, plan, calibration, ranks)
-            weights, config, _ = calibrated.manifest()
+        plan = replace(plan, cast=dtype_name(cast) if cast else None)
+        with in_lockstep(output.group, output.device) if calibration else nullcontext() as ranks:
+            calibrated = None
+            if calibration and ranks and not dry_run:
+                calibrated = CalibratedWeights(output, calibration, ranks)
+            if request.budget:
+                load, losses = partial(_read, source), calibrated.losses if calibrated else None
+                plan = fit_to_size(plan, request, load, losses, inventory.decodes_tables)
+                if kv_cache and not plan.packed:
+                    raise InputError(
+                        "the whole model fits dense, so it cannot hold kv_cache scales"
+                    )
+            weights, config, loader_warnings = readable_manifest(plan, source.config)
+            output.warn([*plan.warnings, *loader_warnings])
+            output.notes += [*plan.notes, *wasted_on_fp32(plan.weights)]
+            if dry_run:
+                return replace(output.report(weights, {}), backend=None, device=None)
+            if calibrated and (plan.packed or not request.budget):
+                calibrated.fit(plan)
+                weights, config, _ = calibrated.manifest()
+            else:
+                calibrated = None
         encoder = PlanEncoder(weights, partial(_matrix, output), request.pruning, output.backend)
         errors = output.write(weights, config, partial(_write, output, encoder, calibrated))
     report = output.report(weights, errors)
     return calibrated.complete(report) if calibrated else report
+
+
+def _read(source: Source, weight: ModelWeight) -> torch.Tensor:
+    return weight.orient(source.read(weight.name))
 
 
 def _matrix(output: Output, weight: ModelWeight) -> torch.Tensor:

@@ -40,6 +40,11 @@ class Checkpoint:
         return None if amount is None else Pruning.parse(amount)
 
     @property
+    def cast(self) -> object:
+        """The dtype that weightpress cast the source to, if any."""
+        return (our_signature(self.source.config, self.config) or {}).get("cast")
+
+    @property
     def weight_digests(self) -> Json:
         """Those of the weights that calibration has changed, by name."""
         found = (our_signature(self.source.config, self.config) or {}).get("digests")

@@ -6,6 +6,7 @@ import torch
 
 from weightpress.backends import Backend, resolve_backend, resolve_device
 from weightpress.bits import as_integers, same_bits
+from weightpress.checkpoint.casting import parse_dtype, with_dtype
 from weightpress.checkpoint.digests import STATIC_SCALES, STATIC_SUFFIXES, digest_of
 from weightpress.checkpoint.io.source import Address, Location
 from weightpress.checkpoint.reader import Checkpoint, open_checkpoint, open_dense
@@ -39,6 +40,8 @@ def verify(
     backend = resolve_backend(backend, device)
     progress = progress or (lambda done, total: None)
     checkpoint, source = open_checkpoint(out), open_dense(Address(src, revision, subfolder))
+    if checkpoint.cast:
+        source = with_dtype(source, parse_dtype(checkpoint.cast))
     if not checkpoint.weights.keys() & source.specs.keys():
         raise InputError(f"{checkpoint.source.name} and {source.name} share no tensor name")
 

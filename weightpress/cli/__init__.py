@@ -1,7 +1,7 @@
 """The `weightpress` command. This package parses flags and prints results; the work is elsewhere.
 
 compress, decompress, convert, inspect, verify    checkpoint/, in the module of that name
-generate, eval                                    engines/generate.py, engines/evaluate.py
+generate, eval, compare                           engines/: generate.py, evaluate.py, compare.py
 tune, table                                       sweep/tune.py, sweep/tables.py
 check                                             check.py
 """
@@ -15,7 +15,7 @@ import torch
 import typer
 
 from weightpress._version import __version__
-from weightpress.cli import check, checkpoint_commands, generate_and_eval, table, tune
+from weightpress.cli import check, checkpoint_commands, compare, generate_and_eval, table, tune
 from weightpress.cli.terminal import say
 from weightpress.errors import WeightpressError
 
@@ -32,6 +32,7 @@ app.command()(checkpoint_commands.inspect)
 app.command()(checkpoint_commands.verify)
 app.command()(generate_and_eval.generate)
 app.command("eval")(generate_and_eval.evaluate)
+app.command()(compare.compare)
 app.command()(tune.tune)
 app.command()(check.check)
 app.add_typer(table.app, name="table")

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -16,7 +16,7 @@ import weightpress as wp
 from weightpress.checkpoint.io.container import DEFAULT_SHARD_SIZE
 from weightpress.checkpoint.report import Report
 from weightpress.checkpoint.runner.process_group import is_rank_zero, launched_as_ranks
-from weightpress.cli import html_report, terminal
+from weightpress.cli import flags, html_report, terminal
 from weightpress.cli.flags import (
     BackendFlag,
     DeviceFlag,
@@ -36,7 +36,23 @@ ShardFlag = Annotated[str, Option(metavar="SIZE", help="Of the output's files.")
 def compress(
     src: Src,
     out: Out,
-    format: Annotated[str, Option(help=f"One of {', '.join(wp.list_formats())}.")] = "int4",
+    format: Annotated[
+        str | None, Option(help=f"One of {', '.join(wp.list_formats())}. By default int4.")
+    ] = None,
+    max_size: Annotated[
+        str | None,
+        Option(
+            metavar="SIZE",
+            help="Choose each layer's format to fit, as in 4GB; within the family of --format.",
+        ),
+    ] = None,
+    embeddings: Annotated[
+        str | None, Option(metavar="FORMAT", help="Also compress the token embedding and the head.")
+    ] = None,
+    dtype: Annotated[
+        str | None,
+        Option(metavar="bfloat16|float16", help="Cast the model, and so what stays dense."),
+    ] = None,
     group_size: Annotated[
         str | None,
         Option(
@@ -71,23 +87,12 @@ def compress(
         str | None,
         Option(metavar="0.5|2:4", help="Zero this share of each layer, or two weights in four."),
     ] = None,
-    calibrate: Annotated[
-        bool, Option("--calibrate", help="Fit the codes to text that the model writes itself.")
-    ] = False,
-    calibration_data: Annotated[
-        str | None,
-        Option(metavar="SOURCE", help="Fit them to a text file, JSON Lines or a Hub data set."),
-    ] = None,
-    samples: Annotated[int | None, Option(metavar="N", help="128 by default.")] = None,
-    sample_length: Annotated[
-        int | None, Option(metavar="N", help="2048 tokens by default.")
-    ] = None,
-    seed: Annotated[
-        int | None, Option(metavar="N", help="For its own text, or the order of rows.")
-    ] = None,
-    no_smoothing: Annotated[
-        bool, Option("--no-smoothing", help="Keep the norms as they are, for the original's LoRAs.")
-    ] = False,
+    calibrate: flags.CalibrateFlag = False,
+    calibration_data: flags.CalibrationDataFlag = None,
+    samples: flags.SamplesFlag = None,
+    sample_length: flags.SampleLengthFlag = None,
+    seed: flags.SeedFlag = None,
+    no_smoothing: flags.NoSmoothingFlag = False,
     max_shard_size: ShardFlag = DEFAULT_SHARD_SIZE,
     html: Annotated[
         Path | None, Option("--report", metavar="FILE.html", help="Also write a web page.")
@@ -101,23 +106,19 @@ def compress(
 ) -> None:
     """Compress the linear layers of a model."""
     options = format_options(option, group_size)
-    make_format(format, options)  # rejects an option such as backend=, which `compress` would take
+    # This rejects an option such as backend=, which `compress` would take.
+    make_format("int4" if format is None else format, options)
     if prune is not None and "prune" in options:
         raise InputError("give --prune or --option prune=, not both")
     options.setdefault("prune", prune)
-    asked = {"samples": samples, "length": sample_length, "seed": seed}
-    settings: dict[str, Any] = {key: value for key, value in asked.items() if value is not None}
-    if calibrate or calibration_data is not None:
-        options["calibration"] = wp.Calibration(
-            calibration_data, smooth=not no_smoothing, **settings
-        )
-    elif settings or no_smoothing:
-        raise InputError("the flags for samples need --calibrate or --calibration-data")
+    asked = calibrate, calibration_data, samples, sample_length, seed, no_smoothing
+    options["calibration"] = flags.calibration_of(*asked)
     if html:
         html_report.require_writable(html, src, out, dry_run)
     options["layers"] = _parse_layers(layer or [])
     options |= {"activations": activations, "ignore": ignore or (), "dry_run": dry_run}
     options |= {"revision": revision, "subfolder": subfolder, "kv_cache": kv_cache}
+    options |= {"max_size": max_size, "embeddings": embeddings, "dtype": dtype}
     job = partial(wp.compress, src, out, format, max_shard_size=max_shard_size, **options)
     report = _write("Compressing", job, backend, device, as_json)
     if html and is_rank_zero():

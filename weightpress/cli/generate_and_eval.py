@@ -13,12 +13,11 @@ from typer import Argument, Option
 
 import weightpress as wp
 from weightpress.backends import Backend, resolve_backend, resolve_device
-from weightpress.calibration.text import read_tokens
 from weightpress.checkpoint.io.source import Address
 from weightpress.cli import terminal
 from weightpress.cli.flags import BackendFlag, DeviceFlag, JsonFlag, RevisionFlag, SubfolderFlag
 from weightpress.engines._layers import weight_bytes
-from weightpress.engines.evaluate import OWN_TOKENS, default_context, own_text, score
+from weightpress.engines.evaluate import text_file
 from weightpress.engines.generate import generate_text, load_tokenizer
 from weightpress.engines.load_model import import_transformers
 from weightpress.errors import InputError
@@ -49,7 +48,7 @@ def _load(at: Address, backend: Backend, device: str | None, dtype: str, activat
     )
 
 
-def _announce_backend(backend: Backend, device: str | None) -> dict[str, str]:
+def announce_backend(backend: Backend, device: str | None) -> dict[str, str]:
     """Say which backend and device will run, and return both for the JSON output."""
     chosen = resolve_device(device)
     used = resolve_backend(backend, chosen)
@@ -77,7 +76,7 @@ def generate(
     if not math.isfinite(temperature):
         raise InputError(f"the temperature must be finite, got {temperature}")
     at = Address(model, revision, subfolder)
-    where, tokenizer = _announce_backend(backend, device), load_tokenizer(at)
+    where, tokenizer = announce_backend(backend, device), load_tokenizer(at)
     loaded = _load(at, backend, device, dtype, activations)
     show = (lambda _: None) if as_json else terminal.stream
     result = generate_text(loaded, tokenizer, prompt, max_new_tokens, temperature, show, raw)
@@ -116,50 +115,38 @@ def evaluate(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure perplexity on a text, and with --original the KL divergence from that model."""
-    if text is None and original is None:
-        raise InputError("eval needs --text, or --original to write a text")
-    if text and (not text.expanduser().exists() or text.expanduser().is_dir()):  # before a download
-        raise InputError(f"--text needs a file, and {text} is none")
-    where, models = _announce_backend(backend, device), [Address(model, revision, subfolder)]
-    if original is not None:
-        models.append(Address(original, original_revision, original_subfolder))
-    elif original_revision or original_subfolder:
+    if original is None and (original_revision or original_subfolder):
         raise InputError("--original-revision and --original-subfolder need --original")
-    tokenizers = [*map(load_tokenizer, models)]
-    if text:
-        ids, *others = read_tokens(text, tokenizers, max_tokens)
-        if len(ids) < 2:
-            raise InputError(f"{text} must hold at least 2 tokens, got {len(ids)}")
-        alike = others in ([], [ids])
-    else:
-        alike = tokenizers[0].get_vocab() == tokenizers[1].get_vocab()
-    if not alike:
-        raise InputError(f"{model} and {original} tokenize the text differently")
-
-    kinds = zip(models, (activations, "auto"), strict=False)
-    loaded = [_load(at, backend, device, dtype, kind) for at, kind in kinds]
-    context = context or default_context(loaded[0])
+    text_file(text)
+    where = announce_backend(backend, device)
+    import_transformers().logging.disable_progress_bar()
     with terminal.progress("Evaluating") as progress:
-        if not text:
-            ids = own_text(loaded[1], tokenizers[1], max_tokens or OWN_TOKENS, context, progress)
-        scores = score(loaded, ids, context, progress)
-    rows: list[dict[str, Any]] = []
-    for at, held, found in zip(models, loaded, scores.perplexities, strict=True):
-        if not math.isfinite(found):
-            raise wp.WeightpressError(
-                f"{at.src} gives a perplexity of {found}; try --dtype float32"
-            )
-        rows.append({"model": at.src, "perplexity": found, "weight_bytes": weight_bytes(held)})
-    if as_json:
-        apart = {"kl": scores.kl, "top1_agreement": scores.top1_agreement}
-        terminal.print_json(
-            {"tokens": len(ids), "context": context, "models": rows} | apart | where
+        found = wp.evaluate(
+            Address(model, revision, subfolder),
+            original=None
+            if original is None
+            else Address(original, original_revision, original_subfolder),
+            text=text,
+            context=context,
+            max_tokens=max_tokens,
+            dtype=None if dtype == "auto" else getattr(torch, dtype),
+            activations=None if activations == "none" else activations,
+            backend=backend,
+            device=device,
+            progress=progress,
         )
+    if as_json:
+        terminal.print_json(found.to_dict() | where)
         return
-    cells = [[path, filesize.decimal(n), f"{ppl:.2f}"] for path, ppl, n in map(dict.values, rows)]
-    terminal.table(["model", "weights", "perplexity"], cells, numbers_from=1)
-    if scores.kl is not None:
-        print(f"KL divergence {scores.kl:.4f}, top-1 agreement {scores.top1_agreement:.1%}.")
-    print(
-        f"{len(ids)} tokens{'' if text else ' that the original wrote'}, in windows of {context}."
-    )
+    cells = [
+        [row.model, filesize.decimal(row.weight_bytes), f"{row.perplexity or 0:.2f}"]
+        for row in found.models
+    ]
+    columns = ["model", "weights", *["perplexity"] * (found.distance is None)]
+    terminal.table(columns, cells, numbers_from=1)
+    if found.distance is not None:
+        print(f"The outputs differ by {found.distance:.2%} of the original's norm.")
+    if found.kl is not None:
+        print(f"KL divergence {found.kl:.4f}, top-1 agreement {found.top1_agreement:.1%}.")
+    whose = "" if text else " that the original wrote"
+    print(f"{found.tokens} tokens{whose}, in windows of {found.context}.")

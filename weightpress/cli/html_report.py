@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -31,17 +32,27 @@ def require_writable(path: Path, src: str, out: str, dry_run: bool) -> None:
         raise InputError(f"--report cannot write to {path}; does its folder exist?")
 
 
-def _chart(packed: list[TensorReport]) -> dict[str, Any]:
-    """The bars of the error chart, and the ticks of its axis at 1, 2 or 5 times a power of ten."""
+def _bits(tensor: TensorReport) -> float:
+    return 8 * tensor.nbytes / math.prod(tensor.shape)
+
+
+def _chart(packed: list[TensorReport], value: Callable[[TensorReport], float]) -> dict[str, Any]:
+    """The bars, their values, and the ticks of the axis at 1, 2 or 5 times a power of ten."""
     step = -(-len(packed) // _BARS)
     runs = (packed[at : at + step] for at in range(0, len(packed), step))
-    bars = [max(run, key=lambda tensor: tensor.error or 0) for run in runs]
-    top = max(tensor.error or 0 for tensor in bars)
+    bars = [max(run, key=value) for run in runs]
+    top = max(map(value, bars))
     unit = 10 ** math.floor(math.log10(top / 2))
     unit *= next(factor for factor in (1, 2, 5) if top <= 5 * factor * unit)
     ticks = [unit * i for i in range(math.ceil(top / unit) + 1)]
     formats = list(dict.fromkeys(map(terminal.storage, bars)))
-    return {"bars": bars, "step": step, "ticks": ticks, "formats": formats}
+    return {
+        "bars": bars,
+        "values": [*map(value, bars)],
+        "step": step,
+        "ticks": ticks,
+        "formats": formats,
+    }
 
 
 def write(path: Path, report: Report, src: str, out: str) -> None:
@@ -73,6 +84,7 @@ def write(path: Path, report: Report, src: str, out: str) -> None:
         dense=dense,
         worst=lossy[:_WORST],
         calibrated=sorted(solved, key=lambda tensor: -(tensor.output_error or 0))[:_WORST],
-        chart=_chart(packed) if lossy else None,
+        chart=_chart(packed, lambda tensor: tensor.error or 0) if lossy else None,
+        allocation=_chart(packed, _bits) if len({*map(terminal.storage, packed)}) > 1 else None,
     )
     path.expanduser().write_text(page, "utf-8")

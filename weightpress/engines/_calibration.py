@@ -7,7 +7,14 @@ from typing import Any
 from weightpress.backends import Backend, resolve_backend
 from weightpress.calibration.block import BlockResult
 from weightpress.calibration.ranks import Ranks
-from weightpress.calibration.run import Calibrator, Store, evaluating, remarks, solvable
+from weightpress.calibration.run import (
+    Calibrator,
+    Store,
+    evaluating,
+    remarks,
+    rounded_tables,
+    solvable,
+)
 from weightpress.calibration.samples import make_samples
 from weightpress.calibration.settings import Calibration
 from weightpress.checkpoint.io.source import open_source
@@ -28,7 +35,9 @@ def calibrate_live(
     pruning, store = Pruning(plan.prune) if plan.prune else None, Store()
     smooths = calibration.smooth and not hasattr(model, "peft_config")  # an adapter may be off
     dtypes = vectors if smooths else None
-    calibrator = Calibrator(model, weights, dtypes, pruning, backend, store, Ranks())
+    calibrator = Calibrator(
+        model, weights, dtypes, pruning, backend, store, Ranks(), (), rounded_tables(plan.weights)
+    )
     calibrator.survey(samples)
     calibrator.run(samples, lambda *_: None)
     whole = BlockResult()

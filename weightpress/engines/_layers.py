@@ -1,7 +1,7 @@
 """The packed modules that `load_model` and `pack_model` put into a model. Pickles name them."""
 
 import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -13,10 +13,8 @@ from weightpress.nn.embedding import Embedding
 from weightpress.nn.empty_weight import EmptyWeight, HasEmptyWeight
 from weightpress.nn.linear import Linear
 from weightpress.packed import Packed, wrap
-from weightpress.planning.modules import is_conv1d, is_linear, tied_parameters
-from weightpress.planning.names import key_of
 from weightpress.planning.plan import ModelWeight
-from weightpress.planning.weight_reads import read_by_parents
+from weightpress.planning.token_table import TokenTable
 from weightpress.prepared import prepare
 from weightpress.specs import Spec
 
@@ -102,33 +100,13 @@ class TiedHead(HasEmptyWeight):
         return linear(input, table.prepared, bias, backend=table.backend)
 
 
-class TokenTable(NamedTuple):
-    """The names of a model's input embedding, and of the heads that are tied to it."""
-
-    name: str
-    heads: list[str]
-
-    def packed_modules(self, model: Any, packed: Packed, backend: Backend) -> dict[str, Any]:
-        """The modules that replace the embedding and its heads, by name."""
-        embedding = ModelEmbedding(packed, model.get_submodule(self.name), backend)
-        heads = {head: TiedHead(embedding, model.get_submodule(head).bias) for head in self.heads}
-        return {self.name: embedding, **heads}
-
-
-def token_table(model: Any) -> TokenTable | None:
-    """None unless our modules can take the places of the embedding and of all its heads."""
-    try:
-        table = model.get_input_embeddings()
-    except (AttributeError, NotImplementedError):
-        return None
-    if type(table) is not torch.nn.Embedding or table.max_norm or "forward" in vars(table):
-        return None
-    name, *others = [n for n, m in model.named_modules(remove_duplicate=False) if m is table]
-    key = key_of(name, "weight")
-    heads = sorted(k.rpartition(".")[0] for k in tied_parameters(model).get(key, ()) if k != key)
-    fits = all(is_linear(h) and not is_conv1d(h) for h in map(model.get_submodule, heads))
-    is_read = not read_by_parents(model).isdisjoint(map(model.get_submodule, (name, *heads)))
-    return TokenTable(name, heads) if fits and not others and not is_read else None
+def table_modules(
+    model: Any, table: TokenTable, packed: Packed, backend: Backend
+) -> dict[str, Any]:
+    """The modules that replace the embedding and its heads, by name."""
+    embedding = ModelEmbedding(packed, model.get_submodule(table.name), backend)
+    heads = {head: TiedHead(embedding, model.get_submodule(head).bias) for head in table.heads}
+    return {table.name: embedding, **heads}
 
 
 def weight_bytes(model: torch.nn.Module) -> int:

@@ -16,7 +16,7 @@ from weightpress.checkpoint.dialects.manifest import signature
 from weightpress.engines._calibration import calibrate_live
 from weightpress.engines._expert_stacks import stack_block
 from weightpress.engines._experts import ModelExperts
-from weightpress.engines._layers import ModelLinear, token_table
+from weightpress.engines._layers import ModelLinear, table_modules
 from weightpress.errors import InputError, error_context
 from weightpress.packed import Packed
 from weightpress.planning.encoding import PlanEncoder, measure
@@ -28,6 +28,7 @@ from weightpress.planning.plan import STATIC_ACTIVATIONS, ModelWeight, Plan
 from weightpress.planning.planner import make_plan
 from weightpress.planning.request import Request, make_request
 from weightpress.planning.roles import Role
+from weightpress.planning.token_table import token_table
 from weightpress.planning.weight_reads import read_by_parents
 from weightpress.specs import Spec
 
@@ -41,6 +42,7 @@ def pack_model(
     activations: str | None = None,
     ignore: str | Sequence[str] = (),
     layers: Mapping[str, str] | None = None,
+    embeddings: str | None = None,
     prune: float | str | None = None,
     calibration: Calibration | None = None,
     backend: Backend = "auto",
@@ -51,7 +53,9 @@ def pack_model(
         raise InputError(f"pack_model needs a torch.nn.Module, got {type(model).__name__}")
     if str(activations) in STATIC_ACTIVATIONS:
         raise InputError(f"{activations} activations are for other engines; use compress for them")
-    request = make_request(format, options, activations, ignore, prune, layers, bool(calibration))
+    request = make_request(
+        format, options, activations, ignore, prune, layers, bool(calibration), embeddings
+    )
     require_calibration(calibration)
     plan, matrix = plan_model(model, request, backend), _matrix_reader(model)
     encoder = PlanEncoder(plan.weights, matrix, request.pruning, backend)
@@ -70,7 +74,7 @@ def pack_model(
         if is_linear(old) and not weight.tied:
             new[name] = ModelLinear(packed, old, weight.transposed, weight.activations, backend)
         elif table := token_table(model):
-            new |= table.packed_modules(model, packed, backend)
+            new |= table_modules(model, table, packed, backend)
     blocks = find_blocks(w for w in plan.weights if w.experts_module).values()
     stacks = [(block.weights[0], stack_block(block, encode, backend)) for block in blocks]
     for warning in plan.warnings:

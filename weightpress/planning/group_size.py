@@ -49,7 +49,7 @@ def fit_groups(choice: FormatChoice, request: Request, widths: Mapping[str, int]
         if not largest([K])
     }
     size = largest([K for name, K in widths.items() if name not in misfits])
-    which = f" for {format.name}" if request.layers else ""
+    which = f" for {format.name}" if request.layers or request.embeddings else ""
     note = f"Group size {size}{which}: the largest of 128, 64 and 32 that divides every K."
     return GroupFit(_resized(format, size), misfits, [note])
 

@@ -27,6 +27,7 @@ from weightpress.planning.modules import (
 from weightpress.planning.plan import ModelWeight
 from weightpress.planning.renaming import Destination, Renamer, as_checkpoint
 from weightpress.planning.roles import Role
+from weightpress.planning.token_table import token_table
 from weightpress.planning.weight_reads import read_by_parents
 from weightpress.specs import Spec
 
@@ -34,6 +35,8 @@ from weightpress.specs import Spec
 class Inventory(NamedTuple):
     name: str  # of the model, for messages
     weights: list[ModelWeight]
+    vocabulary: object = None  # its size, as the config has it
+    decodes_tables: bool = False  # whether no packed module can take the token embedding's place
 
 
 def inventory_of_files(
@@ -44,7 +47,8 @@ def inventory_of_files(
     if (model := build_on_meta(config, len(specs))) is not None:
         facts, renamer = _ModelFacts(model), Renamer(model)
         weights = [facts.of_stored(weight, renamer) for weight in weights]
-    return Inventory(name, weights)
+    decodes = model is not None and token_table(model) is None
+    return Inventory(name, weights, _vocabulary(config), decodes)
 
 
 def inventory_of_model(model: Any, specs: Mapping[str, Spec], rename: bool = True) -> Inventory:
@@ -57,7 +61,12 @@ def inventory_of_model(model: Any, specs: Mapping[str, Spec], rename: bool = Tru
         parameter = saved[weight.name][0]
         destination = Destination(parameter, specs[parameter].shape)
         weights.append(facts.correct(replace(weight, live=True), destination))
-    return Inventory(type(model).__name__, weights)
+    return Inventory(type(model).__name__, weights, _vocabulary(config))
+
+
+def _vocabulary(config: Mapping[str, Any]) -> object:
+    text = config.get("text_config")
+    return (text if isinstance(text, Mapping) else config).get("vocab_size")
 
 
 def is_transformers_model(model: torch.nn.Module) -> bool:

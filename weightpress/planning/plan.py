@@ -42,6 +42,10 @@ class ModelWeight:
         return (self.experts_module,) if self.experts_module else fusion_key(self.name)
 
     @property
+    def is_table(self) -> bool:
+        return self.role in (Role.EMBEDDING, Role.HEAD)
+
+    @property
     def matrix(self) -> Spec:
         """What the format sees: [N, K], with the rows of all experts in turn."""
         if not (self.transposed or self.stacked):
@@ -72,9 +76,8 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     digests: dict[str, str] | None = None  # of the weights that calibration has changed
-    cache_scales: list[str] = field(
-        default_factory=list
-    )  # those of `weights` that the source lacks
+    cache_scales: list[str] = field(default_factory=list)  # `weights` that the source lacks
+    cast: str | None = None  # the dtype that the source was cast to
 
     @property
     def packed(self) -> list[ModelWeight]:

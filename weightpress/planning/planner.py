@@ -1,5 +1,6 @@
 """Makes the `Plan`: which tensors are compressed, in which format, and to what size."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -13,14 +14,10 @@ from weightpress.planning.request import FormatChoice, Request, matches
 from weightpress.planning.roles import Role
 from weightpress.specs import Spec
 
+_NOT_TOKENS = re.compile(r"position|token_type|relative_attention|\bwpe\b|\bpos_")
 Reasons = dict[str, str]  # why each of these tensors stays dense
 # Reads weights, and gives each one's tensors in its format; or None if it is not 2:4 sparse.
 MeasureWeights = Callable[[list[ModelWeight]], Mapping[str, dict[str, Spec] | None]]
-
-
-def packs_embeddings(format: Format) -> bool:
-    """Embeddings and output heads are sensitive to rounding, so only `lossless` takes them."""
-    return format.name == "lossless"
 
 
 def make_plan(inventory: Inventory, request: Request, measure: MeasureWeights | None) -> Plan:
@@ -34,6 +31,8 @@ def make_plan(inventory: Inventory, request: Request, measure: MeasureWeights | 
     }
 
     warnings = remarks.idle_patterns(request, list(weights.values()))
+    tables = [weights[name] for name in _token_tables(inventory)]
+    warnings += remarks.on_embeddings(request, tables, inventory.decodes_tables)
     for format in dict.fromkeys(draft.format for draft in drafts if draft.format):
         if measure is None:
             notes += remarks.unmeasured(format, request)
@@ -51,8 +50,14 @@ def _choose_formats(
     weights, notes = inventory.weights, list(request.notes)
     drafts: dict[str, ModelWeight] = {}
     choices = _match_layer_patterns(weights, request)
+    tables = {}
+    if request.embeddings:
+        tables = dict.fromkeys(_token_tables(inventory), request.embeddings)
+        choices |= {name: own for name, own in tables.items() if choices[name] is request.choice}
     dense = {
-        w.name: why for w in weights if (why := _why_dense(w, choices[w.name].format, request))
+        w.name: why
+        for w in weights
+        if (why := _why_dense(w, choices[w.name].format, request, w.name in tables))
     }
     _keep_fused_layers_alike(weights, dense)
 
@@ -62,7 +67,10 @@ def _choose_formats(
         dense |= fit.misfits
         notes += fit.notes
         activations = request.activations_of(fit.format)
-        drafts |= {w.name: replace(w, format=fit.format, activations=activations) for w in alike}
+        drafts |= {
+            w.name: replace(w, format=fit.format, activations=None if w.is_table else activations)
+            for w in alike
+        }
     _keep_fused_layers_alike(weights, dense)
     if not (wanted := [drafts[w.name] for w in weights if w.name not in dense]):
         found = "; ".join(sorted(set(dense.values()))) or "it holds no tensors"
@@ -104,13 +112,23 @@ def _match_layer_patterns(
     return {w.name: matched.get(w.format_group, ("", request.choice))[1] for w in weights}
 
 
+def _token_tables(inventory: Inventory) -> list[str]:
+    """The embeddings and heads with a row for each token; or if that is unknown, the longest."""
+    tables = [w for w in inventory.weights if w.is_table and not _NOT_TOKENS.search(w.name)]
+    heights = [weight.matrix.shape[0] for weight in tables]
+    known = inventory.vocabulary
+    least = known if isinstance(known, int) else max(heights, default=0) // 2
+    return [weight.name for weight, rows in zip(tables, heights, strict=True) if rows >= least]
+
+
 def _matrices(weights: Iterable[ModelWeight]) -> list[ModelWeight]:
     return [weight for weight in weights if weight.role != Role.OTHER]
 
 
-def _why_dense(weight: ModelWeight, format: Format, request: Request) -> str | None:
+def _why_dense(weight: ModelWeight, format: Format, request: Request, asked: bool) -> str | None:
+    """Embeddings and heads are sensitive, so they are packed only if `asked`, or losslessly."""
     wanted = {Role.LINEAR}
-    if packs_embeddings(format) and not request.pruning:
+    if asked or (format.name == "lossless" and not request.pruning):
         wanted |= {Role.EMBEDDING, Role.HEAD}
     if any(roles.names_a_tower(pattern, weight.name) for pattern, _ in request.layers):
         wanted.add(Role.TOWER)

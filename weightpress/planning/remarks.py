@@ -30,6 +30,18 @@ def idle_patterns(request: Request, weights: Sequence[ModelWeight]) -> list[str]
     ]
 
 
+def on_embeddings(request: Request, tables: Sequence[ModelWeight], decoded: bool) -> list[str]:
+    """Warnings if the `embeddings` that the user asked for gain less than they would expect."""
+    if not request.embeddings or request.free_embeddings:
+        return []
+    if not any(weight.format for weight in tables):
+        reasons = "; ".join(f"{w.name}: {w.reason}" for w in tables[:3]) or "there is none"
+        return [f"No embedding or head is compressed ({reasons})."]
+    return [
+        "`load_model` must decode this model's embedding, so only its file is smaller."
+    ] * decoded
+
+
 def shortfalls(
     format: Format, weights: Sequence[ModelWeight], request: Request, measured: bool
 ) -> list[str]:

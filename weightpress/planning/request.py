@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from weightpress.errors import InputError
 from weightpress.formats.base import Format
 from weightpress.formats.registry import make_format
 from weightpress.matmul.dispatch import check_activations
+from weightpress.nn.lookup import can_look_up
 from weightpress.ops import encode_as
 from weightpress.planning.names import module_of
 from weightpress.planning.plan import STATIC_ACTIVATIONS, ModelWeight
@@ -25,6 +26,11 @@ class FormatChoice(NamedTuple):
     sized: bool  # whether the user chose the group size
 
 
+class Budget(NamedTuple):
+    nbytes: int
+    family: str | None  # the format that the user named
+
+
 @dataclass(frozen=True)
 class Request:
     choice: FormatChoice
@@ -34,6 +40,9 @@ class Request:
     pruning: Pruning | None
     notes: list[str]
     calibrated: bool = False
+    embeddings: FormatChoice | None = None  # of the token embeddings and the output head
+    budget: Budget | None = None  # which replaces `choice`,
+    free_embeddings: bool = False  # and `embeddings` too
 
     def activations_of(self, format: Format) -> str | None:
         """As `linear` names them. A layer that a pattern puts in another format has none."""
@@ -55,6 +64,8 @@ class Request:
             "activations": self.activations,
             "ignore": sorted({pattern.pattern for pattern in self.ignore}),
             "prune": self.pruning and self.pruning.amount,
+            "embeddings": self.embeddings and name(self.embeddings),
+            "max_size": self.budget,
         }
 
 
@@ -101,6 +112,28 @@ def _choose(name: str, options: Mapping[str, Any], w8a8: bool) -> FormatChoice:
     return FormatChoice(format, "group_size" in options)
 
 
+def parse_format(text: object) -> tuple[str, dict[str, Any]]:
+    """From a text such as `int4:group_size=32,symmetric=false`."""
+    name, _, settings = str(text).partition(":")
+    return name, parse_options(filter(None, settings.split(",")))
+
+
+def make_budget_request(
+    nbytes: int,
+    family: str | None,
+    ignore: str | Sequence[str],
+    layers: Mapping[str, str] | None,
+    calibrated: bool,
+    embeddings: str | None,
+) -> Request:
+    """Asks for a format that any matrix fits, to learn which can be packed at all."""
+    free = embeddings is None and family is None  # stock engines need them dense
+    tables = "int4:group_size=none" if free else embeddings
+    request = make_request("int4", {}, None, ignore, None, layers, calibrated, tables)
+    by_rows = _choose("int4", {"group_size": None}, False)
+    return replace(request, choice=by_rows, budget=Budget(nbytes, family), free_embeddings=free)
+
+
 def make_request(
     name: str,
     options: Mapping[str, Any],
@@ -109,6 +142,7 @@ def make_request(
     prune: float | str | None,
     layers: Mapping[str, str] | None = None,
     calibrated: bool = False,
+    embeddings: str | None = None,
 ) -> Request:
     choice = _choose(name, options, activations == "int8")
     format = choice.format
@@ -129,8 +163,7 @@ def make_request(
     if not isinstance(layers or {}, Mapping):
         raise InputError(f"layers must map patterns to formats, got {layers!r}")
     for pattern, text in (layers or {}).items():
-        other, _, settings = str(text).partition(":")
-        own = parse_options(filter(None, settings.split(",")))
+        other, own = parse_format(text)
         if "group_size" in options and "group_size" in make_format(other, {}).options:
             own.setdefault("group_size", options["group_size"])
         if "prune" in own:
@@ -145,4 +178,9 @@ def make_request(
             pruning.check_format(chosen.format)
     texts = ignore if isinstance(ignore, Iterable) and not isinstance(ignore, str) else [ignore]
     patterns = [_pattern(text, "ignore") for text in texts]
-    return Request(choice, overrides, activations, patterns, pruning, notes, calibrated)
+    tables = None if embeddings is None else _choose(*parse_format(embeddings), False)
+    if tables and not can_look_up(tables.format):
+        raise InputError(f"embeddings need lossless or a dense quantized format, got {embeddings}")
+    if tables and pruning:
+        raise InputError("embeddings cannot be compressed in a model that is pruned")
+    return Request(choice, overrides, activations, patterns, pruning, notes, calibrated, tables)

@@ -66,6 +66,13 @@ def test_smollm2(format, ranks, tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+def test_quantized_embeddings(ranks, tmp_path):
+    src = save(tmp_path / "src", *llama())
+    wp.compress(src, out := tmp_path / "out", "int4", embeddings="int8")
+    assert not any(rank["dense"] for rank in assert_serves(out, ranks))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_a_sparse_model_on_the_kernels(ranks, tmp_path):
     src = save(tmp_path / "src", *llama(inner=200, tied=False))
     layers = {"o_proj": "bitmask", "0.mlp": "sparse24"}

@@ -38,7 +38,8 @@ def signature(plan: Plan) -> Json:
     """The `producer` of a checkpoint, by which `verify` knows how to check it."""
     pruned = {"prune": plan.prune} if plan.prune else {}
     calibrated = {} if plan.digests is None else {"digests": plan.digests}
-    return {"name": _PRODUCER, "version": __version__, **pruned, **calibrated}
+    cast = {"cast": plan.cast} if plan.cast else {}
+    return {"name": _PRODUCER, "version": __version__, **pruned, **cast, **calibrated}
 
 
 def our_signature(model: Json, config: Json) -> Json | None:

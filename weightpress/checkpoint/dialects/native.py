@@ -83,7 +83,9 @@ class Native(WritableDialect):
         kinds = {w.format.name: None for w in packed if w.format}
         kinds |= {f"{w.activations} activations": None for w in packed if w.activations}
         what = " with ".join(kinds)
-        if any(weight.stacked for weight in packed):
+        if any(weight.is_table and hasattr(weight.format, "scheme") for weight in packed):
+            what = "these quantized embeddings"
+        elif any(weight.stacked for weight in packed):
             what = "packed experts that are fused in 3-D"
         elif any(weight.transposed for weight in packed):
             what = "GPT-2's Conv1D layers"

@@ -40,13 +40,13 @@ class Shard(NamedTuple):
         return safetensors_file.create(draft, self.specs)
 
 
-def parse_size(size: int | str) -> int:
+def parse_size(size: int | str, role: str = "the shard size") -> int:
     """The bytes in a size such as 5GB or 500MiB."""
     if match := _SIZE.fullmatch(str(size).strip().upper()):
         unit = (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " ")
         if nbytes := int(Fraction(match[1]) * unit):
             return nbytes
-    raise InputError(f"the shard size must be like 5GB, 500MiB or a number of bytes, got {size!r}")
+    raise InputError(f"{role} must be like 5GB, 500MiB or a number of bytes, got {size!r}")
 
 
 def split_into_shards(weights: Sequence[StoredWeight], limit: int) -> list[Shard]:

@@ -4,6 +4,7 @@ job.json      the command, its options and the state of the source's files
 sizes.json    what planning learnt from the weights
 samples.json  the calibration samples that the model wrote
 samples.key   a digest of the samples, wherever they came from
+losses.json   what the model loses by each group of layers, for a size to fit
 *.solved      a weight that calibration has changed
 *.block       a block whose weights are all solved
 *.draft       the shards

@@ -14,6 +14,7 @@ import torch
 from transformers.core_model_loading import WeightRenaming
 
 from weightpress.backends import Backend
+from weightpress.bits import same_tensors
 from weightpress.checkpoint.dialects.kv_cache import CACHE_SCALE
 from weightpress.checkpoint.reader import Checkpoint
 from weightpress.checkpoint.stored_weight import StoredWeight
@@ -22,12 +23,12 @@ from weightpress.engines._experts import ModelExperts, sizes_of
 from weightpress.engines._layers import (
     DECLARED,
     ModelLinear,
-    TokenTable,
     activations_of,
-    token_table,
+    table_modules,
 )
 from weightpress.engines.transformers._unused import check_unused, refuse
 from weightpress.errors import InputError, error_context
+from weightpress.nn.lookup import can_look_up
 from weightpress.planning.experts import ExpertBlock, find_blocks
 from weightpress.planning.modules import (
     expert_projections,
@@ -37,8 +38,8 @@ from weightpress.planning.modules import (
     is_transposed,
 )
 from weightpress.planning.names import key_of, module_of
-from weightpress.planning.planner import packs_embeddings
 from weightpress.planning.renaming import Renamer, assemble, split_expert_converters
+from weightpress.planning.token_table import TokenTable, token_table
 from weightpress.planning.weight_reads import read_by_parents
 
 _HIDDEN = "<packed>"
@@ -100,6 +101,9 @@ class ModelLoader:
         self._table = self._reserve_table(packed, sources)
         self._layers = self._reserve_layers(packed, activations)
         self._decoded = packed  # what is left has no packed module to run it
+        for target, origin in list(model.all_tied_weights_keys.items()):
+            if target in packed and origin in packed:  # transformers would compare them on meta
+                del model.all_tied_weights_keys[target]
         if activations not in (DECLARED, None) and not (self._layers or self._experts):
             raise InputError(f"{activations} activations need packed layers, and there are none")
         self._shapes = _shapes(model)
@@ -150,16 +154,26 @@ class ModelLoader:
         keys = [key_of(module, "weight") for module in (name, *heads)]
         stored = [key for key in keys if key in sources]  # a file may have it as the head
         weight = self._as_it_is(packed.get(stored[0], [])) if stored else None
-        if not (weight and weight.format and packs_embeddings(weight.format)):
+        if not (weight and weight.format and can_look_up(weight.format)):
             return None
+        if not self._checkpoint.ours and weight.format.name != "lossless":
+            return None  # decoded, the model can be saved in its own layout again
         del packed[stored[0]]
-        if len(stored) > 1:
+        if all(self._is_copy(weight, packed.get(key, [])) for key in stored[1:]):
+            for key in stored[1:]:
+                del packed[key]
+        else:
             heads = []
             self._untie(keys[0])
         for module, size in [(name, weight.nbytes), *((head, 0) for head in heads)]:
             _vacate(model.get_submodule(module), ["weight"], size)
             model.all_tied_weights_keys.pop(key_of(module, "weight"), None)
         return TokenTable(name, heads), weight
+
+    def _is_copy(self, weight: StoredWeight, others: list[StoredWeight]) -> bool:
+        if not (other := self._as_it_is(others)) or other.format != weight.format:
+            return False
+        return same_tensors(*(self._checkpoint.packed(w).tensors for w in (weight, other)))
 
     def _reserve_layers(
         self, packed: dict[str, list[StoredWeight]], activations: str | None
@@ -263,7 +277,7 @@ class ModelLoader:
     def _load_table(self, table: TokenTable, weight: StoredWeight) -> None:
         device = _device_of(self._model.get_submodule(table.name))
         packed = self._checkpoint.packed(weight).to(device)
-        for name, module in table.packed_modules(self._model, packed, self._backend).items():
+        for name, module in table_modules(self._model, table, packed, self._backend).items():
             self._model.set_submodule(name, module)
 
     def _load_layer(self, name: str, weight: StoredWeight, activations: str | None) -> None:

@@ -55,7 +55,7 @@ def save_packed(model: Any, folder: Location, max_shard_size: int | str, rename:
             for w in weights
             if w.format or len(w.spec.shape) == 1
         }
-    plan = Plan(weights, signature.get("prune"), digests=digests)
+    plan = Plan(weights, signature.get("prune"), digests=digests, cast=signature.get("cast"))
     ours = any(map(_has_irregular_groups, packed.values())) or any(map(_is_dense_expert, weights))
 
     def write(weight: StoredWeight, _: IOWorker, locations: Mapping[str, TensorLocation]) -> float:

@@ -29,8 +29,8 @@ from weightpress.engines._layers import DECLARED
 from weightpress.engines.vllm._experts import ExpertsMethod, can_serve
 from weightpress.engines.vllm._layers import LinearMethod, PackedReader, TableMethod
 from weightpress.errors import InputError
+from weightpress.nn.lookup import can_look_up
 from weightpress.planning.experts import find_blocks
-from weightpress.planning.planner import packs_embeddings
 
 Named = Iterable[tuple[str, torch.Tensor]]
 _PLAIN = (
@@ -113,7 +113,7 @@ class VllmLoader:
         for group in sharers.values():
             weight = next(filter(None, (self._find(name) for name, _ in group)), None)
             heads = all(isinstance(table, ParallelLMHead) for _, table in group)
-            if weight and weight.format and (heads or packs_embeddings(weight.format)):
+            if weight and weight.format and (heads or can_look_up(weight.format)):
                 TableMethod.install(self._reader, weight, [table for _, table in group])
                 taken.add(weight.name)
         return taken

@@ -174,7 +174,9 @@ class Smoother:
         each = max(first_argument(self._call)[..., 0].numel(), 1)
         stride = max(len(self._pairs) * each // _ENOUGH_TOKENS, 1)
         for pair in self._pairs[::stride] if layers else ():
-            for name, call in self._probe.calls(layers, pair.compressed, {}).items():
+            with pair.original_tape.rewind(()):  # the solver needs the same products later
+                calls = self._probe.calls(layers, pair.original, {})
+            for name, call in calls.items():
                 x = pair.real(first_argument(call)).float()
                 sizes[name] += (x * token_weights(x)).square().sum(0)
         return sizes

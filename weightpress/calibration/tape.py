@@ -10,7 +10,6 @@ from typing import Any, Self
 import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 _PRODUCTS = (functional.linear, functional.scaled_dot_product_attention, torch.addmm)
 
@@ -38,7 +37,9 @@ class Tape(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if self._recording and self._unsolved:
-            self._recording = self._unsolved.isdisjoint(map(id, tree_leaves((args, kwargs))))
+            for given in (*args, *kwargs.values()):
+                parts = given if isinstance(given, list | tuple) else (given,)
+                self._recording &= self._unsolved.isdisjoint(map(id, parts))
         if func not in _PRODUCTS or "out" in kwargs:
             return func(*args, **kwargs)
         key = func, [x.shape for x in args if isinstance(x, torch.Tensor)]

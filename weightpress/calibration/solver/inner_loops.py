@@ -94,15 +94,18 @@ def _solve_block(
     previous: torch.Tensor | None,
 ) -> torch.Tensor:
     w, pruned, results = columns.clone(), steps == 0, []
-    for j in range(w.shape[1]):
-        scaled = w[:, j] / steps[:, j]
+    products = torch.empty_like(w)
+    for j, (column, step) in enumerate(zip(w.unbind(1), steps.unbind(1), strict=True)):
+        scaled, later = column / step, slice(j + 1, None)
         if zeros is None:
             level = element.nearest(scaled)
         else:
             level = element.nearest(scaled + zeros[:, j]) - zeros[:, j]
         level.masked_fill_(pruned[:, j], 0)
-        change = level * steps[:, j] - (w if previous is None else previous)[:, j]
-        w[:, j + 1 :] += coupling[:, j, j + 1 :, None] * change[:, None]
+        change = (level * step).sub_(column if previous is None else previous[:, j])
+        w[:, later].add_(
+            torch.mul(coupling[:, j, later, None], change[:, None], out=products[:, later])
+        )
         results += [level, change]
     both = torch.stack(results, 1).add_(0.0)  # which turns -0.0 into 0.0
     return both.view(len(w), -1, 2, w.shape[2])

@@ -12,7 +12,8 @@ from tests.support import assert_same
 from weightpress.calibration.probe import Pair, Probe
 from weightpress.calibration.samples import Call
 from weightpress.calibration.smoothing import Smoother
-from weightpress.calibration.statistics import Statistics
+from weightpress.calibration.statistics import Statistics, token_weights
+from weightpress.calibration.tape import Tape
 
 K = 64
 X = inputs(1024, K).view(8, 128, K) / 4
@@ -142,6 +143,29 @@ def statistics(pairs):
 
 def pair(x, *masks):
     return Pair(Call((x,), {}), Call((x,), {}), list(masks))
+
+
+@pytest.mark.parametrize("residual", [None, "blocks.0.norm"])
+def test_the_drift_is_what_the_output_and_the_residual_have_moved(residual):
+    model, moved = Net("bias").eval().requires_grad_(False), X[0] + X[1] / 10
+    block, layer = model.blocks[0], model.blocks[0].down
+    found = Statistics("blocks.0.down", layer.weight, residual)
+    found.add(Probe(model, "blocks.0"), Pair(Call((X[0], {}), {}), Call((moved, {}), {}), []), {})
+    then, now = (
+        nn.functional.silu(block.left(block.norm(x))) * block.up(block.norm(x))
+        for x in (X[0], moved)
+    )
+    drift = layer(then) - layer(now) + (X[0] - moved) * bool(residual)
+    weights = torch.stack([*map(token_weights, [now, moved][: 1 + bool(residual)])]).amin(0)
+    expected = drift.T @ (now * weights.square())
+    assert (found.drift_of(layer.weight) - expected).norm() < 1e-3 * expected.norm()
+
+
+def test_a_tape_forgets_a_product_that_the_block_wrote_to():
+    tape, expected = Tape(1 << 20), nn.functional.linear(X[0], X[1]) + 1
+    for _ in range(2):
+        with tape.rewind(()):
+            assert_same(nn.functional.linear(X[0], X[1]).add_(1), expected)
 
 
 def test_padding_never_counts():

@@ -7,6 +7,7 @@ is added to a residual stream R, also R₀ - R. The layer can undo the part of i
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -14,7 +15,6 @@ from weightpress.calibration.probe import Pair, Probe, first_argument
 from weightpress.calibration.ranks import Ranks
 from weightpress.calibration.samples import Call
 from weightpress.calibration.streams import Overrides
-from weightpress.calibration.tape import Tape
 from weightpress.errors import InputError
 
 _LOUDEST = 4
@@ -54,7 +54,7 @@ class Statistics:
         self._routed = is_routed(layer)
         self._matrix, self._divisors = matrix if residual else None, divisors
         self._upper = matrix.new_zeros(K, K)  # the part of H on and above the diagonal
-        # With a residual, the transposed drift times X. Else (X₀ - X)ᵀ X, which serves any weight.
+        # With a residual, (X₀ Wᵀ + R₀ - R)ᵀ X. Else (X₀ - X)ᵀ X, which serves any weight.
         self._drift = matrix.new_zeros(len(matrix) if residual else K, K)
         self.tokens = torch.zeros(1, dtype=torch.int64, device=matrix.device)
         self.largest = matrix.new_zeros(())  # magnitude in X
@@ -64,22 +64,32 @@ class Statistics:
     ) -> None:
         """Run the block on a batch: as it was, and with the parameters of the compressed model."""
 
-        def inputs(call: Call, overrides: Overrides, tape: Tape) -> list[torch.Tensor]:
-            with tape:
-                calls = probe.calls(self._watched, call, overrides)
+        def inputs(calls: dict[str, Call]) -> list[torch.Tensor]:
             reached = self._watched if len(calls) == len(self._watched) else []
             return [pair.real(first_argument(calls[name])).float() for name in reached]
 
-        now = inputs(pair.compressed, compressed, pair.compressed_tape.rewind(unsolved))
-        if not now or not len(now[0]):
+        with pair.compressed_tape.rewind(unsolved):
+            calls = probe.calls(self._watched, pair.compressed, compressed)
+        if not (now := inputs(calls)) or not len(now[0]):
             return
         x, weighted = now[0], self.add_inputs(now)
-        then = [] if self._routed else inputs(pair.original, {}, pair.original_tape.rewind(()))
-        if then and then[0].shape == x.shape:
-            moved = (then[0] if self._divisors is None else then[0] / self._divisors) - x
-            if self._matrix is not None:
-                moved = (then[1] - now[1]).addmm_(moved, self._matrix.T)
-            self._drift.addmm_(moved.T, weighted)
+        layer: Any = probe.model.get_submodule(self._watched[0])
+        with pair.original_tape.rewind(()):
+            calls = {} if self._routed else probe.calls(self._watched, pair.original, {})
+            # The run ended just before this product, so the tape saves the block from repeating it.
+            output = (
+                layer.forward(first_argument(calls[self._watched[0]])) if len(calls) == 2 else None
+            )
+        alike = (then := inputs(calls)) and then[0].shape == x.shape
+        if self._matrix is None:
+            if alike:
+                before = then[0] if self._divisors is None else then[0] / self._divisors
+                self._drift.addmm_((before - x).T, weighted)
+        elif alike and output is not None:
+            wanted = (then[1] - now[1]).add_(pair.real(output))
+            self._drift.addmm_((wanted if layer.bias is None else wanted - layer.bias).T, weighted)
+        else:
+            self._drift.addmm_(self._matrix @ x.T, weighted)  # which is no drift
 
     def add_inputs(self, inputs: list[torch.Tensor]) -> torch.Tensor:
         """Add X, which comes first, to H. Returns X with the loud tokens of any input damped."""
@@ -93,7 +103,9 @@ class Statistics:
             rows = slice(top, top + height)
             self._upper[rows, top:].addmm_(x[:, rows].T, weighted[:, top:])
         self.tokens += len(x)
-        self.largest = self.largest.maximum(x.abs().max()) if len(x) else self.largest
+        self.largest = (
+            torch.stack([self.largest, *x.aminmax()]).abs().max() if len(x) else self.largest
+        )
         return weighted
 
     def add_up(self, ranks: Ranks) -> None:
@@ -105,4 +117,6 @@ class Statistics:
 
     def drift_of(self, matrix: torch.Tensor) -> torch.Tensor:
         """The transposed drift times X, [N, K], for any layer with this input."""
-        return matrix @ self._drift if self._matrix is None else self._drift
+        if self._matrix is None:
+            return matrix @ self._drift
+        return self._drift.addmm(matrix, self.hessian, alpha=-1)

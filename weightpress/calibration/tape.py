@@ -22,7 +22,7 @@ class Tape(TorchFunctionMode):
 
     def __init__(self, room: int = 0) -> None:
         super().__init__()
-        self._kept: list[tuple[object, torch.Tensor]] = []
+        self._kept: list[tuple[object, torch.Tensor, int]] = []
         self._room, self._at, self._recording = room, 0, False
         self._unsolved: set[int] = set()
 
@@ -45,11 +45,13 @@ class Tape(TorchFunctionMode):
         key = func, [x.shape for x in args if isinstance(x, torch.Tensor)]
         self._at += 1
         if self._at <= len(self._kept):
-            if self._kept[self._at - 1][0] == key:
-                return self._kept[self._at - 1][1].clone()  # the block may write to it
-            del self._kept[self._at - 1 :]  # this run has taken another path
+            expected, kept, version = self._kept[self._at - 1]
+            if expected == key and kept._version == version:
+                return kept.clone()  # the block may write to it
+            del self._kept[self._at - 1 :]  # this run takes another path, or the last one wrote
         result = func(*args, **kwargs)
-        if self._recording and self._at == len(self._kept) + 1 and result.nbytes <= self._room:
-            self._kept.append((key, result.clone()))
+        fits = self._at == len(self._kept) + 1 and result.nbytes <= self._room
+        if self._recording and fits and not result.is_inference():
+            self._kept.append((key, result, result._version))
             self._room -= result.nbytes
         return result

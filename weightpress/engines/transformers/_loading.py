@@ -16,6 +16,7 @@ from transformers.core_model_loading import WeightRenaming
 from weightpress.backends import Backend
 from weightpress.bits import same_tensors
 from weightpress.checkpoint.dialects.kv_cache import CACHE_SCALE
+from weightpress.checkpoint.dialects.native import Native
 from weightpress.checkpoint.reader import Checkpoint
 from weightpress.checkpoint.stored_weight import StoredWeight
 from weightpress.engines._expert_stacks import stack_block
@@ -156,8 +157,8 @@ class ModelLoader:
         weight = self._as_it_is(packed.get(stored[0], [])) if stored else None
         if not (weight and weight.format and can_look_up(weight.format)):
             return None
-        if not self._checkpoint.ours and weight.format.name != "lossless":
-            return None  # decoded, the model can be saved in its own layout again
+        if self._checkpoint.config.get("quant_method") != Native.method:
+            return None  # once it is decoded, the model can be saved in a peer's layout again
         del packed[stored[0]]
         if all(self._is_copy(weight, packed.get(key, [])) for key in stored[1:]):
             for key in stored[1:]:

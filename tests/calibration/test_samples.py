@@ -61,6 +61,12 @@ def test_samples_fit_the_models_positions(kind, settings, length):
     assert model(**call.kwargs).logits.shape[:2] == (2, length)
 
 
+def test_a_model_with_several_tables_of_tokens_needs_batches(model, monkeypatch):
+    monkeypatch.setattr(model, "get_input_embeddings", torch.nn.ModuleList)
+    with pytest.raises(wp.WeightpressError, match="needs batches"):
+        make_samples(wp.Calibration(), model, lambda: None)
+
+
 def test_held_out_samples_are_extra_and_distinct(rows):
     found = rows([TEXT], hold_out=True)
     assert len({tuple(row) for row in found}) == 5

@@ -69,7 +69,7 @@ def make_samples(
         return Samples(fit, held_out, f"{len(fit)} batches")
     if data == []:
         raise InputError("the calibration data is empty")
-    if not is_transformers_model(model) or model.main_input_name != "input_ids":
+    if not _takes_text(model):
         raise InputError(f"{type(model).__name__} takes no text, so it needs batches of its inputs")
     length = min(calibration.length, max_positions(model) or calibration.length)
     count += hold_out * -(-count // _HELD_OUT)
@@ -87,6 +87,13 @@ def make_samples(
     fit, held_out = _split(rows, hold_out)
     summary = f"{len(fit)} samples of {sum(map(len, fit)):,} tokens in all"
     return Samples(_batches(model, fit), _batches(model, held_out), summary)
+
+
+def _takes_text(model: Any) -> bool:
+    """Whether its input is one sequence of token ids. MusicGen's are several of audio codes."""
+    if not is_transformers_model(model) or model.main_input_name != "input_ids":
+        return False
+    return hasattr(model.get_input_embeddings(), "num_embeddings")
 
 
 def _is_row(model: Any, item: Any) -> bool:

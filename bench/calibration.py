@@ -58,7 +58,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--stock", action="store_true", help="also score it in stock transformers")
     parser.add_argument("--peer", metavar="PYTHON", help="run llm-compressor's int4 GPTQ instead")
-    parser.add_argument("--observer", default="imatrix_mse", help="the peer's")
+    parser.add_argument("--observer", default="memoryless_minmax", help="the peer's")
     return parser.parse_args()
 
 

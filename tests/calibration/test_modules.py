@@ -161,11 +161,22 @@ def test_the_drift_is_what_the_output_and_the_residual_have_moved(residual):
     assert (found.drift_of(layer.weight) - expected).norm() < 1e-3 * expected.norm()
 
 
-def test_a_tape_forgets_a_product_that_the_block_wrote_to():
-    tape, expected = Tape(1 << 20), nn.functional.linear(X[0], X[1]) + 1
+def test_a_block_may_write_to_a_product_that_the_tape_keeps():
+    tape, expected = Tape().limit(1 << 20), nn.functional.linear(X[0], X[1]) + 1
     for _ in range(2):
         with tape.rewind(()):
             assert_same(nn.functional.linear(X[0], X[1]).add_(1), expected)
+
+
+def test_a_tape_reuses_its_memory_but_not_its_products():
+    tape, found = Tape().limit(1 << 20), []
+    for x in X[0], X[1], X[1, :5]:  # as for three blocks
+        for _ in range(2):
+            with tape.rewind(()):
+                found.append((x, nn.functional.linear(x, X[2])))
+        tape.erase()
+    for x, product in found:
+        assert_same(product, nn.functional.linear(x, X[2]))
 
 
 def test_padding_never_counts():

@@ -24,7 +24,6 @@ from weightpress.calibration.smoothing import as_parameters
 from weightpress.calibration.solver.layer import scheme_of
 from weightpress.calibration.streams import Overrides, Stream, find_blocks, stopping_at
 from weightpress.calibration.survey import count_calls, sum_over_calls
-from weightpress.calibration.tape import Tape
 from weightpress.errors import InputError
 from weightpress.formats.rowwise import Rowwise
 from weightpress.ops import decode
@@ -85,10 +84,9 @@ class _Batch(NamedTuple):
     held_out: bool
 
     def pair(self, room: int) -> Pair:
-        """The batch where its streams wait, with new tapes that hold `room` bytes together."""
-        original, compressed = self[:2]
-        original.tape, compressed.tape = Tape(room // 2), Tape(room // 2)
-        return Pair(original.call, compressed.call, self.masks, original.tape, compressed.tape)
+        """The batch where its streams wait, with tapes that hold `room` bytes together."""
+        tapes = (stream.tape.limit(room // 2) for stream in self[:2])
+        return Pair(self.original.call, self.compressed.call, self.masks, *tapes)
 
 
 @contextmanager
@@ -200,6 +198,7 @@ class Calibrator:
             if stream.block == block:
                 self._store.enter(block or "")
                 stream.advance(values)
+                stream.tape.erase()
         if not (batch.original.block or batch.compressed.block):
             logits = [getattr(stream.output, "logits", None) for stream in batch[:2]]
             if batch.held_out and logits[0] is not None and logits[1] is not None:
@@ -218,7 +217,7 @@ class Calibrator:
                 set_weight(model, values, self._weights[name], dense)
             return values
         here = [b for b in batches if b.original.block == b.compressed.block == block]
-        pairs = [batch.pair(_TAPE_BYTES // len(here)) for batch in here if not batch.held_out]
+        pairs = [batch.pair(_TAPE_BYTES // len(batches)) for batch in here if not batch.held_out]
         reached = self._ranks.exchange(bool(pairs))
         cached = [name for name in self._cached if f"{name}.".startswith(f"{block}.")]
         if not (any(reached) and (weights or cached)):

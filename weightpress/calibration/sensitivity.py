@@ -68,7 +68,7 @@ def losses(
             stack.callback(stream.close)
         block: str | None = None
         while True:
-            tape = Tape(_TAPE_BYTES)
+            tape = Tape().limit(_TAPE_BYTES)
             if block:
                 del pending[block]
                 enter(block)

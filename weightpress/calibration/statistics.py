@@ -14,11 +14,11 @@ import torch
 from weightpress.calibration.probe import Pair, Probe, first_argument
 from weightpress.calibration.ranks import Ranks
 from weightpress.calibration.samples import Call
+from weightpress.calibration.solver.hessian import strip_width
 from weightpress.calibration.streams import Overrides
 from weightpress.errors import InputError
 
 _LOUDEST = 4
-_STRIP = 192  # the fewest rows of H in one product
 
 
 def is_routed(name: str) -> bool:
@@ -99,7 +99,7 @@ class Statistics:
                 f"{self._watched[0]} takes {K} channels, but a batch gives it {x.shape[1]}"
             )
         weighted = x * torch.stack([*map(token_weights, inputs)]).amin(0).square()
-        for top in range(0, K, height := max(K // 8, _STRIP)):
+        for top in range(0, K, height := strip_width(K)):
             rows = slice(top, top + height)
             self._upper[rows, top:].addmm_(x[:, rows].T, weighted[:, top:])
         self.tokens += len(x)

@@ -91,7 +91,7 @@ class Stream:
 
     def advance(self, overrides: Overrides) -> None:
         """Go on to the next block that is still to do, or to the end."""
-        tape, self.tape, self.block = self.tape.rewind(None), Tape(), None
+        self.block, tape = None, self.tape.rewind(None)
         with overriding(self._model, overrides), model_errors(self._model), tape:
             self._greenlet.switch()
 

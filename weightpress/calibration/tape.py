@@ -17,14 +17,26 @@ _PRODUCTS = (functional.linear, functional.scaled_dot_product_attention, torch.a
 class Tape(TorchFunctionMode):
     """Within it, one batch's run takes the products that an earlier run has kept.
 
-    It holds at most `room` bytes. What does not fit is computed every time.
+    It holds nothing until `limit` gives it room. What does not fit is computed every time.
     """
 
-    def __init__(self, room: int = 0) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._kept: list[tuple[object, torch.Tensor, int]] = []
-        self._room, self._at, self._recording = room, 0, False
+        self._keys: list[object] = []
+        self._products: list[torch.Tensor] = []  # those beyond `_keys` are memory to use again
+        self._room, self._at, self._recording = 0, 0, False
         self._unsolved: set[int] = set()
+
+    def limit(self, room: int) -> Self:
+        """Let an empty tape hold at most `room` bytes."""
+        self._room = room
+        if sum(product.nbytes for product in self._products) > room:
+            self._products = []
+        return self
+
+    def erase(self) -> None:
+        """Forget the products. Their memory serves the next block, which saves page faults."""
+        self._keys = []
 
     def rewind(self, unsolved: Iterable[torch.Tensor] | None) -> Self:
         """The run adds to the tape until it touches one of `unsolved`. With None, it only reads."""
@@ -43,15 +55,23 @@ class Tape(TorchFunctionMode):
         if func not in _PRODUCTS or "out" in kwargs:
             return func(*args, **kwargs)
         key = func, [x.shape for x in args if isinstance(x, torch.Tensor)]
-        self._at += 1
-        if self._at <= len(self._kept):
-            expected, kept, version = self._kept[self._at - 1]
-            if expected == key and kept._version == version:
-                return kept.clone()  # the block may write to it
-            del self._kept[self._at - 1 :]  # this run takes another path, or the last one wrote
+        at, self._at = self._at, self._at + 1
+        if at < len(self._keys) and self._keys[at] == key:
+            return self._products[at].clone()  # the block may write to it
+        del self._keys[at:]  # this run takes another path
         result = func(*args, **kwargs)
-        fits = self._at == len(self._kept) + 1 and result.nbytes <= self._room
-        if self._recording and fits and not result.is_inference():
-            self._kept.append((key, result, result._version))
-            self._room -= result.nbytes
+        if self._recording and at == len(self._keys) and self._keep(at, result):
+            self._keys.append(key)
         return result
+
+    def _keep(self, at: int, result: torch.Tensor) -> bool:
+        def kind(x: torch.Tensor) -> object:
+            return x.shape, x.stride(), x.dtype, x.device, x.is_inference()
+
+        if at < len(self._products) and kind(self._products[at]) == kind(result):
+            self._products[at].copy_(result)
+            return True
+        del self._products[at:]
+        if fits := sum(x.nbytes for x in (*self._products, result)) <= self._room:
+            self._products.append(result.clone())
+        return fits

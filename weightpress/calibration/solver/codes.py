@@ -9,7 +9,7 @@ import torch
 
 from weightpress.backends import Backend
 from weightpress.calibration.solver.hessian import cholesky
-from weightpress.calibration.solver.inner_loops import BLOCK, solve_block
+from weightpress.calibration.solver.inner_loops import BLOCK, BLOCK_ON_CPU, solve_block
 from weightpress.calibration.solver.scales import Grid, is_usable
 
 
@@ -42,9 +42,9 @@ class ColumnSolver:
 
     def _blocks(self, grid: Grid) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor | None]]:
         """Each block of the ordered columns, with its weights' steps and zero points."""
-        all_steps = grid.steps()
-        for start in range(0, self._order.shape[1], BLOCK):
-            block = slice(start, start + BLOCK)
+        all_steps, width = grid.steps(), BLOCK_ON_CPU if self._columns.is_cpu else BLOCK
+        for start in range(0, self._order.shape[1], width):
+            block = slice(start, start + width)
             groups = self._order[:, block] // grid.run
             steps = _rows(all_steps, groups)
             if self._keep is not None:

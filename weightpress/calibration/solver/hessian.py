@@ -2,7 +2,12 @@
 
 import torch
 
-_DAMPING = 0.1
+_DAMPING = 0.2
+
+
+def strip_width(K: int) -> int:
+    """H is symmetric, so products take it in strips, and skip what lies beyond the diagonal."""
+    return max(K // 12, 96)
 
 
 def typical_diagonal(hessians: torch.Tensor) -> torch.Tensor:
@@ -40,4 +45,9 @@ def cholesky(hessians: torch.Tensor) -> torch.Tensor:
 
 def output_errors(difference: torch.Tensor, hessians: torch.Tensor) -> torch.Tensor:
     """The squared output of each row of `difference` [experts, N, K], flattened."""
-    return (difference @ hessians).mul_(difference).sum(2).flatten()
+    total, K = difference.new_zeros(difference.shape[:2]), hessians.shape[1]
+    for left in range(0, K, width := strip_width(K)):
+        own = difference[:, :, (strip := slice(left, left + width))]
+        above = difference[:, :, :left] @ hessians[:, :left, strip]
+        total += above.baddbmm_(own, hessians[:, strip, strip], beta=2).mul_(own).sum(2)
+    return total.flatten()

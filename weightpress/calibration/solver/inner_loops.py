@@ -4,7 +4,10 @@ Weights are transposed, as fp32 [experts, K, N]. A *step* is a scale in fp32, an
 code's value less its zero point, so that a weight becomes `level * step`.
 """
 
+from collections.abc import Iterable
 from functools import partial
+from itertools import repeat
+from typing import Any
 
 import torch
 
@@ -13,6 +16,7 @@ from weightpress.ops import run_exact
 from weightpress.quant.elements import ElementType
 
 BLOCK = 128  # the most columns that `solve_block` takes
+BLOCK_ON_CPU = 32  # which leaves more of the work to matmuls
 
 
 def _contiguous(tensor: torch.Tensor | None) -> torch.Tensor | None:
@@ -93,19 +97,21 @@ def _solve_block(
     zeros: torch.Tensor | None,
     previous: torch.Tensor | None,
 ) -> torch.Tensor:
-    w, pruned, results = columns.clone(), steps == 0, []
-    products = torch.empty_like(w)
-    for j, (column, step) in enumerate(zip(w.unbind(1), steps.unbind(1), strict=True)):
-        scaled, later = column / step, slice(j + 1, None)
-        if zeros is None:
-            level = element.nearest(scaled)
-        else:
-            level = element.nearest(scaled + zeros[:, j]) - zeros[:, j]
-        level.masked_fill_(pruned[:, j], 0)
-        change = (level * step).sub_(column if previous is None else previous[:, j])
-        w[:, later].add_(
-            torch.mul(coupling[:, j, later, None], change[:, None], out=products[:, later])
-        )
+    w, results, pruned = columns.clone(), [], steps == 0
+
+    def split(table: torch.Tensor | None) -> Iterable[Any]:
+        """Into columns [experts, 1, N], all at once: making a view costs as much as using it."""
+        return repeat(None) if table is None else table[:, :, None].unbind(1)
+
+    tables = w, steps, zeros, pruned if pruned.any() else None, w if previous is None else previous
+    gains, each = coupling[..., None].unbind(1), zip(*map(split, tables), strict=False)
+    for j, (column, step, zero, dropped, before) in enumerate(each):
+        scaled = column / step
+        level = element.nearest(scaled) if zero is None else element.nearest(scaled + zero) - zero
+        if dropped is not None:
+            level.masked_fill_(dropped, 0)
+        change = (level * step).sub_(before)
+        w[:, j + 1 :].add_(gains[j][:, j + 1 :] * change)
         results += [level, change]
-    both = torch.stack(results, 1).add_(0.0)  # which turns -0.0 into 0.0
+    both = torch.cat(results, 1).add_(0.0)  # which turns -0.0 into 0.0
     return both.view(len(w), -1, 2, w.shape[2])

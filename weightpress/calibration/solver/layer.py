@@ -19,8 +19,6 @@ from weightpress.quant.scheme import QParams, Scheme
 from weightpress.quant.weight import QuantizedWeight
 from weightpress.specs import Spec
 
-_REFINEMENTS = 2
-
 
 class Target(NamedTuple):
     format: Format
@@ -107,9 +105,8 @@ def _quantize(
     rows_share_scales = sum(table.numel for table in tables) < grid.scales.numel()
     solver = ColumnSolver(columns, hessians, keep, backend)
     levels = solver.compensate(grid)
-    for _ in range(_REFINEMENTS):
-        grid = grid if rows_share_scales else solver.refit(levels, grid)
-        levels = solver.descend(levels, grid)
+    grid = grid if rows_share_scales else solver.refit(levels, grid)
+    levels = solver.descend(levels, grid)
 
     top = 0
     for target, weight in zip(targets, weights, strict=True):

@@ -39,7 +39,7 @@ _ROOM = 0.8  # arithmetic may take this share of the time that the target allows
 _EXPERTS = 4
 # Each of calibration's kernels may take 1% of the 3 minutes for Llama-8B's 7e9 weights.
 _CALIBRATION_US_PER_WEIGHT = 0.01 * 180e6 / 7e9
-_SOLVES = 3  # of each column: GPTQ's pass and two of descent
+_SOLVES = 2  # of each column: GPTQ's pass and the descent
 _SEARCHED_K = 512  # enough groups to fill the GPU
 _SAMPLED_M = 2048  # from this M a grid takes the emulator minutes, so only a few programs run
 
@@ -113,7 +113,7 @@ def _new_case(format: Format, spec: Spec) -> matmul_peers.MatmulCase | None:
     """A format's case, or None if it has no target or repeats an earlier layout and target."""
     generator, K = torch.Generator().manual_seed(0), spec.shape[1]
     sample = encode_as(format, format.example(Spec((128, K), spec.dtype), generator), "torch")
-    kind = (wp.prepare(sample)._layout, target_speed_up(format, None, 1))
+    kind = (wp.prepare(sample, backend="torch")._layout, target_speed_up(format, None, 1))
     if not kind[1] or kind in _seen:
         return None
     _seen.add(kind)

@@ -27,7 +27,7 @@ def time(format: Format, layer: tuple[int, int, int, int], device: torch.device)
     (count, N, K, top_k), generator = layer, torch.Generator(device).manual_seed(0)
     weight = format.example(Spec((count * N, K), torch.bfloat16), generator)
     packed = encode_as(format, weight, "torch")
-    stack = Stack(wp.prepare(packed), count, N)
+    stack = Stack(wp.prepare(packed, backend="triton"), count, N)
     dense = wp.decode(packed, backend="torch").view(count, N, K).mT
     for tokens in _TOKENS:
         x = torch.randn(tokens * top_k, K, generator=generator, device=device).bfloat16()

@@ -34,7 +34,10 @@ _TUNED_SHAPES = [*SHAPES, (1024, 4096), (6144, 4096), (28672, 4096)]
 
 
 def tune(case: MatmulCase, xs: list[torch.Tensor], smoke: bool) -> Iterator[Row]:
-    ready, count = wp.prepare(case.packed), timing.copies(case.packed.nbytes, case.weight.device)
+    ready, count = (
+        wp.prepare(case.packed, backend="triton"),
+        timing.copies(case.packed.nbytes, case.weight.device),
+    )
     copies = [[tensor.clone() for tensor in ready._tensors] for _ in range(count)]
     for x in xs:
         made = [

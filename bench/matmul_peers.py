@@ -38,7 +38,7 @@ def cublas(case: MatmulCase) -> Multiply:
 
 
 def weightpress(case: MatmulCase) -> Multiply:
-    ready = wp.prepare(case.packed)
+    ready = wp.prepare(case.packed, backend="triton")
     return lambda x: wp.linear(x, ready, activations=case.activations, backend="triton")
 
 

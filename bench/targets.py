@@ -30,6 +30,8 @@ EXPERTS_SHARE = 0.85  # of `_SPEED_UPS`, for experts against `torch._grouped_mm`
 _SPEED_UPS = {
     ("int4", False): (3.2, 3.1, 1.5, 0.9),
     ("int4", True): (3.2, 3.1, 2.4, 1.5),
+    ("2 or 3 bits", False): (3.6, 3.4, 1.5, 0.85),
+    ("5 or 6 bits", False): (2.2, 2.1, 1.4, 0.85),
     ("8 bits", False): (1.8, 1.8, 1.5, 0.9),
     ("8 bits", True): (1.8, 1.8, 1.6, 1.6),
     ("nf4", False): (2.5, 2.4, 1.3, 0.85),
@@ -39,10 +41,12 @@ _SPEED_UPS = {
     ("bitmask", False): (1.35, 1.3, 0.95, 0.8),
     ("csr", False): (2.2, 2.0, 1.0, 0.8),
 }
+_KINDS = {2: "2 or 3 bits", 3: "2 or 3 bits", 4: "int4", 5: "5 or 6 bits", 6: "5 or 6 bits"}
+_KINDS |= {7: "8 bits", 8: "8 bits"}
 
 
 def target_speed_up(format: Format, activations: str | None, M: int) -> float | None:
-    kind = {4: "int4", 8: "8 bits"}.get(getattr(format, "bits", 0), format.name)
+    kind = _KINDS.get(getattr(format, "bits", 0), format.name)
     aims = _SPEED_UPS.get((kind, activations is not None))
     return aims[TOKENS.index(M)] if aims and M in TOKENS else None
 

@@ -168,7 +168,7 @@ def _check_matmuls(format: Format, device: torch.device) -> list[Comparison]:
     def multiplies(
         M: int, kind: str | None, backend: Backend, device: torch.device
     ) -> torch.Tensor:
-        ready, tokens = prepare(packed).to(device), x[:M].to(device, weight.dtype)
+        ready, tokens = prepare(packed, backend="torch").to(device), x[:M].to(device, weight.dtype)
         return linear(tokens, ready, activations=kind, backend=backend).cpu()
 
     def near(y: torch.Tensor, expected: torch.Tensor) -> bool:

@@ -14,11 +14,12 @@ from weightpress.backends import Backend, launching_on, resolve_backend, without
 from weightpress.errors import InputError
 from weightpress.formats.base import Format
 from weightpress.kernels.gemm import workspace
-from weightpress.layouts.tensor_core.repacking import LayoutTensors, to_compute_layout, to_quantized
+from weightpress.layouts import to_layout, to_quantized
+from weightpress.layouts.cpu.repacking import plan_layout
 from weightpress.packed import Packed, from_tensors
 from weightpress.quant import slicing
 from weightpress.quant.weight import QuantizedWeight
-from weightpress.specs import Spec, dtype_name
+from weightpress.specs import Spec, Tensors, dtype_name
 
 _BLOCK = 1024  # bytes in each integer of a pickle, within the limit on digits of protocols 0 and 1
 
@@ -30,20 +31,26 @@ class Prepared:
     """
 
     def __init__(
-        self, quantized: QuantizedWeight, format: Format, dtype: torch.dtype, use_kernels: bool
+        self,
+        quantized: QuantizedWeight,
+        format: Format,
+        dtype: torch.dtype,
+        backend: str,
+        use_kernels: bool = False,
     ) -> None:
         self._format, self._dtype, self._groups = format, dtype, quantized.groups
         with launching_on(quantized.device):
-            self._layout, parts = to_compute_layout(quantized, use_kernels)
+            self._layout, parts = to_layout(quantized, backend, use_kernels)
         self._key, self._edited = self._layout.key, False
+        self._made_for = backend, quantized.device.type
         self._set_tensors(parts)
 
-    def _set_tensors(self, parts: LayoutTensors) -> None:
+    def _set_tensors(self, parts: Tensors) -> None:
         self._parts, self._tensors = parts, list(parts.values())
         if self.device.type == "cuda":
             workspace.reserve(self.device)
 
-    def _with_tensors(self, parts: LayoutTensors) -> "Prepared":
+    def _with_tensors(self, parts: Tensors) -> "Prepared":
         """The same weight in these copies of its tensors."""
         other = object.__new__(Prepared)
         vars(other).update(vars(self))
@@ -52,9 +59,22 @@ class Prepared:
 
     def _from_edit(self, quantized: QuantizedWeight) -> "Prepared":
         """Prepare the result of a cut or a join. Only torch can repack its lazily read codes."""
-        result = Prepared(quantized, self._format, self._dtype, False)
+        result = Prepared(quantized, self._format, self._dtype, self._made_for[0])
         result._edited = True
         return result
+
+    @without_autocast
+    def _placed(self, backend: str | None = None) -> "Prepared":
+        """The weight in the layout that suits its device now, and the backend. Often itself."""
+        wanted = backend or self._made_for[0], self.device.type
+        if wanted == self._made_for or wanted[1] == "meta":
+            return self
+        if self._layout.cpu_rows or (wanted == ("auto", "cpu") and plan_layout(self._quantized())):
+            other = Prepared(self._quantized(), self._format, self._dtype, wanted[0])
+        else:
+            other = self._with_tensors(self._parts)
+        other._made_for, other._edited = wanted, self._edited
+        return other
 
     def _quantized(self) -> QuantizedWeight:
         if self.device.type == "meta":
@@ -84,10 +104,11 @@ class Prepared:
         return sum(tensor.nbytes for tensor in self._tensors)
 
     def to(self, device: torch.device | str | int) -> "Prepared":
-        """The same weight on another device."""
+        """The same weight on another device, in the layout that suits it."""
         if not isinstance(device, torch.device | str | int):
             raise InputError(f"Prepared.to needs a device, got {device!r}")
-        return self._with_tensors({name: tensor.to(device) for name, tensor in self._parts.items()})
+        moved = {name: tensor.to(device) for name, tensor in self._parts.items()}
+        return self._with_tensors(moved)._placed()
 
     @without_autocast
     def to_packed(self) -> Packed:
@@ -137,7 +158,7 @@ def prepare(packed: Packed, *, backend: Backend = "auto") -> Prepared:
         raise InputError(f"prepare needs a float weight [N, K] that holds data, got {packed}")
     use_kernels = resolve_backend(backend, packed.device) == "triton"
     quantized = packed._format.to_quantized(packed._tensors, packed._weight, use_kernels)
-    return Prepared(quantized, packed._format, packed.dtype, use_kernels)
+    return Prepared(quantized, packed._format, packed.dtype, backend, use_kernels)
 
 
 def _unpickle(packed: Packed) -> Prepared:
@@ -176,10 +197,7 @@ def require_alike(parts: Iterable[Prepared], dim: int, caller: str) -> list[Prep
 
     def kind(part: Prepared) -> str:
         layout = part._layout
-        words = [layout.storage, "asymmetric" * layout.has_zeros, layout.element]
-        bits = getattr(part._format, "bits", 8)
-        if bits not in (4, 8):  # narrower than the element that holds the codes
-            words[-1] = f"int{bits}"
+        words = [layout.storage, "asymmetric" * layout.has_zeros, layout.codes_name]
         if part.format == "lossless":  # its storage may have fallen back to "plain"
             words[0] = part.format
         # nf4's scales are float32, which a layout narrows if their values allow. Joining widens.

@@ -66,6 +66,16 @@ def and_xor(x: tl.tensor, MASK: tl.constexpr, FLIP: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def select_bits(a: tl.tensor, b: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
+    """The bits of `a` where MASK is set, and those of `b` elsewhere."""
+    if has_ptx(5, 0):
+        a = asm("lop3.b32 $0, $1, $2, $3, 0xE4;", "=r,r,r,r", [a, b, word(MASK)], tl.uint32)
+    else:
+        a = (a ^ b) & MASK ^ b
+    return a
+
+
+@triton.jit
 def add_byte(total: tl.tensor, quad: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
     """`total` plus byte BYTE of a word. As a `dp4a` it spares the ALU, the busiest pipe."""
     if has_ptx(6, 1):

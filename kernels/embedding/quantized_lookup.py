@@ -21,17 +21,36 @@ _NF4_LEVELS = tl.constexpr(LEVELS)
 
 @triton.jit
 def _param_index(
-    n: tl.tensor, k: tl.tensor, k_tiles: tl.tensor, GROUP: tl.constexpr, SIZE: tl.constexpr
+    n: tl.tensor, k: tl.tensor, k_tiles: tl.tensor, GROUP: tl.constexpr, BITS: tl.constexpr
 ) -> tl.tensor:
-    """Where weight (n, k) has its param of SIZE bytes; see `layouts/tensor_core/scales.py`."""
-    LINES: tl.constexpr = 4 * SIZE
+    """Where weight (n, k) has its param of BITS bits; see `layouts/tensor_core/scales.py`."""
+    LINES: tl.constexpr = BITS // 2
     row = (n & 15).to(tl.int32)
     if GROUP == 0:
         word = (n >> 4) * LINES + row % LINES + k * 0
     else:
         line = ((n >> 4) * k_tiles + (k >> 7)) * LINES + row % LINES
         word = line * (128 // GROUP) + (k & 127) // GROUP
-    return word * (4 // SIZE) + row // LINES
+    return word * (32 // BITS) + row // LINES
+
+
+@triton.jit
+def _narrow_codes(
+    block_ptr: tl.tensor, row: tl.tensor, k: tl.tensor, inside: tl.tensor, BITS: tl.constexpr
+) -> tl.tensor:
+    """As `_values`, for the planes that `kernels/gemm/bit_planes.py` draws."""
+    lane, j, p, h = (row & 7) * 4 + (k >> 1 & 3), k >> 5 & 3, k >> 3 & 3, k & 1
+    CELL: tl.constexpr = 4 if BITS < 4 else 8
+    cell, merged = (p + 4 * h, j) if BITS < 4 else (2 * (p & 1) + h, 2 * j + (p >> 1))
+    code = tl.zeros_like(k)
+    for i in tl.static_range(3):
+        if BITS & (4 >> i) != 0:
+            first = (row >> 3) * 128 + lane * 4 if i == 0 else (2 * lane + (row >> 3)) * (4 >> i)
+            word = 64 * (BITS & (8 - (8 >> i))) + first + merged * (4 >> i) // CELL
+            bit = 32 * word + CELL * cell + merged * (4 >> i) % CELL
+            field = tl.load(block_ptr + (bit >> 3), inside, 0).to(tl.int32) >> (bit & 7)
+            code |= (field & ((1 << (4 >> i)) - 1)) << (BITS & (8 - (8 >> i)))
+    return (code << (32 - BITS) >> (32 - BITS)).to(tl.float32)
 
 
 @triton.jit
@@ -82,14 +101,21 @@ def gather_rows(
     n, k = tl.minimum(tl.maximum(index, 0), N - 1), part * (128 * STEPS) + tl.arange(0, 128 * STEPS)
     inside = k < 128 * k_tiles
     block_ptr = codes_ptr + ((n >> 4) * k_tiles + (k >> 7)) * (256 * BITS)
-    w = _values(block_ptr, (n & 15).to(tl.int32), k, inside, ELEMENT)
-    if zeros_ptr is not None:
-        w -= tl.load(zeros_ptr + _param_index(n, k, k_tiles, GROUP, 1), inside, 0).to(tl.float32)
+    if BITS % 4 == 0:
+        w = _values(block_ptr, (n & 15).to(tl.int32), k, inside, ELEMENT)
+    else:
+        w = _narrow_codes(block_ptr, (n & 15).to(tl.int32), k, inside, BITS)
+    if zeros_ptr is not None and BITS < 4:
+        at = _param_index(n, k, k_tiles, GROUP, 4)
+        byte = tl.load(zeros_ptr + (at >> 1), inside, 0).to(tl.int32)
+        w -= (byte << (28 - 4 * (at & 1).to(tl.int32)) >> 28).to(tl.float32)
+    elif zeros_ptr is not None:
+        w -= tl.load(zeros_ptr + _param_index(n, k, k_tiles, GROUP, 8), inside, 0).to(tl.float32)
     if BYTE_SCALE == "":
-        at = _param_index(n, k, k_tiles, GROUP, scales_ptr.dtype.element_ty.itemsize)
+        at = _param_index(n, k, k_tiles, GROUP, scales_ptr.dtype.element_ty.primitive_bitwidth)
         scale = widen(tl.load(scales_ptr + at, inside))
     else:  # those of two groups make one param
-        at = 2 * _param_index(n, k, k_tiles, 2 * GROUP, 2) + k // GROUP % 2
+        at = 2 * _param_index(n, k, k_tiles, 2 * GROUP, 16) + k // GROUP % 2
         byte = tl.load(scales_ptr + at, inside, 0)
         scale = from_e4m3(byte) if BYTE_SCALE == "e4m3" else from_e8m0(byte.to(tl.int32))
     if global_scale_ptr is not None:
@@ -111,7 +137,7 @@ def job(
         "perm": torch.int32,
     }
     tensors = [parts[n].view(-1).view(dtype) if n in parts else None for n, dtype in dtypes.items()]
-    constants = {"ELEMENT": layout.element, "BITS": layout.element_type.bits}
+    constants = {"ELEMENT": layout.element, "BITS": layout.bits}
     constants |= {"GROUP": layout.group_size, "BYTE_SCALE": layout.byte_scales}
 
     def run(config: Config) -> torch.Tensor:
@@ -123,5 +149,5 @@ def job(
     def space() -> list[Config]:
         return combinations(STEPS=(2, 4, 8), num_warps=(2, 4))
 
-    problem = Problem(f"quantized.lookup.{layout.element}", out.dtype, len(indices), layout.K)
+    problem = Problem(f"quantized.lookup.{layout.codes_name}", out.dtype, len(indices), layout.K)
     return Job(problem, out.device, {"STEPS": 4, "num_warps": 4}, space, run, [gather_rows])

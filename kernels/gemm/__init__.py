@@ -8,6 +8,7 @@
     gemv          another main loop, for up to 8 tokens
     epilogue      scales whole rows, adds the bias, and stores
     tile_loads    loads the codes of a tile, for each storage (plain, 2:4, bitmask, lossless)
+    bit_planes    loads and converts integers that fill no nibble or byte
     dequantize    converts codes to floats or bytes, for each element type
     tile_decoder  picks from those two, and applies scales and zero points
     activations   copies or quantizes x before the matmul

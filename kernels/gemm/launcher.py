@@ -68,7 +68,7 @@ class GemmSpec:
     def problem(self, M: int) -> configs.GemmProblem:
         layout, decoder = self.layout, self.decoder
         bits, group_size = layout.element_type.bits, layout.group_size
-        code_bytes = {"plain": 16 * bits, "2:4": 8 * bits + 16, "bitmask": 32 * bits + 96}
+        code_bytes = {"plain": 16 * layout.bits, "2:4": 8 * bits + 16, "bitmask": 32 * bits + 96}
         code_bytes["lossless"] = 12 * bits + 16
         if self.gpu.wgmma:  # there the gathered values are known to bypass shared memory
             code_bytes["bitmask"] = 32

@@ -1,4 +1,4 @@
-"""What identifies a compute layout: the contract between `layouts/tensor_core/` and the kernels.
+"""What identifies a compute layout: the contract between `layouts/` and the matmuls.
 
 This module does not import Triton.
 """
@@ -54,6 +54,8 @@ class ComputeLayout(NamedTuple):
     stored: int  # the rows that are stored. The others were pruned, and are zeros
     k_tiles: int
     fast_scales: bool  # whether this is e2m1 whose scales all lie in their range in BYTE_SCALES
+    narrow_bits: int = 0  # those of an integer that is narrower than its element: 2, 3, 5, 6 or 7
+    cpu_rows: int = 0  # the rows in a block of one of `layouts/cpu/`; 0 for the tensor cores
 
     @property
     def key(self) -> str:
@@ -63,6 +65,24 @@ class ComputeLayout(NamedTuple):
     @property
     def element_type(self) -> ElementType:
         return ELEMENTS[self.element]
+
+    @property
+    def bits(self) -> int:
+        """Of a stored code."""
+        return self.narrow_bits or self.element_type.bits
+
+    @property
+    def block_rows(self) -> int:
+        return self.cpu_rows or 16
+
+    @property
+    def codes_name(self) -> str:
+        return f"int{self.narrow_bits}" if self.narrow_bits else self.element
+
+    @property
+    def zero_bits(self) -> int:
+        """Of a stored zero point. Beside int2's codes, a byte would be too much."""
+        return 4 if self.bits < 4 else 8
 
     @property
     def byte_scales(self) -> str:
@@ -83,7 +103,7 @@ class ComputeLayout(NamedTuple):
 
     def __str__(self) -> str:
         group = f"g{self.group_size}" if self.group_size else ""
-        return ".".join(filter(None, (self.storage, self.element, group, self.byte_scales)))
+        return ".".join(filter(None, (self.storage, self.codes_name, group, self.byte_scales)))
 
 
 @functools.cache

@@ -35,7 +35,7 @@ class _Addressing(Constants):
 _addressing = functools.cache(_Addressing)
 
 
-@triton.jit(do_not_specialize=["N", "width", "pitch", "add", "k_tiles", "total"])
+@triton.jit(do_not_specialize=["N", "width", "pitch", "add", "k_tiles", "total", "low"])
 def interleave_words(
     out_ptr: tl.tensor,
     data_ptr: tl.tensor,
@@ -47,9 +47,11 @@ def interleave_words(
     add: tl.tensor,
     k_tiles: tl.tensor,
     total: tl.tensor,
+    low: tl.tensor,  # the lowest bit of a stored field that `out` takes
+    stride: tl.tensor,  # between the blocks of `out`
     FIELDS: tl.constexpr,  # an `_Addressing`
     STORED: tl.constexpr,  # the bits of a stored field
-    BITS: tl.constexpr,  # the bits of a field in `out`, no fewer
+    BITS: tl.constexpr,  # the bits of a field in `out`
     WORDS: tl.constexpr,  # of a block
     BLOCK: tl.constexpr,
 ) -> None:
@@ -79,8 +81,8 @@ def interleave_words(
             rest = tl.load(data_ptr + (beyond >> 3), inside & (shift > 8 - STORED), 0)
             stored |= rest.to(tl.int32) << 8
         field = (stored >> shift & ((1 << STORED) - 1)) + add
-        out |= word(tl.where(inside, field & ((1 << BITS) - 1), 0)) << f * BITS
-    tl.store(out_ptr + i, out, i < total)
+        out |= word(tl.where(inside, field >> low & ((1 << BITS) - 1), 0)) << f * BITS
+    tl.store(out_ptr + i // WORDS * stride + i % WORDS, out, i < total)
 
 
 def interleave(
@@ -89,13 +91,17 @@ def interleave(
     table: torch.Tensor,
     perm: torch.Tensor | None,
     out: torch.Tensor,
+    low: int,
 ) -> None:
-    """Fill `out`, int32 [row blocks, K tiles, words], with the fields [N, width] of `source`."""
+    """Fill `out`, int32 [row blocks, K tiles, words], with the fields [N, width] of `source`.
+
+    For a bit plane, `out` is a part of each block, and takes the fields' bits from `low` up.
+    """
     args = (out, source.data, table, perm, *shape, source.pitch, source.add, out.shape[1])
     launch(
         interleave_words,
         cdiv(out.numel(), _BLOCK),
-        (*args, out.numel()),
+        (*args, out.numel(), low, out.stride(1)),
         FIELDS=_addressing(source.position, source.layout),
         STORED=source.bits,
         BITS=32 // len(table),

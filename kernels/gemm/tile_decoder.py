@@ -27,7 +27,7 @@ from weightpress.kernels.common.words import (
     split_pair,
     word,
 )
-from weightpress.kernels.gemm import dequantize, tile_loads
+from weightpress.kernels.gemm import bit_planes, dequantize, tile_loads
 from weightpress.kernels.gemm.layout import ComputeLayout
 from weightpress.kernels.gemm.tile_loads import TileCoord, block_index
 
@@ -81,13 +81,16 @@ class TileDecoder(Constants):
     quad: Any  # None unless the 8-bit tensor cores are used
     X_ORDER: Any  # the order of `quad`'s columns, as a permutation of [j, p // 2, p % 2, t, h]
     UNIT: float  # a power of two that the tiles lack, and that the epilogue multiplies by
-    WORDS: int  # of a vector
+    WORDS: int  # of a vector in memory, or for bit planes the bits of a code: what `load` takes
+    NARROW: int  # those bits, or 0 for other codes
     RAW: Any  # the dtype of codes that are floats already, or None
     GROUP: int  # the columns that share a scale, 8 to 128; or 0 for whole rows
     SCALE: Any  # the scales' dtype, or None
     BYTE_SCALE: str  # "e8m0" or "e4m3" for scales that are stored as bytes and widened to SCALE
     FOLDED: bool  # whether the scales and UNIT carry the power of two that `tiny_pair` lacks
     SPLITS_SCALE: bool  # whether `scale_pairs` is exact for these codes and scales
+    SCALE_BITS: int  # of a stored scale
+    ZERO_BITS: int  # of a stored zero point
     CODE_WORDS: int  # of a block in `codes`, or 0 if that varies
     SCALE_WORDS: int  # of a block in `scales`, or 0 for whole rows
 
@@ -114,13 +117,16 @@ def make_decoder(layout: ComputeLayout, dtype: torch.dtype, x_kind: str | None) 
     words, raw = layout.element_type.bits // 4, _FLOATS.get(layout.element)
     nibbles = (layout.storage, words) == ("2:4", 1)
     load = tile_loads.load_2_4_nibbles if nibbles else _LOADERS[layout.storage]
-    codes = (load, pair, convert.wide, quad, x_order, unit, words, raw)
-    splits = scale == "float16" and convert.short
+    if narrow := layout.narrow_bits:
+        load = bit_planes.load_planes
+    codes = (load, pair, convert.wide, quad, x_order, unit, narrow or words, narrow, raw)
+    splits = scale == "float16" and (convert.short or 0 < narrow <= 6 - layout.has_zeros)
     scales = (layout.group_size, _FLOATS.get(scale), byte, folded, splits)
-    code_words = {"plain": 256 * words, "2:4": 128 * words, "lossless": 512, "bitmask": 0}
-    scale_bytes = 1 if byte else 4 if scale == "float32" else 2
-    scale_words = layout.group_size and 512 * scale_bytes // layout.group_size
-    return _shared_decoder(*codes, *scales, code_words[layout.storage], scale_words)
+    code_words = {"plain": 64 * layout.bits, "2:4": 128 * words, "lossless": 512, "bitmask": 0}
+    scale_bits = 8 if byte else 32 if scale == "float32" else 16
+    scale_words = layout.group_size and 64 * scale_bits // layout.group_size
+    sizes = (scale_bits, layout.zero_bits, code_words[layout.storage], scale_words)
+    return _shared_decoder(*codes, *scales, *sizes)
 
 
 @triton.jit
@@ -151,31 +157,34 @@ def _load_param_words(
     slot: tl.tensor,  # which of the K tile's groups
     LANES: tl.constexpr,
     GROUP: tl.constexpr,
-    SIZE: tl.constexpr,
+    BITS: tl.constexpr,
 ) -> tl.tuple:
     """Load the words, each [lanes, slots], that hold the params of a lane's two rows.
 
-    A param has SIZE bytes. Rows share a word, because Triton pipelines only loads of whole words.
+    A param has BITS bits. Rows share a word, because Triton pipelines only loads of whole words.
     `layouts/tensor_core/scales.py` has the packing.
     """
-    LINES: tl.constexpr = 4 * SIZE
+    LINES: tl.constexpr = BITS // 2
     SLOTS: tl.constexpr = 128 // GROUP if GROUP > 0 else 1
     lane = tl.arange(0, LANES)[:, None]
     params_ptr += lane % 32 // 4 % LINES * SLOTS + slot
     params_ptr += block_index(coord, lane // 32, GROUP == 0).to(tl.int64) * (LINES * SLOTS)
     words: tl.tuple = (word(tl.load(params_ptr)),)
-    if SIZE == 4:
+    if BITS == 32:
         words += (word(tl.load(params_ptr + 8 * SLOTS)),)
     return words
 
 
 @triton.jit
-def _split_rows(words: tl.tuple, SIZE: tl.constexpr) -> tl.tensor:
-    """Separate a lane's two rows: [lanes, slots, half], with a param in the low SIZE bytes."""
-    if SIZE == 4:
+def _split_rows(words: tl.tuple, BITS: tl.constexpr) -> tl.tensor:
+    """Separate a lane's two rows: [lanes, slots, half], with a param in the low BITS bits."""
+    if BITS == 32:
         upper, lower = words
-    elif SIZE == 2:
+    elif BITS == 16:
         upper, lower = words[0], words[0] >> 16
+    elif BITS == 4:
+        both = words[0] >> word(tl.arange(0, words[0].shape[0])[:, None] % 32 // 8 * 4)
+        upper, lower = both & 15, both >> 16 & 15
     else:
         byte = tl.arange(0, words[0].shape[0])[:, None] % 32 // 16
         upper, lower = permute(words[0], 0, 0x4440 + byte), permute(words[0], 0, 0x4442 + byte)
@@ -189,7 +198,7 @@ def _params(
     P: tl.constexpr,
     LANES: tl.constexpr,
     GROUP: tl.constexpr,
-    SIZE: tl.constexpr,
+    BITS: tl.constexpr,
 ) -> tl.tensor:
     """[lanes, 4 or 1, half]: the param that applies to pair P of each vector."""
     if GROUP == 0 or GROUP == 128:
@@ -198,7 +207,7 @@ def _params(
         slot = tl.arange(0, 128 // GROUP)[None, :]
     else:
         slot = tl.arange(0, 4)[None, :] * (32 // GROUP) + 8 * P // GROUP
-    params = _split_rows(_load_param_words(params_ptr, coord, slot, LANES, GROUP, SIZE), SIZE)
+    params = _split_rows(_load_param_words(params_ptr, coord, slot, LANES, GROUP, BITS), BITS)
     if GROUP == 64:
         params = tl.reshape(tl.permute(tl.join(params, params), 0, 1, 3, 2), LANES, 4, 2)
     return params
@@ -212,7 +221,7 @@ def _byte_scales(
 
     The scales of two adjacent groups are stored as one 16-bit param.
     """
-    both = _params(ptr, coord, P, LANES, 2 * DECODER.GROUP, 2)
+    both = _params(ptr, coord, P, LANES, 2 * DECODER.GROUP, 16)
     if DECODER.BYTE_SCALE == "e4m3" and DECODER.FOLDED and tl.bfloat16 == DECODER.SCALE:
         both = (e4m3_pair(both, 0, tl.float16) >> 3) + 0x73007300  # as bf16, times 2**118
     elif DECODER.BYTE_SCALE == "e4m3":
@@ -231,8 +240,8 @@ def _byte_scales(
 
 @triton.jit
 def _global_scales(global_scale_ptr: tl.tensor, coord: TileCoord, LANES: tl.constexpr) -> tl.tensor:
-    words = _load_param_words(global_scale_ptr, coord, 0, LANES, 0, 4)
-    return _scale_value(_split_rows(words, 4), tl.float32)
+    words = _load_param_words(global_scale_ptr, coord, 0, LANES, 0, 32)
+    return _scale_value(_split_rows(words, 32), tl.float32)
 
 
 @triton.jit
@@ -271,13 +280,13 @@ def load_scales(
     ptr: tl.tensor, coord: TileCoord, SLOT: tl.constexpr, DECODER: tl.constexpr, ROWS: tl.constexpr
 ) -> tl.tuple:
     """Load, for `scale_tile`, the scales of group SLOT of a K tile, or those of whole rows."""
-    return _load_param_words(ptr, coord, SLOT, 2 * ROWS, DECODER.GROUP, DECODER.SCALE.itemsize)
+    return _load_param_words(ptr, coord, SLOT, 2 * ROWS, DECODER.GROUP, DECODER.SCALE_BITS)
 
 
 @triton.jit
 def scale_tile(scale_words: tl.tuple, DECODER: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     """The result of `load_scales` as fp32 [rows, WIDTH]."""
-    params = _split_rows(scale_words, DECODER.SCALE.itemsize)
+    params = _split_rows(scale_words, DECODER.SCALE_BITS)
     return _broadcast_rows(_scale_value(params, DECODER.SCALE), WIDTH)
 
 
@@ -314,15 +323,18 @@ def float_tile(
         if p == 0 or (GROUP > 0 and 8 * p % max(GROUP, 1) == 0):
             zero = None
             if zeros_ptr is not None:
-                zero = _params(zeros_ptr, coord, p, LANES, DECODER.GROUP, 1)
+                zero = _params(zeros_ptr, coord, p, LANES, DECODER.GROUP, DECODER.ZERO_BITS)
             if DECODER.BYTE_SCALE != "":
                 scale = _byte_scales(scales_ptr, coord, p, LANES, DECODER)
             elif GROUP > 0:
-                scale = _params(scales_ptr, coord, p, LANES, GROUP, DECODER.SCALE.itemsize)
+                scale = _params(scales_ptr, coord, p, LANES, GROUP, DECODER.SCALE_BITS)
         if DECODER.wide is not None and (tl.float32 == PAIR or not PAIRED):
             low, high = DECODER.wide(words, p)
         else:
-            pair = DECODER.pair(words, p, zero, PAIR)
+            if DECODER.NARROW > 0:
+                pair = bit_planes.narrow_pair(words, p, zero, PAIR, DECODER.NARROW)
+            else:
+                pair = DECODER.pair(words, p, zero, PAIR)
             if SPLIT:
                 pair = scale_pairs(pair, _scale_value(scale, DECODER.SCALE))
             elif PAIRED and GROUP > 0:
@@ -353,7 +365,11 @@ def byte_tiles(
 ) -> tl.tuple:
     """The codes of a K tile as int8 or as the bytes of e4m3, in one tile for each group."""
     LANES: tl.constexpr = words[0].shape[0]
-    zero = None if zeros_ptr is None else _params(zeros_ptr, coord, 0, LANES, DECODER.GROUP, 1)
+    zero = None
+    if zeros_ptr is not None:
+        zero = _params(zeros_ptr, coord, 0, LANES, DECODER.GROUP, DECODER.ZERO_BITS)
+    if DECODER.NARROW > 0:
+        words = bit_planes.sign_extend(words, DECODER.NARROW)
     quads = tl.join(DECODER.quad(words, 0, zero), DECODER.quad(words, 1, zero))
     if DECODER.GROUP == 64:
         parts: tl.tuple = tl.split(tl.permute(tl.reshape(quads, LANES, 2, 2, 4), 0, 2, 3, 1))

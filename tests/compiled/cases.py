@@ -3,6 +3,7 @@
 import torch
 
 import weightpress as wp
+from tests.matmul.cases import for_kernels
 from weightpress.autotune.space import Job
 from weightpress.formats.registry import make_format
 from weightpress.kernels.calibration import column_solve, scale_search
@@ -48,12 +49,12 @@ def calibration(element, every_input):
 
 
 def lookup():
-    ready = wp.prepare(wp.encode(table := torch.ones(16, 320, dtype=torch.bfloat16), "lossless"))
+    ready = for_kernels(wp.encode(table := torch.ones(16, 320, dtype=torch.bfloat16), "lossless"))
     return [lookup_job(ready._parts, 16, torch.arange(16), table)]
 
 
 def quantized_lookup(name):
-    ready = wp.prepare(wp.encode(table := torch.ones(16, 320, dtype=torch.bfloat16), name))
+    ready = for_kernels(wp.encode(table := torch.ones(16, 320, dtype=torch.bfloat16), name))
     return [quantized_job(ready._layout, ready._parts, torch.arange(16), table)]
 
 
@@ -68,7 +69,7 @@ def matmul(name, options, M, K, dtype, activations, N=4096, encoded=None):
     weight = format.example(
         Spec((16, K), getattr(torch, encoded) if encoded else dtype), torch.manual_seed(0)
     )
-    ready = wp.prepare(wp.encode(weight, name, **options))
+    ready = for_kernels(wp.encode(weight, name, **options))
     layout = ready._layout._replace(N=N, stored=N - (ready._layout.stored < 16))
     x, bias = torch.empty(M, K, dtype=dtype), torch.empty(N, dtype=dtype)
     return [matmul_job(x, bias, ready._tensors, layout, activations, bucket_of(M))[0]]

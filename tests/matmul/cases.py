@@ -32,6 +32,11 @@ def packed(format, shape, dtype=torch.bfloat16, seed=0, **options):
     return wp.encode(example(format, shape, dtype, seed), format.name, **format.options)
 
 
+def for_kernels(weight):
+    """Prepared for the tensor cores, even on a CPU."""
+    return wp.prepare(weight, backend="torch")
+
+
 def random(*shape, dtype=torch.bfloat16, seed=1):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
 
@@ -57,6 +62,6 @@ def linear(x, ready, bias, device, backend="triton", **options):
 
 def check(weight, M, device, dtype=None, backends=("torch", "triton")):
     (N, K), dtype = weight.shape, dtype or weight.dtype
-    x, bias, ready = random(M, K, dtype=dtype), random(N, dtype=dtype) / 8, wp.prepare(weight)
+    x, bias, ready = random(M, K, dtype=dtype), random(N, dtype=dtype) / 8, for_kernels(weight)
     for backend in backends:
         assert_near(linear(x, ready, bias, device, backend), product(x, weight, bias))

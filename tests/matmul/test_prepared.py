@@ -47,11 +47,16 @@ def test_round_trip(format):
 @pytest.mark.parametrize("format", VARIANTS, ids=label)
 def test_size(format):
     weight = packed(format, (512, 512))
-    if getattr(format, "bits", 8) not in (4, 8):  # it shares the layout of the next wider one
-        options = {key: format.options[key] for key in ("group_size", "symmetric")}
-        weight = packed(f"int{4 if format.bits < 4 else 8}", (512, 512), **options)
-        assert wp.prepare(packed(format, (512, 512))).nbytes == wp.prepare(weight).nbytes
-    assert wp.prepare(weight).nbytes <= weight.nbytes * (1.10 if format.sparse else 1.05)
+    for backend in ("auto", "torch"):
+        limit = weight.nbytes * (1.10 if format.sparse else 1.05)
+        assert wp.prepare(weight, backend=backend).nbytes <= limit
+
+
+@pytest.mark.parametrize("bits", [2, 3, 5, 6, 7])
+@pytest.mark.parametrize("size", [16, 32])
+def test_narrow_integers_keep_their_size_with_many_zero_points(bits, size):
+    weight = packed(f"int{bits}", (128, 128), group_size=size, symmetric=False)
+    assert wp.prepare(weight).nbytes <= 1.05 * weight.nbytes
 
 
 @pytest.mark.parametrize("format", DEFAULTS, ids=label)

@@ -69,7 +69,6 @@ def test_the_size_is_filled_and_never_exceeded(src, tmp_path):
         errors.append(float((logits(wp.load_model(out)) - logits(stock(src))).norm()))
     assert errors == sorted(errors, reverse=True)
     assert any("--calibrate does better" in note for note in report.notes)
-    assert any("once loaded" in warning for warning in report.warnings)
     assert formats(wp.compress(src, tmp_path / "dry", max_size=size, dry_run=True)) == formats(
         report
     )
@@ -106,8 +105,11 @@ def test_a_pattern_fixes_only_what_it_names(tmp_path):
 def test_the_warning_counts_an_embedding_that_is_decoded(tmp_path, out):
     sizes = {"intermediate_size": 128, "hidden_size": 128, "vocab_size": 20_000, "head_dim": 32}
     small("gemma2", **sizes).bfloat16().save_pretrained(src := tmp_path / "gemma")
-    (warning,) = (w for w in wp.compress(src, out, max_size="2MB").warnings if "once loaded" in w)
-    assert "embedding is decoded" in warning
+    (warning,) = (
+        w
+        for w in wp.compress(src, out, max_size="2MB").warnings
+        if "is decoded as it loads, and" in w
+    )
     told = float(re.search(r"([\d.]+) MB", warning)[1]) * 1e6
     assert told == pytest.approx(weight_bytes(wp.load_model(out)), rel=0.05)
 

@@ -15,7 +15,8 @@ from weightpress.autotune.lookup import choose
 from weightpress.backends import launching_on, resolve_backend
 from weightpress.errors import InputError
 from weightpress.kernels.gemm.layout import ComputeLayout, Runner, parse
-from weightpress.matmul import reference
+from weightpress.layouts import for_kernels
+from weightpress.matmul import cpu, reference
 from weightpress.matmul.jobs import Tunable, matmul_job
 from weightpress.specs import FLOATS, Spec
 
@@ -118,10 +119,19 @@ def _make_runner(
 ) -> Runner:
     layout, M = parse(key), x.shape[:-1].numel()
     check(x, bias, tensors[0].device, layout, activations)
+    if backend == "auto" and activations is None and cpu.serves(layout, x, bias):
+        return cpu.bind(layout, x)
     if resolve_backend(backend, x.device) == "torch" or not (M and layout.K and layout.stored):
         return lambda x, bias, tensors, _: reference.multiply(
             x, reference.quantized_weight(layout, tensors), bias, activations
         )
+    if layout.cpu_rows:
+
+        def repacked(x: torch.Tensor, bias: Any, tensors: Any, _: None) -> torch.Tensor:
+            other, tensors = for_kernels(layout, tensors)
+            return multiply(x, bias, tensors, other.key, activations, backend)
+
+        return repacked
     if (x.ndim != 2 and not x.is_contiguous()) or (bias is not None and not bias.is_contiguous()):
 
         def as_matrix(x: torch.Tensor, bias: Any, tensors: Any, _: None) -> torch.Tensor:
@@ -157,4 +167,4 @@ def decode(tensors: list[torch.Tensor], key: str, dtype: torch.dtype, backend: s
         return reference.decode(reference.quantized_weight(layout, tensors), dtype)
     from weightpress.kernels.gemm import launcher
 
-    return launcher.decode(layout, tensors, dtype)
+    return launcher.decode(*for_kernels(layout, tensors), dtype)

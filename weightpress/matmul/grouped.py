@@ -11,7 +11,8 @@ import torch
 from weightpress.backends import Backend, require_backend, resolve_backend
 from weightpress.errors import InputError
 from weightpress.kernels.gemm.layout import Runner, parse
-from weightpress.matmul import dispatch, reference
+from weightpress.layouts import for_kernels
+from weightpress.matmul import cpu, dispatch, reference
 from weightpress.matmul.jobs import matmul_job
 from weightpress.matmul.operator import autocast, is_direct
 from weightpress.packed import require_tensor
@@ -78,10 +79,25 @@ def _make_runner(args: _GroupedArgs) -> Runner:
     _check(args)
     x, ends, bias, tensors, key, N, activations, backend = args
     layout, bucket = parse(key), bucket_of(len(x))
+    if (
+        backend == "auto"
+        and activations is None
+        and x.is_cpu
+        and layout.cpu_rows
+        and padded(N) % layout.cpu_rows == 0
+    ):
+        return partial(cpu.multiply_experts, layout, N)
     if resolve_backend(backend, x.device) == "torch" or not x.numel():
         return lambda x, bias, tensors, ends: reference.multiply_experts(
             x, ends, reference.quantized_weight(layout, tensors), N, bias, activations
         )
+    if layout.cpu_rows:
+
+        def repacked(x: torch.Tensor, bias: Any, tensors: Any, ends: Any) -> torch.Tensor:
+            other, tensors = for_kernels(layout, tensors)
+            return _multiply(x, ends, bias, tensors, other.key, N, activations, backend)
+
+        return repacked
     job = partial(matmul_job, x, bias, tensors, layout, activations, bucket, experts=(ends, N))
     return dispatch.tuned_plan((key, N, activations, ends.dtype, bucket), x, bias, job).bind(x)
 

@@ -7,7 +7,7 @@ import torch
 
 from weightpress.errors import InputError
 from weightpress.kernels.gemm.layout import ComputeLayout
-from weightpress.layouts.tensor_core.repacking import to_quantized
+from weightpress.layouts import to_quantized
 from weightpress.quant.elements import ELEMENTS
 from weightpress.quant.slicing import cut_rows
 from weightpress.quant.weight import QuantizedWeight

@@ -68,11 +68,12 @@ class Holder(torch.nn.Module):
         self._names: list[str] = []
         prepared = packed if isinstance(packed, Prepared) else prepare(packed, backend=backend)
         self._set_weight(prepared)
-        self._shared = isinstance(packed, Prepared)  # whether its memory is also the caller's
+        self._shared = isinstance(packed, Prepared)  # whether its memory may be the caller's
 
     def _set_weight(self, prepared: Prepared) -> None:
         for name in self._names:
             delattr(self, name)
+        prepared = prepared._placed(self.backend)
         self._prepared, self._key = prepared, prepared._key
         self._names = [f"_{name}" for name in prepared._parts]
         for name, tensor in zip(self._names, prepared._tensors, strict=True):
@@ -89,7 +90,7 @@ class Holder(torch.nn.Module):
         for name, tensor in before.items():
             if getattr(self, name).dtype != tensor.dtype:  # `Module.type` casts integers too
                 setattr(self, name, tensor.to(getattr(self, name).device))
-        self._prepared = self.prepared
+        self._set_weight(self.prepared)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

@@ -7,7 +7,7 @@ import torch
 from weightpress.backends import resolve_backend
 from weightpress.formats.base import Format
 from weightpress.kernels.gemm.layout import ComputeLayout, parse
-from weightpress.layouts.tensor_core.repacking import to_quantized
+from weightpress.layouts import for_kernels, take_row_blocks, to_quantized
 from weightpress.nn.holder import Holder
 from weightpress.ops import run_into
 from weightpress.specs import Tensors
@@ -37,10 +37,10 @@ def _reference(
     out.zero_()
     rows = indices.where((indices >= 0) & (indices < layout.N), -1)
     if layout.storage == "plain" and layout.N:  # decode only the row blocks that are asked for
-        blocks, places = torch.unique(rows.clamp(min=0) // 16, return_inverse=True)
-        parts = {name: t if name == "perm" else t[blocks] for name, t in parts.items()}
-        layout = layout._replace(N=16 * len(blocks), stored=16 * len(blocks))
-        rows = (16 * places + rows % 16).where(rows >= 0, -1)
+        height = layout.block_rows
+        blocks, places = torch.unique(rows.clamp(min=0) // height, return_inverse=True)
+        layout, parts = take_row_blocks(layout, parts, blocks)
+        rows = (height * places + rows % height).where(rows >= 0, -1)
     quantized = to_quantized(layout, parts)
     for slab in quantized.slabs():
         wanted = ((rows >= slab.start) & (rows < slab.stop)).nonzero()[:, 0]
@@ -54,10 +54,12 @@ def _rows(
     indices: torch.Tensor, tensors: list[torch.Tensor], key: str, dtype: torch.dtype, backend: str
 ) -> torch.Tensor:
     layout, out = parse(key), _empty_output(indices, tensors, key, dtype, backend)
-    reference = partial(_reference, layout, parts := layout.named(tensors), indices)
+    reference = partial(_reference, layout, layout.named(tensors), indices)
     if resolve_backend(backend, out.device) == "triton" and out.numel() and layout.N:
         from weightpress.kernels.embedding import lossless_lookup, quantized_lookup
 
+        layout, tensors = for_kernels(layout, tensors)
+        parts = layout.named(tensors)
         if layout.scale_type:
             job = quantized_lookup.job(layout, parts, indices, out)
         else:

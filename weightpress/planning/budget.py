@@ -200,7 +200,7 @@ def fit_to_size(
         plan,
         weights=weights,
         notes=notes,
-        warnings=plan.warnings + _growth(weights, limit, decodes_tables),
+        warnings=plan.warnings + _growth(weights, limit) * decodes_tables,
     )
 
 
@@ -212,19 +212,11 @@ def _allocation(weights: list[ModelWeight]) -> str:
     return f"Allocation, by the number of weights: {', '.join(shares) or 'none was left open'}."
 
 
-def _growth(weights: list[ModelWeight], limit: int, decodes_tables: bool) -> list[str]:
-    """A warning if the loaded model is over the limit. The matmul holds codes in 4 or 8 bits."""
-    widened = decoded = 0
-    for weight in (weight for weight in weights if weight.format):
-        if decodes_tables and (weight.role == Role.EMBEDDING or weight.tied):
-            decoded += weight.spec.nbytes - weight.nbytes
-        else:
-            widened += weight.spec.numel * (-getattr(weight.format, "bits", 8) % 4) // 8
-    if (loaded := widened + decoded + sum(weight.nbytes for weight in weights)) <= limit:
-        return []
-    causes = ["int2 and int3 widen to 4 bits, and int5 to int7 to 8"] * bool(widened)
-    causes += ["this model's embedding is decoded"] * bool(decoded)
-    return [
-        f"The files fit, but once loaded the weights take about {loaded / 1e6:,.1f} MB: "
-        f"{'; '.join(causes)}. With --format int4 nothing grows."
-    ]
+def _growth(weights: list[ModelWeight], limit: int) -> list[str]:
+    """A warning if decoding the embedding takes the loaded model over the limit."""
+    loaded = sum((w.spec if w.role == Role.EMBEDDING or w.tied else w).nbytes for w in weights)
+    warning = (
+        f"The files fit, but this model's embedding is decoded as it loads, and the weights then "
+        f"take about {loaded / 1e6:,.1f} MB. With --format int4 nothing grows."
+    )
+    return [warning] * (loaded > limit)

@@ -74,5 +74,5 @@ def recode(packed: Packed, format: Format) -> Packed:
     widened = weight
     if (weight.element, element.name) == ("int4", "int8"):
         qdata = QData(lambda rows: element.to_fields(weight.codes(rows)))
-        widened = replace(weight, storage="plain", element=element.name, qdata=(qdata,))
+        widened = replace(weight, storage="plain", element="int8", qdata=(qdata,), narrow_bits=0)
     return Packed(*format.from_quantized(widened), packed._weight)

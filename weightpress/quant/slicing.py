@@ -63,6 +63,11 @@ def _kept(part: QuantizedWeight) -> torch.Tensor:
     return torch.arange(part.N, device=part.device) if part.kept is None else part.kept
 
 
+def _widest(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
+    """The first part, with room for the codes of all."""
+    return replace(parts[0], narrow_bits=max(parts, key=lambda part: part.bits).narrow_bits)
+
+
 def join_rows(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
     firsts = [0, *accumulate(part.stored for part in parts)]
     tops = [0, *accumulate(part.N for part in parts)]
@@ -89,7 +94,7 @@ def join_rows(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
         kept = torch.cat([_kept(part) + top for part, top in zip(parts, tops, strict=False)])
     global_scales = [part.global_scale for part in parts if part.global_scale is not None]
     global_scale = torch.cat(global_scales) if global_scales else None
-    whole = replace(parts[0], N=tops[-1], kept=kept, global_scale=global_scale)
+    whole = replace(_widest(parts), N=tops[-1], kept=kept, global_scale=global_scale)
     return _with_tables(_with_qdata(whole, read), make, groups)
 
 
@@ -106,7 +111,7 @@ def join_columns(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
     def read(index: int, rows: slice) -> torch.Tensor:
         return torch.cat([part.qdata[index].read(rows) for part in parts], 1)
 
-    whole = _with_qdata(replace(parts[0], K=sum(part.K for part in parts)), read)
+    whole = _with_qdata(replace(_widest(parts), K=sum(part.K for part in parts)), read)
     if whole.scales is None:
         return whole
     dtype = reduce(torch.promote_types, (p.scales.dtype for p in parts if p.scales is not None))

@@ -65,6 +65,7 @@ class QuantizedWeight:
     global_scale: torch.Tensor | None = None  # float32 [stored rows, 1]
     dtype: torch.dtype = torch.float32  # of the dense weight, for a format that records it
     shared_exponents: SharedExponents | None = None  # the weight in 12 bits, if that is at hand
+    narrow_bits: int = 0  # those of integer codes that are narrower than their element
 
     @classmethod
     def from_codes(
@@ -99,7 +100,7 @@ class QuantizedWeight:
         weight, scales, zeros, global_scale, groups, _ = qparams
         if zeros is not None and scheme.symmetric and not zeros.any():  # GPTQ stores them anyway
             zeros = None
-        size = scheme.granularity.group_size(self.K)
+        size, narrow = scheme.granularity.group_size(self.K), scheme.element.name != self.element
         in_order = torch.arange(self.K, device="cpu") // size if size and size < self.K else None
         return replace(
             self,
@@ -109,6 +110,7 @@ class QuantizedWeight:
             byte_scales=scheme.byte_scales,
             global_scale=None if global_scale is None else global_scale.expand(self.N, 1),
             dtype=weight.dtype,
+            narrow_bits=scheme.element.bits if narrow and self.storage == "plain" else 0,
         )
 
     def to_qparams(self, granularity: Granularity) -> QParams | None:
@@ -135,6 +137,11 @@ class QuantizedWeight:
     @property
     def spec(self) -> Spec:
         return Spec((self.N, self.K), self.dtype)
+
+    @property
+    def bits(self) -> int:
+        """Those that a code needs."""
+        return self.narrow_bits or ELEMENTS[self.element].bits
 
     @property
     def stored(self) -> int:

@@ -9,6 +9,7 @@ import torch
 
 from weightpress.autotune.search import Checker
 from weightpress.autotune.space import Config, Job
+from weightpress.backends import Backend
 from weightpress.formats.base import Format
 from weightpress.matmul import dispatch, grouped
 from weightpress.matmul.jobs import matmul_job
@@ -94,7 +95,8 @@ def _build_matmul(case: Case, generator: torch.Generator, real: bool) -> CaseJob
     (N, K), dtype = case.weight.shape, case.dtype
     rows = case.experts * padded(N) if case.experts else N
     weight = _example(case, rows, generator, real)
-    ready = prepare(encode_as(case.format, weight, "auto" if real else "torch"))
+    backend: Backend = "triton" if real and weight.is_cuda else "torch"
+    ready = prepare(encode_as(case.format, weight, backend), backend=backend)
     layout = ready._layout  # the schedule depends on N, and the example may have fewer rows
     layout = layout._replace(N=rows, stored=max(layout.stored * rows // layout.N, 1))
     dispatch.check_activations(layout, case.activations)

@@ -78,7 +78,7 @@ def _sample_jobs() -> Iterator[Job[Any]]:
     yield rowwise.decoder(rows, table, ids)
     yield rowwise_bag.job(rows, ids, ids, None, "sum", table)
     yield lossless_lookup.job(prepare(encode(table, "lossless"))._parts, 16, ids, table)
-    rounded = prepare(encode(table, "int8"))
+    rounded = prepare(encode(table, "int8"), backend="torch")
     yield quantized_lookup.job(rounded._layout, rounded._parts, ids, table)
     yield from (masker(table, (1, 4), 2, 4, l2) for l2 in (False, True))
     yield scale_search.job(INT[4], table[None], table, table[None, None], None, 16)

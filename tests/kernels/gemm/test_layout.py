@@ -5,7 +5,7 @@ from itertools import product
 import torch
 
 import weightpress as wp
-from tests.matmul.cases import packed, random
+from tests.matmul.cases import for_kernels, packed, random
 from tests.support import assert_same
 from weightpress.kernels import gemm
 from weightpress.kernels.gemm import tile_decoder
@@ -30,7 +30,7 @@ def test_a_block_of_int4():
 
 def test_blocks_of_bf16():
     dense = random(32, 256)
-    codes = wp.prepare(wp.encode(dense, "rowwise"))._parts["codes"]
+    codes = for_kernels(wp.encode(dense, "rowwise"))._parts["codes"]
     block = codes[1, 0].view(torch.uint8).view(2, 2, 2, 32, 4, 4).numpy()
     found = torch.empty(16, 128, 2, dtype=torch.uint8)
     for cell, half, lane, j, p, h in owners():
@@ -43,6 +43,6 @@ def test_every_element_type_has_its_conversions():
 
 
 def test_layouts_that_differ_only_in_size_share_a_decoder():
-    small, large = (wp.prepare(packed("int4", (N, 256)))._layout for N in (16, 48))
+    small, large = (for_kernels(packed("int4", (N, 256)))._layout for N in (16, 48))
     decoders = [tile_decoder.make_decoder(layout, torch.float16, None) for layout in (small, large)]
     assert decoders[0] is decoders[1]

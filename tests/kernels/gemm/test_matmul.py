@@ -4,7 +4,16 @@ import pytest
 import torch
 
 import weightpress as wp
-from tests.matmul.cases import LAYOUTS, check, linear, packed, product, random, shuffled
+from tests.matmul.cases import (
+    LAYOUTS,
+    check,
+    for_kernels,
+    linear,
+    packed,
+    product,
+    random,
+    shuffled,
+)
 from tests.support import (
     FLOATS,
     INTERPRETED,
@@ -31,7 +40,7 @@ def test_every_format(format, dtype, device):
     weight = packed(format, (37, 328), dtype)
     with JunkAllocations():
         assert_same(
-            wp.prepare(weight.to(device), backend="triton")._parts, wp.prepare(weight)._parts
+            wp.prepare(weight.to(device), backend="triton")._parts, for_kernels(weight)._parts
         )
     check(weight, 3, device, dtype)
 
@@ -39,7 +48,7 @@ def test_every_format(format, dtype, device):
 @pytest.mark.parametrize(("format", "dtype"), sample(VARIANTS, FLOATS, 5, slow=1))
 def test_one_hot_rows_give_the_decoded_weight(format, dtype, device):
     weight = wp.encode(awkward(format, (22, 160), dtype), format.name, **format.options)
-    dense, ready = wp.decode(weight), wp.prepare(weight).to(device)
+    dense, ready = wp.decode(weight), for_kernels(weight).to(device)
     rows = dense.isfinite().all(1)
     y = linear(torch.eye(dense.shape[1], dtype=dense.dtype), ready, None, device)
     expanded = dispatch.decode(ready._tensors, ready._key, dense.dtype, "triton").cpu()
@@ -70,7 +79,7 @@ def test_every_fp4_code_meets_every_scale(name, scales, fast, dtype, device):
         tensors["weight_scale"] = tensors["weight_scale"].repeat(1, 2).view(torch.float8_e4m3fn)
         tensors["weight_global_scale"] = torch.ones(1)
     weight = wp.from_tensors(name, tensors, shape=(len(scales), 64), dtype=torch.bfloat16)
-    ready, dense = wp.prepare(weight), wp.decode(weight, dtype=dtype)
+    ready, dense = for_kernels(weight), wp.decode(weight, dtype=dtype)
     assert ready._layout.fast_scales == fast
     y, nan = linear(torch.eye(64, dtype=dtype), ready, None, device).T, dense.isnan().any(1)
     assert y[nan].isnan().all()
@@ -86,7 +95,7 @@ def test_sizes(format, sizes, device):
 
 
 def runs_gemv(weight, M, device):
-    ready, x = wp.prepare(weight), random(M, weight.shape[1], dtype=weight.dtype).to(device)
+    ready, x = for_kernels(weight), random(M, weight.shape[1], dtype=weight.dtype).to(device)
     job, *_ = matmul_job(x, None, ready._tensors, ready._layout, None, dispatch.bucket_of(M))
     return "GEMV" in job.default_config
 
@@ -115,7 +124,7 @@ def test_which_calls_take_the_gemv(name, K, M, gemv, device):
 @pytest.mark.parametrize(("format", "dtype"), sample(LAYOUTS, FLOATS[:2], 2))
 def test_one_hot_rows_give_the_decoded_weight_in_the_gemv(format, dtype, device):
     weight, columns = packed(format, (20, 1024), dtype), torch.arange(8) * 137
-    y = linear(torch.eye(1024, dtype=weight.dtype)[columns], wp.prepare(weight), None, device)
+    y = linear(torch.eye(1024, dtype=weight.dtype)[columns], for_kernels(weight), None, device)
     ulps = as_integers(y.T.abs()).long() - as_integers(wp.decode(weight)[:, columns].abs())
     assert ulps.abs().max() <= (format.name == "nvfp4")
 
@@ -149,7 +158,7 @@ def test_columns_in_shuffled_groups(device):
 def test_bitmasks_of_every_density(zeros, device):
     dense = random(40, 256) * (torch.rand(40, 256, generator=torch.manual_seed(0)) >= zeros)
     weight = wp.encode(dense, "bitmask")
-    assert_same(wp.prepare(weight.to(device), backend="triton")._parts, wp.prepare(weight)._parts)
+    assert_same(wp.prepare(weight.to(device), backend="triton")._parts, for_kernels(weight)._parts)
     check(weight, 2, device)
 
 
@@ -160,7 +169,7 @@ def test_pruned_rows_give_the_bias(device):
 
 def test_views_of_x_and_of_the_bias(device):
     weight, wide, bias = packed("int4", (24, 256)), random(6, 600), random(48)[::2]
-    ready = wp.prepare(weight).to(device)
+    ready = for_kernels(weight).to(device)
     views = [wide[:, :256], wide[:, 1:257], wide[:, 8:264], wide[:, :512:2], wide[0, :256]]
     views += [
         wide[:1, :256].expand(6, 256),
@@ -180,7 +189,7 @@ def test_every_fp8_code_and_nan_keep_to_their_rows(name, dtype, device):
     tensors = {"weight": codes} if name == "fp8" else wp.encode(codes, "bitmask").tensors
     tensors["weight_scale"] = torch.ones(256, 1, dtype=dtype)
     weight = wp.from_tensors(name, tensors, shape=(256, 1), dtype=dtype)
-    y = linear(torch.ones(1, 1, dtype=dtype), wp.prepare(weight), None, device)
+    y = linear(torch.ones(1, 1, dtype=dtype), for_kernels(weight), None, device)
     torch.testing.assert_close(y.T, codes.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
@@ -219,7 +228,7 @@ def test_8_bit_activations(case, M, device):
     )
     finite = torch.arange(M) != 3
     for backend in ("torch", "triton"):
-        y = linear(x, wp.prepare(weight), bias, device, backend, activations=kind)
+        y = linear(x, for_kernels(weight), bias, device, backend, activations=kind)
         assert y[3].isnan().all()
         assert_near(y[finite], (expected + bias)[finite])
 
@@ -230,7 +239,7 @@ def test_every_int4_code_meets_every_zero_point_in_8_bits(kind, device):
     weight = wp.encode(steps.bfloat16(), "int4", symmetric=False)
     assert torch.equal(wp.decode(weight), steps.bfloat16())
     x = torch.eye(128, dtype=torch.bfloat16)
-    assert torch.equal(linear(x, wp.prepare(weight), None, device, activations=kind).T, steps)
+    assert torch.equal(linear(x, for_kernels(weight), None, device, activations=kind).T, steps)
 
 
 @pytest.mark.parametrize(("name", "kind"), [("int4", "int8"), ("fp8", "fp8-block")])
@@ -239,7 +248,7 @@ def test_wide_tiles_scale_each_k_tile_by_its_own_scales(name, kind, device):
     dense = random(20, 640) * torch.tensor([1, 4, 0.25, 2, 0.5]).repeat_interleave(128)
     weight, x = wp.encode(dense.bfloat16(), name, **options), random(100, 640)
     exact = round_activations(x, kind).double() @ wp.decode(weight, dtype=torch.float32).double().T
-    assert_near(linear(x, wp.prepare(weight), None, device, activations=kind), exact)
+    assert_near(linear(x, for_kernels(weight), None, device, activations=kind), exact)
 
 
 def test_the_rounding_of_activations_by_hand():
@@ -251,7 +260,7 @@ def test_the_rounding_of_activations_by_hand():
 @pytest.mark.parametrize(("format", "M"), sample(LAYOUTS[::4], [3, 256], 1, slow=1))
 def test_every_configuration_is_right_and_repeats_its_bits(format, M, device, full):
     weight = packed(format, (50, 512))
-    ready, x = wp.prepare(weight).to(device), random(M, 512).to(device)
+    ready, x = for_kernels(weight).to(device), random(M, 512).to(device)
     job, right, _ = matmul_job(x, None, ready._tensors, ready._layout, None, dispatch.bucket_of(M))
     candidates = job.candidates()
     for config in candidates if full else (candidates[0], candidates[1], candidates[-1]):
@@ -264,18 +273,18 @@ def test_every_configuration_is_right_and_repeats_its_bits(format, M, device, fu
 
 def test_a_single_row_keeps_to_the_decoded_weight(device):
     weight, x = packed("int4", (1, 1024)), random(32, 1024)
-    assert_near(linear(x, wp.prepare(weight), None, device), product(x, weight))
+    assert_near(linear(x, for_kernels(weight), None, device), product(x, weight))
 
 
 def test_the_checker_accepts_sums_that_are_scaled_last(device):
-    ready = wp.prepare(packed("int4", (1, 1024), group_size=None)).to(device)
+    ready = for_kernels(packed("int4", (1, 1024), group_size=None)).to(device)
     x = random(32, 1024).to(device)
     job, right, _ = matmul_job(x, None, ready._tensors, ready._layout, None, 32)
     assert right(job.default_config)
 
 
 def test_permuted_columns_are_tuned_by_their_k_tiles():
-    wider, plain = (wp.prepare(packed("int4", (16, 1000), group_size=size)) for size in (100, 128))
+    wider, plain = (for_kernels(packed("int4", (16, 1000), group_size=size)) for size in (100, 128))
     assert (str(wider._layout), wider._layout.k_tiles) == (str(plain._layout), 10)
     jobs = [
         matmul_job(random(1, 1000), None, r._tensors, r._layout, None, 16) for r in (wider, plain)
@@ -284,7 +293,7 @@ def test_permuted_columns_are_tuned_by_their_k_tiles():
 
 
 def test_the_checker_rejects_a_wrong_product(device, monkeypatch):
-    ready, x = wp.prepare(packed("int4", (16, 128))).to(device), random(2, 128).to(device)
+    ready, x = for_kernels(packed("int4", (16, 128))).to(device), random(2, 128).to(device)
     job, right, _ = matmul_job(x, None, ready._tensors, ready._layout, None, 16)
     bind = kernels.GemmPlan.bind
     monkeypatch.setattr(kernels.GemmPlan, "bind", lambda *to: lambda *args: bind(*to)(*args) * 1.02)
@@ -292,7 +301,7 @@ def test_the_checker_rejects_a_wrong_product(device, monkeypatch):
 
 
 def test_no_dense_weight_is_written(device):
-    ready, sizes = wp.prepare(packed("int4", (256, 1024))).to(device), []
+    ready, sizes = for_kernels(packed("int4", (256, 1024))).to(device), []
 
     class Watch(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
@@ -309,7 +318,7 @@ def test_no_dense_weight_is_written(device):
 @pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
 def test_later_calls_skip_tritons_dispatch(device, monkeypatch):
     weight = packed("int4", (32, 512))
-    ready, x = wp.prepare(weight), random(16, 512)
+    ready, x = for_kernels(weight), random(16, 512)
     first = [linear(x, ready, None, device, activations=kind) for kind in (None, "int8")]
     monkeypatch.setattr(launch, "launch", None)
     for M in (16, 9, 13):
@@ -320,7 +329,7 @@ def test_later_calls_skip_tritons_dispatch(device, monkeypatch):
 def test_calls_that_differ_in_one_respect_share_no_launch(device, monkeypatch):
     monkeypatch.setattr(dispatch, "_MAX_RUNNERS", 3)
     weight, wide = packed("int4", (24, 256)), random(4, 528).to(device)
-    ready, bias = wp.prepare(weight).to(device), random(48).to(device)
+    ready, bias = for_kernels(weight).to(device), random(48).to(device)
     calls = [(wide[:2, :256], None), (wide[:3, :256], None), (wide[::2, :256], None)]
     calls += [(wide[:2, 1:257], None), (wide[:2, :256], bias[:24]), (wide[:2, :256], bias[::2])]
     for x, added in calls:

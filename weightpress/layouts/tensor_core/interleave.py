@@ -2,12 +2,12 @@
 
 An order is a permutation of axes, each named by a letter. `kernels/gemm/__init__.py` draws why.
 
-    r           the row in the block
+    r           the row in the block, which is also 8 f + g
     j, p, t, h  column = 32 j + 8 p + 2 t + h
     q, a        p = 2 q + a: the quad, and the pair within it
     b           the byte plane of a code wider than a byte
     u, v        for the kept values of 2:4: u = t // 2 picks the 2:4 group, and v one of its values
-    J           for the masks of 2:4, the high bit of j. The letter j is then its low bit
+    J           the high bit of j. The letter j is then its low bit
 
 A *field* is a code of 4 bits, a byte of a wider code, or a bit of a mask.
 """
@@ -40,9 +40,15 @@ class Interleave(NamedTuple):
         """The int32 words of one block."""
         return self.width * self.bits // 2
 
+    @property
+    def planes(self) -> list[tuple[int, "Interleave"]]:
+        """As for `BitPlanes`."""
+        return [(0, self)]
+
     def _permute(self, fields: torch.Tensor) -> torch.Tensor:
-        blocks = fields.view(len(fields) // 16, 16, -1, *self.sizes)
-        return blocks.permute([f"NrK{self.axes}".index(axis) for axis in f"NK{self.order}"])
+        blocks = fields.view(len(fields) // 16, 2, 8, -1, *self.sizes)
+        order = self.order.replace("r", "fg")
+        return blocks.permute([f"NfgK{self.axes}".index(axis) for axis in f"NK{order}"])
 
     def pack(self, fields: torch.Tensor, k_tiles: int) -> torch.Tensor:
         """Pack uint8 [rows, fields] as int32 [row blocks, K tiles, words], padded with zeros."""

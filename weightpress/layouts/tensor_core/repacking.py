@@ -8,10 +8,18 @@ import torch
 from weightpress.bits import INTEGERS, cdiv
 from weightpress.kernels.gemm.layout import BYTE_SCALES, ComputeLayout
 from weightpress.layouts.tensor_core import bitmask, lossless
+from weightpress.layouts.tensor_core.bit_planes import BitPlanes
 from weightpress.layouts.tensor_core.interleave import Interleave, interleaves, table
-from weightpress.layouts.tensor_core.scales import pack_params, plan_columns, unpack_params
+from weightpress.layouts.tensor_core.scales import (
+    groups_of_slots,
+    pack_nibbles,
+    pack_params,
+    plan_columns,
+    unpack_nibbles,
+    unpack_params,
+)
 from weightpress.quant import shared_exponents
-from weightpress.quant.elements import E2M1, ELEMENTS
+from weightpress.quant.elements import E2M1
 from weightpress.quant.weight import QData, QuantizedWeight, stored_qdata
 
 LayoutTensors = dict[str, torch.Tensor]
@@ -21,7 +29,7 @@ def to_compute_layout(
     quantized: QuantizedWeight, use_kernels: bool
 ) -> tuple[ComputeLayout, LayoutTensors]:
     """The layout and its tensors. `use_kernels` selects Triton, which gives the same bytes."""
-    N, K, bits = quantized.N, quantized.K, ELEMENTS[quantized.element].bits
+    N, K, bits = quantized.N, quantized.K, quantized.bits
     if quantized.storage == "lossless" and quantized.shared_exponents is None:
         found = shared_exponents.split(quantized.pieces(), N, K, quantized.device)
         storage = "lossless" if found else "plain"  # 12 bits save nothing with many outliers
@@ -43,6 +51,7 @@ def to_compute_layout(
         quantized.stored,
         columns.k_tiles,
         _has_fast_scales(quantized),
+        quantized.narrow_bits,
     )
     parts = {}
     for name, params in group_params.items():
@@ -50,7 +59,10 @@ def to_compute_layout(
             params = params[:, columns.slots]
             if paired:  # two byte scales make one 16-bit param
                 params = params[:, ::2].short() | params[:, 1::2].short() << 8
-            parts[name] = pack_params(params, columns.group_size << paired)
+            nibbles = name == "zeros" and layout.zero_bits == 4
+            parts[name] = (pack_nibbles if nibbles else pack_params)(
+                params, columns.group_size << paired
+            )
     if quantized.global_scale is not None:
         parts["global_scale"] = pack_params(quantized.global_scale, 0)
     if quantized.kept is not None:
@@ -63,7 +75,7 @@ def to_compute_layout(
     if layout.storage == "bitmask":
         parts |= _compact(quantized, layout, perm, use_kernels)
     else:
-        matrices, orders = quantized.qdata, interleaves(layout.storage, layout.element_type)
+        matrices, orders = quantized.qdata, _orders(layout)
         if shared := quantized.shared_exponents:
             matrices = (stored_qdata(shared.low, 8, K), stored_qdata(shared.high, 4, K))
             orders = lossless.INTERLEAVES
@@ -72,6 +84,12 @@ def to_compute_layout(
         for name, qdata, order in zip(("codes", "masks"), matrices, orders, strict=False):
             parts[name] = _interleave(quantized, layout, qdata, order, perm, use_kernels)
     return layout, {name: parts[name] for name in layout.names}
+
+
+def _orders(layout: ComputeLayout) -> tuple[Interleave | BitPlanes, ...]:
+    if layout.narrow_bits:
+        return (BitPlanes(layout.narrow_bits),)
+    return interleaves(layout.storage, layout.element_type)
 
 
 def _has_fast_scales(quantized: QuantizedWeight) -> bool:
@@ -102,7 +120,7 @@ def _interleave(
     quantized: QuantizedWeight,
     layout: ComputeLayout,
     qdata: QData,
-    interleave: Interleave,
+    interleave: Interleave | BitPlanes,
     perm: torch.Tensor | None,
     use_kernels: bool,
 ) -> torch.Tensor:
@@ -114,7 +132,10 @@ def _interleave(
         assert qdata.source is not None
         assert perm is None or interleave.width == 128
         fields = (layout.stored, layout.K * interleave.width // 128)
-        repack.interleave(qdata.source(), fields, table(interleave, quantized.device), perm, words)
+        source = qdata.source()
+        for low, plane in interleave.planes:
+            part = words[:, :, 64 * low :][:, :, : plane.words]
+            repack.interleave(source, fields, table(plane, quantized.device), perm, part, low)
     else:
         for rows in quantized.slabs():
             slab = interleave.pack(_read_permuted(qdata, layout, perm, rows), layout.k_tiles)
@@ -145,11 +166,10 @@ def to_quantized(
 ) -> QuantizedWeight:
     """Read a layout back. Its codes are unpacked only when they are asked for.
 
-    `groups` are those of the weight that the layout was made from. Without them, each slot becomes
-    a group of its own.
+    `groups_of_slots` explains `groups`.
     """
     device, unit = parts["codes"].device, _column_unit(layout)
-    orders = interleaves(layout.storage, layout.element_type)
+    orders = _orders(layout)
     # Where each column is stored. Padding sorts last.
     inverse_perm = parts["perm"].argsort(stable=True)[: layout.K] if layout.permuted else None
 
@@ -171,15 +191,13 @@ def to_quantized(
     chosen: torch.Tensor | slice = slice(None)  # a slot for each group
     if layout.group_size and layout.K:
         slots = torch.arange(layout.K, device="cpu") if inverse_perm is None else inverse_perm.cpu()
-        slots = slots // layout.group_size
-        if groups is None:
-            groups, chosen = slots, slice(0, int(slots.max()) + 1)  # the rest are padding
-        else:
-            chosen = slots.new_zeros(int(groups.max()) + 1).scatter_(0, groups, slots)
+        groups, chosen = groups_of_slots(slots // layout.group_size, groups)
     else:
         groups = None
 
     def params(name: str, dtype: torch.dtype) -> torch.Tensor:
+        if name == "zeros" and layout.zero_bits == 4:
+            return unpack_nibbles(parts[name], layout.stored)[:, chosen]
         if not layout.byte_scales:
             return unpack_params(parts[name], dtype, layout.stored)[:, chosen]
         both = unpack_params(parts[name], torch.int16, layout.stored)
@@ -202,4 +220,5 @@ def to_quantized(
         parts["row_map"][: layout.stored].long() if "row_map" in parts else None,
         layout.byte_scales,
         None if global_scale is None else unpack_params(global_scale, torch.float32, layout.stored),
+        narrow_bits=layout.narrow_bits,
     )

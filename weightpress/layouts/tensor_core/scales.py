@@ -57,6 +57,19 @@ def plan_columns(groups: torch.Tensor, code_bits: int, param_bits: int, paired: 
     return ColumnPlan(best, widths[best], slots, perm)
 
 
+def groups_of_slots(
+    slots: torch.Tensor, groups: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor | slice]:
+    """From each column's slot, its group, and a slot for each group to read its params from.
+
+    `groups` are those of the weight that a layout was made from. Without them, each slot becomes a
+    group of its own.
+    """
+    if groups is None:
+        return slots, slice(0, int(slots.max()) + 1)  # the rest are padding
+    return groups, slots.new_zeros(int(groups.max()) + 1).scatter_(0, groups, slots)
+
+
 def _padded(slots: torch.Tensor, size: int, k_tiles: int) -> torch.Tensor:
     return torch.cat([slots, slots[-1:].expand(k_tiles * 128 // size - len(slots))])
 
@@ -74,6 +87,17 @@ def pack_params(params: torch.Tensor, group_size: int) -> torch.Tensor:
         padded = torch.nn.functional.pad(params, (0, 0, 0, -len(params) % 16))
         _rows(words, params.dtype).copy_(padded.reshape(_rows(words, params.dtype).shape))
     return words
+
+
+def pack_nibbles(params: torch.Tensor, group_size: int) -> torch.Tensor:
+    """As `pack_params`, for int8 params that 4 bits hold. There are 2 lines."""
+    lines = pack_params(params & 15, group_size)
+    return lines[:, :, :2] | lines[:, :, 2:] << 4
+
+
+def unpack_nibbles(words: torch.Tensor, rows: int) -> torch.Tensor:
+    """The inverse of `pack_nibbles`."""
+    return unpack_params(torch.cat([words << 4, words], 2), torch.int8, rows) >> 4
 
 
 def unpack_params(words: torch.Tensor, dtype: torch.dtype, rows: int) -> torch.Tensor:

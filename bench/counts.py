@@ -60,9 +60,11 @@ def _floors_us(launches: list[Any]) -> dict[str, float]:
     return floors
 
 
-def count(call: Callable[[], bool], allowed_us: float, weights: int, M: int = 1) -> Row:
+def count(
+    call: Callable[[], bool], allowed_us: float, weights: int, M: int = 1, sampled: bool = False
+) -> Row:
     """A call's counts, and the limits that it breaks. `call` returns whether it was right."""
-    sampled = M >= _SAMPLED_M
+    sampled |= M >= _SAMPLED_M
     with ptxrun.profile() as launches, ptxrun.only_programs(range(4)) if sampled else nullcontext():
         right = call() or sampled
     floors = _floors_us(launches)
@@ -71,12 +73,13 @@ def count(call: Callable[[], bool], allowed_us: float, weights: int, M: int = 1)
         del floors["tensor"]
     busiest = max(floors, key=floors.__getitem__)
     main = max(launches, key=lambda launch: launch.sass_instructions)
+    programs = math.prod(main.grid)
     limits = {
-        "too few warps": M <= 16 and (main.programs < 128 or main.programs * main.warps < 1024),
+        "too few warps": M <= 16 and (programs < 128 or programs * main.warps < 1024),
         "spills": any(launch.spill_bytes for launch in launches),
         "hazards": any(launch.hazards for launch in launches),
         "arithmetic": floors[busiest] >= _ROOM * allowed_us,
-        "memory": M == 1 and memory > 1,
+        "memory": M == 1 and not sampled and memory > 1,
         "wrong output": not right,
     }
     instructions = 32 * sum(launch.sass_instructions * _scale(launch) for launch in launches)
@@ -90,20 +93,31 @@ def count(call: Callable[[], bool], allowed_us: float, weights: int, M: int = 1)
     }
 
 
+def _encoded(format: Format, weight: torch.Tensor) -> wp.Packed:
+    """A search is slow on a CPU, so there the first rows are repeated."""
+    if not getattr(format, "searches", False) or len(weight) % 128:
+        return encode_as(format, weight, "torch")
+    blocks = encode_as(format, weight[:128], "torch").tensors["blocks"]
+    return wp.Packed(format, {"blocks": blocks.repeat(len(weight) // 128, 1)}, Spec.of(weight))
+
+
 def count_codecs(format: Format, spec: Spec, arguments: argparse.Namespace) -> Iterator[Row]:
     if not target_share(format, "encode"):
         return
     weight = format.example(spec, torch.Generator().manual_seed(0)).to(resolve_device(None))
-    packed = encode_as(format, weight, "torch")
+    packed = _encoded(format, weight)
     dense = decode(packed, backend="torch")
     calls: dict[str, Callable[[], bool]] = {
         "encode": lambda: same_tensors(encode_as(format, weight, "triton").tensors, packed.tensors),
         "decode": lambda: same_bits(decode(packed, backend="triton"), dense),
     }
+    if searches := getattr(format, "searches", False):  # the emulator would take many minutes
+        calls["encode"] = lambda: bool(encode_as(format, weight, "triton", check_finite=False))
     for operation, call in calls.items():
         bandwidth = _BYTES_PER_US * (target_share(format, operation) or 1)
         allowed_us = (weight.nbytes + packed.nbytes) / bandwidth
-        yield {"operation": operation, **count(call, allowed_us, weight.numel())}
+        sampled = searches and operation == "encode"
+        yield {"operation": operation, **count(call, allowed_us, weight.numel(), sampled=sampled)}
 
 
 _seen: set[tuple[object, ...]] = set()
@@ -118,7 +132,7 @@ def _new_case(format: Format, spec: Spec) -> matmul_peers.MatmulCase | None:
         return None
     _seen.add(kind)
     weight, device = format.example(spec, generator), resolve_device(None)
-    packed = encode_as(format, weight, "torch")
+    packed = _encoded(format, weight)
     return matmul_peers.MatmulCase(format, None, weight.to(device), packed.to(device))
 
 

@@ -10,6 +10,7 @@ from weightpress.formats.base import Format
 from weightpress.formats.bitmask import Bitmask
 from weightpress.formats.csr import Csr
 from weightpress.formats.fp8 import Fp8
+from weightpress.formats.gguf import GGUF_FORMATS
 from weightpress.formats.gptq import Gptq
 from weightpress.formats.int8_plain import Int8Plain
 from weightpress.formats.int_packed import WIDTHS
@@ -29,6 +30,7 @@ _CLASSES: list[type[Format]] = [
     *(PaddleInt8, PaddleInt4, PaddleW4A8, PaddleW4AFp8),
     *(BitmaskInt8, BitmaskFp8, Sparse24Int8, Sparse24Fp8, Sparse24Int4),
     Lossless,
+    *GGUF_FORMATS.values(),
 ]
 FORMATS = {cls.name: cls for cls in _CLASSES}
 

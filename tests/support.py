@@ -12,6 +12,7 @@ import weightpress as wp
 from weightpress.autotune.search import JunkAllocations
 from weightpress.bits import as_integers
 from weightpress.formats.fp8 import Fp8
+from weightpress.formats.gguf import GgufFormat
 from weightpress.formats.int8_plain import Int8Plain
 from weightpress.formats.int_packed import PackedInt
 from weightpress.formats.registry import FORMATS, all_variants
@@ -61,7 +62,7 @@ def awkward(format, shape, dtype, seed=0):
     shape, dtype = format.fit(Spec(shape, dtype))
     weight = example(format, shape, torch.float32, seed).float()
     info, K = torch.finfo(dtype), shape[1]
-    if format.name == "awq":  # which computes in float16
+    if format.name == "awq" or isinstance(format, GgufFormat):  # which have float16 scales
         info = torch.finfo(torch.float16)
     generator = torch.Generator().manual_seed(seed)
     halves = torch.randint(-15, 16, (K,), generator=generator) / 2

@@ -198,6 +198,8 @@ def require_alike(parts: Iterable[Prepared], dim: int, caller: str) -> list[Prep
     def kind(part: Prepared) -> str:
         layout = part._layout
         words = [layout.storage, "asymmetric" * layout.has_zeros, layout.codes_name]
+        if layout.block_size:  # its offsets or factors are those of one format
+            words[-1] = part.format
         if part.format == "lossless":  # its storage may have fallen back to "plain"
             words[0] = part.format
         # nf4's scales are float32, which a layout narrows if their values allow. Joining widens.

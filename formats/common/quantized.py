@@ -79,6 +79,8 @@ class QuantizedFormat(Format):
         if weight.scales is None or kind != needed:
             got = f"{weight.element} without scales" if weight.scales is None else kind
             raise InputError(f"{self.name} needs {needed}, got {got}")
+        if weight.offsets is not None or weight.scale_factors is not None:
+            raise InputError(f"{self.name} has neither float offsets nor scales in two levels")
         if weight.zeros is not None and not self.packer(weight.spec).stores_zeros:
             raise InputError(f"{self} has no zero points, got a weight with them")
         if (weight.global_scale is None) == (scheme.byte_scales == "e4m3"):

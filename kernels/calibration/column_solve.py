@@ -10,8 +10,8 @@ import triton.language as tl
 
 from weightpress.autotune.space import Config, Job, Problem, combinations
 from weightpress.bits import cdiv
-from weightpress.kernels.calibration.rounding import constants, nearest
 from weightpress.kernels.common.launch import launch
+from weightpress.kernels.common.rounding import constants, nearest
 from weightpress.quant.elements import ElementType
 
 _BLOCK = tl.constexpr(128)

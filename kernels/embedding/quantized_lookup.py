@@ -13,15 +13,21 @@ from weightpress.kernels.common.addressing import locate
 from weightpress.kernels.common.launch import launch
 from weightpress.kernels.common.numerics import from_e4m3, from_e8m0, narrow, widen
 from weightpress.kernels.gemm.layout import ComputeLayout
+from weightpress.quant.elements import IQ4
 from weightpress.quant.nf4_levels import LEVELS
 from weightpress.specs import Tensors
 
-_NF4_LEVELS = tl.constexpr(LEVELS)
+_NF4_LEVELS, _IQ4_LEVELS = tl.constexpr(LEVELS), tl.constexpr(IQ4.levels)
 
 
 @triton.jit
 def _param_index(
-    n: tl.tensor, k: tl.tensor, k_tiles: tl.tensor, GROUP: tl.constexpr, BITS: tl.constexpr
+    n: tl.tensor,
+    k: tl.tensor,
+    k_tiles: tl.tensor,
+    GROUP: tl.constexpr,
+    BITS: tl.constexpr,
+    STRIDE: tl.constexpr = 0,
 ) -> tl.tensor:
     """Where weight (n, k) has its param of BITS bits; see `layouts/tensor_core/scales.py`."""
     LINES: tl.constexpr = BITS // 2
@@ -29,8 +35,8 @@ def _param_index(
     if GROUP == 0:
         word = (n >> 4) * LINES + row % LINES + k * 0
     else:
-        line = ((n >> 4) * k_tiles + (k >> 7)) * LINES + row % LINES
-        word = line * (128 // GROUP) + (k & 127) // GROUP
+        word = ((n >> 4) * k_tiles + (k >> 7)) * max(STRIDE, LINES * 128 // GROUP)
+        word += row % LINES * (128 // GROUP) + (k & 127) // GROUP
     return word * (32 // BITS) + row // LINES
 
 
@@ -63,7 +69,7 @@ def _values(
         byte = tl.load(block_ptr + (p >> 1) * 1024 + vector * 4 + (p & 1) * 2 + h, inside, 0)
         value = from_e4m3(byte) if ELEMENT == "fp8" else byte.to(tl.int8).to(tl.float32)
     else:
-        nibble = 2 * p + h if ELEMENT == "nf4" else p + 4 * h
+        nibble = 2 * p + h if ELEMENT == "nf4" or ELEMENT == "iq4" else p + 4 * h
         byte = tl.load(block_ptr + vector * 4 + (nibble >> 1), inside, 0)
         code = byte.to(tl.int32) >> 4 * (nibble & 1) & 15
         if ELEMENT == "int4":
@@ -74,8 +80,39 @@ def _values(
         else:
             value = tl.zeros(code.shape, tl.float32)
             for i in tl.static_range(16):
-                value = tl.where(code == i, _NF4_LEVELS[i], value)
+                value = tl.where(
+                    code == i, (_NF4_LEVELS if ELEMENT == "nf4" else _IQ4_LEVELS)[i], value
+                )
     return value
+
+
+@triton.jit
+def _apply_block_scales(
+    w: tl.tensor,
+    ptr: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    k_tiles: tl.tensor,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> tl.tensor:
+    """See `layouts/tensor_core/block_scales.py`. `ptr` points to fp16, and k lies in the row."""
+    SIZE: tl.constexpr = BLOCKS[0]
+    FACTOR_BITS: tl.constexpr = BLOCKS[2]
+    at = _param_index(n, k, k_tiles, SIZE, 16, BLOCKS[3])
+    scale = tl.load(ptr + at).to(tl.float32)
+    offset = tl.load(ptr + 2048 // SIZE * BLOCKS[1] + at).to(tl.float32)
+    if FACTOR_BITS > 0:
+        at = _param_index(n, k, k_tiles, GROUP * 16 // FACTOR_BITS, 16, BLOCKS[3])
+        both = tl.load(ptr + 2048 // SIZE * (1 + BLOCKS[1]) + at).to(tl.uint16, bitcast=True)
+        both = both.to(tl.int32) >> (k // GROUP * FACTOR_BITS & 8)
+        if BLOCKS[1]:
+            scale *= (both & ((1 << FACTOR_BITS // 2) - 1)).to(tl.float32)
+            offset *= (both >> FACTOR_BITS // 2 & ((1 << FACTOR_BITS // 2) - 1)).to(tl.float32)
+        else:
+            scale *= both.to(tl.int8).to(tl.float32)
+    return (w + (1 << BITS - 1)) * scale + offset if BLOCKS[1] else w * scale
 
 
 @triton.jit(do_not_specialize=["N", "k_tiles"])
@@ -94,6 +131,7 @@ def gather_rows(
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     BYTE_SCALE: tl.constexpr,
+    BLOCKS: tl.constexpr,  # the layout's block_size, has_offsets, factor_bits and scale_words
     STEPS: tl.constexpr,  # K tiles for each program
 ) -> None:
     token, part = locate(tl.program_id(0), tl.cdiv(k_tiles, STEPS))
@@ -111,7 +149,12 @@ def gather_rows(
         w -= (byte << (28 - 4 * (at & 1).to(tl.int32)) >> 28).to(tl.float32)
     elif zeros_ptr is not None:
         w -= tl.load(zeros_ptr + _param_index(n, k, k_tiles, GROUP, 8), inside, 0).to(tl.float32)
-    if BYTE_SCALE == "":
+    if BLOCKS[0] > 0:
+        w = _apply_block_scales(
+            w, scales_ptr, n, tl.where(inside, k, 0), k_tiles, BITS, GROUP, BLOCKS
+        )
+        scale = 1.0
+    elif BYTE_SCALE == "":
         at = _param_index(n, k, k_tiles, GROUP, scales_ptr.dtype.element_ty.primitive_bitwidth)
         scale = widen(tl.load(scales_ptr + at, inside))
     else:  # those of two groups make one param
@@ -139,6 +182,12 @@ def job(
     tensors = [parts[n].view(-1).view(dtype) if n in parts else None for n, dtype in dtypes.items()]
     constants = {"ELEMENT": layout.element, "BITS": layout.bits}
     constants |= {"GROUP": layout.group_size, "BYTE_SCALE": layout.byte_scales}
+    constants["BLOCKS"] = (
+        layout.block_size,
+        int(layout.has_offsets),
+        layout.factor_bits,
+        layout.scale_words,
+    )
 
     def run(config: Config) -> torch.Tensor:
         args = (out, indices, *tensors, layout.N, layout.K, layout.k_tiles)

@@ -10,7 +10,8 @@
     tile_loads    loads the codes of a tile, for each storage (plain, 2:4, bitmask, lossless)
     bit_planes    loads and converts integers that fill no nibble or byte
     dequantize    converts codes to floats or bytes, for each element type
-    tile_decoder  picks from those two, and applies scales and zero points
+    tile_params   loads scales, zero points and offsets
+    tile_decoder  picks from those, and applies scales and zero points
     activations   copies or quantizes x before the matmul
     outliers      adds the outliers of `lossless`
     split_k       reduces the partial sums, in memory from `workspace`

@@ -24,9 +24,10 @@ from weightpress.kernels.common.words import (
     subtract_pairs,
     word,
 )
+from weightpress.quant.elements import IQ4
 from weightpress.quant.nf4_levels import LEVELS
 
-_NF4_LEVELS = tl.constexpr(LEVELS)
+_NF4_LEVELS, _IQ4_LEVELS = tl.constexpr(LEVELS), tl.constexpr(IQ4.levels)
 
 
 @triton.jit
@@ -36,6 +37,19 @@ def int4_pair(words: tl.tuple, P: tl.constexpr, zero: tl.tensor, DTYPE: tl.const
     EIGHT: tl.constexpr = 0x43084308 if tl.bfloat16 == DTYPE else 0x64086408
     offset = word(EIGHT) if zero is None else and_xor(zero * 0x10001, 0x000F000F, EIGHT)
     return subtract_pairs(and_xor(words[0] >> 4 * P, 0x000F000F, EIGHT), offset, DTYPE)
+
+
+@triton.jit
+def subnormal_pair(words: tl.tuple, P: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+    """Integers less their least value, times 2**-24: as the bits of fp16, with no arithmetic."""
+    MASK: tl.constexpr = (1 << BITS) - 1
+    SIGN: tl.constexpr = 1 << (BITS - 1)
+    if BITS <= 4:
+        pair = and_xor(words[0] >> 4 * P, MASK * 0x10001, SIGN * 0x10001)
+    else:
+        quad = and_xor(words[P // 2], MASK * 0x01010101, SIGN * 0x01010101)
+        pair = permute(quad, 0, 0x4342 if P % 2 else 0x4140)
+    return pair
 
 
 @triton.jit
@@ -110,6 +124,12 @@ def nf4_wide(words: tl.tuple, P: tl.constexpr) -> tl.tuple:
     """Weight (p, h) is nibble 2 p + h. Levels rounded to 16 bits would bias long sums."""
     first = shuffle_lookup(words[0] >> 8 * P, _NF4_LEVELS)
     return first, shuffle_lookup(words[0] >> 8 * P + 4, _NF4_LEVELS)
+
+
+@triton.jit
+def iq4_wide(words: tl.tuple, P: tl.constexpr) -> tl.tuple:
+    first = shuffle_lookup(words[0] >> 8 * P, _IQ4_LEVELS)
+    return first, shuffle_lookup(words[0] >> 8 * P + 4, _IQ4_LEVELS)
 
 
 @triton.jit

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from weightpress.kernels.common.numerics import narrow, widen
-from weightpress.kernels.gemm.tile_decoder import global_scale_tile, load_scales, scale_tile
 from weightpress.kernels.gemm.tile_loads import TileCoord
+from weightpress.kernels.gemm.tile_params import global_scale_tile, load_scales, scale_tile
 
 
 @triton.jit

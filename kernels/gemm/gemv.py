@@ -19,13 +19,9 @@ import triton.language as tl
 from weightpress.kernels.common.overlap import await_previous_kernel, release_next_kernel
 from weightpress.kernels.common.words import dot, pipelined_range
 from weightpress.kernels.gemm.epilogue import scale_rows, store_tile
-from weightpress.kernels.gemm.tile_decoder import (
-    float_tile,
-    load_scales,
-    prefetch_start,
-    scale_tile,
-)
+from weightpress.kernels.gemm.tile_decoder import float_tile, prefetch_start
 from weightpress.kernels.gemm.tile_loads import CodePtrs, TileCoord
+from weightpress.kernels.gemm.tile_params import load_scales, scale_tile
 
 
 @triton.jit

@@ -14,8 +14,9 @@ from weightpress.kernels.gemm import tile_decoder
 from weightpress.kernels.gemm.epilogue import scale_rows, store_tile
 from weightpress.kernels.gemm.outliers import add_outliers, insert_outliers
 from weightpress.kernels.gemm.split_k import reduce_partials, store_partial
-from weightpress.kernels.gemm.tile_decoder import float_tile, load_scales, scale_tile
+from weightpress.kernels.gemm.tile_decoder import float_tile
 from weightpress.kernels.gemm.tile_loads import CodePtrs, TileCoord
+from weightpress.kernels.gemm.tile_params import load_scales, scale_tile
 
 
 @triton.jit

@@ -73,6 +73,7 @@ class GemmSpec:
         if self.gpu.wgmma:  # there the gathered values are known to bypass shared memory
             code_bytes["bitmask"] = 32
         words = (layout.scale_type != "") + (layout.scale_type == "float32") + layout.has_zeros
+        words += layout.has_offsets + (0 < layout.factor_bits and layout.block_size < 128)
         groups = 128 // group_size if group_size else 1
         problem = configs.GemmProblem(
             M=M,
@@ -82,7 +83,7 @@ class GemmSpec:
             row_bytes=code_bytes[layout.storage] + 8 * words * groups,
             gathers=layout.storage == "bitmask",
             issue_bound=layout.storage == "2:4" and bits == 4,
-            register_heavy=layout.has_zeros or decoder.pair is None,
+            register_heavy=layout.has_zeros or decoder.pair is None or layout.block_size > 0,
             x_bytes=self.x_dtype.itemsize,
             two_accumulators=self.mma_8bit and (self.x_kind == "fp8" or group_size > 0),
             may_decode=self.x_kind is None and not self.experts,

@@ -20,7 +20,7 @@ BYTE_SCALES = {"e8m0": range(0x81), "e4m3": range(0x01, 0x7F)}
 # that casting a module cannot touch them. The modules named are those of `layouts/tensor_core/`.
 #   codes, masks, starts  see `interleave`, `bitmask` and `lossless`
 #   outliers              see `lossless`
-#   scales, zeros         see `scales`
+#   scales, zeros         see `scales` and `block_scales`
 #   global_scale          a float32 for each row, packed like scales. It divides e4m3 scales
 #   row_map               int32 [N]: the row number of each stored row, then of each pruned row
 #   perm                  int32 [128 * k_tiles]: the number of each stored column, or K for padding
@@ -56,6 +56,9 @@ class ComputeLayout(NamedTuple):
     fast_scales: bool  # whether this is e2m1 whose scales all lie in their range in BYTE_SCALES
     narrow_bits: int = 0  # those of an integer that is narrower than its element: 2, 3, 5, 6 or 7
     cpu_rows: int = 0  # the rows in a block of one of `layouts/cpu/`; 0 for the tensor cores
+    has_offsets: bool = False  # this and factors make *block scales*; see `block_scales`
+    factor_bits: int = 0  # of all factors of a group: 0, 8 or 16
+    block_size: int = 0  # the stored columns that share an fp16 of those: 128, or `group_size`
 
     @property
     def key(self) -> str:
@@ -78,6 +81,15 @@ class ComputeLayout(NamedTuple):
     @property
     def codes_name(self) -> str:
         return f"int{self.narrow_bits}" if self.narrow_bits else self.element
+
+    @property
+    def scale_words(self) -> int:
+        """Those of a block in `scales`, or 0 for whole rows."""
+        bits = 8 if self.byte_scales else 32 if self.scale_type == "float32" else 16
+        if not self.block_size:
+            return self.group_size and 64 * bits // self.group_size
+        floats = 64 * bits * (1 + self.has_offsets) // self.block_size
+        return floats + 64 * self.factor_bits // self.group_size
 
     @property
     def zero_bits(self) -> int:
@@ -103,7 +115,8 @@ class ComputeLayout(NamedTuple):
 
     def __str__(self) -> str:
         group = f"g{self.group_size}" if self.group_size else ""
-        return ".".join(filter(None, (self.storage, self.codes_name, group, self.byte_scales)))
+        extras = self.byte_scales, "offsets" * self.has_offsets, "factors" * bool(self.factor_bits)
+        return ".".join(filter(None, (self.storage, self.codes_name, group, *extras)))
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """The tile decoder: words of codes in, the left operand of the tensor cores out.
 
 `make_decoder` picks a layout's loader and conversions, and the matmul takes them as one constexpr.
-The jit functions load the *params* (scales and zero points) and apply them.
+The jit functions apply the scales and zero points that `tile_params` loads.
 """
 
 import functools
@@ -18,18 +18,21 @@ from weightpress.kernels.common.numerics import narrow, widen
 from weightpress.kernels.common.words import (
     broadcast_half,
     bytes_of,
-    e4m3_pair,
-    min_u16x2,
     multiply_pairs,
-    permute,
     prefetch,
     scale_pairs,
     split_pair,
-    word,
 )
 from weightpress.kernels.gemm import bit_planes, dequantize, tile_loads
 from weightpress.kernels.gemm.layout import ComputeLayout
 from weightpress.kernels.gemm.tile_loads import TileCoord, block_index
+from weightpress.kernels.gemm.tile_params import (
+    block_scales,
+    byte_scales,
+    global_scales,
+    scale_value,
+    vector_params,
+)
 
 _FLOATS = {"bfloat16": tl.bfloat16, "float16": tl.float16, "float32": tl.float32}
 
@@ -65,6 +68,7 @@ _CONVERSIONS = {
     "int4": _Conversions(dequantize.int4_pair, short=True, quads=_INT4_QUADS),
     "e2m1": _Conversions(dequantize.e2m1_pair, tiny_pair=dequantize.e2m1_tiny_pair),
     "nf4": _Conversions(None, wide=dequantize.nf4_wide),
+    "iq4": _Conversions(None, wide=dequantize.iq4_wide),
     "int8": _Conversions(dequantize.int8_pair, quads={("int8", False): _BYTES}),
     "fp8": _Conversions(dequantize.fp8_pair, short=True, quads={("fp8", False): _BYTES}),
     "bfloat16": _Conversions(dequantize.raw_pair),
@@ -93,6 +97,9 @@ class TileDecoder(Constants):
     ZERO_BITS: int  # of a stored zero point
     CODE_WORDS: int  # of a block in `codes`, or 0 if that varies
     SCALE_WORDS: int  # of a block in `scales`, or 0 for whole rows
+    BLOCK: int  # these three are the layout's `block_size`, `has_offsets` and `factor_bits`
+    OFFSETS: bool
+    FACTOR_BITS: int
 
 
 # Decoders compare by identity, so layouts that differ only in size must get the same object.
@@ -105,7 +112,7 @@ def make_decoder(layout: ComputeLayout, dtype: torch.dtype, x_kind: str | None) 
     convert, scale, byte = _CONVERSIONS[layout.element], layout.scale_type, layout.byte_scales
     quad, x_order, unit = None, None, 1.0
     # An 8-bit dot is at least 32 columns deep, and `scale_tile` reads only float scales.
-    if convert.quads and layout.group_size not in (8, 16) and not byte:
+    if convert.quads and layout.group_size not in (8, 16) and not (byte or layout.block_size):
         quad, x_order, unit = convert.quads.get((x_kind, layout.has_zeros), (None, None, 1.0))
     pair, folded = convert.pair, layout.fast_scales and dtype != torch.float32
     if folded:
@@ -121,12 +128,12 @@ def make_decoder(layout: ComputeLayout, dtype: torch.dtype, x_kind: str | None) 
         load = bit_planes.load_planes
     codes = (load, pair, convert.wide, quad, x_order, unit, narrow or words, narrow, raw)
     splits = scale == "float16" and (convert.short or 0 < narrow <= 6 - layout.has_zeros)
-    scales = (layout.group_size, _FLOATS.get(scale), byte, folded, splits)
+    scales = (layout.group_size, _FLOATS.get(scale), byte, folded, splits and not layout.block_size)
     code_words = {"plain": 64 * layout.bits, "2:4": 128 * words, "lossless": 512, "bitmask": 0}
     scale_bits = 8 if byte else 32 if scale == "float32" else 16
-    scale_words = layout.group_size and 64 * scale_bits // layout.group_size
-    sizes = (scale_bits, layout.zero_bits, code_words[layout.storage], scale_words)
-    return _shared_decoder(*codes, *scales, *sizes)
+    sizes = (scale_bits, layout.zero_bits, code_words[layout.storage], layout.scale_words)
+    blocks = (layout.block_size, layout.has_offsets, layout.factor_bits)
+    return _shared_decoder(*codes, *scales, *sizes, *blocks)
 
 
 @triton.jit
@@ -151,146 +158,6 @@ def prefetch_start(
 
 
 @triton.jit
-def _load_param_words(
-    params_ptr: tl.tensor,
-    coord: TileCoord,
-    slot: tl.tensor,  # which of the K tile's groups
-    LANES: tl.constexpr,
-    GROUP: tl.constexpr,
-    BITS: tl.constexpr,
-) -> tl.tuple:
-    """Load the words, each [lanes, slots], that hold the params of a lane's two rows.
-
-    A param has BITS bits. Rows share a word, because Triton pipelines only loads of whole words.
-    `layouts/tensor_core/scales.py` has the packing.
-    """
-    LINES: tl.constexpr = BITS // 2
-    SLOTS: tl.constexpr = 128 // GROUP if GROUP > 0 else 1
-    lane = tl.arange(0, LANES)[:, None]
-    params_ptr += lane % 32 // 4 % LINES * SLOTS + slot
-    params_ptr += block_index(coord, lane // 32, GROUP == 0).to(tl.int64) * (LINES * SLOTS)
-    words: tl.tuple = (word(tl.load(params_ptr)),)
-    if BITS == 32:
-        words += (word(tl.load(params_ptr + 8 * SLOTS)),)
-    return words
-
-
-@triton.jit
-def _split_rows(words: tl.tuple, BITS: tl.constexpr) -> tl.tensor:
-    """Separate a lane's two rows: [lanes, slots, half], with a param in the low BITS bits."""
-    if BITS == 32:
-        upper, lower = words
-    elif BITS == 16:
-        upper, lower = words[0], words[0] >> 16
-    elif BITS == 4:
-        both = words[0] >> word(tl.arange(0, words[0].shape[0])[:, None] % 32 // 8 * 4)
-        upper, lower = both & 15, both >> 16 & 15
-    else:
-        byte = tl.arange(0, words[0].shape[0])[:, None] % 32 // 16
-        upper, lower = permute(words[0], 0, 0x4440 + byte), permute(words[0], 0, 0x4442 + byte)
-    return tl.join(upper, lower)
-
-
-@triton.jit
-def _params(
-    params_ptr: tl.tensor,
-    coord: TileCoord,
-    P: tl.constexpr,
-    LANES: tl.constexpr,
-    GROUP: tl.constexpr,
-    BITS: tl.constexpr,
-) -> tl.tensor:
-    """[lanes, 4 or 1, half]: the param that applies to pair P of each vector."""
-    if GROUP == 0 or GROUP == 128:
-        slot = tl.zeros((1, 1), tl.int32)
-    elif GROUP >= 32:
-        slot = tl.arange(0, 128 // GROUP)[None, :]
-    else:
-        slot = tl.arange(0, 4)[None, :] * (32 // GROUP) + 8 * P // GROUP
-    params = _split_rows(_load_param_words(params_ptr, coord, slot, LANES, GROUP, BITS), BITS)
-    if GROUP == 64:
-        params = tl.reshape(tl.permute(tl.join(params, params), 0, 1, 3, 2), LANES, 4, 2)
-    return params
-
-
-@triton.jit
-def _byte_scales(
-    ptr: tl.tensor, coord: TileCoord, P: tl.constexpr, LANES: tl.constexpr, DECODER: tl.constexpr
-) -> tl.tensor:
-    """As `_params`, for scales of one byte, which are widened to DECODER.SCALE.
-
-    The scales of two adjacent groups are stored as one 16-bit param.
-    """
-    both = _params(ptr, coord, P, LANES, 2 * DECODER.GROUP, 16)
-    if DECODER.BYTE_SCALE == "e4m3" and DECODER.FOLDED and tl.bfloat16 == DECODER.SCALE:
-        both = (e4m3_pair(both, 0, tl.float16) >> 3) + 0x73007300  # as bf16, times 2**118
-    elif DECODER.BYTE_SCALE == "e4m3":
-        both = e4m3_pair(both, 0, DECODER.SCALE)
-    elif not DECODER.FOLDED:
-        both = permute(both, 0, 0x4140)  # bf16 exponents, but 0 stands for the subnormal 2**-127
-        both = both * 128 + (0x10001 - min_u16x2(both, 0x10001)) * 64
-    elif tl.bfloat16 == DECODER.SCALE:
-        both = permute(both, 0, 0x4140) * 128 + 0x3F003F00  # times 2**126
-    else:  # as fp16, times 2**14. Bytes up to 98 give 0, as all their weights round to 0
-        both = permute(both, 0, 0x4140)
-        both = both - min_u16x2(both, 98 * 0x10001) << 10
-    odd = (32 * tl.arange(0, 4) + 8 * P)[None, :, None] // DECODER.GROUP % 2
-    return tl.where(odd == 1, both >> 16, both)
-
-
-@triton.jit
-def _global_scales(global_scale_ptr: tl.tensor, coord: TileCoord, LANES: tl.constexpr) -> tl.tensor:
-    words = _load_param_words(global_scale_ptr, coord, 0, LANES, 0, 32)
-    return _scale_value(_split_rows(words, 32), tl.float32)
-
-
-@triton.jit
-def global_scale_tile(
-    global_scale_ptr: tl.tensor, coord: TileCoord, ROWS: tl.constexpr, WIDTH: tl.constexpr
-) -> tl.tensor:
-    """As `scale_tile`, with the reciprocal of each row's global scale."""
-    global_scales = _global_scales(global_scale_ptr, coord, 2 * ROWS)
-    return _broadcast_rows(tl.math.div_rn(1.0, global_scales), WIDTH)
-
-
-@triton.jit
-def _broadcast_rows(factors: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Spread each lane's factors for its two rows to a [ROWS, WIDTH] tile.
-
-    A lane's own copy fills the elements that it holds in the accumulator, so no data moves.
-    """
-    ROWS: tl.constexpr = factors.shape[0] // 2
-    factors = tl.reshape(factors, ROWS // 16, 8, 4, 2)[:, :, :, :, None, None]
-    factors = tl.broadcast_to(factors, ROWS // 16, 8, 4, 2, WIDTH // 8, 2)
-    return tl.reshape(tl.permute(factors, 0, 3, 1, 4, 2, 5), ROWS, WIDTH)
-
-
-@triton.jit
-def _scale_value(params: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
-    """The fp32 value of params that are scales."""
-    if tl.float32 == SCALE:
-        scale = params.to(tl.float32, bitcast=True)
-    else:
-        scale = widen(split_pair(params, SCALE)[0])
-    return scale
-
-
-@triton.jit
-def load_scales(
-    ptr: tl.tensor, coord: TileCoord, SLOT: tl.constexpr, DECODER: tl.constexpr, ROWS: tl.constexpr
-) -> tl.tuple:
-    """Load, for `scale_tile`, the scales of group SLOT of a K tile, or those of whole rows."""
-    return _load_param_words(ptr, coord, SLOT, 2 * ROWS, DECODER.GROUP, DECODER.SCALE_BITS)
-
-
-@triton.jit
-def scale_tile(scale_words: tl.tuple, DECODER: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """The result of `load_scales` as fp32 [rows, WIDTH]."""
-    params = _split_rows(scale_words, DECODER.SCALE_BITS)
-    return _broadcast_rows(_scale_value(params, DECODER.SCALE), WIDTH)
-
-
-@triton.jit
 def float_tile(
     words: tl.tuple,
     scales_ptr: tl.tensor,
@@ -309,7 +176,7 @@ def float_tile(
     GROUP: tl.constexpr = 0 if scales_ptr is None else DECODER.GROUP
     # PAIRED says that all arithmetic can be done on pairs in DTYPE. Otherwise it is done in fp32.
     SPLIT: tl.constexpr = tl.bfloat16 == DTYPE and GROUP > 0 and DECODER.SPLITS_SCALE
-    FITS: tl.constexpr = GROUP == 0 or SPLIT or DECODER.SCALE == DTYPE
+    FITS: tl.constexpr = GROUP == 0 or SPLIT or (DECODER.SCALE == DTYPE and DECODER.BLOCK == 0)
     if DECODER.RAW is not None:
         PAIR: tl.constexpr = DECODER.RAW
     elif tl.float32 != DTYPE and FITS:
@@ -323,30 +190,38 @@ def float_tile(
         if p == 0 or (GROUP > 0 and 8 * p % max(GROUP, 1) == 0):
             zero = None
             if zeros_ptr is not None:
-                zero = _params(zeros_ptr, coord, p, LANES, DECODER.GROUP, DECODER.ZERO_BITS)
-            if DECODER.BYTE_SCALE != "":
-                scale = _byte_scales(scales_ptr, coord, p, LANES, DECODER)
+                zero = vector_params(zeros_ptr, coord, p, LANES, DECODER.GROUP, DECODER.ZERO_BITS)
+            if DECODER.BLOCK > 0:
+                scale, offset = block_scales(scales_ptr, coord, p, LANES, DECODER)
+            elif DECODER.BYTE_SCALE != "":
+                scale = byte_scales(scales_ptr, coord, p, LANES, DECODER)
             elif GROUP > 0:
-                scale = _params(scales_ptr, coord, p, LANES, GROUP, DECODER.SCALE_BITS)
+                scale = vector_params(scales_ptr, coord, p, LANES, GROUP, DECODER.SCALE_BITS)
         if DECODER.wide is not None and (tl.float32 == PAIR or not PAIRED):
             low, high = DECODER.wide(words, p)
         else:
-            if DECODER.NARROW > 0:
+            if DECODER.OFFSETS:
+                pair = dequantize.subnormal_pair(words, p, DECODER.NARROW if DECODER.NARROW else 4)
+            elif DECODER.NARROW > 0:
                 pair = bit_planes.narrow_pair(words, p, zero, PAIR, DECODER.NARROW)
             else:
                 pair = DECODER.pair(words, p, zero, PAIR)
             if SPLIT:
-                pair = scale_pairs(pair, _scale_value(scale, DECODER.SCALE))
+                pair = scale_pairs(pair, scale_value(scale, DECODER.SCALE))
             elif PAIRED and GROUP > 0:
                 pair = multiply_pairs(pair, broadcast_half(scale, 0), DTYPE)
             low, high = split_pair(pair, PAIR)
         both = tl.join(low, high)
         if not PAIRED:
             both = widen(both)
-            if GROUP > 0:
-                factor = _scale_value(scale, DECODER.SCALE)
+            if DECODER.OFFSETS:
+                both = tl.fma(both, scale[:, :, :, None], offset[:, :, :, None])
+            elif DECODER.BLOCK > 0:
+                both *= scale[:, :, :, None]
+            elif GROUP > 0:
+                factor = scale_value(scale, DECODER.SCALE)
                 if global_scale_ptr is not None:
-                    factor = tl.math.div_rn(factor, _global_scales(global_scale_ptr, coord, LANES))
+                    factor = tl.math.div_rn(factor, global_scales(global_scale_ptr, coord, LANES))
                 both *= factor[:, :, :, None]
         pairs += (both,)
     # [row block, g, t, j, half, h, p] becomes [(row block, half, g), (j, p, t, h)].
@@ -367,7 +242,7 @@ def byte_tiles(
     LANES: tl.constexpr = words[0].shape[0]
     zero = None
     if zeros_ptr is not None:
-        zero = _params(zeros_ptr, coord, 0, LANES, DECODER.GROUP, DECODER.ZERO_BITS)
+        zero = vector_params(zeros_ptr, coord, 0, LANES, DECODER.GROUP, DECODER.ZERO_BITS)
     if DECODER.NARROW > 0:
         words = bit_planes.sign_extend(words, DECODER.NARROW)
     quads = tl.join(DECODER.quad(words, 0, zero), DECODER.quad(words, 1, zero))

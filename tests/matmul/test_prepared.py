@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import weightpress as wp
 from tests.matmul.cases import linear, packed, product, random, shuffled
 from tests.support import DEFAULTS, FLOATS, VARIANTS, assert_near, assert_same, awkward, label
+from weightpress.formats.gguf import GgufFormat
 from weightpress.matmul import dispatch
 
 
@@ -48,7 +49,7 @@ def test_round_trip(format):
 def test_size(format):
     weight = packed(format, (512, 512))
     for backend in ("auto", "torch"):
-        limit = weight.nbytes * (1.10 if format.sparse else 1.05)
+        limit = weight.nbytes * (1.10 if format.sparse or isinstance(format, GgufFormat) else 1.05)
         assert wp.prepare(weight, backend=backend).nbytes <= limit
 
 

@@ -2,7 +2,7 @@
 
 Each command is in the module of its name. All of them build on:
 
-io/                the files: a source folder, the Hub, safetensors shards
+io/                the files: a source folder, the Hub, safetensors shards, GGUF files
 dialects/          what the tensors mean: each quantizer's tensor names and config
 reader.py          a checkpoint as the weights of its dense model, from the two above
 runner/            the writer, with its threads, ranks and journal

@@ -7,5 +7,6 @@ from weightpress.checkpoint.report import Report, describe
 
 def inspect(src: Location, *, revision: str | None = None, subfolder: str | None = None) -> Report:
     """List each tensor's shape, format and size. Weights on the Hub are not downloaded."""
-    weights = open_checkpoint(Address(src, revision, subfolder), headers_only=True).weights
-    return Report(tuple(map(describe, weights.values())))
+    checkpoint = open_checkpoint(Address(src, revision, subfolder), headers_only=True)
+    rows = map(describe, checkpoint.weights.values())
+    return Report(tuple(rows), notes=tuple(checkpoint.source.caveats))

@@ -2,15 +2,17 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from weightpress.backends import Backend
 from weightpress.checkpoint.dialects import kv_cache
+from weightpress.checkpoint.dialects.gguf.reading import open_gguf
 from weightpress.checkpoint.dialects.manifest import our_signature
 from weightpress.checkpoint.dialects.registry import quantization_config, read_packed
-from weightpress.checkpoint.io.source import Json, Location, Source, open_source
+from weightpress.checkpoint.io.gguf_file import is_gguf
+from weightpress.checkpoint.io.source import Address, Json, Location, Source, open_source
 from weightpress.checkpoint.stored_weight import StoredWeight
 from weightpress.errors import InputError, error_context
 from weightpress.matmul.dispatch import ACTIVATIONS
@@ -57,7 +59,7 @@ class Checkpoint:
 
     def caveats(self, declared_activations: bool = True) -> list[str]:
         """Sentences on how the loaded model differs from the one that the checkpoint describes."""
-        weights, caveats = self.weights.values(), []
+        weights, caveats = self.weights.values(), [*self.source.caveats]
         if declared_activations:
             for kind in sorted({w.activations for w in weights if w.activations} - {*ACTIVATIONS}):
                 caveats.append(
@@ -111,8 +113,22 @@ class Checkpoint:
         return decode_as_its_quantizer
 
 
+def _open(src: Location, headers_only: bool) -> Source:
+    at = src if isinstance(src, Address) else Address(src)
+    return (
+        open_gguf(at, headers_only)
+        if is_gguf(at.src)
+        else open_source(at, headers_only=headers_only)
+    )
+
+
+def open_for_tokenizer(src: Location) -> Source:
+    at = src if isinstance(src, Address) else Address(src)
+    return open_gguf(replace(at, whole=True), True) if is_gguf(at.src) else open_source(at)
+
+
 def open_checkpoint(src: Location, *, headers_only: bool = False) -> Checkpoint:
-    source = open_source(src, headers_only=headers_only)
+    source = _open(src, headers_only)
     config = quantization_config(source)
     packed = read_packed(source, config) if config else []
     owners = {key: weight for weight in packed for key in weight.stored}
@@ -127,7 +143,7 @@ def open_checkpoint(src: Location, *, headers_only: bool = False) -> Checkpoint:
 
 def open_dense(src: Location, *, headers_only: bool = False) -> Source:
     """Open a dense checkpoint. Raises if it is compressed."""
-    source = open_source(src, headers_only=headers_only)
+    source = _open(src, headers_only)
     if config := quantization_config(source):
         raise InputError(
             f"{source.name} is already compressed (quant_method {config.get('quant_method')}), "

@@ -14,6 +14,8 @@ def tokenizer_of(source: Source) -> Any:
     from transformers import AutoTokenizer
 
     if not has_tokenizer(source):
-        raise InputError(f"{source.name} has no tokenizer files")
+        raise InputError(
+            source.warnings[0] if source.is_gguf else f"{source.name} has no tokenizer files"
+        )
     with foreign_errors(f"cannot load the tokenizer of {source.name}"):
         return AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)

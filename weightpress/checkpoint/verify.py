@@ -80,7 +80,12 @@ def verify(
     if not checkpoint.ours:
         # Other tools add and drop tied copies and buffers, so an unpaired tensor is only a note.
         unpaired = source.specs.keys() ^ checkpoint.weights.keys()
-        notes.append("weightpress did not compress this checkpoint, so only errors are reported.")
+        why = (
+            "A GGUF file does not say how it was encoded"
+            if checkpoint.source.is_gguf
+            else "weightpress did not compress this checkpoint"
+        )
+        notes.append(f"{why}, so only errors are reported.")
         notes += [f"{row.name}: {row.problem}." for row in rows if row.name in unpaired]
         rows = [replace(r, problem=None) if r.name in unpaired else r for r in rows]
     return Report(tuple(rows), backend, str(device), tuple(notes))

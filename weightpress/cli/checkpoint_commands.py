@@ -14,6 +14,7 @@ from typer import Argument, Option
 
 import weightpress as wp
 from weightpress.checkpoint.io.container import DEFAULT_SHARD_SIZE
+from weightpress.checkpoint.io.gguf_file import is_gguf
 from weightpress.checkpoint.report import Report
 from weightpress.checkpoint.runner.process_group import is_rank_zero, launched_as_ranks
 from weightpress.cli import flags, html_report, terminal
@@ -28,8 +29,10 @@ from weightpress.cli.flags import (
 from weightpress.errors import InputError
 from weightpress.formats.registry import make_format
 
-Src = Annotated[str, Argument(help="A model folder, a file of weights or a Hub id.")]
-Out = Annotated[str, Argument(help="A new or empty folder, or an unfinished output.")]
+Src = Annotated[str, Argument(help="A model folder, a file of weights, a .gguf file or a Hub id.")]
+Out = Annotated[
+    str, Argument(help="A new or empty folder, a new .gguf file, or an unfinished output.")
+]
 ShardFlag = Annotated[str, Option(metavar="SIZE", help="Of the output's files.")]
 
 
@@ -37,7 +40,11 @@ def compress(
     src: Src,
     out: Out,
     format: Annotated[
-        str | None, Option(help=f"One of {', '.join(wp.list_formats())}. By default int4.")
+        str | None,
+        Option(
+            help=f"One of {', '.join(wp.list_formats())}. By default int4. "
+            "For a .gguf file, a mix such as q4_k_m."
+        ),
     ] = None,
     max_size: Annotated[
         str | None,
@@ -107,7 +114,8 @@ def compress(
     """Compress the linear layers of a model."""
     options = format_options(option, group_size)
     # This rejects an option such as backend=, which `compress` would take.
-    make_format("int4" if format is None else format, options)
+    if options:
+        make_format("int4" if format is None or is_gguf(out) else format, options)
     if prune is not None and "prune" in options:
         raise InputError("give --prune or --option prune=, not both")
     options.setdefault("prune", prune)
@@ -165,7 +173,7 @@ def convert(
     device: DeviceFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Rewrite GPTQ, AWQ or older compressed-tensors as today's, changing no decoded weight."""
+    """Rewrite a quantized model as compressed-tensors or GGUF, changing no decoded weight."""
     job = partial(
         wp.convert,
         src,

@@ -64,10 +64,11 @@ class ModelEmbedding(Embedding, HasEmptyWeight):
     """A packed token embedding. Its output has the dtype of its empty `weight`."""
 
     transposed, activations = False, None
+    scale: float | None = None  # by which Gemma multiplies the rows
 
     def __init__(self, packed: Packed, like: Any, backend: Backend) -> None:
         super().__init__(packed, backend=backend)
-        self.padding_idx = like.padding_idx
+        self.padding_idx, self.scale = like.padding_idx, getattr(like, "scalar_embed_scale", None)
         # A model takes its dtype and device from its first parameter, and OLMo has no other.
         self.register_parameter("weight", torch.nn.Parameter(_empty_weight(like, packed), False))
 
@@ -76,7 +77,8 @@ class ModelEmbedding(Embedding, HasEmptyWeight):
         return self.packed._prepared
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return super().forward(input).to(self.weight.dtype)
+        rows = super().forward(input).to(self.weight.dtype)
+        return rows if self.scale is None else rows * rows.new_full((), self.scale)
 
 
 class TiedHead(HasEmptyWeight):

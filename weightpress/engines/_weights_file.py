@@ -11,6 +11,8 @@ from weightpress.errors import InputError
 
 def pin_weights(config: Any, source: Source) -> dict[str, str]:
     """Name the source's weights in transformers' `config`. Returns their `Address` as JSON."""
+    if source.is_gguf:
+        return {"src": str(source.entry)}
     assert source.folder is not None
     assert source.entry is not None
     entry = source.entry.relative_to(source.folder).as_posix()

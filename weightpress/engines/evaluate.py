@@ -12,6 +12,7 @@ from weightpress.backends import Backend
 from weightpress.calibration.run import evaluating
 from weightpress.calibration.samples import is_causal_lm
 from weightpress.calibration.text import read_tokens
+from weightpress.checkpoint.io.gguf_file import is_gguf
 from weightpress.checkpoint.io.source import Address, Location, path_name
 from weightpress.checkpoint.report import Progress
 from weightpress.engines import scoring
@@ -125,21 +126,29 @@ def _place(model: Any) -> Address:
     return Address(loaded.name_or_path)
 
 
+def _share_ids(tokenizers: list[Any]) -> bool:
+    """Whether the ids that both have are the same tokens. A GGUF file spells some spaces out."""
+    first, last = (
+        {id: text.replace("\u2581", " ") for text, id in own.get_vocab().items()}
+        for own in tokenizers
+    )
+    return all(first[id] == last[id] for id in first.keys() & last.keys())
+
+
 def _tokens(places: list[Address], text: Any, max_tokens: int | None) -> tuple[list[int], Any]:
     """The text's ids, or none if there is no text; and the tokenizer, on which the models agree."""
     tokenizers = [*map(load_tokenizer, places)]
     if isinstance(text, Path):
-        ids, *others = read_tokens(text, tokenizers, max_tokens)
+        *others, ids = read_tokens(text, tokenizers, max_tokens)
         alike = others in ([], [ids])
     else:
-        ids, alike = (
-            (text or [])[:max_tokens],
-            tokenizers[0].get_vocab() == tokenizers[-1].get_vocab(),
-        )
+        ids = (text or [])[:max_tokens]
+        alike = tokenizers[0].get_vocab() == tokenizers[-1].get_vocab()
         if not all(type(token) is int for token in ids):
             raise InputError("text must be the path of a file, or a list of token ids")
     if text is not None and len(ids) < 2:
         raise InputError(f"{text} must hold at least 2 tokens, got {len(ids)}")
-    if not alike:
+    # A GGUF file may keep a splitter that transformers drops from the original.
+    if not (alike or (any(map(is_gguf, places)) and _share_ids(tokenizers))):
         raise InputError(f"{places[0].src} and {places[1].src} tokenize the text differently")
     return ids, tokenizers[-1]

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from weightpress.calibration.samples import is_causal_lm, max_positions
-from weightpress.checkpoint.io.source import Location, open_source
+from weightpress.checkpoint.io.source import Location
+from weightpress.checkpoint.reader import open_for_tokenizer
 from weightpress.checkpoint.tokenizer import tokenizer_of
 from weightpress.engines.load_model import import_transformers
 from weightpress.errors import InputError, WeightpressError, foreign_errors
@@ -24,7 +25,7 @@ class Generation(NamedTuple):
 
 def load_tokenizer(path: Location) -> Any:
     import_transformers()
-    return tokenizer_of(open_source(path))
+    return tokenizer_of(open_for_tokenizer(path))
 
 
 def require_causal_lm(model: Any) -> None:

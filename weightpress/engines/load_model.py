@@ -55,7 +55,12 @@ def load_model(
     device = resolve_device(device)
     resolve_backend(backend, device)
     transformers = import_transformers()
-    source = open_checkpoint(Address(path, revision, subfolder)).source
+    checkpoint = open_checkpoint(Address(path, revision, subfolder))
+    source, tensors = checkpoint.source, {}
+    if source.is_gguf:  # transformers cannot open it, and is handed the dense tensors
+        tensors = {
+            name: source.read(name) for name, w in checkpoint.weights.items() if not w.format
+        }
     with error_context(source.name):
         config = load_config(dense_config(source.config))
     # Whatever the checkpoint's dialect, this hands the load to our plugin.
@@ -70,8 +75,9 @@ def load_model(
     generation_config = _generation_config(transformers, source) if generates else None
     try:
         with nullcontext() if use_kernels else without_hub_kernels(config, device):
-            return model_class.from_pretrained(
+            model = model_class.from_pretrained(
                 source.folder,
+                state_dict=tensors or None,
                 config=config,
                 generation_config=generation_config,
                 use_safetensors=False if is_pickled(source) else None,
@@ -86,6 +92,9 @@ def load_model(
         with error_context(source.name):  # if the config is at fault, this says so
             construct(model_class, config)
         raise
+    if source.is_gguf:
+        model.name_or_path = model.config.name_or_path = str(source.entry)
+    return model
 
 
 def _generation_config(transformers: Any, source: Source) -> Any:

@@ -172,16 +172,20 @@ def fit_to_size(
     load: Callable[[ModelWeight], torch.Tensor],
     measure: MeasureLosses | None,
     decodes_tables: bool,
+    family: list[Format] | None = None,
 ) -> Plan:
-    """`plan` with other formats for its packed weights. Raises, before any is read, if none fit."""
+    """`plan` with other formats for its packed weights. Raises, before any is read, if none fit.
+
+    A `family` takes the place of the one that the request names.
+    """
     assert request.budget is not None
     limit, name = request.budget
-    groups = list(_groups(plan, request, family_of(name), stock=name is not None))
+    groups = list(_groups(plan, request, family or family_of(name), bool(name) and not family))
     free = sum(weight.nbytes for group in groups for weight in group.weights)
     fixed = sum(weight.nbytes for weight in plan.weights) - free
     if (least := fixed + sum(min(c.nbytes for c in group.choices) for group in groups)) > limit:
         within = f" in the family of {name}" * bool(name)
-        within += ", with dense embeddings" * (request.embeddings is None)
+        within += ", with dense embeddings" * (request.embeddings is None and not family)
         raise InputError(
             f"max_size is {limit:,} bytes, but the least for this model{within} is {least:,}"
         )

@@ -9,6 +9,7 @@ from weightpress.bits import tiles
 from weightpress.errors import InputError
 from weightpress.formats.base import Format
 from weightpress.formats.common.quantized import QuantizedFormat
+from weightpress.formats.gguf import GgufFormat
 from weightpress.formats.stacked import Stacked
 from weightpress.quant.scheme import Scheme
 
@@ -22,7 +23,7 @@ _REMEDY = "ignore this tensor, or give it a format with more bits or smaller gro
 
 def require_usual_error(format: Format, decoded: torch.Tensor, source: torch.Tensor) -> None:
     """Raise if `decoded` is too far from `source`. This reads from the device once."""
-    if not isinstance(format, QuantizedFormat | Stacked) or not source.numel():
+    if not isinstance(format, QuantizedFormat | Stacked | GgufFormat) or not source.numel():
         return
     usual = _usual_error(format.scheme, source.shape[1])
     lost = (1 + usual) / 2  # halfway to all zeros

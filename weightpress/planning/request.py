@@ -106,6 +106,8 @@ def _choose(name: str, options: Mapping[str, Any], w8a8: bool) -> FormatChoice:
         raise InputError("one mask cannot serve every layer; zero the rows first, or use prune")
     if options.get("global_scale") is not None:
         raise InputError("one global_scale cannot serve every layer; compress fits them itself")
+    if options.get("importance") is not None:
+        raise InputError("one importance cannot serve every layer; calibrate instead")
     format = make_format(name, options)
     if w8a8 and name == "int8" and options.get("group_size") is None:
         format = make_format("int8-plain", {"symmetric": format.options["symmetric"]})

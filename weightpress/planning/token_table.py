@@ -22,7 +22,12 @@ def token_table(model: Any) -> TokenTable | None:
         table = model.get_input_embeddings()
     except (AttributeError, NotImplementedError):
         return None
-    if type(table) is not torch.nn.Embedding or table.max_norm or "forward" in vars(table):
+    scaled = type(table).__name__.startswith("Gemma") and hasattr(table, "scalar_embed_scale")
+    if (
+        not (scaled or type(table) is torch.nn.Embedding)
+        or table.max_norm
+        or "forward" in vars(table)
+    ):
         return None
     name, *others = [n for n, m in model.named_modules(remove_duplicate=False) if m is table]
     key = key_of(name, "weight")

@@ -1,5 +1,6 @@
 """Element types: what one stored code is, and what it is worth."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -101,6 +102,27 @@ class TableType(ElementType):
         return torch.bucketize(scaled.contiguous(), midpoints, out_int32=True).to(torch.uint8)
 
 
+class IntegerTableType(TableType):
+    """Levels that are integers, and so are found faster than by a search."""
+
+    def to_codes(self, scaled: torch.Tensor) -> torch.Tensor:
+        return self._by_halves(scaled, super().to_codes)
+
+    def nearest(self, scaled: torch.Tensor) -> torch.Tensor:
+        return self._by_halves(scaled, lambda x: self.to_values(TableType.to_codes(self, x)))
+
+    def _by_halves(
+        self, scaled: torch.Tensor, slow: Callable[[torch.Tensor], torch.Tensor]
+    ) -> torch.Tensor:
+        """All that lies above one multiple of 1/2, up to the next, has the same result."""
+        halves = torch.arange(
+            2 * self.min, 2 * self.max + 1, dtype=torch.float32, device=scaled.device
+        )
+        doubled = (scaled * 2).nan_to_num_().clamp_(2 * self.min, 2 * self.max).ceil_()
+        index = doubled.sub_(2 * self.min).int().flatten()
+        return slow(halves / 2).index_select(0, index).view(scaled.shape)
+
+
 class E2M1Type(TableType):
     """A sign in bit 3, above the index of a magnitude."""
 
@@ -132,11 +154,15 @@ _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 INT = {bits: _integer(bits) for bits in range(2, 9)}
 E2M1 = E2M1Type("e2m1", 4, torch.uint8, -6.0, 6.0, (*_E2M1, *(-level for level in _E2M1)))
 NF4 = TableType("nf4", 4, torch.uint8, -1.0, 1.0, LEVELS)
+_IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)  # llama.cpp's
+IQ4 = IntegerTableType("iq4", 4, torch.uint8, -127.0, 113.0, tuple(map(float, _IQ4)))
 FP8 = _float("fp8", torch.float8_e4m3fn)
 _UNQUANTIZED = [_float(name, getattr(torch, name)) for name in ("bfloat16", "float16", "float32")]
 
 # The types that a `QuantizedWeight` can hold. Other integers travel in their `container`.
-ELEMENTS = {element.name: element for element in (INT[4], E2M1, NF4, INT[8], FP8, *_UNQUANTIZED)}
+ELEMENTS = {
+    element.name: element for element in (INT[4], E2M1, NF4, IQ4, INT[8], FP8, *_UNQUANTIZED)
+}
 
 
 def scale_values(scales: torch.Tensor, kind: str) -> torch.Tensor:

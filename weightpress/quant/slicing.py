@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 
@@ -22,13 +23,9 @@ def _with_qdata(weight: QuantizedWeight, read: _Reader) -> QuantizedWeight:
 def _with_tables(
     weight: QuantizedWeight, make: Callable[[str], torch.Tensor], groups: torch.Tensor | None
 ) -> QuantizedWeight:
-    """`make("scales")` and `make("zeros")` give the new tables."""
-    return replace(
-        weight,
-        scales=None if weight.scales is None else make("scales"),
-        zeros=None if weight.zeros is None else make("zeros"),
-        groups=groups if groups is not None and groups.any() else None,
-    )
+    """`make` gives the new table of each name."""
+    tables: dict[str, Any] = {name: make(name) for name in weight.tables}
+    return replace(weight, **tables, groups=groups if groups is not None and groups.any() else None)
 
 
 def cut_rows(whole: QuantizedWeight, start: int, stop: int) -> QuantizedWeight:
@@ -116,7 +113,7 @@ def join_columns(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
         return whole
     dtype = reduce(torch.promote_types, (p.scales.dtype for p in parts if p.scales is not None))
     parts = [p if p.scales is None else replace(p, scales=p.scales.to(dtype)) for p in parts]
-    names = ["scales"] if whole.zeros is None else ["scales", "zeros"]
+    names = list(whole.tables)
     tables = {name: [getattr(parts[0], name)] for name in names}
     groups, count = [parts[0].column_groups], whole.scales.shape[1]
     for before, part in pairwise(parts):

@@ -47,9 +47,17 @@ def stored_qdata(matrix: torch.Tensor, bits: int, width: int) -> QData:
     return QData(lambda rows: unpack(matrix[rows].view(torch.uint8), bits, slice(0, width)), source)
 
 
+# The fields of a `QuantizedWeight` that are [stored rows, groups].
+TABLES = ("scales", "zeros", "offsets", "scale_factors", "offset_factors")
+
+
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """A weight [N, K], as `(code - zero) * scale / global_scale`. Without scales, as its codes."""
+    """A weight [N, K], as `(code - zero) * scale / global_scale`. Without scales, as its codes.
+
+    With float offsets it is `(code - the least code) * scale + offset`. Scales and offsets in two
+    levels are each an fp16 that several groups repeat, times the group's own small factor.
+    """
 
     storage: str  # "plain", "2:4", "bitmask" or "lossless": the kind of compute layout that suits
     element: str  # a key of `ELEMENTS`
@@ -66,6 +74,9 @@ class QuantizedWeight:
     dtype: torch.dtype = torch.float32  # of the dense weight, for a format that records it
     shared_exponents: SharedExponents | None = None  # the weight in 12 bits, if that is at hand
     narrow_bits: int = 0  # those of integer codes that are narrower than their element
+    offsets: torch.Tensor | None = None  # float16
+    scale_factors: torch.Tensor | None = None  # int8
+    offset_factors: torch.Tensor | None = None
 
     @classmethod
     def from_codes(
@@ -118,7 +129,7 @@ class QuantizedWeight:
         assert self.scales is not None
         shape, tables = (self.N, self.K), []
         for table in [self.scales] if self.zeros is None else [self.scales, self.zeros]:
-            per_row = self._regular(table, granularity.group_size(self.K))
+            per_row = self.regular(table, granularity.group_size(self.K))
             if per_row is None:
                 return None
             if not per_row.numel():
@@ -142,6 +153,10 @@ class QuantizedWeight:
     def bits(self) -> int:
         """Those that a code needs."""
         return self.narrow_bits or ELEMENTS[self.element].bits
+
+    @property
+    def tables(self) -> dict[str, torch.Tensor]:
+        return {name: table for name in TABLES if (table := getattr(self, name)) is not None}
 
     @property
     def stored(self) -> int:
@@ -197,7 +212,15 @@ class QuantizedWeight:
         scales = scale_values(self.scales[rows], self.byte_scales)
         if self.global_scale is not None:
             scales = scales / self.global_scale[rows]
-        return values.mul_(self._spread(scales)).to(dtype)
+        if self.scale_factors is not None:
+            scales = scales * self.scale_factors[rows]
+        if self.offsets is None:
+            return values.mul_(self._spread(scales)).to(dtype)
+        offsets = self.offsets[rows].float()
+        if self.offset_factors is not None:
+            offsets = offsets * self.offset_factors[rows]
+        values = values.add_(1 << self.bits - 1).mul_(self._spread(scales))
+        return values.add_(self._spread(offsets)).to(dtype)
 
     @functools.cached_property
     def _group_size(self) -> int:
@@ -214,7 +237,7 @@ class QuantizedWeight:
             return table.float().repeat_interleave(self._group_size, 1)[:, : self.K]
         return table.float().gather(1, self.groups.to(self.device).expand(len(table), -1))
 
-    def _regular(self, table: torch.Tensor, size: int | None) -> torch.Tensor | None:
+    def regular(self, table: torch.Tensor, size: int | None) -> torch.Tensor | None:
         """A table with a column for every `size` weights, or None if such a run spans groups."""
         if self.groups is None:
             return table.expand(-1, cdiv(self.K, size) if size else 1)

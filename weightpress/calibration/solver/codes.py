@@ -54,6 +54,12 @@ class ColumnSolver:
     def _restore(self, blocks: list[torch.Tensor]) -> torch.Tensor:
         return _rows(torch.cat(blocks, 1), self._order.argsort(dim=1))
 
+    def solve(self, grid: Grid, refit: bool) -> tuple[Grid, torch.Tensor]:
+        """The levels, and the grid that they are on."""
+        levels = self.compensate(grid)
+        grid = self.refit(levels, grid) if refit else grid
+        return grid, self.descend(levels, grid)
+
     def compensate(self, grid: Grid) -> torch.Tensor:
         """GPTQ: round each column, and let the later ones make up for its error."""
         # With H = R Rᵀ for an upper R, the upper Cholesky factor of H⁻¹ is R⁻¹.
@@ -95,7 +101,8 @@ class ColumnSolver:
             before = grid.steps(stored)
             refitted = grid.store(before + slope / curvature)
             change = grid.steps(refitted) - before
-            gains = is_usable(before + change) & (change * curvature * change < 2 * change * slope)
+            gains = is_usable((before + change) * before.sign())
+            gains &= change * curvature * change < 2 * change * slope
             stored.copy_(refitted.where(gains, stored))
             residual[:, span] -= held * change.where(gains, 0)
         return grid._replace(scales=scales)

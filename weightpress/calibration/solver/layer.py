@@ -7,11 +7,13 @@ import torch
 
 from weightpress.backends import Backend, without_autocast
 from weightpress.calibration.solver import scales
+from weightpress.calibration.solver.blocks import solve_blocks
 from weightpress.calibration.solver.codes import ColumnSolver
 from weightpress.calibration.solver.hessian import damped, output_errors, typical_diagonal
 from weightpress.calibration.solver.pruning import prune
 from weightpress.calibration.solver.scales import Grid
 from weightpress.formats.base import Format
+from weightpress.formats.gguf import GgufFormat
 from weightpress.ops import decode, encode_as
 from weightpress.packed import Packed
 from weightpress.planning.pruning import Pruning
@@ -99,14 +101,18 @@ def _quantize(
     keep: torch.Tensor | None,
     backend: Backend,
 ) -> Iterator[Packed]:
+    solver, format = ColumnSolver(columns, hessians, keep, backend), targets[0].format
+    if isinstance(format, GgufFormat):
+        blocks = solve_blocks(format, columns, hessians, solver, backend)
+        for own, weight in zip(blocks.split_with_sizes([*map(len, weights)]), weights, strict=True):
+            yield Packed(format, {"blocks": own.clone()}, Spec.of(weight))
+        return
+
     schemes = [scheme for target in targets if (scheme := scheme_of(target.format))]
     grid = scales.search(schemes, weights, columns, hessians.diagonal(dim1=1, dim2=2), backend)
     tables = (Spec(grid.scheme.granularity.table_shape(w.shape), w.dtype) for w in weights)
     rows_share_scales = sum(table.numel for table in tables) < grid.scales.numel()
-    solver = ColumnSolver(columns, hessians, keep, backend)
-    levels = solver.compensate(grid)
-    grid = grid if rows_share_scales else solver.refit(levels, grid)
-    levels = solver.descend(levels, grid)
+    grid, levels = solver.solve(grid, refit=not rows_share_scales)
 
     top = 0
     for target, weight in zip(targets, weights, strict=True):

@@ -7,6 +7,7 @@ from weightpress.checkpoint.dialects.compressed_tensors import CompressedTensors
 from weightpress.checkpoint.dialects.config_files import CONFIG_KEYS, nested_config
 from weightpress.checkpoint.dialects.dialect import Dialect, is_compressed_part
 from weightpress.checkpoint.dialects.finegrained_fp8 import FineGrainedFp8
+from weightpress.checkpoint.dialects.gguf import Gguf
 from weightpress.checkpoint.dialects.gpt_oss import GptOssMxfp4
 from weightpress.checkpoint.dialects.kv_cache import has_cache_scales
 from weightpress.checkpoint.dialects.modelopt import ModelOpt
@@ -25,6 +26,7 @@ _DIALECTS: list[Dialect] = [
     ModelOpt(),
     AutoRound(),
     GptOssMxfp4(),
+    Gguf(),
     native.Native(),
 ]
 DIALECTS = {dialect.method: dialect for dialect in _DIALECTS}

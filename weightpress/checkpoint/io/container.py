@@ -1,4 +1,4 @@
-"""The container of every checkpoint that weightpress writes: a folder of safetensors shards.
+"""The usual container of a checkpoint: a folder of safetensors shards.
 
 Each shard's header is written first, and then its tensors in any order, from any thread or rank.
 Until the caller publishes it, a shard is a "draft": a file in a staging folder, under a name that
@@ -8,7 +8,7 @@ no loader would open.
 import json
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
@@ -30,6 +30,7 @@ MODEL_FILES = re.compile(r"config\.json|model(-\d+-of-\d+)?\.safetensors(\.index
 class Shard(NamedTuple):
     name: str
     weights: list[StoredWeight]
+    create: Callable[[Path], dict[str, TensorLocation]] | None = None  # of a GGUF file
 
     @property
     def specs(self) -> dict[str, Spec]:
@@ -37,7 +38,7 @@ class Shard(NamedTuple):
 
     def allocate(self, draft: Path) -> dict[str, TensorLocation]:
         """Write the header to `draft`, and say where each tensor belongs."""
-        return safetensors_file.create(draft, self.specs)
+        return self.create(draft) if self.create else safetensors_file.create(draft, self.specs)
 
 
 def parse_size(size: int | str, role: str = "the shard size") -> int:

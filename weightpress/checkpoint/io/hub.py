@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from weightpress.checkpoint.io.filenames import CONFIG
 from weightpress.checkpoint.io.safetensors_file import parse_spec
@@ -43,6 +44,19 @@ class Repo:
 
         path, commit = self._path(file), self.commit or self.revision
         return Path(hf_hub_download(self.id, path, revision=commit, cache_dir=self.cache))
+
+    def has_cached(self, file: str) -> bool:
+        from huggingface_hub import try_to_load_from_cache
+
+        return isinstance(
+            try_to_load_from_cache(self.id, self._path(file), self.cache, self.revision), str
+        )
+
+    def open(self, file: str) -> Any:
+        """One file, of which only what is read is downloaded. It has a `size`."""
+        from huggingface_hub import HfFileSystem
+
+        return HfFileSystem().open(f"{self.id}/{self._path(file)}", revision=self.revision)
 
     def download(self, files: Iterable[str], *, local_files_only: bool = False) -> Path:
         """The folder in the cache that holds these files."""

@@ -7,7 +7,7 @@ much address space as a shard, so both are done here.
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,19 +43,14 @@ _CODES = {dtype: code for code, dtype in DTYPES.items()}
 METADATA = "__metadata__"  # the one key of a header that names no tensor
 
 
-def as_bytes(tensor: torch.Tensor, planned: Spec) -> torch.Tensor:
-    """A tensor's bytes. Raises unless it has the shape and dtype that the header was given."""
-    if Spec.of(tensor) != planned:
-        raise InputError(f"planned {planned} but got {Spec.of(tensor)}; did the source change?")
-    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-
-
 class TensorLocation(NamedTuple):
     """Where a tensor's bytes lie in a file, or belong in one that `create` has begun."""
 
     spec: Spec
     path: Path
     offset: int
+    # Turns the file's tensor into the model's as it is read, or the reverse as it is written.
+    convert: Callable[[torch.Tensor], torch.Tensor] | None = None
 
     def read(self) -> torch.Tensor:
         """The tensor, on the CPU. Raises EOFError if the file ends too early."""
@@ -64,10 +59,20 @@ class TensorLocation(NamedTuple):
             file.seek(self.offset)
             if file.readinto(data.view(torch.uint8).numpy().data) != self.spec.nbytes:
                 raise EOFError
-        return data.reshape(self.spec.shape)
+        tensor = data.reshape(self.spec.shape)
+        return self.convert(tensor) if self.convert else tensor
+
+    def bytes_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """What to write. Raises unless it has the shape and dtype that the header was given."""
+        tensor = self.convert(tensor) if self.convert else tensor
+        if Spec.of(tensor) != self.spec:
+            raise InputError(
+                f"planned {self.spec} but got {Spec.of(tensor)}; did the source change?"
+            )
+        return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
     def write(self, tensor: torch.Tensor) -> None:
-        self.write_bytes(0, as_bytes(tensor, self.spec).cpu())
+        self.write_bytes(0, self.bytes_of(tensor).cpu())
 
     def write_bytes(self, start: int, data: torch.Tensor) -> None:
         with self.path.open("r+b") as file:

@@ -25,6 +25,7 @@ from weightpress.checkpoint.io.selection import (
 )
 from weightpress.checkpoint.io.tensor_reader import TensorReader
 from weightpress.errors import InputError, WeightpressError
+from weightpress.planning.plan import ModelWeight
 from weightpress.specs import Spec
 
 Location = str | os.PathLike[str]
@@ -65,6 +66,10 @@ class Source:
     # For the report of a command that writes: what becomes of the source's other files.
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    # A GGUF file has no folder, but for its tokenizer. Its header tells the formats.
+    is_gguf: bool = False
+    packed: list[ModelWeight] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)  # for whoever loads or lists it
 
     def read(self, name: str) -> torch.Tensor:
         """One tensor, on the CPU."""

@@ -1,6 +1,5 @@
 """Reads single tensors from a checkpoint's files, in memory that does not grow with the files."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -21,15 +20,21 @@ class TensorReader:
     """Remembers where each tensor lies, and keeps no file open. Any thread may call `read`."""
 
     def __init__(self) -> None:
-        self._tensors: dict[Path, Mapping[str, TensorLocation | SavedTensor]] = {}
+        self._tensors: dict[Path, dict[str, TensorLocation | SavedTensor]] = {}
         self._versions: dict[Path, tuple[int, int]] = {}
 
     def specs(self, path: Path) -> dict[str, Spec]:
         """Each tensor of a file, in the order of its data."""
         module = torch_file if path.suffix in torch_file.SUFFIXES else safetensors_file
         self._versions[path] = _version(path)
-        self._tensors[path] = module.read_header(path)
+        self._tensors[path] = dict(module.read_header(path))
         return {name: tensor.spec for name, tensor in self._tensors[path].items()}
+
+    def add(self, name: str, location: TensorLocation) -> None:
+        """A tensor of a file whose header the caller has read."""
+        if location.path not in self._versions:
+            self._versions[location.path] = _version(location.path)
+        self._tensors.setdefault(location.path, {})[name] = location
 
     def is_alias(self, path: Path, name: str) -> bool:
         """Whether the file lists the same tensor under another name too, as `torch.save` can."""

@@ -13,7 +13,7 @@ from typing import TypeVar
 import torch
 
 from weightpress.backends import Backend
-from weightpress.checkpoint.io.safetensors_file import TensorLocation, as_bytes
+from weightpress.checkpoint.io.safetensors_file import TensorLocation
 from weightpress.checkpoint.stored_weight import StoredWeight
 from weightpress.errors import WeightpressError
 
@@ -47,7 +47,7 @@ class IOWorker:
         if self.on_cpu:
             location.write(tensor)
             return
-        data = as_bytes(tensor, location.spec)
+        data = location.bytes_of(tensor)
         for at in range(0, len(data), CHUNK):
             location.write_bytes(at, self._buffer[: len(data) - at].copy_(data[at : at + CHUNK]))
 

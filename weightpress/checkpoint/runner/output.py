@@ -7,7 +7,7 @@ import uuid
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,10 @@ import torch
 from weightpress._version import __version__
 from weightpress.backends import Backend, resolve_backend
 from weightpress.checkpoint.io import container
-from weightpress.checkpoint.io.filenames import ANY_WEIGHTS
+from weightpress.checkpoint.io.filenames import ANY_WEIGHTS, JOB, PARTIAL
+from weightpress.checkpoint.io.gguf_file import is_gguf
 from weightpress.checkpoint.io.safetensors_file import TensorLocation, refuse_lfs_pointer
-from weightpress.checkpoint.io.source import Json, Location, Source
+from weightpress.checkpoint.io.source import Json, Location, Source, path_name
 from weightpress.checkpoint.report import Progress, Report, describe
 from weightpress.checkpoint.runner import io_workers
 from weightpress.checkpoint.runner.io_workers import IOWorker, Work
@@ -45,6 +46,7 @@ class Output:
     device: torch.device
     progress: Progress
     notes: list[str] = field(default_factory=list)  # for the report
+    file: Path | None = None  # OUT, if that is a GGUF file. The journal's folder lies beside it
     warnings: list[str] = field(default_factory=list)
     source: Source = field(init=False)  # set by `begin`
 
@@ -73,7 +75,7 @@ class Output:
 
     def account_for(self, source: Source) -> None:
         """Tell in the report what becomes of the files beside the source's weights."""
-        self.notes += source.notes
+        self.notes += source.caveats + ([] if self.file else source.notes)
         self.warn(source.warnings)
 
     def warn(self, remarks: Sequence[str]) -> None:
@@ -128,10 +130,20 @@ class Output:
         self, weights: Sequence[StoredWeight], config: Json, work: WriteWeight
     ) -> dict[str, float]:
         """Run `work` on each weight that is not yet on disk, publish OUT, and give the errors."""
-        shards = container.split_into_shards(weights, self.max_shard_bytes)
+        return self._write(container.split_into_shards(weights, self.max_shard_bytes), config, work)
+
+    def write_file(self, shard: container.Shard, work: WriteWeight) -> dict[str, float]:
+        """As `write`, for an OUT that is one file."""
+        assert self.file is not None
+        return self._write([shard._replace(name=f"../{self.file.name}")], {}, work)
+
+    def _write(
+        self, shards: list[container.Shard], config: Json, work: WriteWeight
+    ) -> dict[str, float]:
+        weights = [weight for shard in shards for weight in shard.weights]
         # The digest names the drafts, so that a surviving rank of another job cannot write to them.
         fingerprints = self.group.on_rank_zero(lambda: self._fingerprints)
-        digest = self._require_agreement([config, fingerprints, shards])
+        digest = self._require_agreement([config, fingerprints, [shard[:2] for shard in shards]])
         drafts = {self.journal.folder / f"{digest}-{i}.draft": s for i, s in enumerate(shards)}
         names = {draft: shard.name for draft, shard in drafts.items()}
         errors = self.group.on_rank_zero(lambda: self.journal.finished(names))
@@ -180,7 +192,11 @@ class Output:
         return {name: error for part in errors.values() for name, error in part.items()}
 
     def _publish(self, drafts: dict[Path, container.Shard], config: Json) -> None:
-        files = container.stage(self.journal.folder, drafts, config, self.source.side_files)
+        if self.file and self.file.exists() and all(map(Path.exists, drafts)):
+            raise WeightpressError(f"output {self.file} has appeared meanwhile; move it away")
+        files = [(draft, shard.name) for draft, shard in drafts.items()]
+        if not self.file:
+            files = container.stage(self.journal.folder, drafts, config, self.source.side_files)
         for path, _ in files:
             if path.exists():  # else an earlier run has already published it
                 sync(path)
@@ -196,6 +212,7 @@ def open_output(
     device: torch.device | str | None = "cpu",
     progress: Progress | None = None,
     overwrite: bool = False,
+    takes_gguf: bool = False,
 ) -> Iterator[Output]:
     """Open OUT for writing.
 
@@ -205,13 +222,17 @@ def open_output(
     """
     limit = container.parse_size(max_shard_size)
     progress = progress or (lambda done, total: None)
+    file = _gguf_output(out, limit, takes_gguf)
+    folder = file.with_name(f".{file.name}.unfinished") if file else None
+    if file and folder and file.exists() and not (folder / PARTIAL / JOB).exists():
+        raise InputError(f"output {file} exists. Move it away, or name a new file")
     with join_process_group(distributed) as group:
         try:
-            journal, device = Journal(out, overwrite), group.device(device)
+            journal, device = Journal(folder or out, overwrite), group.device(device)
         except OSError as error:
             raise InputError(f"cannot write {out}: {error}") from error
         backend = resolve_backend(backend, device)
-        output = Output(journal, group, limit, backend, device, progress)
+        output = Output(journal, group, limit, backend, device, progress, file=file)
         keep = False
         try:
             yield output
@@ -225,3 +246,16 @@ def open_output(
         finally:
             if group.rank == 0:
                 journal.close(keep)
+            if group.rank == 0 and folder:
+                with suppress(OSError):
+                    folder.rmdir()
+
+
+def _gguf_output(out: Location, limit: int, allowed: bool) -> Path | None:
+    if not is_gguf(out):
+        return None
+    if not allowed:
+        raise InputError(f"{out} names a GGUF file, which only compress and convert write")
+    if limit != container.parse_size(container.DEFAULT_SHARD_SIZE):
+        raise InputError("a GGUF file is written in one piece; llama-gguf-split can cut it")
+    return Path(os.path.realpath(os.path.expanduser(path_name(out, "the output"))))

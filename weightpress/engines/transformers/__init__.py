@@ -51,10 +51,13 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
     ) -> None:
         if not hasattr(model, _HOOK):
             raise BackendError("this version of transformers loads models in a way that is unknown")
-        if not checkpoint_files:
+        options, checkpoint_files = (
+            getattr(self.quantization_config, "loading", {}),
+            checkpoint_files or [],
+        )
+        if not (checkpoint_files or "source" in options):
             raise InputError("a packed model must be loaded from its files, not from a state dict")
-        options = getattr(self.quantization_config, "loading", {})
-        source = options.get("source", {"src": Path(checkpoint_files[0]).parent})
+        source = options.get("source") or {"src": Path(checkpoint_files[0]).parent}
         checkpoint = open_checkpoint(Address(**source))
         ours = {path.name for path in checkpoint.source.paths.values()}
         if other := {Path(file).name for file in checkpoint_files} - ours:

@@ -15,6 +15,7 @@ from transformers.core_model_loading import WeightRenaming
 
 from weightpress.backends import Backend
 from weightpress.bits import same_tensors
+from weightpress.checkpoint.dialects.gguf import Gguf
 from weightpress.checkpoint.dialects.kv_cache import CACHE_SCALE
 from weightpress.checkpoint.dialects.native import Native
 from weightpress.checkpoint.reader import Checkpoint
@@ -157,7 +158,7 @@ class ModelLoader:
         weight = self._as_it_is(packed.get(stored[0], [])) if stored else None
         if not (weight and weight.format and can_look_up(weight.format)):
             return None
-        if self._checkpoint.config.get("quant_method") != Native.method:
+        if self._checkpoint.config.get("quant_method") not in (Native.method, Gguf.method):
             return None  # once it is decoded, the model can be saved in a peer's layout again
         del packed[stored[0]]
         if all(self._is_copy(weight, packed.get(key, [])) for key in stored[1:]):

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import torch
 
 from weightpress.bits import cdiv, pack
-from weightpress.quant.elements import NF4, ElementType
+from weightpress.quant.elements import IQ4, NF4, ElementType
 
 
 class Interleave(NamedTuple):
@@ -90,6 +90,6 @@ def interleaves(storage: str, element: ElementType) -> tuple[Interleave, ...]:
     if storage == "2:4":
         values = Interleave(8, "jqauvb", (4, 2, 2, 2, 2, bits // 8), "bqrujav")
         return values, Interleave(1, "Jjpth", (2, 2, 4, 4, 2), "rtJpjh")
-    if bits == 4:  # nf4 is looked up a nibble at a time, so its pairs need not be 16 bits apart
-        return (Interleave(4, "jpth", (4, 4, 4, 2), "rtjph" if element is NF4 else "rtjhp"),)
+    if bits == 4:  # a table is read a nibble at a time, so its pairs need not be 16 bits apart
+        return (Interleave(4, "jpth", (4, 4, 4, 2), "rtjph" if element in (NF4, IQ4) else "rtjhp"),)
     return (Interleave(8, "jqathb", (4, 2, 2, 4, 2, bits // 8), "bqrtjah"),)

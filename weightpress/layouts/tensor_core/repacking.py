@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
 from weightpress.bits import INTEGERS, cdiv
 from weightpress.kernels.gemm.layout import BYTE_SCALES, ComputeLayout
-from weightpress.layouts.tensor_core import bitmask, lossless
+from weightpress.layouts.tensor_core import bitmask, block_scales, lossless
 from weightpress.layouts.tensor_core.bit_planes import BitPlanes
 from weightpress.layouts.tensor_core.interleave import Interleave, interleaves, table
 from weightpress.layouts.tensor_core.scales import (
@@ -34,9 +35,10 @@ def to_compute_layout(
         found = shared_exponents.split(quantized.pieces(), N, K, quantized.device)
         storage = "lossless" if found else "plain"  # 12 bits save nothing with many outliers
         quantized = replace(quantized, storage=storage, shared_exponents=found)
-    group_params = {"scales": quantized.scales, "zeros": quantized.zeros}
-    param_bits = sum(8 * t.element_size() for t in group_params.values() if t is not None)
-    paired = bool(quantized.byte_scales)
+    tables = quantized.tables
+    param_bits = sum(8 * table.element_size() for table in tables.values())
+    in_blocks = "offsets" in tables or "scale_factors" in tables
+    paired = bool(quantized.byte_scales) or in_blocks
     columns = plan_columns(quantized.column_groups, bits, param_bits, paired)
     scale = "" if quantized.scales is None else str(quantized.scales.dtype).removeprefix("torch.")
     layout = ComputeLayout(
@@ -52,17 +54,17 @@ def to_compute_layout(
         columns.k_tiles,
         _has_fast_scales(quantized),
         quantized.narrow_bits,
+        has_offsets="offsets" in tables,
+        factor_bits=block_scales.factor_bits(tables, bits),
     )
-    parts = {}
-    for name, params in group_params.items():
-        if params is not None:
-            params = params[:, columns.slots]
-            if paired:  # two byte scales make one 16-bit param
-                params = params[:, ::2].short() | params[:, 1::2].short() << 8
-            nibbles = name == "zeros" and layout.zero_bits == 4
-            parts[name] = (pack_nibbles if nibbles else pack_params)(
-                params, columns.group_size << paired
-            )
+    parts, tables = {}, {name: table[:, columns.slots] for name, table in tables.items()}
+    if in_blocks:
+        layout, parts["scales"] = block_scales.pack(layout, tables)
+    for name, params in () if in_blocks else tables.items():
+        if paired:  # two byte scales make one 16-bit param
+            params = params[:, ::2].short() | params[:, 1::2].short() << 8
+        pack = pack_nibbles if name == "zeros" and layout.zero_bits == 4 else pack_params
+        parts[name] = pack(params, columns.group_size << paired)
     if quantized.global_scale is not None:
         parts["global_scale"] = pack_params(quantized.global_scale, 0)
     if quantized.kept is not None:
@@ -195,18 +197,12 @@ def to_quantized(
     else:
         groups = None
 
-    def params(name: str, dtype: torch.dtype) -> torch.Tensor:
-        if name == "zeros" and layout.zero_bits == 4:
-            return unpack_nibbles(parts[name], layout.stored)[:, chosen]
-        if not layout.byte_scales:
-            return unpack_params(parts[name], dtype, layout.stored)[:, chosen]
-        both = unpack_params(parts[name], torch.int16, layout.stored)
-        if not layout.K:
-            return both.new_zeros((layout.stored, 1), dtype=torch.uint8)
-        return torch.stack([both, both >> 8], 2).flatten(1).to(torch.uint8)[:, chosen]
-
-    global_scale = parts.get("global_scale")
-    scale_dtype = getattr(torch, layout.scale_type, torch.uint8)  # torch has no "e8m0" or "e4m3"
+    tables: dict[str, Any] = {
+        name: table[:, chosen] if table.shape[1] else table.new_zeros(layout.stored, 1)
+        for name, table in _read_tables(layout, parts).items()
+    }
+    if "global_scale" in parts:
+        tables["global_scale"] = unpack_params(parts["global_scale"], torch.float32, layout.stored)
     return QuantizedWeight(
         layout.storage,
         layout.element,
@@ -214,11 +210,26 @@ def to_quantized(
         layout.K,
         device,
         tuple(QData(partial(read, matrix)) for matrix in range(len(orders))),
-        params("scales", scale_dtype) if layout.scale_type else None,
-        params("zeros", torch.int8) if layout.has_zeros else None,
-        groups,
-        parts["row_map"][: layout.stored].long() if "row_map" in parts else None,
-        layout.byte_scales,
-        None if global_scale is None else unpack_params(global_scale, torch.float32, layout.stored),
+        groups=groups,
+        kept=parts["row_map"][: layout.stored].long() if "row_map" in parts else None,
+        byte_scales=layout.byte_scales,
         narrow_bits=layout.narrow_bits,
+        **tables,
     )
+
+
+def _read_tables(layout: ComputeLayout, parts: LayoutTensors) -> LayoutTensors:
+    """The tables of a `QuantizedWeight`, with a column for each slot."""
+    rows, tables = layout.stored, {}
+    if layout.block_size:
+        return block_scales.unpack(layout, parts["scales"])
+    if layout.byte_scales:
+        both = unpack_params(parts["scales"], torch.int16, rows)
+        tables["scales"] = torch.stack([both, both >> 8], 2).flatten(1).to(torch.uint8)
+    elif layout.scale_type:
+        tables["scales"] = unpack_params(parts["scales"], getattr(torch, layout.scale_type), rows)
+    if layout.has_zeros and layout.zero_bits == 4:
+        tables["zeros"] = unpack_nibbles(parts["zeros"], rows)
+    elif layout.has_zeros:
+        tables["zeros"] = unpack_params(parts["zeros"], torch.int8, rows)
+    return tables

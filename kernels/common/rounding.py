@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from weightpress.quant.elements import ElementType, IntegerType
+from weightpress.quant.elements import IQ4, ElementType, IntegerType
 from weightpress.quant.nf4_levels import LEVELS
 
 _SHIFTER = tl.constexpr(1.5 * 2**23)  # adding it leaves no bit below 1
@@ -16,18 +16,27 @@ def constants(element: ElementType) -> dict[str, object]:
 
 
 @triton.constexpr_function
-def _nf4_level(index: int) -> float:
-    return LEVELS[index]
+def _level(kind: str, index: int) -> float:
+    return (LEVELS if kind == "nf4" else IQ4.levels)[index]
+
+
+@triton.jit
+def table_index(x: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
+    """The index of the nearest of 16 ascending levels whose midpoints fp32 holds."""
+    index = tl.zeros(x.shape, tl.int32)
+    for i in tl.static_range(15):
+        index += (x > (LEVELS[i] + LEVELS[i + 1]) / 2).to(tl.int32)
+    return index
 
 
 @triton.jit
 def nearest(x: tl.tensor, KIND: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr) -> tl.tensor:
     """Saturates, and breaks ties as `ElementType.to_codes` does."""
     x = tl.minimum(tl.maximum(x, LOW), HIGH)
-    if KIND == "nf4":
+    if KIND == "nf4" or KIND == "iq4":
         level = tl.full(x.shape, LOW, tl.float32)
         for i in tl.static_range(15):
-            below, above = tl.full((), _nf4_level(i), tl.float32), _nf4_level(i + 1)
+            below, above = tl.full((), _level(KIND, i), tl.float32), _level(KIND, i + 1)
             level = tl.where(x > (below + above) * 0.5, above, level)
     elif KIND == "int":
         level = x + _SHIFTER - _SHIFTER

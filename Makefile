@@ -7,7 +7,7 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO := build/demo-int4
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-rest test-full test-vllm lint
+.PHONY: demo test test-rest test-full test-vllm test-llama-cpp lint
 
 demo: $(VENV)/demo.stamp
 	rm -rf $(DEMO)
@@ -26,6 +26,10 @@ test-full: $(VENV)/dev.stamp
 
 test-vllm: $(VENV)-vllm/vllm.stamp
 	$(VENV)-vllm/bin/pytest -q --noconftest tests/engines/vllm/test_serving.py
+
+# Needs llama.cpp's programs on the PATH, as conda-forge's package has them.
+test-llama-cpp: $(VENV)/dev.stamp
+	$(PYTEST) tests/gguf/llama_cpp.py
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .

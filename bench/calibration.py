@@ -7,6 +7,7 @@ divergence on evenly spaced windows of each text, and the CPU seconds that compr
 
 import argparse
 import json
+import os
 import subprocess
 import tempfile
 import time
@@ -35,12 +36,32 @@ def windows(ids: list[int]) -> list[int]:
     return [token for start in starts for token in ids[start : start + _LENGTH]]
 
 
+def fitted_ids(model: str, calibration: wp.Calibration) -> list[list[int]]:
+    tokenizer = load_tokenizer(model)
+    calls = make_samples(calibration, wp.load_model(model), lambda: tokenizer, hold_out=True).fit
+    return [row for call in calls for row in call.kwargs["input_ids"].tolist()]
+
+
+def run_llama_cpp(given: argparse.Namespace, calibration: wp.Calibration, out: Path) -> float:
+    """llama-quantize, with an importance matrix from the samples that we would fit to."""
+    dense, text, imatrix = map(out.with_name, ("bf16.gguf", "samples.txt", "imatrix.gguf"))
+    wp.compress(given.model, dense, "bf16")
+    samples = load_tokenizer(given.model).batch_decode(fitted_ids(given.model, calibration))
+    text.write_text("".join(samples), encoding="utf-8")
+    commands = [
+        ["llama-imatrix", "-m", dense, "-f", text, "-o", imatrix, "-c", str(_LENGTH), "-t", "1"],
+        ["llama-quantize", "--imatrix", imatrix, dense, out, given.format, "1"],
+    ]
+    started = os.times().children_user
+    for command in commands:
+        subprocess.run(command, check=True, capture_output=True, stdin=subprocess.DEVNULL)
+    return os.times().children_user - started
+
+
 def run_peer(given: argparse.Namespace, calibration: wp.Calibration, out: Path) -> float:
     """llm-compressor, with the samples that we would fit to, and computing in the same dtype."""
-    model, tokenizer = wp.load_model(given.model), load_tokenizer(given.model)
-    calls = make_samples(calibration, model, lambda: tokenizer, hold_out=True).fit
     samples = out.with_name("samples.json")
-    samples.write_text(json.dumps([r for call in calls for r in call.kwargs["input_ids"].tolist()]))
+    samples.write_text(json.dumps(fitted_ids(given.model, calibration)))
     dtype = dtype_name(compute_dtype(open_source(given.model), torch.device("cpu")))
     script = Path(__file__).with_name("calibration_peer.py")
     command = [given.peer, "-P", script, given.model, samples, out, given.observer, dtype]
@@ -59,6 +80,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--stock", action="store_true", help="also score it in stock transformers")
     parser.add_argument("--peer", metavar="PYTHON", help="run llm-compressor's int4 GPTQ instead")
     parser.add_argument("--observer", default="memoryless_minmax", help="the peer's")
+    parser.add_argument("--gguf", choices=["ours", "llama.cpp"], help="who writes a GGUF file")
     return parser.parse_args()
 
 
@@ -74,8 +96,12 @@ def main() -> None:
         print("|", " | ".join([name, Path(data).name, *found, f"{seconds:.0f}"]), "|", flush=True)
 
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        packed, dense, started = Path(folder, "packed"), Path(folder, "dense"), time.process_time()
-        if given.peer:
+        packed, dense = Path(folder, "packed" + ".gguf" * bool(given.gguf)), Path(folder, "dense")
+        started = time.process_time()
+        if given.gguf == "llama.cpp":
+            seconds = run_llama_cpp(given, fitted, packed)
+            name = f"llama.cpp, {given.format}, {wp.inspect(packed).nbytes / 1e6:.1f} MB"
+        elif given.peer:
             name, seconds = f"llm-compressor, {given.observer}", run_peer(given, fitted, packed)
         else:
             calibration = None if data == "none" else fitted

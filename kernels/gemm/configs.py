@@ -38,6 +38,7 @@ class GemmProblem(NamedTuple):
     gathers: bool  # whether the loads of values depend on those of masks
     issue_bound: bool  # whether its bytes are so few that instructions limit a narrow tile
     register_heavy: bool  # whether decoding needs more registers than the widest tile leaves
+    two_level: bool  # whether each weight is scaled in fp32, by a product of scale and factor
     x_bytes: int  # of an element of x, as the kernel reads it
     two_accumulators: bool  # whether each K tile is summed on its own before it is added
     may_decode: bool  # whether DECODE_FIRST is possible
@@ -165,7 +166,8 @@ def _default_splits(problem: GemmProblem, tile: Config) -> int:
         return splits if problem.k_tiles >= 8 * splits else problem.splits(tile, 2)
     # One program reads all the partial sums of a wide tile, so only a long K repays more than two.
     splits = problem.splits(tile, 1 if tile["num_warps"] == 8 else 2)
-    return splits if problem.costly_bytes else min(splits, max(2, problem.k_tiles // 28))
+    costly = problem.costly_bytes or problem.two_level  # a narrower tile would decode twice
+    return splits if costly else min(splits, max(2, problem.k_tiles // 28))
 
 
 def can_decode_first(problem: GemmProblem) -> bool:

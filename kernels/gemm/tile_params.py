@@ -5,7 +5,6 @@ import triton.language as tl
 
 from weightpress.kernels.common.numerics import widen
 from weightpress.kernels.common.words import (
-    and_xor,
     e4m3_pair,
     min_u16x2,
     permute,
@@ -162,10 +161,9 @@ def scale_tile(scale_words: tl.tuple, DECODER: tl.constexpr, WIDTH: tl.constexpr
 
 
 @triton.jit
-def _small_integer(field: tl.tensor, BITS: tl.constexpr, SIGN: tl.constexpr) -> tl.tensor:
-    """The low BITS of a word in fp32. SIGN is the sign bit, or 0."""
-    raised = and_xor(field, (1 << BITS) - 1, 0x4B000000 + SIGN)
-    return raised.to(tl.float32, bitcast=True) - (2.0**23 + SIGN)
+def _factor(field: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """A word's low nibble, or its low byte with a sign, in fp32."""
+    return (field & (1 << BITS) - 1).to(tl.int8).to(tl.float32)
 
 
 @triton.jit
@@ -193,10 +191,8 @@ def block_scales(
             both = tl.where(odd == 1, both >> 8, both)
         if DECODER.OFFSETS:
             BITS: tl.constexpr = DECODER.FACTOR_BITS // 2
-            scale, offset = (
-                scale * _small_integer(both, BITS, 0),
-                offset * _small_integer(both >> BITS, BITS, 0),
-            )
+            scale *= _factor(both, BITS)
+            offset *= _factor(both >> BITS, BITS)
         else:
-            scale *= _small_integer(both, 8, 128)
+            scale *= _factor(both, 8)
     return scale, offset

@@ -131,7 +131,8 @@ class BlockSolver:
     def _format(self, weight: ModelWeight) -> Format:
         assert weight.format is not None
         if weight.name not in self._formats:
-            siblings, format = self._settings.siblings[weight.name], weight.format
+            fused, format = self._settings.siblings[weight.name], weight.format
+            siblings = [own for own in fused if own.format == format]  # GGUF's mixes part them
             if len(siblings) > 1 or weight.stacked:
                 dense = (self._matrix(sibling).to(weight.spec.dtype) for sibling in siblings)
                 format = format.with_shared_scale(dense)

@@ -27,7 +27,7 @@ with tempfile.TemporaryDirectory() as folder:
     with zipfile.ZipFile(next(Path(folder).glob("*.whl"))) as wheel:
         metadata = email.message_from_bytes(wheel.read(f"vllm-{VERSION}.dist-info/METADATA"))
         needs = [need for need in metadata.get_all("Requires-Dist") if "extra ==" not in need]
-        ours = ("torch==2.13.0", "triton==3.8.0", "accelerate", "pytest", "-e", ".")
+        ours = ("torch==2.13.0", "triton==3.8.0", "accelerate", "gguf", "pytest", "-e", ".")
         pip("install", *ours, *(need for need in needs if not LEFT_OUT.match(need)))
         pip(
             "install", "--no-deps", next(n for n in needs if n.startswith("xgrammar")).split(";")[0]

@@ -14,10 +14,9 @@ if __name__ == "__main__":
         max_model_len=32,
         max_num_batched_tokens=32,
         max_num_seqs=2,
-        skip_tokenizer_init=True,
         kv_cache_memory_bytes=1 << 26,
         worker_extension_cls="tests.engines.vllm.worker.Extension",
-        **options,
+        **{"skip_tokenizer_init": True} | options,
     )
     greedy = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False)
     answers = engine.generate([{"prompt_token_ids": ids} for ids in prompts], greedy)

@@ -13,6 +13,7 @@ import weightpress as wp
 from tests.checkpoint.models import llama, load, save
 from tests.engines.live import SMOL, small
 from tests.engines.test_experts import as_gpt_oss_ships, expert_model
+from tests.gguf.models import write_model
 from tests.support import run_python
 from tests.vectors import FOLDER
 
@@ -102,6 +103,24 @@ def test_experts(kind, format, ranks, options, tmp_path):
     else:
         as_gpt_oss_ships(folder)
     assert_serves(folder, ranks, dense=UNPACKED + r"|attn" * (not format), **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "mix", "ranks"),
+    [
+        ("llama", "q4_k_m", 1),
+        ("llama", "q3_k_m", 2),
+        ("qwen3_moe", "q4_0", 1),
+        ("gemma3_text", "q8_0", 1),
+        ("phi3", "iq4_xs", 2),
+        ("qwen2", "bf16", 1),
+    ],
+)
+def test_a_gguf_file(kind, mix, ranks, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    wp.compress(write_model(kind, tmp_path / "src"), file := tmp_path / "model.gguf", mix)
+    dense = "." if mix == "bf16" else r"\.gate\."
+    assert_serves(file, ranks, dense=dense, skip_tokenizer_init=False)
 
 
 def test_gptq_with_shuffled_columns(tmp_path):

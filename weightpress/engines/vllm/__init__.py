@@ -25,6 +25,7 @@ def register() -> None:
     """Never raises: vLLM must still serve other models."""
     try:
         importlib.import_module("weightpress.engines.vllm._config")
+        importlib.import_module("weightpress.engines.vllm._gguf")
     except Exception as error:
         warnings.warn(
             f"weightpress needs vLLM {SERVED}, and cannot join this one: {error}", stacklevel=2

@@ -22,6 +22,7 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.models.utils import is_pp_missing_parameter
 
 from weightpress._version import __version__
+from weightpress.checkpoint.io.gguf_file import is_gguf
 from weightpress.checkpoint.io.source import Address
 from weightpress.checkpoint.reader import open_checkpoint
 from weightpress.checkpoint.stored_weight import StoredWeight
@@ -45,6 +46,8 @@ _PLAIN = (
 class VllmLoader:
     def __init__(self, config: Any) -> None:
         engine, self._config, path = get_current_vllm_config(), config, config.model
+        if path == engine.model_config.model and is_gguf(engine.model_config.model_weights):
+            path = engine.model_config.model_weights
         if not os.path.exists(path):
             path = Address(path, config.revision, cache=engine.load_config.download_dir)
         options = engine.additional_config.get("weightpress", {})
@@ -60,7 +63,7 @@ class VllmLoader:
         fingerprints = checkpoint.source.fingerprints()
         engine.additional_config["weightpress_source"] = [__version__, fingerprints]
         packed = [weight for weight in checkpoint.weights.values() if weight.format]
-        if not packed:
+        if not (packed or checkpoint.source.is_gguf):
             raise InputError(
                 f"{config.model} holds no compressed weight; run `weightpress compress`"
             )
@@ -123,6 +126,9 @@ class VllmLoader:
         checkpoint, taken = self._reader.checkpoint, self._take_tables(model)
         withheld = {key for weight in self._weights.values() for key in weight.stored}
         withheld |= checkpoint.cache_scales.keys()
+        if checkpoint.source.is_gguf:  # which vLLM cannot read
+            dense = (name for name in checkpoint.source.specs if name not in withheld)
+            stored = ((name, checkpoint.source.read(name)) for name in dense)
         blocks = tuple(f"{m.block.name}." for m in self._methods if isinstance(m, ExpertsMethod))
         yield from ((k, t) for k, t in stored if k not in withheld and not k.startswith(blocks))
         for method in self._methods:

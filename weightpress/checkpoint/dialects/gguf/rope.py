@@ -25,10 +25,18 @@ _HARMLESS = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "partial_rotary_
 
 def _llama3(rope: Json, size: int) -> torch.Tensor:
     """Slow pairs of channels are divided by the factor, fast ones by 1, and a band blends them."""
-    frequencies = rope["rope_theta"] ** -(torch.arange(0, size, 2, dtype=torch.float64) / size)
+    frequencies = rope["rope_theta"] ** -(
+        torch.arange(0, size, 2, dtype=torch.float64, device="cpu") / size
+    )
     turns, low = frequencies * rope[_ORIGINAL] / (2 * math.pi), rope["low_freq_factor"]
     fast = ((turns - low) / (rope["high_freq_factor"] - low)).nan_to_num(0).clamp(0, 1)
     return ((1 - fast) / rope["factor"] + fast).reciprocal().float()
+
+
+def _only_divides(rope: Json) -> bool:
+    """Whether it is a longrope such as `_from_divisors` gives."""
+    alike = rope.get("rope_type") == "longrope" and rope["long_factor"] == rope["short_factor"]
+    return alike and rope.get("attention_factor") == rope.get("partial_rotary_factor", 1) == 1
 
 
 def to_metadata(architecture: str, config: Json) -> tuple[Json, Tensors]:
@@ -40,6 +48,10 @@ def to_metadata(architecture: str, config: Json) -> tuple[Json, Tensors]:
             raise InputError("llama.cpp does not scale the rope of sliding attention")
         found["rope.freq_base_swa"] = float(local["rope_theta"])
     kind, size = rope.get("rope_type", "default"), config["head_dim"]
+    if architecture == "llama" and _only_divides(rope):
+        divisors = torch.tensor(rope["long_factor"], dtype=torch.float32)
+        plain = config | {"rope_parameters": {"rope_theta": rope["rope_theta"]}}
+        return to_metadata(architecture, plain)[0], {DIVISORS: divisors}
     only = {"llama3": "llama", "longrope": "phi3"}.get(kind, architecture)
     if kind not in _USED or only != architecture:
         raise InputError(f"llama.cpp has no rope of the type {kind!r} for {architecture}")

@@ -48,7 +48,7 @@ def run_llama_cpp(given: argparse.Namespace, calibration: wp.Calibration, out: P
     wp.compress(given.model, dense, "bf16")
     samples = load_tokenizer(given.model).batch_decode(fitted_ids(given.model, calibration))
     text.write_text("".join(samples), encoding="utf-8")
-    commands = [
+    commands: list[list[str | Path]] = [
         ["llama-imatrix", "-m", dense, "-f", text, "-o", imatrix, "-c", str(_LENGTH), "-t", "1"],
         ["llama-quantize", "--imatrix", imatrix, dense, out, given.format, "1"],
     ]

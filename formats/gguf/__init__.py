@@ -154,7 +154,7 @@ class GgufFormat(Format):
         if block.element is E2M1:
             # The exponent of a tiny block can wrap to 255, over zeros. As e8m0 that is infinite.
             wrapped = (d[:, 0] == 255).nonzero()[:, 0]
-            d[wrapped[~data.reshape(-1, block.nbytes)[wrapped, 1:].any(1)]] = 254
+            d[wrapped[~data.reshape(-1, block.nbytes)[wrapped, 1:].bool().any(1)]] = 254
 
         def table(values: torch.Tensor | None) -> torch.Tensor | None:
             if values is None or not K:

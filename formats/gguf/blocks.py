@@ -32,7 +32,7 @@ def _read(data: torch.Tensor, planes: tuple[Plane, ...], count: int) -> torch.Te
     """uint8 [blocks, count]. Fields of 8 bits are raised like the others."""
     found, low = data.new_zeros(len(data), count), 0
     for at, bits, run in planes:
-        runs = data[:, at : at + count * bits // 8].unflatten(1, (-1, run))
+        runs = torch.unflatten(data[:, at : at + count * bits // 8], 1, (-1, run))
         fields = [runs >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
         found |= torch.cat(fields, 2).flatten(1) << low
         low += bits
@@ -42,7 +42,7 @@ def _read(data: torch.Tensor, planes: tuple[Plane, ...], count: int) -> torch.Te
 def _write(data: torch.Tensor, planes: tuple[Plane, ...], values: torch.Tensor) -> None:
     for at, bits, run in planes:
         fields = values ^ 128 if bits == 8 else values & (1 << bits) - 1
-        first, *others = fields.unflatten(1, (-1, 8 // bits, run)).unbind(2)
+        first, *others = torch.unflatten(fields, 1, (-1, 8 // bits, run)).unbind(2)
         runs = sum((field << bits * i for i, field in enumerate(others, 1)), first).flatten(1)
         data[:, at : at + runs.shape[1]] = runs
         values = values >> bits % 8
@@ -62,7 +62,7 @@ def read_scales(block: BlockType, data: torch.Tensor) -> Scales:
     d, m, groups = half(block.d), None if block.m is None else half(block.m), 256 // block.group
     if block.scattered:
         # Groups 0 to 3 have a byte each. Its top two bits go above the nibble of group 4 to 7.
-        own, nibbles = data[:, 4:12].unflatten(1, (2, 4)), data[:, 12:16]
+        own, nibbles = torch.unflatten(data[:, 4:12], 1, (2, 4)), data[:, 12:16]
         later = torch.stack([nibbles & 15, nibbles >> 4], 1) | own >> 6 << 4
         return Scales(d, m, *torch.cat([own & 63, later], 2).view(torch.int8).unbind(1))
     if not block.factors:
@@ -98,10 +98,8 @@ def raised_by(block: BlockType) -> int:
 
 def dequantize(block: BlockType, data: torch.Tensor) -> torch.Tensor:
     """From [blocks, bytes], the fp32 weights [blocks, weights]."""
-    codes, scales = (
-        read_codes(block, data).unflatten(1, (-1, block.group)),
-        read_scales(block, data),
-    )
+    codes = torch.unflatten(read_codes(block, data), 1, (-1, block.group))
+    scales = read_scales(block, data)
     steps, offsets = scales.steps()[:, :, None], scales.offsets()
     if offsets is not None:
         return codes.float().mul_(steps).add_(offsets[:, :, None]).flatten(1)

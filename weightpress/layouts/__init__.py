@@ -30,7 +30,8 @@ def to_quantized(
     layout: ComputeLayout, parts: Tensors, groups: torch.Tensor | None = None
 ) -> QuantizedWeight:
     """Read a layout back. `groups` are those of the weight that it was made from."""
-    return (cpu if layout.cpu_rows else tensor_core).to_quantized(layout, parts, groups)
+    read = cpu.to_quantized if layout.cpu_rows else tensor_core.to_quantized
+    return read(layout, parts, groups)
 
 
 def for_kernels(
@@ -51,8 +52,8 @@ def take_row_blocks(
     """Some row blocks of a "plain" weight, padding included."""
     height = layout.block_rows
     if layout.cpu_rows:
-        codes = parts["codes"].unflatten(0, (-1, height))[blocks].flatten(0, 1)
-        scales = parts["scales"].unflatten(1, (-1, height))[:, blocks].flatten(1, 2)
+        codes = torch.unflatten(parts["codes"], 0, (-1, height))[blocks].flatten(0, 1)
+        scales = torch.unflatten(parts["scales"], 1, (-1, height))[:, blocks].flatten(1, 2)
         parts, N = {"codes": codes, "scales": scales}, len(codes)
     else:
         parts = {name: t if name == "perm" else t[blocks] for name, t in parts.items()}

@@ -15,6 +15,17 @@ def _first_sign(x: tl.tensor, chosen: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _extreme_sign(x: tl.tensor, largest: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The sign bit of each block's first weight of the largest magnitude."""
+    if tl.float32 == DTYPE:
+        sign = _first_sign(x, tl.abs(x) == largest[:, None])
+    else:  # the low bits are free for the position and the sign, so one maximum finds it
+        bits, earlier = x.to(tl.uint32, bitcast=True), 62 - 2 * tl.arange(0, 32).to(tl.uint32)
+        sign = tl.max((bits << 1 | bits >> 31) + earlier[None, :], 1).to(tl.int32) << 31
+    return sign
+
+
+@triton.jit
 def _with_sign(x: tl.tensor, sign: tl.tensor) -> tl.tensor:
     return (x.to(tl.int32, bitcast=True) & 0x7FFFFFFF | sign).to(tl.float32, bitcast=True)
 
@@ -30,11 +41,13 @@ def _mxfp4(x: tl.tensor, largest: tl.tensor) -> tl.tuple:
     rounds_up = (0x800000 - (bits & 0x7FFFFF)).to(tl.float32) < reach
     e = tl.where(largest == 0, 0, (above + 124 + rounds_up.to(tl.int32)) & 255)
 
-    scaled = tl.abs(x) * from_e8m0(254 - e)[:, None]
-    codes = tl.zeros(x.shape, tl.int32)
-    for i in tl.static_range(7):
-        codes += (scaled > (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)[i]).to(tl.int32)
-    return tl.where((x < 0) & (codes > 0), codes + 8, codes), e
+    # Ties go down, so only a magnitude's quarters count, rounded up. The code is concave in them.
+    scaled = x * from_e8m0(254 - e)[:, None]
+    quarters = tl.ceil(tl.abs(scaled) * 4)
+    eighths = tl.minimum(quarters * 4, tl.fma(quarters, 2.0, 18.0))
+    eighths = tl.minimum(eighths, tl.minimum(quarters + 35, 63))
+    codes = nearest_integer(tl.fma(eighths, 0.125, -0.4375))
+    return tl.where(scaled < -0.25, codes + 8, codes), e
 
 
 @triton.jit
@@ -49,7 +62,7 @@ def quantize(w: tl.tensor, T: tl.constexpr) -> tl.tuple:
         if T.BITS == 8:
             d = tl.math.div_rn(largest, 127.0)
         elif T.M == 0:
-            sign = tl.where(largest > 0, _first_sign(x, tl.abs(x) == largest[:, None]), 0)
+            sign = tl.where(largest > 0, _extreme_sign(x, largest, w.dtype), 0)
             d = _with_sign(largest, sign) * (-1.0 / HALF)
         else:
             low = tl.min(x, 1)
@@ -67,6 +80,7 @@ def quantize(w: tl.tensor, T: tl.constexpr) -> tl.tuple:
             codes += 128
         else:
             added = tl.where(finite, 0.5 if T.M else HALF + 0.5, 0.0)[:, None]
-            codes = tl.minimum((scaled + added).to(tl.int32), 2 * HALF - 1)
+            codes = (scaled + added).to(tl.int32)
+            codes = codes if T.M else tl.minimum(codes, 2 * HALF - 1)
         d, low = d.to(tl.float16), low.to(tl.float16)
     return codes, d, low

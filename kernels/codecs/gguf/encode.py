@@ -28,16 +28,10 @@ def _store_bytes(ptr: tl.tensor, inside: tl.tensor, values: tl.tensor) -> None:
 def _store_plane(
     ptr: tl.tensor, inside: tl.tensor, values: tl.tensor, BITS: tl.constexpr, RUN: tl.constexpr
 ) -> None:
-    """Store the low BITS of unsigned values [blocks, count]."""
+    """Store unsigned values [blocks, count] of BITS each."""
     BLOCKS: tl.constexpr = values.shape[0]
     BYTES: tl.constexpr = values.shape[1] * BITS // 8
-    fields = tl.reshape(
-        values ^ 128 if BITS == 8 else values & ((1 << BITS) - 1),
-        BLOCKS,
-        BYTES // RUN,
-        8 // BITS,
-        RUN,
-    )
+    fields = tl.reshape(values ^ 128 if BITS == 8 else values, BLOCKS, BYTES // RUN, 8 // BITS, RUN)
     runs = tl.sum(fields << (BITS * tl.arange(0, 8 // BITS))[None, None, :, None], 2)
     _store_bytes(ptr, inside, tl.reshape(runs, BLOCKS, BYTES))
 
@@ -47,10 +41,10 @@ def _store_planes(
     ptr: tl.tensor, inside: tl.tensor, values: tl.tensor, T: tl.constexpr, FACTORS: tl.constexpr
 ) -> None:
     PLANES: tl.constexpr = T.FACTORS if FACTORS else T.CODES
-    for p in tl.static_range(0, len(PLANES), 3):
-        _store_plane(
-            ptr + PLANES[p], inside, values >> (PLANES[1] if p else 0), PLANES[p + 1], PLANES[p + 2]
-        )
+    if len(PLANES) > 3:
+        _store_plane(ptr + PLANES[3], inside, values >> PLANES[1], PLANES[4], PLANES[5])
+        values &= (1 << PLANES[1]) - 1
+    _store_plane(ptr + PLANES[0], inside, values, PLANES[1], PLANES[2])
 
 
 @triton.jit
@@ -87,8 +81,14 @@ def encode_blocks(
 ) -> None:
     BLOCKS: tl.constexpr = 8 * VECTORS // T.SIZE
     group = block_indices(tl.program_id(0), 8 * VECTORS // T.GROUP, INDEX)
-    at = columns(group * T.GROUP, T.GROUP)
-    w = tl.load(flat_pointers(weight, at), at < count, 0.0)
+    if tried_ptr is None:  # weights i and i + 16 share a byte, so one thread loads both
+        at = columns(group * 32, 16)
+        low = tl.load(flat_pointers(weight, at), at < count, 0.0)
+        high = tl.load(flat_pointers(weight, at + 16), at < count, 0.0)
+        w = tl.reshape(tl.permute(tl.join(low, high), 0, 2, 1), BLOCKS, 32)
+    else:
+        at = columns(group * T.GROUP, T.GROUP)
+        w = tl.load(flat_pointers(weight, at), at < count, 0.0)
     block = block_indices(tl.program_id(0), BLOCKS, INDEX)
     ptr, inside = blocks_ptr + block.to(tl.int64) * T.BYTES, block * T.SIZE < count
     if tried_ptr is None:
@@ -142,5 +142,5 @@ def encoder(
         as_matrix(weight),
         run,
         encode_blocks,
-        per_thread=2 if searches else 4,
+        per_thread=1 if searches else 4,
     )

@@ -28,8 +28,7 @@ class BlockLayout(Constants):
 @functools.cache
 def layout_of(block: BlockType) -> BlockLayout:
     sizes = block.size, block.nbytes, block.group, block.element.bits
-    planes = (sum(map(tuple, some), ()) for some in (block.codes, block.factors))
+    codes, factors = (sum(map(tuple, planes), ()) for planes in (block.codes, block.factors))
     tables = block.element is IQ4, block.element is E2M1
-    return BlockLayout(
-        *sizes, *tables, *planes, block.factor_bits, block.scattered, block.d, block.m or 0
-    )
+    rest = block.factor_bits, block.scattered, block.d, block.m or 0
+    return BlockLayout(*sizes, *tables, codes, factors, *rest)

@@ -24,7 +24,7 @@ def pack(layout: ComputeLayout, tables: Tensors) -> tuple[ComputeLayout, torch.T
     """`tables` are those of a `QuantizedWeight`, with a column for each slot."""
     size, slots = layout.group_size, 128 // layout.group_size
     floats = [tables[name] for name in ("scales", "offsets") if name in tables]
-    tiles = [table.unflatten(1, (layout.k_tiles, slots)) for table in floats]
+    tiles = [torch.unflatten(table, 1, (layout.k_tiles, slots)) for table in floats]
     shared = layout.factor_bits and all(same_bits(t[..., 1:], t[..., :-1]) for t in tiles)
     layout = layout._replace(block_size=128 if shared else size)
     parts = [pack_params(t[:, :: slots if shared else 1], layout.block_size) for t in floats]
@@ -45,7 +45,7 @@ def unpack(layout: ComputeLayout, words: torch.Tensor) -> Tensors:
 
     def read(part: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return unpack_params(
-            part.unflatten(2, (8, part.shape[2] // 8)).contiguous(), dtype, layout.stored
+            torch.unflatten(part, 2, (8, part.shape[2] // 8)).contiguous(), dtype, layout.stored
         )
 
     times = layout.block_size // layout.group_size

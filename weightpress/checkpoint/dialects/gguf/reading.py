@@ -54,7 +54,7 @@ def _open_local(path: Path) -> _File:
         raise InputError(f"{path} is missing")
     refuse_lfs_pointer(path)
     with path.open("rb") as file:
-        return _File(path, read_header(file, path.stat().st_size), partial(path.open, "rb"))
+        return _File(path, read_header(file, path.stat().st_size), lambda: path.open("rb"))
 
 
 @contextmanager

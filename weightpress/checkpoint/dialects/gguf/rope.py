@@ -30,7 +30,7 @@ def _llama3(rope: Json, size: int) -> torch.Tensor:
     )
     turns, low = frequencies * rope[_ORIGINAL] / (2 * math.pi), rope["low_freq_factor"]
     fast = ((turns - low) / (rope["high_freq_factor"] - low)).nan_to_num(0).clamp(0, 1)
-    return ((1 - fast) / rope["factor"] + fast).reciprocal().float()
+    return torch.reciprocal((1 - fast) / rope["factor"] + fast).float()
 
 
 def _only_divides(rope: Json) -> bool:

@@ -45,7 +45,7 @@ def _pattern_of(step: Json) -> str:
     """Empty for a step that only maps bytes. Anything unknown gives its own description."""
     match step:
         case {"type": "ByteLevel", "add_prefix_space": False}:
-            return _BYTE_LEVEL * step.get("use_regex", True)
+            return _BYTE_LEVEL if step.get("use_regex", True) else ""
         case {"type": "Digits", "individual_digits": True}:
             return _DIGIT
         case {"type": "Split", "pattern": {"Regex": str(pattern)}}:

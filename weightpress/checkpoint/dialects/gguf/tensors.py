@@ -30,7 +30,7 @@ class Link(NamedTuple):
         def convert(tensor: torch.Tensor) -> torch.Tensor:
             if self.heads:
                 sizes = (self.heads, 2, -1) if to_file else (self.heads, -1, 2)
-                tensor = tensor.unflatten(0, sizes).transpose(1, 2).flatten(0, 2)
+                tensor = torch.unflatten(tensor, 0, sizes).transpose(1, 2).flatten(0, 2)
             return tensor.float() + (1 if to_file else -1) if self.plus_one else tensor
 
         return convert

@@ -132,7 +132,9 @@ class GgufLayout:
         chosen: dict[str, Format | None] = {}  # a pattern that names one expert decides for all
         for weight in weights:
             tensor = self.links[weight.name].name
-            asked = [None for pattern in request.ignore if matches(pattern, weight)]
+            asked: list[Format | None] = [
+                None for pattern in request.ignore if matches(pattern, weight)
+            ]
             asked += [request.embeddings.format] if request.embeddings and weight.is_table else []
             asked += [own.format for pattern, own in request.layers if matches(pattern, weight)]
             chosen |= {tensor: asked[0]} if asked and tensor not in chosen else {}
@@ -168,7 +170,8 @@ class GgufLayout:
 
     def shard(self, weights: Sequence[StoredWeight], mix: str | None) -> Shard:
         """The file for what `arrange` gave. Without a `mix`, its label is the commonest type's."""
-        records, sizes = {}, Counter[str]()
+        records: dict[str, Record] = {}
+        sizes = Counter[str]()
         for weight in weights:
             link, record = self.links[weight.name], _record(weight)
             sizes[record.type] += weight.spec.numel

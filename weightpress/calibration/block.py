@@ -141,7 +141,8 @@ class BlockSolver:
 
     def _gather(self, weight: ModelWeight, residual: str | None) -> Statistics:
         layer, model = owner_of(weight), self._model
-        statistics = Statistics(layer, self._matrix(weight), residual, self._divisors.get(layer))
+        divisors, dtype = self._divisors.get(layer), model.get_parameter(weight.parameter).dtype
+        statistics = Statistics(layer, self._matrix(weight), residual, divisors, dtype)
         unsolved = [self.compressed.get(name, model.get_parameter(name)) for name in self._unsolved]
         for pair in self._pairs:
             statistics.add(self._probe, pair, self.compressed, unsolved)

@@ -40,7 +40,7 @@ def token_weights(x: torch.Tensor) -> torch.Tensor:
 class Statistics:
     """`residual` names the module whose input is R. `matrix` is the layer's weight, in fp32.
 
-    `divisors` are those that smoothing has given the channels of X.
+    `divisors` are those that smoothing has given the channels of X. `dtype` is the model's.
     """
 
     def __init__(
@@ -49,6 +49,7 @@ class Statistics:
         matrix: torch.Tensor,
         residual: str | None = None,
         divisors: torch.Tensor | None = None,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
         self._watched, K = [layer, *filter(None, [residual])], matrix.shape[1]
         self._routed = is_routed(layer)
@@ -56,6 +57,9 @@ class Statistics:
         self._upper = matrix.new_zeros(K, K)  # the part of H on and above the diagonal
         # With a residual, (X₀ Wᵀ + R₀ - R)ᵀ X. Else (X₀ - X)ᵀ X, which serves any weight.
         self._drift = matrix.new_zeros(len(matrix) if residual else K, K)
+        # A model in bf16 has the drift multiplied in bf16 too, which is three times as fast. That
+        # is too coarse to take W H off the sum afterwards, so X Wᵀ comes off each batch.
+        self._short = matrix.bfloat16() if dtype == torch.bfloat16 else None
         self.tokens = torch.zeros(1, dtype=torch.int64, device=matrix.device)
         self.largest = matrix.new_zeros(())  # magnitude in X
 
@@ -84,12 +88,20 @@ class Statistics:
         if self._matrix is None:
             if alike:
                 before = then[0] if self._divisors is None else then[0] / self._divisors
-                self._drift.addmm_((before - x).T, weighted)
+                self._add_drift(before - x, weighted)
         elif alike and output is not None:
             wanted = (then[1] - now[1]).add_(pair.real(output))
-            self._drift.addmm_((wanted if layer.bias is None else wanted - layer.bias).T, weighted)
-        else:
+            if self._short is not None:
+                wanted -= x.bfloat16() @ self._short.T
+            self._add_drift(wanted if layer.bias is None else wanted - layer.bias, weighted)
+        elif self._short is None:
             self._drift.addmm_(self._matrix @ x.T, weighted)  # which is no drift
+
+    def _add_drift(self, rows: torch.Tensor, x: torch.Tensor) -> None:
+        if self._short is None:
+            self._drift.addmm_(rows.T, x)
+        else:
+            self._drift += rows.bfloat16().T @ x.bfloat16()
 
     def add_inputs(self, inputs: list[torch.Tensor]) -> torch.Tensor:
         """Add X, which comes first, to H. Returns X with the loud tokens of any input damped."""
@@ -119,4 +131,6 @@ class Statistics:
         """The transposed drift times X, [N, K], for any layer with this input."""
         if self._matrix is None:
             return matrix @ self._drift
+        if self._short is not None:
+            return self._drift
         return self._drift.addmm(matrix, self.hessian, alpha=-1)

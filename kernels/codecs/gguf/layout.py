@@ -27,8 +27,18 @@ class BlockLayout(Constants):
 
 @functools.cache
 def layout_of(block: BlockType) -> BlockLayout:
-    sizes = block.size, block.nbytes, block.group, block.element.bits
     codes, factors = (sum(map(tuple, planes), ()) for planes in (block.codes, block.factors))
-    tables = block.element is IQ4, block.element is E2M1
-    rest = block.factor_bits, block.scattered, block.d, block.m or 0
-    return BlockLayout(*sizes, *tables, codes, factors, *rest)
+    return BlockLayout(
+        SIZE=block.size,
+        BYTES=block.nbytes,
+        GROUP=block.group,
+        BITS=block.element.bits,
+        IQ4=block.element is IQ4,
+        MXFP4=block.element is E2M1,
+        CODES=codes,
+        FACTORS=factors,
+        FACTOR_BITS=block.factor_bits,
+        SCATTERED=block.scattered,
+        D=block.d,
+        M=block.m or 0,
+    )

@@ -145,11 +145,12 @@ def pair(x, *masks):
     return Pair(Call((x,), {}), Call((x,), {}), list(masks))
 
 
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-3), (torch.bfloat16, 0.05)])
 @pytest.mark.parametrize("residual", [None, "blocks.0.norm"])
-def test_the_drift_is_what_the_output_and_the_residual_have_moved(residual):
+def test_the_drift_is_what_the_output_and_the_residual_have_moved(residual, dtype, limit):
     model, moved = Net("bias").eval().requires_grad_(False), X[0] + X[1] / 10
     block, layer = model.blocks[0], model.blocks[0].down
-    found = Statistics("blocks.0.down", layer.weight, residual)
+    found = Statistics("blocks.0.down", layer.weight, residual, dtype=dtype)
     found.add(Probe(model, "blocks.0"), Pair(Call((X[0], {}), {}), Call((moved, {}), {}), []), {})
     then, now = (
         nn.functional.silu(block.left(block.norm(x))) * block.up(block.norm(x))
@@ -158,7 +159,7 @@ def test_the_drift_is_what_the_output_and_the_residual_have_moved(residual):
     drift = layer(then) - layer(now) + (X[0] - moved) * bool(residual)
     weights = torch.stack([*map(token_weights, [now, moved][: 1 + bool(residual)])]).amin(0)
     expected = drift.T @ (now * weights.square())
-    assert (found.drift_of(layer.weight) - expected).norm() < 1e-3 * expected.norm()
+    assert (found.drift_of(layer.weight) - expected).norm() < limit * expected.norm()
 
 
 def test_a_block_may_write_to_a_product_that_the_tape_keeps():

@@ -49,7 +49,7 @@ def test_every_format_has_working_contenders(format, device):
         theirs = [r for r in rows if r["contender"] == "compressed-tensors"]
         assert [r["operation"] for r in theirs] == ["encode", "decode"]
     assert all(
-        row.get("relative_error", 0) < (0.6 if format.name in ("int2", "int3") else 0.2)
+        row.get("relative_error", 0) < (0.6 if format.name in ("int2", "int3", "q2_k") else 0.2)
         for row in rows
     )
     assert [r["same_as_reference"] for r in rows if r["contender"] == "weightpress"] == [True] * 2

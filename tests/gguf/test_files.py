@@ -1,11 +1,13 @@
 """Whole GGUF files, written and read. `llama_cpp.py` checks them against llama.cpp itself."""
 
 import json
+import re
 import struct
 
 import numpy
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import weightpress as wp
 from tests.checkpoint.io.test_hub import REPO, hub  # noqa: F401
@@ -39,6 +41,8 @@ def rewrite(file, path, tensors=None, keys=None, **options):
         value = keys.get(name, field.contents())
         if value is not None and not name.startswith(("GGUF.", "general.architecture")):
             writer.add_key_value(name, value, *field.types)
+    for name in keys.keys() - reader.fields.keys():
+        writer.add_key_value(name, keys[name], gguf.GGUFValueType.get_type(keys[name]))
     old = {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
     for name, tensor in (old | (tensors or {})).items():
         if tensor:
@@ -138,14 +142,16 @@ def test_a_cut_or_lying_header_is_refused(file, tmp_path):
         ({"blk.1.ffn_up.weight": None}, {}, "lacks the tensor blk.1.ffn_up.weight"),
         ({}, {"general.architecture": "mamba"}, "its architecture is 'mamba'"),
         ({}, {"llama.block_count": 2**30}, "tensors for 1,073,741,824 blocks"),
+        ({}, {"llama.rope.scaling.attn_factor": 0.5}, "attn_factor of 0.5"),
+        ({}, {"llama.attention.causal": False}, "not causal"),
         ({}, {"llama.block_count": 1}, "holds blk.1"),
         ({}, {"llama.embedding_length": None}, "embedding_length must be a positive integer"),
-        ({}, {"llama.feed_forward_length": 512}, "mlp"),
+        ({}, {"llama.feed_forward_length": 512}, r"ffn_gate.weight is \[256, 256\], but"),
     ],
 )
 def test_keys_that_do_not_match_the_tensors_are_refused(file, tensors, keys, message, tmp_path):
     with pytest.raises(InputError, match=message):
-        wp.load_model(rewrite(file, tmp_path / "m.gguf", tensors, keys))
+        wp.inspect(rewrite(file, tmp_path / "m.gguf", tensors, keys))
 
 
 @pytest.mark.parametrize(
@@ -228,3 +234,61 @@ def test_convert_says_why_it_would_not_be_exact(llama, tmp_path):
     wp.compress(llama, tmp_path / "nf4", "nf4")
     with pytest.raises(InputError, match=r"no block type of llama\.cpp holds the values of nf4"):
         wp.convert(tmp_path / "nf4", tmp_path / "out.gguf")
+
+
+def test_the_least_size_counts_the_ropes_tensors(llama, tmp_path):
+    with pytest.raises(InputError, match="the least") as refusal:
+        wp.compress(llama, file := tmp_path / "model.gguf", max_size=1)
+    least = int(re.search(r"[\d,]+$", str(refusal.value))[0].replace(",", ""))
+    wp.compress(llama, file, max_size=least)
+    assert sum(tensor.n_bytes for tensor in tensors_of(file).values()) == least
+
+
+def test_a_file_of_floats_rounds_only_matrices_and_can_be_quantized(llama, file, tmp_path):
+    wp.compress(llama, dense := tmp_path / "dense.gguf", "bf16")
+    wp.compress(dense, again := tmp_path / "again.gguf", "q4_0")
+    for name in ("output_norm.weight", "rope_freqs.weight"):
+        assert (tensors_of(again)[name].data == tensors_of(file)[name].data).all()
+    with pytest.raises(InputError, match="does not go with the dtype"):
+        wp.compress(llama, tmp_path / "other.gguf", "bf16", dtype="float16")
+
+
+def test_gemma_3_with_a_tower_verifies_and_never_runs_in_fp16(tmp_path):
+    tensors, config = load(src := write_model("gemma3_text", tmp_path / "src"))
+    tensors = {f"language_model.{name}": tensor for name, tensor in tensors.items()}
+    (src / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": config}))
+    save_file(tensors | {"vision_tower.weight": torch.ones(4)}, src / "model.safetensors")
+    wp.compress(src, file := tmp_path / "model.gguf", "f16")
+    assert 0 < max(row.error or 0 for row in wp.verify(src, file).tensors) < 1e-3
+    assert wp.load_model(file).dtype == torch.bfloat16
+
+
+def test_eval_allows_for_padded_rows_and_a_stray_token_id(llama, file, tmp_path):
+    tables = {name: tensors_of(file)[name] for name in ("token_embd.weight", "output.weight")}
+    cut = {name: (table.data[:400], table.tensor_type) for name, table in tables.items()}
+    path = rewrite(file, tmp_path / "m.gguf", cut, {"tokenizer.ggml.bos_token_id": 2**32 - 1})
+    whole, trimmed = (wp.evaluate(f, original=llama, text=[*range(64)]).kl for f in (file, path))
+    assert trimmed == pytest.approx(whole, rel=0.1)
+
+
+def test_what_no_file_can_tell_llama_cpp_gets_a_warning(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 32, "long_factor": [2.0] * 32}
+    sizes = {"rope_parameters": rope, "original_max_position_embeddings": 64}
+    path = write_model("phi3", tmp_path / "src", **sizes) / "tokenizer.json"
+    tokenizer = json.loads(path.read_bytes())
+    tokenizer["added_tokens"][3]["lstrip"] = True
+    first = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
+    path.write_text(json.dumps(tokenizer | {"normalizer": None, "pre_tokenizer": first}))
+    said = " ".join(wp.compress(path.parent, tmp_path / "model.gguf", "f16").warnings)
+    assert all(part in said for part in ("-c 64", "keeps the spaces", "puts a space"))
+
+
+@pytest.mark.parametrize("format", ["q4_1", "q4_k", "iq4_nl"])
+def test_pruning_needs_a_code_for_zero(llama, format, tmp_path):
+    with pytest.raises(InputError, match="no code for zero"):
+        wp.compress(llama, tmp_path, format, prune="2:4")
+
+
+def test_a_folder_of_gguf_files_gets_a_hint(file):
+    with pytest.raises(InputError, match=r"name a GGUF file, such as model\.gguf"):
+        wp.inspect(file.parent)

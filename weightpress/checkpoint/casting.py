@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -40,7 +40,7 @@ class _CastSource(Source):
         return tensor
 
 
-def with_dtype(source: Source, dtype: torch.dtype) -> Source:
+def with_dtype(source: Source, dtype: torch.dtype, only: Container[str] | None = None) -> Source:
     """Casts the tensors of the model's own dtype, but for scalars. Others are so on purpose."""
     sizes = Counter[torch.dtype]()
     for spec in source.specs.values():
@@ -52,7 +52,10 @@ def with_dtype(source: Source, dtype: torch.dtype) -> Source:
     cast = {
         name: Spec(spec.shape, dtype)
         for name, spec in source.specs.items()
-        if spec.dtype == own and spec.shape and not any(re.search(part, name) for part in kept)
+        if spec.dtype == own
+        and spec.shape
+        and not any(re.search(part, name) for part in kept)
+        and (only is None or name in only)
     }
     held = {item.name: getattr(source, item.name) for item in fields(Source)}
     config = {**_renamed(source.config, dtype_name(dtype)), "dtype": dtype_name(dtype)}

@@ -73,6 +73,8 @@ def compress(
         out, format, max_size, activations=activations, prune=prune, kv_cache=kv_cache, **options
     )
     if mix:  # its request only holds the patterns
+        if mix in DTYPES and dtype is not None and parse_dtype(dtype) != DTYPES[mix]:
+            raise InputError(f"the format {format} does not go with the dtype {dtype}")
         format, dtype, options = None, DTYPES.get(mix, dtype), {}
     if max_size is None:
         asked = options, activations, ignore, prune, layers, bool(calibration), embeddings
@@ -101,10 +103,10 @@ def compress(
     ) as output:
         address = Address(src, revision, subfolder, whole=True)
         source = open_dense(address, headers_only=dry_run and not (request.budget or mix))
-        source = with_dtype(source, cast) if cast else source
         if source.entry and ADAPTER_WEIGHTS.fullmatch(source.entry.name):
             raise not_a_model(source.name)
         gguf = GgufLayout(source, source.specs) if mix else None
+        source = with_dtype(source, cast, gguf.matrices if gguf else None) if cast else source
         if dry_run:
             output.account_for(source)
         else:
@@ -125,8 +127,8 @@ def compress(
                 calibrated = CalibratedWeights(output, calibration, ranks)
             if request.budget:
                 load, losses = partial(_read, source), calibrated.losses if calibrated else None
-                family = BUDGET_FORMATS if gguf else None
-                plan = fit_to_size(plan, request, load, losses, inventory.decodes_tables, family)
+                family = (BUDGET_FORMATS, gguf.extra_bytes) if gguf else ()
+                plan = fit_to_size(plan, request, load, losses, inventory.decodes_tables, *family)
                 if kv_cache and not plan.packed:
                     raise InputError(
                         "the whole model fits dense, so it cannot hold kv_cache scales"

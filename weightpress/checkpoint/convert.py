@@ -97,7 +97,7 @@ def _to_gguf(checkpoint: Checkpoint, output: Output, wanted: GgufFormat | None) 
         with error_context(f"cannot convert {weight.name}"):
             if (
                 weight.format
-                and layout.is_matrix(weight)
+                and weight.name in layout.matrices
                 and (own := to_blocks(checkpoint.packed(weight), wanted))
             ):
                 new = replace(new, format=own._format, parts=own._format.specs(weight.spec))

@@ -7,6 +7,7 @@ import torch
 from weightpress.backends import Backend, resolve_backend, resolve_device
 from weightpress.bits import as_integers, same_bits
 from weightpress.checkpoint.casting import parse_dtype, with_dtype
+from weightpress.checkpoint.dialects.gguf.tensors import text_name
 from weightpress.checkpoint.digests import STATIC_SCALES, STATIC_SUFFIXES, digest_of
 from weightpress.checkpoint.io.source import Address, Location
 from weightpress.checkpoint.reader import Checkpoint, open_checkpoint, open_dense
@@ -42,33 +43,35 @@ def verify(
     checkpoint, source = open_checkpoint(out), open_dense(Address(src, revision, subfolder))
     if checkpoint.cast:
         source = with_dtype(source, parse_dtype(checkpoint.cast))
-    if not checkpoint.weights.keys() & source.specs.keys():
+    names = {text_name(n) if checkpoint.source.is_gguf else n: n for n in source.specs}
+    specs = {name: source.specs[own] for name, own in names.items()}
+    if not checkpoint.weights.keys() & specs.keys():
         raise InputError(f"{checkpoint.source.name} and {source.name} share no tensor name")
 
     def load(weight: ModelWeight) -> torch.Tensor:
-        return weight.orient(source.read(weight.name))
+        return weight.orient(source.read(names[weight.name]))
 
-    paired = [w for w in checkpoint.weights.values() if source.specs.get(w.name) == w.spec]
+    paired = [w for w in checkpoint.weights.values() if specs.get(w.name) == w.spec]
     encoder = PlanEncoder(paired, load, checkpoint.pruning, "torch")
     rows, notes = [], []
     done, total = 0, sum(weight.spec.nbytes for weight in checkpoint.weights.values())
     for weight in checkpoint.weights.values():
         progress(done, total)
-        if weight.name in source.specs:
+        if weight.name in specs:
             with out_of_memory_handler(weight):
-                original = source.read(weight.name)
+                original = source.read(names[weight.name])
                 rows.append(_compare(checkpoint, weight, original, encoder, backend, device))
         else:
             rows.append(describe(weight, problem="the source has no such tensor"))
         done += weight.spec.nbytes
     progress(total, total)
-    for name in sorted(source.specs.keys() - checkpoint.weights.keys()):
-        row = describe(ModelWeight(name, source.specs[name]), problem="it is missing")
+    for name in sorted(specs.keys() - checkpoint.weights.keys()):
+        row = describe(ModelWeight(name, specs[name]), problem="it is missing")
         rows.append(replace(row, nbytes=0))
 
     if digest := checkpoint.weight_digests.get(STATIC_SCALES):
         names = (name for name in checkpoint.source.specs if name.endswith(STATIC_SUFFIXES))
-        scales = {name: checkpoint.source.read(name) for name in names if name not in source.specs}
+        scales = {name: checkpoint.source.read(name) for name in names if name not in specs}
         if digest_of(scales) != digest:
             stand_in = ModelWeight(STATIC_SCALES, Spec((0,), torch.float32))
             rows.append(describe(stand_in, problem="their bytes do not match their digest"))
@@ -79,7 +82,7 @@ def verify(
         )
     if not checkpoint.ours:
         # Other tools add and drop tied copies and buffers, so an unpaired tensor is only a note.
-        unpaired = source.specs.keys() ^ checkpoint.weights.keys()
+        unpaired = specs.keys() ^ checkpoint.weights.keys()
         why = (
             "A GGUF file does not say how it was encoded"
             if checkpoint.source.is_gguf

@@ -63,12 +63,13 @@ def score(models: Sequence[Any], ids: list[int], context: int, progress: Progres
                 loss = torch.nn.functional.cross_entropy(part.float(), targets, reduction="sum")
                 losses[index] += float(loss)
         count += len(window) - 1
-        if comparable := len(logits) == 2 and logits[0].shape == logits[1].shape:
+        if len(logits) == 2:  # one embedding may be padded to more rows than the other
+            logits = [own[:, : min(other.shape[1] for other in logits)] for own in logits]
             divergence += float(kl_divergence(logits[1], logits[0]).sum())
             agreed += int((logits[0].argmax(1) == logits[1].argmax(1)).sum())
     progress(len(ids), len(ids))
     perplexities = [math.inf if loss / count > 700 else math.exp(loss / count) for loss in losses]
-    if not comparable:
+    if len(models) != 2:
         return Scores(perplexities, None, None)
     return Scores(perplexities, divergence / count, agreed / count)
 

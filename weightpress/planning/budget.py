@@ -173,16 +173,18 @@ def fit_to_size(
     measure: MeasureLosses | None,
     decodes_tables: bool,
     family: list[Format] | None = None,
+    reserved: int = 0,
 ) -> Plan:
     """`plan` with other formats for its packed weights. Raises, before any is read, if none fit.
 
-    A `family` takes the place of the one that the request names.
+    A `family` takes the place of the one that the request names. `reserved` bytes are for
+    tensors that the plan lacks.
     """
     assert request.budget is not None
     limit, name = request.budget
     groups = list(_groups(plan, request, family or family_of(name), bool(name) and not family))
     free = sum(weight.nbytes for group in groups for weight in group.weights)
-    fixed = sum(weight.nbytes for weight in plan.weights) - free
+    fixed = sum(weight.nbytes for weight in plan.weights) - free + reserved
     if (least := fixed + sum(min(c.nbytes for c in group.choices) for group in groups)) > limit:
         within = f" in the family of {name}" * bool(name)
         within += ", with dense embeddings" * (request.embeddings is None and not family)

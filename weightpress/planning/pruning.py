@@ -8,10 +8,12 @@ import torch
 from weightpress.backends import Backend
 from weightpress.errors import InputError
 from weightpress.formats.base import Format
+from weightpress.formats.gguf import GgufFormat
 from weightpress.formats.rowwise import Rowwise
 from weightpress.formats.sparse24 import Sparse24
 from weightpress.ops import decode, encode_as
 from weightpress.prune._masks import block_norm_mask
+from weightpress.quant.elements import IQ4
 from weightpress.specs import Spec
 
 TWO_OF_FOUR = "2:4"
@@ -38,6 +40,8 @@ class Pruning:
 
     def check_format(self, format: Format) -> None:
         storage = getattr(format, "storage", format)
+        if isinstance(format, GgufFormat) and (format.block.m or format.block.element is IQ4):
+            raise InputError(f"{format.name} has no code for zero, so it cannot keep a pruning")
         if isinstance(storage, Sparse24) and self.amount != TWO_OF_FOUR:
             raise InputError(f"{format.name} needs prune to be '2:4', got {self.amount}")
         if isinstance(storage, Rowwise) and self.amount == TWO_OF_FOUR:

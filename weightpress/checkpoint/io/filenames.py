@@ -61,7 +61,9 @@ def pick_weights(source: str, files: Collection[str]) -> str:
     if ADAPTER_CONFIG in files or any(map(ADAPTER_WEIGHTS.fullmatch, files)):
         raise not_a_model(source)
     hint = ""
-    if others := [file for file in top if ANY_WEIGHTS.search(file)]:
+    if files_of_gguf := [file for file in top if file.lower().endswith(".gguf")]:
+        hint = f"; name a GGUF file, such as {files_of_gguf[0]}"
+    elif others := [file for file in top if ANY_WEIGHTS.search(file)]:
         hint = f"; if {others[0]} is from torch.save, name that file"
     elif folders := sorted({f.rpartition("/")[0] for f in files if ANY_WEIGHTS.search(f)} - {""}):
         hint = f"; name a subfolder that does: {', '.join(folders[:10])}"

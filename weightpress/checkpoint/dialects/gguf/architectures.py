@@ -108,6 +108,10 @@ def to_config(keys: Keys, shapes: Mapping[str, tuple[int, ...]]) -> Json:
         config |= _qwen_experts(keys, shapes)
     if experts_of(config):
         config["num_experts_per_tok"] = keys.count("expert_used_count")
+        if config["num_experts_per_tok"] > experts_of(config):
+            raise InputError(f"it routes each token to more than its {experts_of(config)} experts")
+    if keys.get("attention.causal") is False:
+        raise InputError("its attention is not causal")
     return {"model_type": kind, "architectures": [MODELS[kind].class_name], **config}
 
 

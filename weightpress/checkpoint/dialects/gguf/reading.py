@@ -129,15 +129,10 @@ def _config(files: list[_File], homes: dict[str, _File]) -> Json:
         n: partial(homes[n].read, n) for n in (rope.DIVISORS, rope.LONG, rope.SHORT) if n in homes
     }
     config |= rope.to_config(keys, config, tables) | vocabulary.token_ids(metadata)
-    # The file names no dtype for activations. Gemma's overflow in fp16, so blocks get bf16.
+    # The file names no dtype for activations. Gemma's overflow in fp16.
     types = {homes[n].header.records[n].type for n, shape in shapes.items() if len(shape) > 1}
-    dtype = (
-        torch.float32
-        if types == {"F32"}
-        else torch.float16
-        if types <= {"F16", "F32"}
-        else torch.bfloat16
-    )
+    halves = types <= {"F16", "F32"} and not keys.architecture.startswith("gemma")
+    dtype = torch.float32 if types == {"F32"} else torch.float16 if halves else torch.bfloat16
     return config | {"vocab_size": shapes.get(EMBEDDING, (0,))[0], "dtype": dtype_name(dtype)}
 
 
@@ -158,6 +153,7 @@ def _as_source(name: str, files: list[_File]) -> Source:
             continue
         file = homes[link.name]
         record = _part(file.header.records[link.name], link, config)
+        link.check(record.shape)
         restore, spec = link.converter(to_file=False), Spec(record.shape, torch.float32)
         if record.type in GGUF_FORMATS and len(record.shape) == 2:
             format, role = GGUF_FORMATS[record.type](), _ROLES.get(link.name, Role.LINEAR)
@@ -188,7 +184,6 @@ def _part(record: Record, link: Link, config: Json) -> Record:
     if "_inp_shexp." in link.name:
         return record._replace(shape=(1, record.shape[-1]))
     if link.expert is None:
-        link.check(record.shape)
         return record
     if len(record.shape) != 3 or record.shape[0] != experts_of(config):
         raise InputError(f"{link.name} is {list(record.shape)}, not {experts_of(config)} matrices")

@@ -21,6 +21,7 @@ _USED = {
     "longrope": ("factor", _ORIGINAL, "long_factor", "short_factor", "attention_factor"),
 }
 _HARMLESS = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "partial_rotary_factor": 1}
+_UNREAD = {"attn_factor": 1, "yarn_attn_factor": 1, "yarn_beta_fast": 32, "yarn_beta_slow": 1}
 
 
 def _llama3(rope: Json, size: int) -> torch.Tensor:
@@ -91,6 +92,10 @@ def to_config(keys: Keys, config: Json, tables: Mapping[str, Callable[[], torch.
         raise InputError(f"its rope turns {rotated} of {size} channels, which transformers cannot")
     rope |= {"partial_rotary_factor": rotated / size} if rotated != size else {}
 
+    for key, usual in _UNREAD.items():
+        found_value = keys.get(f"rope.scaling.{key}")
+        if found_value not in (None, usual) and not (key == "attn_factor" and LONG in tables):
+            raise InputError(f"weightpress lacks its rope's {key} of {found_value!r:.40}")
     if tables.keys() == {LONG, SHORT}:
         rope |= {"rope_type": "longrope", "factor": longest / original, _ORIGINAL: original}
         rope |= {"long_factor": tables[LONG]().tolist(), "short_factor": tables[SHORT]().tolist()}

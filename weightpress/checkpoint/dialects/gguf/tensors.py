@@ -1,5 +1,6 @@
 """A model's tensors in transformers and in llama.cpp: their names, and how their data differs."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ class Link(NamedTuple):
 
     name: str  # in the file
     required: bool
+    shape: tuple[int, ...]  # as the config has it
     expert: int | None = None
     heads: int = 0  # if llama.cpp interleaves the two halves of each head's rows
     plus_one: bool = False  # whether it stores a norm with the 1 that transformers adds
@@ -36,6 +38,8 @@ class Link(NamedTuple):
         return convert
 
     def check(self, shape: tuple[int, ...]) -> None:
+        if shape != self.shape:
+            raise InputError(f"{self.name} is {[*shape]}, but the settings need {[*self.shape]}")
         if self.heads and shape[0] % (2 * self.heads):
             raise InputError(f"{self.name} has {shape[0]} rows, which are not {self.heads} heads")
 
@@ -59,11 +63,33 @@ def _modules(architecture: str, config: Json) -> Iterator[str]:
         yield from (f"mlp.{name}" for name in _PROJECTIONS)
 
 
+def _shape(module: str, config: Json) -> tuple[int, ...]:
+    """Of a module's weight."""
+    hidden, size = config["hidden_size"], config["head_dim"]
+    q, kv = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
+    own = "shared_expert_" if ".shared_expert." in module else "moe_" * (".experts." in module)
+    inner = config.get(f"{own}intermediate_size") or config["intermediate_size"]
+    rows = dict.fromkeys(("embed_tokens", "lm_head"), config["vocab_size"])
+    rows |= {"q_proj": q, "k_proj": kv, "v_proj": kv, "qkv_proj": q + 2 * kv}
+    rows |= {"gate_proj": inner, "up_proj": inner, "gate_up_proj": 2 * inner}
+    rows |= {"gate": experts_of(config), "shared_expert_gate": 1}
+    others = {"o_proj": (hidden, q), "down_proj": (hidden, inner)}
+    last = module.rpartition(".")[2]
+    if last.endswith("norm"):
+        return (size if last in ("q_norm", "k_norm") else hidden,)
+    return others.get(last) or (rows[last], hidden)
+
+
 def _takes_bias(architecture: str, module: str) -> bool:
     """llama.cpp would ignore or refuse any other."""
     if architecture == "llama":
         return module.endswith("_proj")
     return architecture.startswith("qwen2") and module[-7:] in (".q_proj", ".k_proj", ".v_proj")
+
+
+def text_name(name: str) -> str:
+    """A tensor's name in the text model of Gemma 3."""
+    return re.sub(r"^(language_model\.|(model\.)language_model\.)", r"\2", name)
 
 
 def experts_of(config: Json) -> int:
@@ -84,24 +110,26 @@ def links(architecture: str, config: Json) -> dict[str, Link]:
     def add(module: str, required: bool = True) -> None:
         own = heads.get(module.rpartition(".")[2], 0) * (architecture == "llama")
         plus_one = architecture.startswith("gemma") and module.endswith("norm")
-        found[f"{module}.weight"] = Link(f"{rename(module)}.weight", required, None, own, plus_one)
+        name, shape = rename(module), _shape(module, config)
+        found[f"{module}.weight"] = Link(f"{name}.weight", required, shape, None, own, plus_one)
         if _takes_bias(architecture, module):
-            found[f"{module}.bias"] = Link(f"{rename(module)}.bias", False, None, own)
+            found[f"{module}.bias"] = Link(f"{name}.bias", False, shape[:1], None, own)
 
     add("model.embed_tokens")
     for block in (f"model.layers.{number}" for number in range(depth)):
         for module in _modules(architecture, config):
             add(f"{block}.{module}")
         for projection in _PROJECTIONS if experts else ():
-            stack = rename(f"{block}.mlp.experts.{projection}")
+            stack = f"{block}.mlp.experts.{projection}"
+            link = Link(f"{rename(stack)}.weight", True, _shape(stack, config))
             parent, own = (
                 ("block_sparse_moe", _MIXTRAL[projection])
                 if architecture == "llama"
                 else ("mlp", projection)
             )
             for expert in range(experts):
-                found[f"{block}.{parent}.experts.{expert}.{own}.weight"] = Link(
-                    f"{stack}.weight", True, expert
+                found[f"{block}.{parent}.experts.{expert}.{own}.weight"] = link._replace(
+                    expert=expert
                 )
     add("model.norm")
     add("lm_head", required=False)

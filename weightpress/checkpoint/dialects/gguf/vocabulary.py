@@ -18,12 +18,17 @@ from weightpress.errors import InputError, foreign_errors
 _KEY, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # transformers', theirs
 # llama.cpp ends an answer at these tokens too, whatever the keys say.
+_ENDS: tuple[str, ...]
 _ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>")
+_ENDS += ("<|end_of_text|>",)
 _SPACE = "\u2581"
 
 
-def to_metadata(source: Source, size: int) -> Json:
-    """`size` is the number of the embedding's rows. Raises if llama.cpp would split otherwise."""
+def to_metadata(source: Source, size: int, warnings: list[str]) -> Json:
+    """`size` counts the embedding's rows. Raises if llama.cpp would split words otherwise.
+
+    Where it would differ only in some spaces, this adds to `warnings`.
+    """
     loaded = tokenizer_of(source)
     with foreign_errors("its tokenizer cannot be read"):
         # transformers rebuilds some tokenizers without their splitter, so the file comes first.
@@ -66,6 +71,19 @@ def to_metadata(source: Source, size: int) -> Json:
     strips = any(token["rstrip"] for token in built["added_tokens"])
     if strips and {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= {*found["tokens"]}:
         metadata["general.name"] = "Phi3"  # by which llama.cpp drops spaces after special tokens
+    if any(
+        t["lstrip"] or (t["rstrip"] and "general.name" not in metadata)
+        for t in built["added_tokens"]
+    ):
+        warnings.append(
+            "llama.cpp keeps the spaces beside special tokens, which this tokenizer drops."
+        )
+    steps = splitters.steps_of(stored["pre_tokenizer"], "pretokenizers")
+    if any(step["type"] == "Metaspace" and step.get("prepend_scheme") != "never" for step in steps):
+        warnings.append(
+            "llama.cpp puts a space before a text and after each special token, as SentencePiece "
+            "does, also where this tokenizer puts none."
+        )
     return metadata
 
 
@@ -168,7 +186,7 @@ def to_files(metadata: Mapping[str, Any]) -> dict[str, Json]:
         named = {
             role: tokens[own[key]]
             for role, name in _ROLES.items()
-            if (key := f"{name}_token_id") in own
+            if (key := f"{name}_token_id") in own and own[key] in range(len(tokens))
         }
         bos = own.get("add_bos_token", pieces or model["ignore_merges"])
         frame = [

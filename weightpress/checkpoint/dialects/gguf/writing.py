@@ -13,7 +13,14 @@ import torch
 from weightpress._version import __version__
 from weightpress.bits import same_bits
 from weightpress.checkpoint.dialects.gguf import architectures, mixes, rope, vocabulary
-from weightpress.checkpoint.dialects.gguf.tensors import EMBEDDING, HEAD, Link, experts_of, links
+from weightpress.checkpoint.dialects.gguf.tensors import (
+    EMBEDDING,
+    HEAD,
+    Link,
+    experts_of,
+    links,
+    text_name,
+)
 from weightpress.checkpoint.dialects.manifest import dense_config
 from weightpress.checkpoint.io.container import Shard
 from weightpress.checkpoint.io.filenames import ADAPTER_CONFIG
@@ -33,11 +40,6 @@ from weightpress.specs import FLOATS, Spec
 
 _FLOAT_TYPES = {dtype: name for name, dtype in DTYPES.items()}
 _TOWER = re.compile(r"(^|\.)(vision_tower|multi_modal_projector)\.")
-
-
-def _text_name(name: str) -> str:
-    """A tensor's name in the text model of Gemma 3."""
-    return re.sub(r"^(language_model\.|(model\.)language_model\.)", r"\2", name)
 
 
 def _full_config(settings: Json) -> Json:
@@ -61,17 +63,30 @@ class GgufLayout:
             self._architecture = architecture = architectures.architecture_of(source.config)
             self._config = config = _full_config(source.config)
             self.links = self._link(source, specs)
+            # Those that llama.cpp can have quantized. It needs the rest in fp32.
+            self.matrices = {
+                name
+                for name, link in self.links.items()
+                if len(link.shape) == 2 and "_gate_inp" not in link.name
+            }
             shapes = {link.name: specs[name].shape for name, link in self.links.items()}
             config["tie_word_embeddings"] = HEAD not in shapes
             keys, self._extras = rope.to_metadata(architecture, config)
             keys = architectures.to_metadata(architecture, config, shapes) | keys
             self._metadata = {f"{architecture}.{key}": value for key, value in keys.items()}
-            self._metadata |= vocabulary.to_metadata(source, shapes[EMBEDDING][0])
+            self._metadata |= vocabulary.to_metadata(source, shapes[EMBEDDING][0], self.warnings)
         window = config.get("sliding_window") or config["max_position_embeddings"]
         if architecture in ("llama", "phi3") and window < config["max_position_embeddings"]:
             self.warnings.append(
                 f"llama.cpp ignores this model's sliding window, and differs after {window} tokens."
             )
+        if rope.LONG in self._extras:
+            original = keys["rope.scaling.original_context_length"]
+            self.warnings.append(
+                f"llama.cpp uses the rope for long texts whenever its context is over {original} "
+                f"tokens. Run shorter texts with -c {original}."
+            )
+        self.extra_bytes = sum(table.nbytes for table in self._extras.values())
         if ADAPTER_CONFIG in source.side_files:
             self.warnings.append("The adapter beside the model is left out of the GGUF file.")
 
@@ -82,7 +97,7 @@ class GgufLayout:
             )
         known = links(self._architecture, self._config)
         names = {
-            _text_name(n): n for n in specs if not (_TOWER.search(n) or n.endswith(".inv_freq"))
+            text_name(n): n for n in specs if not (_TOWER.search(n) or n.endswith(".inv_freq"))
         }
         if any(map(_TOWER.search, specs)):
             self.warnings.append(
@@ -106,15 +121,11 @@ class GgufLayout:
                 raise InputError(f"tensor {own} is {specs[own]}, which a GGUF file cannot hold")
         return {names[name]: link for name, link in known.items() if name in names}
 
-    def is_matrix(self, weight: ModelWeight) -> bool:
-        """Whether llama.cpp can have it quantized. It needs the rest in fp32."""
-        return len(weight.spec.shape) == 2 and "_gate_inp" not in self.links[weight.name].name
-
     def arrange(self, weights: Iterable[ModelWeight]) -> list[ModelWeight]:
         """Those that go into the file, in its order, and in the dtypes that it needs."""
         given, found = {weight.name: weight for weight in weights}, []
         for weight in map(given.__getitem__, self.links):
-            if not self.is_matrix(weight):
+            if weight.name not in self.matrices:
                 reason = (Role.ROUTER if len(weight.spec.shape) == 2 else Role.OTHER).value
                 spec = Spec(weight.spec.shape, torch.float32)
                 weight = replace(weight, spec=spec, format=None, parts={}, reason=reason)
@@ -146,7 +157,7 @@ class GgufLayout:
                 chosen.get(tensor),
                 "ignored" if tensor in chosen else "the format is dense",
             )
-            if not self.is_matrix(weight):
+            if weight.name not in self.matrices:
                 planned.append(weight)
                 continue
             if tensor not in chosen and name not in mixes.DENSE:

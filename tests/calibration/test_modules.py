@@ -141,6 +141,13 @@ def statistics(pairs):
     return found.hessian, found.tokens
 
 
+def test_h_of_a_bf16_model_is_not_rounded_to_bf16():
+    x = torch.randn(512, 300, generator=torch.manual_seed(0)).bfloat16().float()
+    found = Statistics("0", torch.empty(0, 300), dtype=torch.bfloat16)
+    found.add_inputs([x])
+    assert (found.hessian - x.T @ x).norm() < 2e-5 * found.hessian.norm()
+
+
 def pair(x, *masks):
     return Pair(Call((x,), {}), Call((x,), {}), list(masks))
 

@@ -37,6 +37,15 @@ def token_weights(x: torch.Tensor) -> torch.Tensor:
     return (_LOUDEST * typical / norms).nan_to_num(1).clamp(max=1)
 
 
+def _add_upper_in_bf16(upper: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> None:
+    """Add xᵀ y from the diagonal up. A second product finds what rounding took from the first."""
+    for top in range(0, len(upper), height := 2 * strip_width(len(upper))):
+        left, right = x[:, top : top + height].T, y[:, top:]
+        strip, product = upper[top : top + height, top:], left @ right
+        strip += product
+        strip += product.addmm_(left, right, beta=-1)
+
+
 class Statistics:
     """`residual` names the module whose input is R. `matrix` is the layer's weight, in fp32.
 
@@ -111,9 +120,13 @@ class Statistics:
                 f"{self._watched[0]} takes {K} channels, but a batch gives it {x.shape[1]}"
             )
         weighted = x * torch.stack([*map(token_weights, inputs)]).amin(0).square()
-        for top in range(0, K, height := strip_width(K)):
-            rows = slice(top, top + height)
-            self._upper[rows, top:].addmm_(x[:, rows].T, weighted[:, top:])
+        if self._short is not None and x.is_cpu:
+            weighted = weighted.bfloat16()  # which changes only the loud tokens
+            _add_upper_in_bf16(self._upper, x.bfloat16(), weighted)
+        else:
+            for top in range(0, K, height := strip_width(K)):
+                rows = slice(top, top + height)
+                self._upper[rows, top:].addmm_(x[:, rows].T, weighted[:, top:])
         self.tokens += len(x)
         self.largest = (
             torch.stack([self.largest, *x.aminmax()]).abs().max() if len(x) else self.largest

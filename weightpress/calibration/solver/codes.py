@@ -15,6 +15,8 @@ from weightpress.calibration.solver.scales import Grid, is_usable
 
 def _rows(tensor: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
     """`tensor[e, index[e]]` for each expert e."""
+    if len(tensor) == 1:  # three times as fast
+        return tensor.index_select(1, index[0])
     return tensor[torch.arange(len(tensor), device=tensor.device)[:, None], index]
 
 

@@ -25,6 +25,7 @@ CASES = (
     *("int4", "int4:int8", "int4:fp8", "int8", "int8-plain", "int8-plain:int8", "fp8", "fp8:fp8"),
     *("mxfp4", "nvfp4", "mxfp8", "nf4", "gptq", "awq", "lossless"),
     *("sparse24", "sparse24+int4", "bitmask", "csr"),
+    *("int3", "int6", "q4_0", "q4_k", "q6_k"),
 )
 _OWN = ("cuBLAS", "weightpress")  # the contenders that run even when peers are left out
 _BETWEEN = (8, 32, 64, 512)  # further values of M, at the shape that has targets

@@ -53,6 +53,11 @@ def sample(formats, cases, share, slow=0):
     ]
 
 
+def width(format, K):
+    """K, or for GGUF's blocks the next that they divide."""
+    return K + -K % format.group if isinstance(format, GgufFormat) else K
+
+
 def example(format, shape, dtype=torch.bfloat16, seed=0):
     return format.example(Spec(shape, dtype), torch.Generator().manual_seed(seed))
 

@@ -47,6 +47,8 @@ def test_exports():
         *("paddle-int8", "paddle-int4", "paddle-w4a8", "paddle-w4afp8"),
         *("bitmask+int8", "bitmask+fp8", "sparse24+int8", "sparse24+fp8"),
         *("sparse24+int4", "lossless"),
+        *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"),
+        *("iq4_nl", "iq4_xs", "gguf-mxfp4"),
     ]
 
 

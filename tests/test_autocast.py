@@ -11,7 +11,7 @@ from tests.support import DEFAULTS, assert_same, example, label
 def test_weights_of_the_other_16_bit_dtype(format):
     weight = example(format, (32, 128), torch.float16)
     other = torch.bfloat16 if weight.dtype == torch.float16 else torch.float16
-    x = torch.ones(2, 128, dtype=other)
+    x = torch.ones(2, weight.shape[1], dtype=other)
 
     def work():
         packed = wp.encode(weight, format.name)

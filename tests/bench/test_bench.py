@@ -18,6 +18,7 @@ from tests.support import DEFAULTS, ROOT, example, label
 from weightpress.formats.registry import make_format
 
 ALIKE = ("int2", "int5", "int6", "int7", "paddle-int8", "paddle-w4a8", "paddle-w4afp8")
+ALIKE += ("q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs")
 # The formats that compressed-tensors, the one peer among the test requirements, has too.
 SHARED = (*(f"int{bits}" for bits in range(2, 9)), "int8-plain", "fp8")
 

@@ -5,6 +5,7 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.support import width
 from weightpress.specs import Spec
 
 Q = "model.layers.0.self_attn.q_proj.weight"
@@ -13,6 +14,7 @@ DOWN = "model.layers.1.mlp.down_proj.weight"
 
 def llama(hidden=128, inner=192, dtype=torch.bfloat16, tied=True, zeros=0.0, like=None):
     """The tensors and config of a two-layer Llama, with weights fit for the format `like`."""
+    hidden, inner = width(like, hidden), width(like, inner)
     shapes = {"model.embed_tokens": (96, hidden), "model.norm": (hidden,)}
     if not tied:
         shapes["lm_head"] = (96, hidden)

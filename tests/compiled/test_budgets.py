@@ -26,7 +26,7 @@ NAMES = [
     *(f"matmul {case}" for case in CASES),
 ]
 # These share all but constants with others.
-ALIKE = re.compile(r"int[25-7]|paddle-(int8|w4)|matmul (gptq|csr)")
+ALIKE = re.compile(r"int[25-7]|paddle-(int8|w4)|matmul (gptq|csr)|code (q[45]_1|q[235]_k|iq4_nl)")
 
 
 def measure(ask, name):

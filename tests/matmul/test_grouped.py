@@ -6,7 +6,7 @@ import torch
 import weightpress as wp
 from tests.kernels.codecs.test_lossless import spotted
 from tests.kernels.gemm.test_matmul import LAYOUTS
-from tests.support import DEFAULTS, assert_near, assert_same, example, label, sample
+from tests.support import DEFAULTS, assert_near, assert_same, example, label, sample, width
 from weightpress.autotune.search import JunkAllocations
 from weightpress.engines._parallel import JoinedLinear, cut_columns
 from weightpress.formats.registry import make_format
@@ -156,9 +156,9 @@ def test_stack_needs_weights_of_one_kind_and_shape():
 @pytest.mark.parametrize("format", DEFAULTS, ids=label)
 def test_tensor_parallel_ranks_sum_to_the_whole(format):
     """The cuts fall inside groups of scales, and inside 2:4 groups."""
-    packed = wp.encode(example(format, (32, 384)), format.name)
-    whole, x, total = wp.prepare(packed), example(INT4, (3, 384), torch.float32), 0
-    for start, length in [(0, 70), (70, 201), (271, 113)]:
+    packed = wp.encode(example(format, (32, K := width(format, 384))), format.name)
+    whole, x, total = wp.prepare(packed), example(INT4, (3, K), torch.float32), 0
+    for start, length in [(0, 70), (70, 201), (271, K - 271)]:
         part, margins = cut_columns(whole, start, length)
         layer = JoinedLinear(
             [part.narrow(0, 0, 5), part.narrow(0, 5, 27)], [None] * 2, margins, "auto"

@@ -11,7 +11,7 @@ import torch
 
 import weightpress as wp
 from tests.matmul.cases import packed, product, random, shuffled
-from tests.support import DEFAULTS, assert_near, assert_same, label
+from tests.support import DEFAULTS, assert_near, assert_same, label, width
 from weightpress.matmul import operator
 
 backends = pytest.mark.parametrize("backend", ["torch", "triton"])
@@ -121,12 +121,12 @@ def test_the_state_dict_is_in_the_storage_format(format):
     model = torch.nn.Sequential(wp.Linear(weight, random(32)))
     state = model.state_dict()
     named = json.loads(bytes(state.pop("0.packed_format").tolist()))
-    assert (named["format"], named["shape"]) == (format.name, [32, 192])
+    assert (named["format"], named["shape"]) == (format.name, [32, K := width(format, 192)])
     expected = {f"0.packed.{name}": tensor for name, tensor in weight.tensors.items()}
     assert_same(state, expected | {"0.bias": random(32)})
     twin = torch.nn.Sequential(wp.Linear(other, random(32, seed=5)))
     twin.load_state_dict(state)
-    assert_same(twin(random(2, 192)), model(random(2, 192)))
+    assert_same(twin(random(2, K)), model(random(2, K)))
 
 
 def test_a_wrong_state_dict_is_named_and_changes_nothing():

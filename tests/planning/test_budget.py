@@ -103,8 +103,8 @@ def test_a_pattern_fixes_only_what_it_names(tmp_path):
 
 
 def test_the_warning_counts_an_embedding_that_is_decoded(tmp_path, out):
-    sizes = {"intermediate_size": 128, "hidden_size": 128, "vocab_size": 20_000, "head_dim": 32}
-    small("gemma2", **sizes).bfloat16().save_pretrained(src := tmp_path / "gemma")
+    sizes = {"ffn_dim": 128, "hidden_size": 128, "vocab_size": 20_000, "max_position_embeddings": 8}
+    small("xglm", **sizes).bfloat16().save_pretrained(src := tmp_path / "xglm")
     (warning,) = (
         w
         for w in wp.compress(src, out, max_size="2MB").warnings

@@ -17,6 +17,7 @@ from tests.support import (
     sample,
 )
 from weightpress.bits import as_integers, same_tensors
+from weightpress.formats.gguf import GgufFormat
 from weightpress.formats.registry import make_format
 from weightpress.packed import wrap
 from weightpress.quant.scheme import QParams
@@ -24,7 +25,8 @@ from weightpress.quant.weight import QuantizedWeight
 from weightpress.specs import Spec
 
 UNQUANTIZED = ("bitmask", "sparse24", "csr", "rowwise", "lossless")
-QUANTIZED = [format for format in VARIANTS if format.name not in UNQUANTIZED]
+# GGUF's blocks choose their own scales, so they have a solver of their own.
+QUANTIZED = [f for f in VARIANTS if f.name not in UNQUANTIZED and not isinstance(f, GgufFormat)]
 
 
 def store(format, codes, qparams, mask=None):

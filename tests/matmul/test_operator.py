@@ -117,11 +117,12 @@ def test_bad_input_also_after_a_good_call(change, message):
 
 @pytest.mark.parametrize("format", DEFAULTS, ids=label)
 def test_the_state_dict_is_in_the_storage_format(format):
-    weight, other = (packed(format, (32, 192), seed=seed) for seed in (0, 1))
+    K = width(format, 192)
+    weight, other = (packed(format, (32, K), seed=seed) for seed in (0, 1))
     model = torch.nn.Sequential(wp.Linear(weight, random(32)))
     state = model.state_dict()
     named = json.loads(bytes(state.pop("0.packed_format").tolist()))
-    assert (named["format"], named["shape"]) == (format.name, [32, K := width(format, 192)])
+    assert (named["format"], named["shape"]) == (format.name, [32, K])
     expected = {f"0.packed.{name}": tensor for name, tensor in weight.tensors.items()}
     assert_same(state, expected | {"0.bias": random(32)})
     twin = torch.nn.Sequential(wp.Linear(other, random(32, seed=5)))

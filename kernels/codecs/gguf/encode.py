@@ -142,5 +142,5 @@ def encoder(
         as_matrix(weight),
         run,
         encode_blocks,
-        per_thread=1 if searches else 4,
+        per_thread=4 if not searches else 1 if block.m else 2,  # more would spill
     )

@@ -10,8 +10,10 @@ import weightpress as wp
 from tests.calibration.support import small_calibration
 from tests.checkpoint.models import contents, llama, save
 from tests.engines.live import SMOL, assert_close, logits, packed_layers
+from tests.gguf.models import write_model
 from weightpress.calibration.solver import inner_loops
 from weightpress.checkpoint.runner import io_workers
+from weightpress.formats.gguf import GgufFormat
 from weightpress.formats.registry import make_format
 from weightpress.matmul import reference
 
@@ -59,6 +61,39 @@ def test_compress_writes_the_cpus_bytes_and_the_model_runs(name, tmp_path, monke
     assert {layer.prepared.device.type for layer in packed_layers(model).values()} == {"cuda"}
     monkeypatch.setattr(reference, "multiply", None)
     assert_close(logits(model), expected)
+
+
+@on_cuda
+@pytest.mark.parametrize(("kind", "mix"), [("llama", "q4_k_m"), ("qwen3_moe", "q4_1")])
+def test_a_gguf_file_has_the_cpus_bytes_and_runs(kind, mix, tmp_path, monkeypatch):
+    src = write_model(kind, tmp_path / "src", num_hidden_layers=1)
+    wp.compress(src, theirs := tmp_path / "cpu.gguf", mix, device="cpu")
+    expected = logits(wp.load_model(theirs, device="cpu"))
+    monkeypatch.setattr(GgufFormat, "encode", None)
+    monkeypatch.setattr(reference, "multiply", None)
+    wp.compress(src, file := tmp_path / "gpu.gguf", mix, device="cuda")
+    assert file.read_bytes() == theirs.read_bytes()
+    assert_close(logits(wp.load_model(file)), expected, 0.1)
+
+
+@on_cuda
+def test_a_gguf_file_is_calibrated_through_the_kernels(tmp_path, monkeypatch):
+    src = write_model("llama", tmp_path / "src", num_hidden_layers=1)
+    monkeypatch.setattr(GgufFormat, "encode", None)
+    monkeypatch.setattr(inner_loops, "_solve_block", None)
+    report = wp.compress(src, tmp_path / "model.gguf", calibration=small_calibration())
+    solved = [tensor for tensor in report.tensors if tensor.output_error and "attn" in tensor.name]
+    assert {t.output_error < 0.9 * t.rounding_output_error for t in solved} == {True}
+
+
+@on_cuda
+def test_a_model_moves_between_a_cpus_layouts_and_a_gpus(src, out, monkeypatch):
+    wp.compress(src, out, "int4", layers={"mlp": "int5"}, embeddings="int8")
+    expected = logits(model := wp.load_model(out, device="cpu"))
+    with monkeypatch.context() as patch:
+        patch.setattr(reference, "multiply", None)
+        assert_close(logits(model.to("cuda")), expected)
+    assert torch.equal(logits(model.to("cpu")), expected)
 
 
 @on_cuda

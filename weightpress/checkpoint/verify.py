@@ -70,8 +70,8 @@ def verify(
         rows.append(replace(row, nbytes=0))
 
     if digest := checkpoint.weight_digests.get(STATIC_SCALES):
-        names = (name for name in checkpoint.source.specs if name.endswith(STATIC_SUFFIXES))
-        scales = {name: checkpoint.source.read(name) for name in names if name not in specs}
+        static = (name for name in checkpoint.source.specs if name.endswith(STATIC_SUFFIXES))
+        scales = {name: checkpoint.source.read(name) for name in static if name not in specs}
         if digest_of(scales) != digest:
             stand_in = ModelWeight(STATIC_SCALES, Spec((0,), torch.float32))
             rows.append(describe(stand_in, problem="their bytes do not match their digest"))

@@ -298,6 +298,16 @@ def test_ranks_share_one_shard(format, start, src, out, tmp_path):
     assert contents(out) == contents(tmp_path / "alone")
 
 
+def test_ranks_share_a_gguf_file(start, tmp_path):
+    from tests.gguf.models import write_model
+
+    src, file = write_model("mixtral", tmp_path / "model"), tmp_path / "shared.gguf"
+    jobs = ranks(start, [None] * 2, "compress", src, file, "--format", "q4_0", "--device", "cpu")
+    assert [job.wait() for job in jobs] == [0, 0], jobs[0].text
+    wp.compress(src, alone := tmp_path / "alone.gguf", "q4_0")
+    assert file.read_bytes() == alone.read_bytes()
+
+
 @pytest.fixture
 def samples(tmp_path):
     """Two batches to fit, so that a third rank has none."""

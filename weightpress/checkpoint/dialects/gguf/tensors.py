@@ -69,7 +69,7 @@ def _shape(module: str, config: Json) -> tuple[int, ...]:
     q, kv = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
     own = "shared_expert_" if ".shared_expert." in module else "moe_" * (".experts." in module)
     inner = config.get(f"{own}intermediate_size") or config["intermediate_size"]
-    rows = dict.fromkeys(("embed_tokens", "lm_head"), config["vocab_size"])
+    rows = dict.fromkeys(("embed_tokens", "lm_head"), int(config["vocab_size"]))
     rows |= {"q_proj": q, "k_proj": kv, "v_proj": kv, "qkv_proj": q + 2 * kv}
     rows |= {"gate_proj": inner, "up_proj": inner, "gate_up_proj": 2 * inner}
     rows |= {"gate": experts_of(config), "shared_expert_gate": 1}

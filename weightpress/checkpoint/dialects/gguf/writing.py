@@ -175,7 +175,7 @@ class GgufLayout:
                 )
             else:
                 planned.append(replace(weight, reason=reason))
-        note = f"{narrow} matrices have rows that 256 does not divide, and get blocks of 32."
+        note = f"256 does not divide the rows of {narrow} of the matrices, which get blocks of 32."
         notes = [note] * bool(narrow and not request.budget)
         return Plan(planned, notes=notes, warnings=idle_patterns(request, planned))
 

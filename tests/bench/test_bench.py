@@ -14,7 +14,7 @@ from bench import codecs, dfloat, experts, matmul, page, quality, results, timin
 from bench.peers import CodecCalls
 from bench.steps import Setup
 from tests.checkpoint.models import llama, save
-from tests.support import DEFAULTS, ROOT, example, label
+from tests.support import DEFAULTS, ROOT, example, label, width
 from weightpress.formats.registry import make_format
 
 ALIKE = ("int2", "int5", "int6", "int7", "paddle-int8", "paddle-w4a8", "paddle-w4afp8")
@@ -61,7 +61,7 @@ def test_every_matmul_has_working_contenders(name, device):
     format, activations = make_format(name.partition(":")[0], {}), name.partition(":")[2] or None
     weight, xs = (
         example(format, (32, 128)).to(device),
-        [torch.randn(16, 128, generator=torch.manual_seed(0)).to(device).bfloat16()],
+        [torch.randn(16, width(format, 128), generator=torch.manual_seed(0)).to(device).bfloat16()],
     )
     case = matmul.MatmulCase(format, activations, weight, wp.encode(weight, format.name))
     rows = {row["contender"]: row for row in matmul.time(case, xs)}

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.matmul.cases import LAYOUTS
-from tests.support import DEFAULTS, VARIANTS, sample
+from tests.support import DEFAULTS, VARIANTS, sample, width
 from weightpress.formats.registry import make_format
 
 TARGETS = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"]
@@ -77,7 +77,7 @@ FAST = [make_format(name, {}) for name in ("int4", "int8", "fp8", "sparse24", "b
 
 
 def multiply(compile_for, target, format, M, dtype="bfloat16", activations=None, K=4096, **more):
-    arguments = (format.name, format.plain_options, M, K, dtype, activations)
+    arguments = (format.name, format.plain_options, M, width(format, K), dtype, activations)
     return compile_for(target, "matmul", *arguments, **more)[-1]
 
 

@@ -159,7 +159,8 @@ def _check_codecs(format: Format, spec: Spec, device: torch.device) -> list[Comp
 def _check_matmuls(format: Format, device: torch.device) -> list[Comparison]:
     generator = torch.Generator().manual_seed(0)
     weight = format.example(Spec((128, 576), torch.bfloat16), generator)
-    packed, x = encode_as(format, weight, "torch"), torch.randn(130, 576, generator=generator)
+    packed = encode_as(format, weight, "torch")
+    x = torch.randn(130, weight.shape[1], generator=generator)  # some formats need a larger K
 
     # A dry run overwrites the tensors that it launches on, so this works on a copy.
     def prepares(backend: Backend, device: torch.device) -> Tensors:

@@ -80,7 +80,7 @@ def test_a_gguf_file_has_the_cpus_bytes_and_runs(kind, mix, tmp_path, monkeypatc
 def test_a_gguf_file_is_calibrated_through_the_kernels(tmp_path, monkeypatch):
     src = write_model("llama", tmp_path / "src", num_hidden_layers=1)
     monkeypatch.setattr(GgufFormat, "encode", None)
-    monkeypatch.setattr(inner_loops, "_solve_block", None)
+    monkeypatch.setattr(inner_loops, "_solve_block", lambda *_: pytest.fail("the reference ran"))
     report = wp.compress(src, tmp_path / "model.gguf", calibration=small_calibration())
     solved = [tensor for tensor in report.tensors if tensor.output_error and "attn" in tensor.name]
     assert {t.output_error < 0.9 * t.rounding_output_error for t in solved} == {True}

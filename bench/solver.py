@@ -16,7 +16,7 @@ from bench.targets import SHAPES
 from weightpress.autotune.space import Config, Job
 from weightpress.bits import same_bits
 from weightpress.calibration.solver.inner_loops import BLOCK, score_scales, solve_block
-from weightpress.engines.load_model import import_transformers
+from weightpress.engines._plugins import import_transformers
 from weightpress.quant.elements import ELEMENTS
 
 NAMES = ("int4", "e2m1", "nf4", "fp8")  # an element type for each way to round

@@ -10,7 +10,7 @@ import weightpress as wp
 from bench import timing
 from bench.steps import Row, Setup, Step, dry_runs_of
 from weightpress.engines._layers import weight_bytes
-from weightpress.engines.load_model import import_transformers
+from weightpress.engines._plugins import import_transformers
 from weightpress.formats.registry import make_format
 from weightpress.specs import Spec
 from weightpress.sweep.cases import Case

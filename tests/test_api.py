@@ -33,12 +33,14 @@ def test_exports():
         "from_tensors",
         "grouped_linear",
         "inspect",
+        "keep_packed",
         "linear",
         "list_formats",
         "load_model",
         "pack_model",
         "prepare",
         "stack",
+        "tune",
         "verify",
     ]
     assert wp.list_formats() == [

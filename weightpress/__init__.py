@@ -9,6 +9,7 @@ from weightpress.checkpoint.inspect import inspect
 from weightpress.checkpoint.verify import verify
 from weightpress.encoding import encode
 from weightpress.engines.evaluate import evaluate
+from weightpress.engines.keep_packed import keep_packed
 from weightpress.engines.load_model import load_model
 from weightpress.engines.pack_model import pack_model
 from weightpress.errors import WeightpressError
@@ -20,6 +21,7 @@ from weightpress.ops import decode
 from weightpress.packed import Packed, from_tensors
 from weightpress.prepared import Prepared, cat, prepare
 from weightpress.stacks import stack
+from weightpress.sweep.api import tune
 
 __all__ = [
     "Calibration",
@@ -40,11 +42,13 @@ __all__ = [
     "from_tensors",
     "grouped_linear",
     "inspect",
+    "keep_packed",
     "linear",
     "list_formats",
     "load_model",
     "pack_model",
     "prepare",
     "stack",
+    "tune",
     "verify",
 ]

@@ -16,6 +16,10 @@ class NotSparseError(InputError):
     """A weight has nonzeros where its format has no room for them."""
 
 
+class NothingToCompressError(InputError):
+    """A model has no weight that the format can take."""
+
+
 class BackendError(WeightpressError, RuntimeError):
     """The chosen backend or device cannot run here."""
 

@@ -52,7 +52,7 @@ class Prepared:
 
     def _with_tensors(self, parts: Tensors) -> "Prepared":
         """The same weight in these copies of its tensors."""
-        other = object.__new__(Prepared)
+        other = object.__new__(type(self))
         vars(other).update(vars(self))
         other._set_tensors(parts)
         return other

@@ -88,6 +88,13 @@ def resources(kernel: Any) -> Resources:
     return Resources(registers, spills, kernel.metadata.shared)
 
 
+def machine_code(kernel: Any) -> dict[str, str]:
+    """A compiled kernel's assembly, by the usual suffix of its file."""
+    if "cubin" in kernel.asm:
+        return {"ptx": kernel.asm["ptx"], "sass": dump(kernel, "-sass")}
+    return {"amdgcn": kernel.asm["amdgcn"]}
+
+
 def dump(kernel: Any, flag: str) -> str:
     """The output of `cuobjdump` with this flag, for a compiled kernel."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from weightpress.errors import InputError
 from weightpress.quant.elements import ELEMENTS, ElementType
 
 # The scale types that take one byte, each with the bytes that e2m1's fast path accepts: e8m0 up to
@@ -121,4 +122,6 @@ class ComputeLayout(NamedTuple):
 
 @functools.cache
 def parse(key: str) -> ComputeLayout:
+    if not key:  # that of a `Placeholder`
+        raise InputError("the layer was built on the meta device; load a state dict into it first")
     return ComputeLayout(*json.loads(key))

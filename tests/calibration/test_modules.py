@@ -10,7 +10,7 @@ import weightpress as wp
 from tests.calibration.support import inputs
 from tests.support import assert_same
 from weightpress.calibration.probe import Pair, Probe
-from weightpress.calibration.samples import Call
+from weightpress.calibration.settings import Call
 from weightpress.calibration.smoothing import Smoother
 from weightpress.calibration.statistics import Statistics, token_weights
 from weightpress.calibration.tape import Tape

@@ -49,3 +49,11 @@ def talker(src, out):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "new" / "out"
+
+
+@pytest.fixture
+def keeping_packed():
+    pytest.importorskip("transformers")
+    wp.keep_packed()
+    yield
+    wp.keep_packed(False)

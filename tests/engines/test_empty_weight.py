@@ -24,6 +24,7 @@ def layer():
         lambda w: torch.cat([w, torch.ones(2)]),
         lambda w: torch.nn.functional.linear(torch.ones(2, 128), w),
         lambda w: w[0],
+        lambda w: torch.cat([w.data, w.data]),
     ],
 )
 def test_reading_values_raises(read, layer):

@@ -12,7 +12,7 @@ from tests.calibration.support import small_calibration
 from tests.checkpoint.models import contents
 from tests.engines.live import assert_close, logits, small, stock
 from weightpress.calibration import block, sensitivity
-from weightpress.calibration.samples import Call
+from weightpress.calibration.settings import Call
 from weightpress.engines._layers import weight_bytes
 from weightpress.formats.registry import make_format
 from weightpress.planning.budget import Choice, Group, choose

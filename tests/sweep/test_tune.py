@@ -149,6 +149,7 @@ def test_with_no_gpu_it_compiles_for_a_target(cli, tmp_path):
     rows = json.loads(done.out)["candidates"]
     assert (done.code, len(rows) > 1) == (0, True)
     keys = ["kernel", "config", "registers", "spill_bytes", "shared_bytes", "time_us", "error"]
+    keys += ["occupancy"]
     for row in rows:
         assert list(row) == keys
         assert (row["registers"] > 8, row["time_us"], row["error"]) == (True, None, None)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from weightpress.calibration.probe import Pair
-from weightpress.calibration.samples import Call
+from weightpress.calibration.settings import Call
 from weightpress.calibration.solver.layer import scheme_of
 from weightpress.calibration.statistics import token_weights
 from weightpress.formats.base import Format

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from weightpress.calibration.probe import Pair, Probe
-from weightpress.calibration.samples import Call
+from weightpress.calibration.settings import Call
 from weightpress.calibration.streams import Overrides, watching
 
 

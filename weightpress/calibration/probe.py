@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from weightpress.calibration.samples import Call
+from weightpress.calibration.settings import Call
 from weightpress.calibration.streams import Overrides, model_errors, overriding, replay, watching
 from weightpress.calibration.tape import Tape
 

@@ -19,7 +19,8 @@ from weightpress.calibration.block import (
 from weightpress.calibration.kv_cache import cache_maxima
 from weightpress.calibration.probe import Pair, Probe, real_tokens
 from weightpress.calibration.ranks import Ranks
-from weightpress.calibration.samples import Call, Samples
+from weightpress.calibration.samples import Samples
+from weightpress.calibration.settings import Call
 from weightpress.calibration.smoothing import as_parameters
 from weightpress.calibration.solver.layer import scheme_of
 from weightpress.calibration.streams import Overrides, Stream, find_blocks, stopping_at

@@ -11,28 +11,13 @@ from torch.utils._pytree import tree_map_only
 
 from weightpress.calibration.documents import Document, is_tokenized, read_documents, token_ids
 from weightpress.calibration.own_text import write_samples
-from weightpress.calibration.settings import Calibration, is_batch, most_rows
+from weightpress.calibration.settings import Calibration, Call, is_batch, most_rows
 from weightpress.errors import InputError
 from weightpress.planning.inventory import is_transformers_model
 
 _BATCH_TOKENS, _BATCH_TOKENS_ON_CPU = 2048, 512
 _FEWEST_TOKENS = 512  # of the user's text, unless fewer were asked for
 _HELD_OUT = 16  # one sample more for every so many
-
-
-class Call(NamedTuple):
-    """The arguments of a module."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    @property
-    def masks(self) -> list[torch.Tensor]:
-        """The attention masks [batch, tokens] of a model's call that mark some padding."""
-        found = (self.kwargs.get(name) for name in ("attention_mask", "decoder_attention_mask"))
-        return [
-            m != 0 for m in found if isinstance(m, torch.Tensor) and m.ndim == 2 and not m.all()
-        ]
 
 
 class Samples(NamedTuple):
@@ -154,6 +139,7 @@ def _call(model: Any, batch: Any) -> Call:
         raise InputError(f"the calibration data mixes batches and {type(batch).__name__}")
     args = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
     call = Call((), dict(batch)) if isinstance(batch, Mapping) else Call(args, {})
+    call = batch if isinstance(batch, Call) else call
     accepted = inspect.signature(model.forward).parameters
     names = [name for name, p in accepted.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
     if "attention_mask" in names[: len(call.args)] and len(call.args) <= len(names):

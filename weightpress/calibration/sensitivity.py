@@ -14,7 +14,7 @@ from weightpress.backends import Backend
 from weightpress.calibration.block import rounded_values
 from weightpress.calibration.probe import Probe, real_tokens
 from weightpress.calibration.run import evaluating, kl_divergence
-from weightpress.calibration.samples import Call
+from weightpress.calibration.settings import Call
 from weightpress.calibration.streams import Stream, find_blocks, stopping_at
 from weightpress.calibration.tape import Tape
 from weightpress.planning.plan import ModelWeight

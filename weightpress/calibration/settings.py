@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -50,8 +50,25 @@ class Calibration:
         return {key: value for key, value in vars(self).items() if key != "data"}
 
 
+class Call(NamedTuple):
+    """The arguments of a module."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def masks(self) -> list[torch.Tensor]:
+        """The attention masks [batch, tokens] of a model's call that mark some padding."""
+        found = (self.kwargs.get(name) for name in ("attention_mask", "decoder_attention_mask"))
+        return [
+            m != 0 for m in found if isinstance(m, torch.Tensor) and m.ndim == 2 and not m.all()
+        ]
+
+
 def is_batch(item: Any) -> bool:
     """Whether it holds the model's own inputs: a tensor, or arguments among which is one."""
+    if isinstance(item, Call):
+        return True
     parts = item.values() if isinstance(item, Mapping) else item
     if isinstance(item, Mapping | tuple | list):
         return any(isinstance(part, torch.Tensor) for part in parts)

@@ -12,7 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from weightpress.calibration.probe import Pair, Probe, first_argument
-from weightpress.calibration.samples import Call
+from weightpress.calibration.settings import Call
 from weightpress.calibration.statistics import token_weights
 from weightpress.calibration.streams import Overrides, watching
 from weightpress.planning.modules import is_conv1d, is_linear

@@ -13,7 +13,7 @@ import torch
 
 from weightpress.calibration.probe import Pair, Probe, first_argument
 from weightpress.calibration.ranks import Ranks
-from weightpress.calibration.samples import Call
+from weightpress.calibration.settings import Call
 from weightpress.calibration.solver.hessian import strip_width
 from weightpress.calibration.streams import Overrides
 from weightpress.errors import InputError

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from weightpress.calibration.samples import Call
+from weightpress.calibration.settings import Call
 from weightpress.calibration.tape import Tape
 from weightpress.errors import WeightpressError, foreign_errors
 from weightpress.planning.names import key_of

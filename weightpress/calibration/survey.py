@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from weightpress.calibration.probe import first_argument, real_tokens
-from weightpress.calibration.samples import Call
+from weightpress.calibration.settings import Call
 from weightpress.calibration.statistics import Statistics
 from weightpress.calibration.streams import model_errors, replay, watching
 from weightpress.errors import InputError

@@ -12,6 +12,7 @@ from weightpress.checkpoint.io.source import Source
 from weightpress.checkpoint.report import relative_error
 from weightpress.errors import InputError
 from weightpress.planning.architectures import build_on_meta
+from weightpress.planning.components import is_diffusers_config
 from weightpress.planning.plan import ModelWeight
 from weightpress.specs import FLOATS, Spec, dtype_name
 
@@ -58,16 +59,19 @@ def with_dtype(source: Source, dtype: torch.dtype, only: Container[str] | None =
         and (only is None or name in only)
     }
     held = {item.name: getattr(source, item.name) for item in fields(Source)}
-    config = {**_renamed(source.config, dtype_name(dtype)), "dtype": dtype_name(dtype)}
+    config = source.config
+    if not is_diffusers_config(config):  # whose keys are the arguments of a constructor
+        config = {**_renamed(config, dtype_name(dtype)), "dtype": dtype_name(dtype)}
     note = f"Sizes and errors are those after the cast from {dtype_name(own)}."
     held |= {"specs": source.specs | cast, "config": config, "notes": [*source.notes, note]}
     return _CastSource(**held, cast=frozenset(cast))
 
 
 def _kept_in_fp32(source: Source, dtype: torch.dtype) -> list[str]:
-    """Patterns of the tensors that transformers would not cast, such as a router's bias."""
+    """Patterns of the tensors that the model's library would not cast, such as a router's bias."""
     model = build_on_meta(source.config, len(source.specs))
-    lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (dtype == torch.float16)]
+    both = dtype == torch.float16 or is_diffusers_config(source.config)
+    lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * both]
     return [rf"(^|\.){part}($|\.)" for name in lists for part in getattr(model, name, None) or ()]
 
 

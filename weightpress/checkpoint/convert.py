@@ -14,6 +14,7 @@ from weightpress.checkpoint.dialects.manifest import make_conversion_manifest
 from weightpress.checkpoint.io.container import DEFAULT_SHARD_SIZE
 from weightpress.checkpoint.io.gguf_file import is_gguf
 from weightpress.checkpoint.io.source import Address, Location
+from weightpress.checkpoint.model_card import rewritten_card
 from weightpress.checkpoint.read_back import require_readable
 from weightpress.checkpoint.reader import Checkpoint, open_checkpoint
 from weightpress.checkpoint.report import Progress, Report
@@ -79,6 +80,7 @@ def convert(
             plan, source.config, before, checkpoint.config, checkpoint.cache_scales
         )
         output.warn(require_readable(manifest).warnings)
+        output.card = rewritten_card(source, "converted to compressed-tensors")
         with plain_side_files(output):
             errors = output.write(manifest.weights, manifest.config, partial(_write, checkpoint))
     return output.report(manifest.weights, errors)

@@ -13,8 +13,10 @@ from weightpress.backends import Backend
 from weightpress.checkpoint.dialects.config_files import side_files_without_settings
 from weightpress.checkpoint.dialects.manifest import dense_config
 from weightpress.checkpoint.io.container import DEFAULT_SHARD_SIZE
-from weightpress.checkpoint.io.source import Address, Location
-from weightpress.checkpoint.reader import Checkpoint, open_checkpoint
+from weightpress.checkpoint.io.source import Address, Location, Source
+from weightpress.checkpoint.model_card import rewritten_card
+from weightpress.checkpoint.pipeline import write_pipeline
+from weightpress.checkpoint.reader import Checkpoint, checkpoint_of, open_any
 from weightpress.checkpoint.report import Progress, Report
 from weightpress.checkpoint.runner.io_workers import IOWorker
 from weightpress.checkpoint.runner.output import Locations, Output, open_output
@@ -37,20 +39,32 @@ def decompress(
 ) -> Report:
     """Write the checkpoint `src` to the new or empty folder `out`, every weight decoded."""
     with open_output(out, max_shard_size, distributed, backend, device, progress) as output:
-        checkpoint = open_checkpoint(Address(src, revision, subfolder, whole=True))
-        source, weights = checkpoint.source, checkpoint.weights.values()
-        if not weights:
-            raise InputError(f"{source.name} holds no tensors")
-        output.begin(source, {"command": "decompress", "settings": checkpoint.digest})
-        if not any(weight.format for weight in weights):
+        source = open_any(Address(src, revision, subfolder, whole=True, pipeline=True))
+        card = rewritten_card(source, "decoded to dense weights")
+        if not source.components:
+            output.card = card
+            return _decompress_model(output, source)
+        packed = [name for name, part in source.components.items() if checkpoint_of(part).config]
+        if not packed:
             output.warn([f"{source.name} holds no compressed weight, so the output is a copy."])
-        experts = SplitExperts(checkpoint)
-        dense = experts.fuse([StoredWeight(weight.name, weight.spec) for weight in weights])
-        if count := len(checkpoint.cache_scales) + sum(map(_activation_scales, weights)):
-            output.notes.append(f"Left out: {count} scales of activations or of the KV cache.")
-        with plain_side_files(output):
-            write = experts.writer(partial(write_dense, checkpoint))
-            output.write(dense, dense_config(source.config), write)
+        writers = dict.fromkeys(packed, _decompress_model)
+        return write_pipeline(output, source, {"command": "decompress"}, writers, card)
+
+
+def _decompress_model(output: Output, source: Source) -> Report:
+    checkpoint = checkpoint_of(source)
+    if not (weights := checkpoint.weights.values()):
+        raise InputError(f"{source.name} holds no tensors")
+    output.begin(source, {"command": "decompress", "settings": checkpoint.digest})
+    if not any(weight.format for weight in weights):
+        output.warn([f"{source.name} holds no compressed weight, so the output is a copy."])
+    experts = SplitExperts(checkpoint)
+    dense = experts.fuse([StoredWeight(weight.name, weight.spec) for weight in weights])
+    if count := len(checkpoint.cache_scales) + sum(map(_activation_scales, weights)):
+        output.notes.append(f"Left out: {count} scales of activations or of the KV cache.")
+    with plain_side_files(output):
+        write = experts.writer(partial(write_dense, checkpoint))
+        output.write(dense, dense_config(source.config), write)
     return output.report(dense, {})
 
 

@@ -113,7 +113,8 @@ class Checkpoint:
         return decode_as_its_quantizer
 
 
-def _open(src: Location, headers_only: bool) -> Source:
+def open_any(src: Location, headers_only: bool = False) -> Source:
+    """The files of a checkpoint, in a folder or in GGUF."""
     at = src if isinstance(src, Address) else Address(src)
     return (
         open_gguf(at, headers_only)
@@ -128,7 +129,10 @@ def open_for_tokenizer(src: Location) -> Source:
 
 
 def open_checkpoint(src: Location, *, headers_only: bool = False) -> Checkpoint:
-    source = _open(src, headers_only)
+    return checkpoint_of(open_any(src, headers_only))
+
+
+def checkpoint_of(source: Source) -> Checkpoint:
     config = quantization_config(source)
     packed = read_packed(source, config) if config else []
     owners = {key: weight for weight in packed for key in weight.stored}
@@ -143,7 +147,7 @@ def open_checkpoint(src: Location, *, headers_only: bool = False) -> Checkpoint:
 
 def open_dense(src: Location, *, headers_only: bool = False) -> Source:
     """Open a dense checkpoint. Raises if it is compressed."""
-    source = _open(src, headers_only)
+    source = open_any(src, headers_only)
     if config := quantization_config(source):
         raise InputError(
             f"{source.name} is already compressed (quant_method {config.get('quant_method')}), "

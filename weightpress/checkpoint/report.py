@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,6 +64,26 @@ class Report:
             if tensor["error"] is not None and not math.isfinite(tensor["error"]):
                 tensor["error"] = str(tensor["error"])
         return {"ok": self.ok, "nbytes": self.nbytes, "dense_nbytes": self.dense_nbytes, **content}
+
+    @classmethod
+    def from_dict(cls, content: dict[str, Any]) -> "Report":
+        """The inverse of `to_dict`, for errors that are finite."""
+        rows = (TensorReport(**row | {"shape": tuple(row["shape"])}) for row in content["tensors"])
+        remarks = tuple(content["notes"]), tuple(content["warnings"])
+        return cls(tuple(rows), content["backend"], content["device"], *remarks, content["kl"])
+
+
+def join_reports(components: Mapping[str, Report]) -> Report:
+    """The report of a pipeline, in which each tensor and remark is led by its model's name."""
+    items = components.items()
+    computed = next((report for report in components.values() if report.backend), Report(()))
+    return Report(
+        tuple(dataclasses.replace(t, name=f"{n}.{t.name}") for n, r in items for t in r.tensors),
+        computed.backend,
+        computed.device,
+        tuple(f"{name}: {note}" for name, report in items for note in report.notes),
+        tuple(f"{name}: {warning}" for name, report in items for warning in report.warnings),
+    )
 
 
 def describe(

@@ -9,9 +9,16 @@ from weightpress.bits import as_integers, same_bits
 from weightpress.checkpoint.casting import parse_dtype, with_dtype
 from weightpress.checkpoint.dialects.gguf.tensors import text_name
 from weightpress.checkpoint.digests import STATIC_SCALES, STATIC_SUFFIXES, digest_of
-from weightpress.checkpoint.io.source import Address, Location
-from weightpress.checkpoint.reader import Checkpoint, open_checkpoint, open_dense
-from weightpress.checkpoint.report import Progress, Report, TensorReport, describe, relative_error
+from weightpress.checkpoint.io.source import Address, Location, Source
+from weightpress.checkpoint.reader import Checkpoint, checkpoint_of, open_any, open_dense
+from weightpress.checkpoint.report import (
+    Progress,
+    Report,
+    TensorReport,
+    describe,
+    join_reports,
+    relative_error,
+)
 from weightpress.checkpoint.runner.io_workers import out_of_memory_handler
 from weightpress.errors import InputError
 from weightpress.ops import decode
@@ -40,7 +47,47 @@ def verify(
     device = resolve_device(device)
     backend = resolve_backend(backend, device)
     progress = progress or (lambda done, total: None)
-    checkpoint, source = open_checkpoint(out), open_dense(Address(src, revision, subfolder))
+    result = open_any(Address(out, pipeline=True))
+    source = open_dense(Address(src, revision, subfolder, pipeline=bool(result.components)))
+    if not result.components:
+        return _verify_model(checkpoint_of(result), source, backend, device, progress)
+    if odd := result.components.keys() ^ source.components.keys():
+        raise InputError(f"only one of {result.name} and {source.name} has a model {min(odd)}")
+    reports = {}
+    for name, model in result.components.items():
+        checkpoint, original = checkpoint_of(model), checkpoint_of(source.components[name])
+        if checkpoint.ours and not original.config:
+            reports[name] = _verify_model(checkpoint, original.source, backend, device, progress)
+        else:
+            reports[name] = _verify_copy(checkpoint, original)
+    return join_reports(reports)
+
+
+def _verify_copy(copy: Checkpoint, original: Checkpoint) -> Report:
+    """A model of a pipeline that was not compressed must have the values of its source."""
+
+    def problem(key: str) -> str | None:
+        if key not in original.source.specs:
+            return "the source has no such tensor"
+        stored = copy.source.read(key)  # `save_pretrained` writes the dtype that was loaded
+        return _difference("it", stored, original.source.read(key).to(stored.dtype))
+
+    rows = []
+    for weight in copy.weights.values():
+        found = next(filter(None, map(problem, weight.stored)), None)
+        rows.append(describe(weight, None if found else 0.0, found))
+    for name in sorted(original.weights.keys() - copy.weights.keys()):
+        rows.append(replace(describe(original.weights[name], problem="it is missing"), nbytes=0))
+    return Report(tuple(rows))
+
+
+def _verify_model(
+    checkpoint: Checkpoint,
+    source: Source,
+    backend: Backend,
+    device: torch.device,
+    progress: Progress,
+) -> Report:
     if checkpoint.cast:
         source = with_dtype(source, parse_dtype(checkpoint.cast))
     names = {text_name(n) if checkpoint.source.is_gguf else n: n for n in source.specs}

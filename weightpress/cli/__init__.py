@@ -2,7 +2,7 @@
 
 compress, decompress, convert, inspect, verify    checkpoint/, in the module of that name
 generate, eval, compare                           engines/: generate.py, evaluate.py, compare.py
-tune, table                                       sweep/tune.py, sweep/tables.py
+tune, table                                       sweep/api.py, sweep/tables.py
 check                                             check.py
 """
 

@@ -29,7 +29,9 @@ from weightpress.cli.flags import (
 from weightpress.errors import InputError
 from weightpress.formats.registry import make_format
 
-Src = Annotated[str, Argument(help="A model folder, a file of weights, a .gguf file or a Hub id.")]
+Src = Annotated[
+    str, Argument(help="A model's or a pipeline's folder or Hub id, or a file of weights.")
+]
 Out = Annotated[
     str, Argument(help="A new or empty folder, a new .gguf file, or an unfinished output.")
 ]
@@ -100,6 +102,9 @@ def compress(
     sample_length: flags.SampleLengthFlag = None,
     seed: flags.SeedFlag = None,
     no_smoothing: flags.NoSmoothingFlag = False,
+    base_model: Annotated[
+        str | None, Option(metavar="ID", help="The Hub id of a local SRC, for the model card.")
+    ] = None,
     max_shard_size: ShardFlag = DEFAULT_SHARD_SIZE,
     html: Annotated[
         Path | None, Option("--report", metavar="FILE.html", help="Also write a web page.")
@@ -127,6 +132,7 @@ def compress(
     options |= {"activations": activations, "ignore": ignore or (), "dry_run": dry_run}
     options |= {"revision": revision, "subfolder": subfolder, "kv_cache": kv_cache}
     options |= {"max_size": max_size, "embeddings": embeddings, "dtype": dtype}
+    options["base_model"] = base_model
     job = partial(wp.compress, src, out, format, max_shard_size=max_shard_size, **options)
     report = _write("Compressing", job, backend, device, as_json)
     if html and is_rank_zero():

@@ -13,8 +13,8 @@ from weightpress.checkpoint.io.source import Address
 from weightpress.cli import flags, terminal
 from weightpress.cli.generate_and_eval import announce_backend
 from weightpress.engines import compare as comparison
+from weightpress.engines._plugins import import_transformers
 from weightpress.engines.compare import Recipe, Trial, best_of
-from weightpress.engines.load_model import import_transformers
 from weightpress.engines.scoring import OWN_TOKENS
 from weightpress.errors import InputError
 

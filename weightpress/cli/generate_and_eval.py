@@ -17,9 +17,9 @@ from weightpress.checkpoint.io.source import Address
 from weightpress.cli import terminal
 from weightpress.cli.flags import BackendFlag, DeviceFlag, JsonFlag, RevisionFlag, SubfolderFlag
 from weightpress.engines._layers import weight_bytes
+from weightpress.engines._plugins import import_transformers
 from weightpress.engines.evaluate import text_file
 from weightpress.engines.generate import generate_text, load_tokenizer
-from weightpress.engines.load_model import import_transformers
 from weightpress.errors import InputError
 
 ModelArgument = Annotated[str, Argument(help="A model folder or a Hub id, packed or dense.")]

@@ -1,7 +1,6 @@
-"""Flags of `tune`. Its work is in sweep/tune.py."""
+"""Flags of `tune`. Its work is in sweep/api.py."""
 
 import importlib.util
-import math
 import re
 from pathlib import Path
 from typing import Annotated, Literal
@@ -9,17 +8,13 @@ from typing import Annotated, Literal
 import torch
 from typer import Argument, Option
 
+import weightpress as wp
 from weightpress.autotune.targets import TARGETS
-from weightpress.checkpoint.io.source import Address
 from weightpress.cli import terminal, tune_plot, tune_report
 from weightpress.cli.flags import JsonFlag, RevisionFlag, SubfolderFlag, format_options, is_writable
 from weightpress.errors import BackendError, InputError
 from weightpress.formats.registry import make_format
-from weightpress.specs import Spec
-from weightpress.sweep.cases import shape_cases
-from weightpress.sweep.model_cases import model_cases
 from weightpress.sweep.tables import holds_data
-from weightpress.sweep.tune import Sweep
 
 
 def tune(
@@ -61,54 +56,51 @@ def tune(
     plot_file: Annotated[
         Path | None, Option("--plot", metavar="FILE", help="Draw a PNG, SVG or PDF.")
     ] = None,
+    save_code: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Write each candidate's PTX and SASS.")
+    ] = None,
 ) -> None:
     """Find the fastest configuration of each kernel on this GPU, and keep it."""
     if (model is None) == (not shape):
         raise InputError("tune needs either a MODEL or --shape NxK")
     if model is None and (revision or subfolder):
         raise InputError("--revision and --subfolder need a MODEL")
-    if budget is not None and not budget > 0:
-        raise InputError(f"--budget must be a positive number of seconds, got {budget}")
-    if target is not None and target not in TARGETS:
-        raise InputError(f"unknown target {target!r}; there are {', '.join(TARGETS)}")
-    if importlib.util.find_spec("triton") is None:
-        raise BackendError("tune needs the triton package, which is not installed")
     _require_outputs(csv_file, plot_file)
-
-    Ms = sorted(set(_sizes(batch, "N(,N)*", "--batch must be like 1,16,128")))
+    shapes = [_sizes(text, "NxN(xN)?", "--shape must be like 4096x14336") for text in shape or ()]
     options = format_options(option, group_size)
-    if model is None:
-        weights = [_weight(text, dtype or "bfloat16") for text in shape or ()]
-        chosen = make_format(format or "int4", options)
-        cases = [c for w in weights for c in shape_cases(chosen, w, Ms, activations)]
-    else:
-        cases = model_cases(
-            Address(model, revision, subfolder), format, options, Ms, activations, fused
-        )
-    if dtype:
-        cases = [c._replace(x_dtype=getattr(torch, dtype)) if c.M else c for c in cases]
-    cases = list(dict.fromkeys(case for case in cases if only in (None, case.operation)))
-    if not cases:
-        raise InputError(f"{model} has no {only} to tune")
-
-    sweep = Sweep(cases, TARGETS[target] if target else None, device, budget or math.inf)
+    make_format(format or "int4", options)  # rejects an option such as budget=, which `tune` takes
     with terminal.progress("Compiling" if target else "Tuning") as progress:
-        results = sweep.run(progress)
+        report = wp.tune(
+            shapes if model is None else model,
+            format,
+            revision=revision,
+            subfolder=subfolder,
+            dtype=getattr(torch, dtype) if dtype else None,
+            activations=activations,
+            batch=_sizes(batch, "N(,N)*", "--batch must be like 1,16,128"),
+            only=only,
+            fused=fused,
+            budget=budget,
+            target=target,
+            device=device,
+            save_code=save_code,
+            progress=progress,
+            **options,
+        )
     if target:
         terminal.say(f"Compiled for {target}; nothing was timed.")
     else:
-        terminal.say(f"Timed on {len(sweep.timers)} x {sweep.gpu}.")
+        terminal.say(f"Timed on {report.gpus} x {report.gpu}.")
     if as_json:
-        tune_report.print_json(results)
-    elif target:
-        tune_report.print_resources(results)
+        terminal.print_json(report.to_dict())
     else:
-        tune_report.print_times(results)
+        (tune_report.print_resources if target else tune_report.print_times)(report.cases)
+        tune_report.print_legend(report)
     if csv_file:
-        tune_report.write_csv(results, csv_file.expanduser())
+        tune_report.write_csv(report.cases, csv_file.expanduser())
     if plot_file:
-        tune_plot.draw(results, plot_file.expanduser())
-    tune_report.conclude(results)
+        tune_plot.draw(report.cases, plot_file.expanduser())
+    tune_report.conclude(report.cases)
 
 
 def _sizes(text: str, pattern: str, message: str) -> list[int]:
@@ -116,11 +108,6 @@ def _sizes(text: str, pattern: str, message: str) -> list[int]:
     if not re.fullmatch(pattern.replace("N", r" *[1-9]\d{0,8} *"), text.lower()):
         raise InputError(f"{message}, in positive integers; got {text!r}")
     return [int(size) for size in re.findall(r"\d+", text)]
-
-
-def _weight(shape: str, dtype: str) -> Spec:
-    sizes = _sizes(shape, "NxN(xN)?", "--shape must be like 4096x14336")
-    return Spec(tuple(sizes), getattr(torch, dtype))
 
 
 def _require_outputs(csv_file: Path | None, plot_file: Path | None) -> None:

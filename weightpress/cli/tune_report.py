@@ -8,12 +8,7 @@ from pathlib import Path
 from weightpress.cli import terminal
 from weightpress.errors import WeightpressError
 from weightpress.specs import dtype_name
-from weightpress.sweep.results import Candidate, CaseResult, speed_ups
-
-
-def print_json(results: Sequence[CaseResult]) -> None:
-    rows = [{"kernel": _name(r), **asdict(row)} for r in results for row in r.candidates]
-    terminal.print_json({"candidates": rows})
+from weightpress.sweep.results import Candidate, CaseResult, TuneReport, config_text, speed_ups
 
 
 def print_resources(results: Sequence[CaseResult]) -> None:
@@ -25,9 +20,18 @@ def print_resources(results: Sequence[CaseResult]) -> None:
             registers = f"{min(used)} to {max(used)}" if used else ""
             default = result.candidates[0]
             figures = map(str, (default.registers, default.spill_bytes, default.shared_bytes))
-            rows.append([str(result.case), *_counts(result), registers, *figures])
-    columns = ["case", "compiled", "unfit", "registers", "default: registers", "spills", "shared"]
-    terminal.table(columns, rows, numbers_from=1)
+            cells = [str(result.case), config_text(default.config), *figures, _occupancy(default)]
+            rows.append([*cells, *_counts(result), registers])
+    columns = ["case", "default", "registers", "spills", "shared", "occupancy"]
+    terminal.table([*columns, "compiled", "unfit", "their registers"], rows, numbers_from=2)
+
+
+def print_legend(report: TuneReport) -> None:
+    occupancy = "the share of a multiprocessor's warp slots that the kernel can fill"
+    print()
+    terminal.table(
+        ["name", "meaning"], [*map(list, report.legend.items()), ["occupancy", occupancy]]
+    )
 
 
 def print_times(results: Sequence[CaseResult]) -> None:
@@ -37,9 +41,17 @@ def print_times(results: Sequence[CaseResult]) -> None:
             default_us = result.candidates[0].time_us
             gain = f"{default_us / best.time_us:.2f}" if default_us else ""
             times = [_time(default_us), _time(best.time_us), gain, _time(result.dense_us)]
-            rows.append([str(result.case), _config(best), *_counts(result), *times])
+            rows.append(
+                [
+                    str(result.case),
+                    config_text(best.config),
+                    *_counts(result),
+                    *times,
+                    _occupancy(best),
+                ]
+            )
     columns = ["case", "best", "tried", "dropped", "default us", "best us", "gain", "dense us"]
-    terminal.table(columns, rows, numbers_from=2)
+    terminal.table([*columns, "occupancy"], rows, numbers_from=2)
     for layer, points in speed_ups(results).items():
         if slower := [M for M, speed_up in points if speed_up < 1]:
             print(f"{layer}: dense becomes faster at M = {slower[0]}.")
@@ -55,7 +67,8 @@ def write_csv(results: Sequence[CaseResult], path: Path) -> None:
             case = result.case
             problem = [result.kernel, dtype_name(case.dtype), *case.weight.shape, case.M or ""]
             for row in result.candidates:
-                writer.writerow([*problem, *(asdict(row) | {"config": _config(row)}).values()])
+                cells = asdict(row) | {"config": config_text(row.config)}
+                writer.writerow([*problem, *cells.values()])
 
 
 def conclude(results: Sequence[CaseResult]) -> None:
@@ -63,21 +76,15 @@ def conclude(results: Sequence[CaseResult]) -> None:
     whole = [result for result in results if result.complete]
     if len(whole) < len(results):
         terminal.say(f"The budget ran out, with {len(whole)} of {len(results)} cases complete.")
-    failed = [r for r in whole if r.error or all(row.error for row in r.candidates)]
+    failed = [result for result in results if result.problem]
     for result in failed:
-        terminal.say(f"{result.case}: {result.error or result.candidates[0].error}")
+        terminal.say(f"{result.case}: {result.problem}")
     if failed:
         raise WeightpressError(f"{len(failed)} of {len(results)} cases have no result")
 
 
-def _name(result: CaseResult) -> str:
-    case = result.case
-    name = f"{result.kernel} {case.weight._replace(dtype=case.dtype)}"
-    return f"{name} M={case.M}" if case.M else name
-
-
-def _config(row: Candidate) -> str:
-    return " ".join(f"{key}={value}" for key, value in row.config.items())
+def _occupancy(row: Candidate) -> str:
+    return "" if row.occupancy is None else f"{row.occupancy:.0%}"
 
 
 def _time(us: float | None) -> str:

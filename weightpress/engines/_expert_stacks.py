@@ -8,6 +8,7 @@ from weightpress.backends import Backend, without_autocast
 from weightpress.checkpoint.reader import Checkpoint
 from weightpress.nn.experts import GroupedLinear
 from weightpress.packed import Packed
+from weightpress.placeholder import Placeholder
 from weightpress.planning.experts import ExpertBlock, Projection, count_experts
 from weightpress.planning.plan import ModelWeight
 from weightpress.prepared import prepare, require_alike
@@ -54,6 +55,19 @@ def stack_block(
         return stack_quantized(like, [[cut_columns(e, *shard.columns)] for e in experts])
 
     return stack(block.first, True), stack(block.down, False)
+
+
+def empty_stacks(block: ExpertBlock) -> tuple[Stack, Stack]:
+    """As `stack_block`, on the meta device."""
+
+    def stack(projection: Projection) -> Stack:
+        first, count = projection[0][0], count_experts(projection)
+        assert first.format is not None
+        N = sum(part.matrix.shape[0] for part in projection[0]) // (count if first.stacked else 1)
+        rows = first.matrix._replace(shape=(count * padded(N), first.matrix.shape[1]))
+        return Stack(Placeholder(first.format, rows), count, N)
+
+    return stack(block.first), stack(block.down)
 
 
 @without_autocast

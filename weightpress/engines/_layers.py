@@ -6,16 +6,18 @@ from typing import Any
 import torch
 
 from weightpress.backends import Backend
+from weightpress.engines import _peft
+from weightpress.engines._experts import ModelExperts
 from weightpress.formats.int_packed import Int8
 from weightpress.matmul import linear
 from weightpress.matmul.dispatch import ACTIVATIONS
 from weightpress.nn.embedding import Embedding
-from weightpress.nn.empty_weight import EmptyWeight, HasEmptyWeight
+from weightpress.nn.empty_weight import HasEmptyWeight
 from weightpress.nn.linear import Linear
 from weightpress.packed import Packed, wrap
+from weightpress.placeholder import prepare_or_reserve
 from weightpress.planning.plan import ModelWeight
 from weightpress.planning.token_table import TokenTable
-from weightpress.prepared import prepare
 from weightpress.specs import Spec
 
 DECLARED = "auto"  # as `activations`: whatever the checkpoint declares
@@ -46,18 +48,36 @@ class ModelLinear(Linear, HasEmptyWeight, torch.nn.Linear):  # type: ignore[misc
         super().__init__(packed, bias, activations=activations, backend=backend)
         self.transposed = transposed
         self.register_buffer("weight", _empty_weight(like, packed))
+        _peft.watch()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _peft.watch()
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Stored state dicts have a W8A8 layer as `int8`, where the plan chooses `int8-plain`."""
         ours, layer = f"{prefix}packed.", self._prepared
+        state = self._from_peer_layout(state, prefix)
         tensors = {k.removeprefix(ours): t for k, t in state.items() if k.startswith(ours)}
+        # Stored state dicts have a W8A8 layer as `int8`, where the plan chooses `int8-plain`.
         if layer.format == "int8-plain" and {"weight_packed", "weight_scale"} <= tensors.keys():
             groups = tensors["weight_scale"].shape[-1]
             size = self.in_features // groups if groups > 1 else None
             format = Int8(group_size=size, symmetric="weight_zero_point" not in tensors)
             packed = wrap(format, tensors, Spec(tuple(layer.shape), layer.dtype))
-            self._set_weight(prepare(packed.to(layer.device), backend=self.backend))
+            self._set_weight(prepare_or_reserve(packed.to(layer.device), self.backend))
         super()._load_from_state_dict(state, prefix, *rest)
+
+    def _from_peer_layout(self, state: dict[str, Any], prefix: str) -> dict[str, Any]:
+        """A peer's checkpoint has the format's tensors with no `packed.` before their names."""
+        if any(key.startswith(f"{prefix}packed") for key in state):
+            return state
+        layer = self._prepared
+        parts = layer._format.specs(Spec(tuple(layer.shape), layer.dtype))
+        if not all(prefix + part in state for part in parts):
+            return state
+        names = {prefix + part: f"{prefix}packed.{part}" for part in parts}
+        empty = state[next(iter(names))].new_empty(0, dtype=self.weight.dtype)
+        return {names.get(key, key): t for key, t in state.items()} | {f"{prefix}weight": empty}
 
 
 class ModelEmbedding(Embedding, HasEmptyWeight):
@@ -93,13 +113,16 @@ class TiedHead(HasEmptyWeight):
         self.register_parameter("bias", bias)
         self.register_buffer("weight", embedding.weight.new_empty(0), persistent=False)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if not (name == "weight" and isinstance(value, EmptyWeight)):  # `tie_weights` tries that
-            super().__setattr__(name, value)
-
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         table, bias = self.embedding.packed, self._parameters["bias"]
         return linear(input, table.prepared, bias, backend=table.backend)
+
+
+PackedModule = ModelLinear | ModelEmbedding | ModelExperts
+
+
+def is_packed(model: torch.nn.Module) -> bool:
+    return any(isinstance(module, PackedModule) for module in model.modules())
 
 
 def table_modules(

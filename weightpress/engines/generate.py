@@ -11,7 +11,7 @@ from weightpress.calibration.samples import is_causal_lm, max_positions
 from weightpress.checkpoint.io.source import Location
 from weightpress.checkpoint.reader import open_for_tokenizer
 from weightpress.checkpoint.tokenizer import tokenizer_of
-from weightpress.engines.load_model import import_transformers
+from weightpress.engines._plugins import import_transformers
 from weightpress.errors import InputError, WeightpressError, foreign_errors
 
 

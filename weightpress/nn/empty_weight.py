@@ -28,6 +28,8 @@ class EmptyWeight(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
+        if name in ("cat", "concat", "stack"):  # whoever fuses layers would get an empty one
+            raise _error(name)
         is_self = bool(args) and isinstance(args[0], cls)
         is_template = name.startswith("new") or (name in ("to", "type_as") and not is_self)
         args, kwargs = tree_map_only(cls, _plain, (args, kwargs or {}))
@@ -62,3 +64,7 @@ class HasEmptyWeight(torch.nn.Module):
         shown = held.as_subclass(EmptyWeight)
         shown._is_param = isinstance(held, torch.nn.Parameter)  # so that `get_parameter` takes it
         return shown
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not (name == "weight" and isinstance(value, EmptyWeight)):  # as `tie_weights` would
+            super().__setattr__(name, value)

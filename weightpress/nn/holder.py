@@ -12,6 +12,7 @@ from weightpress.errors import InputError
 from weightpress.formats.registry import make_format
 from weightpress.matmul.dispatch import check_activations
 from weightpress.packed import Packed, wrap
+from weightpress.placeholder import prepare_or_reserve
 from weightpress.prepared import Prepared, prepare
 from weightpress.specs import Spec
 
@@ -20,7 +21,8 @@ def _describe(packed: Packed) -> torch.Tensor:
     """The format, options and shape as the bytes of JSON: safetensors keeps only tensors."""
     options = packed._format.plain_options
     text = json.dumps({"format": packed.format, "options": options, "shape": packed.shape})
-    return torch.tensor(list(text.encode()), dtype=torch.uint8, device=packed.device)
+    device = "cpu" if packed.device.type == "meta" else packed.device
+    return torch.tensor(list(text.encode()), dtype=torch.uint8, device=device)
 
 
 def _wrap_described(description: Any, tensors: dict[str, torch.Tensor], spec: Spec) -> Packed:
@@ -66,7 +68,7 @@ class Holder(torch.nn.Module):
         require_backend(backend)
         self.backend = backend
         self._names: list[str] = []
-        prepared = packed if isinstance(packed, Prepared) else prepare(packed, backend=backend)
+        prepared = packed if isinstance(packed, Prepared) else prepare_or_reserve(packed, backend)
         self._set_weight(prepared)
         self._shared = isinstance(packed, Prepared)  # whether its memory may be the caller's
 
@@ -116,6 +118,8 @@ class Holder(torch.nn.Module):
                 else:
                     packed = _wrap_described(description, given, spec)
                 if not metadata.get("assign_to_params_buffers"):
+                    if current.device.type == "meta":
+                        raise InputError("the layer is on the meta device; pass assign=True")
                     packed = packed.to(current.device)
                 loaded = prepare(packed, backend=self.backend)
                 check_activations(loaded._layout, self.activations)
@@ -135,7 +139,7 @@ class Holder(torch.nn.Module):
 
         # A graph that captured the kernel for `fast_scales` would misread other scales.
         readable = new._layout.fast_scales >= old._layout.fast_scales
-        if readable and not self._shared and footprint(old) == footprint(new):
+        if readable and old._key and not self._shared and footprint(old) == footprint(new):
             with torch.inference_mode(old._tensors[0].is_inference()):
                 for target, source in zip(old._tensors, new._tensors, strict=True):
                     target.copy_(source)

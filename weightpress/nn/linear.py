@@ -34,7 +34,8 @@ class Linear(Holder):
         self.activations = activations
         self.out_features, self.in_features = self._prepared.shape
         if bias is not None:
-            check_bias(require_tensor(bias, "bias"), self.out_features)
+            waits = not self._key and isinstance(bias, torch.Tensor)  # for a state dict, on meta
+            check_bias(bias if waits else require_tensor(bias, "bias"), self.out_features)
             if not isinstance(bias, torch.nn.Parameter):
                 bias = torch.nn.Parameter(bias.detach(), requires_grad=False)
         self.register_parameter("bias", bias)

@@ -1,6 +1,6 @@
-"""What transformers knows of a checkpoint: its config, and its model without the data.
+"""What transformers or diffusers knows of a checkpoint: its config, and its model without the data.
 
-transformers is optional, and is imported on first use.
+Both are optional, and are imported on first use.
 """
 
 import functools
@@ -10,12 +10,14 @@ import re
 import tempfile
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from weightpress.errors import InputError
+from weightpress.errors import InputError, foreign_errors
+from weightpress.planning.components import is_diffusers_config
 from weightpress.planning.hub_kernel_guard import refusing_downloads, without_hub_kernels
 
 
@@ -48,16 +50,50 @@ def named_class(config: Any) -> Any:
 
 
 def build_on_meta(settings: Mapping[str, Any], tensor_count: int) -> torch.nn.Module | None:
-    """The model without its data, or None if transformers is missing or cannot build it.
+    """The model without its data, or None if its library is missing or cannot build it.
 
     The steps of one command share the model, so none may leave it changed.
     """
     text = json.dumps(settings)
     depths = re.findall(r'layers?": (\d+)', text)
     too_deep = any(int(depth) > max(tensor_count, 128) for depth in depths)  # it might never end
-    if too_deep or "architectures" not in settings or not importlib.util.find_spec("transformers"):
+    if too_deep:
         return None
-    return _build(text)
+    if is_diffusers_config(settings):
+        return _build_for_diffusers(text)
+    knows = "architectures" in settings and importlib.util.find_spec("transformers")
+    return _build(text) if knows else None
+
+
+def diffusers_class(settings: Mapping[str, Any]) -> Any:
+    """The model class that a config of diffusers names."""
+    import diffusers
+
+    name = settings.get("_class_name")
+    named = getattr(diffusers, str(name), None)
+    if not (isinstance(named, type) and issubclass(named, diffusers.ModelMixin)):
+        raise InputError(f"diffusers {diffusers.__version__} has no model class {name!r}")
+    return named
+
+
+def construct_for_diffusers(model_class: Any, settings: Mapping[str, Any]) -> torch.nn.Module:
+    """With its parameters on meta. Its buffers are real, since a checkpoint lacks some of them."""
+    accelerate = importlib.import_module("accelerate")
+    with (
+        foreign_errors("diffusers cannot build a model from config.json"),
+        accelerate.init_empty_weights(include_buffers=False),
+    ):
+        model: torch.nn.Module = model_class.from_config(dict(settings))
+    return model
+
+
+@functools.lru_cache(4)
+def _build_for_diffusers(text: str) -> torch.nn.Module | None:
+    if all(map(importlib.util.find_spec, ("diffusers", "accelerate"))):
+        settings = json.loads(text)
+        with suppress(InputError), warnings.catch_warnings(action="ignore"):
+            return construct_for_diffusers(diffusers_class(settings), settings)
+    return None
 
 
 @functools.lru_cache(1)

@@ -15,6 +15,7 @@ import torch
 from weightpress.nn.holder import Holder
 from weightpress.planning import roles
 from weightpress.planning.architectures import build_on_meta
+from weightpress.planning.components import is_diffusers_model, kept_in_fp32
 from weightpress.planning.experts import is_one_expert
 from weightpress.planning.modules import (
     expert_projections,
@@ -38,13 +39,24 @@ class Inventory(NamedTuple):
     vocabulary: object = None  # its size, as the config has it
     decodes_tables: bool = False  # whether no packed module can take the token embedding's place
 
+    def of_component(self, component: str) -> "Inventory":
+        """As a model of a pipeline, whose name a pattern may put before a tensor's."""
+        return self._replace(weights=[replace(w, component=component) for w in self.weights])
+
 
 def inventory_of_files(
     name: str, specs: Mapping[str, Spec], config: Mapping[str, Any]
 ) -> Inventory:
     """From a dense checkpoint's headers and config.json."""
     weights = _by_names(specs, config)
-    if (model := build_on_meta(config, len(specs))) is not None:
+    model = build_on_meta(config, len(specs))
+    if model is not None and is_diffusers_model(model):  # which loads tensors under their own names
+        facts, held = _ModelFacts(model), model.state_dict()
+        weights = [
+            facts.correct(w, Destination(w.name, w.spec.shape)) if w.name in held else w
+            for w in weights
+        ]
+    elif model is not None:
         facts, renamer = _ModelFacts(model), Renamer(model)
         weights = [facts.of_stored(weight, renamer) for weight in weights]
     decodes = model is not None and token_table(model) is None
@@ -56,6 +68,8 @@ def inventory_of_model(model: Any, specs: Mapping[str, Spec], rename: bool = Tru
     config, saved = {}, {name: (name, spec) for name, spec in specs.items()}
     if is_transformers_model(model):
         config, saved = model.config.to_dict(), _as_saved(model, specs) if rename else saved
+    elif is_diffusers_model(model):
+        config = {**model.config, "_class_name": type(model).__name__}
     facts, weights = _ModelFacts(model), []
     for weight in _by_names({name: spec for name, (_, spec) in saved.items()}, config):
         parameter = saved[weight.name][0]
@@ -118,6 +132,7 @@ class _ModelFacts:
 
     def __init__(self, model: Any) -> None:
         self._model, self._tied, self._read = model, tied_parameters(model), read_by_parents(model)
+        self._in_fp32 = kept_in_fp32(model) if is_diffusers_model(model) else set()
         self._head = model.get_output_embeddings() if is_transformers_model(model) else None
 
     def of_stored(self, weight: ModelWeight, renamer: Renamer) -> ModelWeight:
@@ -158,6 +173,8 @@ class _ModelFacts:
             return by_name
         if module in self._read:
             return Role.READ_BY_PARENT
+        if module in self._in_fp32:
+            return Role.KEPT_IN_FP32
         if not is_linear(module) and not isinstance(module, Holder):
             return Role.CUSTOM
         return Role.SHARED if is_tied else by_name

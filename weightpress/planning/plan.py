@@ -31,6 +31,7 @@ class ModelWeight:
     tied: tuple[str, ...] = ()  # the model's parameters that are this tensor, if there are several
     experts_module: str | None = None  # the module that fuses it with other experts' weights
     parameter: str = ""  # the model's parameter that holds it, if the model is known
+    component: str = ""  # of a diffusers pipeline: the model that it belongs to
     live: bool = field(default=False, compare=False)  # listed from a model, not from files
     reason: str | None = None  # why it stays dense
     activations: str | None = None  # as `linear` takes them, or else what a file declares
@@ -78,6 +79,8 @@ class Plan:
     digests: dict[str, str] | None = None  # of the weights that calibration has changed
     cache_scales: list[str] = field(default_factory=list)  # `weights` that the source lacks
     cast: str | None = None  # the dtype that the source was cast to
+    # Whether the model's library calls `forward` past the hook in which stock transformers decodes.
+    skips_hooks: bool = False
 
     @property
     def packed(self) -> list[ModelWeight]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from weightpress.errors import InputError
+from weightpress.errors import InputError, NothingToCompressError
 from weightpress.formats.base import Format
 from weightpress.planning import pruning, remarks, roles
 from weightpress.planning.group_size import fit_groups
@@ -30,7 +30,8 @@ def make_plan(inventory: Inventory, request: Request, measure: MeasureWeights | 
         for w in inventory.weights
     }
 
-    warnings = remarks.idle_patterns(request, list(weights.values()))
+    alone = not any(weight.component for weight in inventory.weights)
+    warnings = remarks.idle_patterns(request, list(weights.values())) if alone else []
     tables = [weights[name] for name in _token_tables(inventory)]
     warnings += remarks.on_embeddings(request, tables, inventory.decodes_tables)
     for format in dict.fromkeys(draft.format for draft in drafts if draft.format):
@@ -75,7 +76,9 @@ def _choose_formats(
     if not (wanted := [drafts[w.name] for w in weights if w.name not in dense]):
         found = "; ".join(sorted(set(dense.values()))) or "it holds no tensors"
         name = request.choice.format.name
-        raise InputError(f"{inventory.name} has no weight that {name} can compress ({found})")
+        raise NothingToCompressError(
+            f"{inventory.name} has no weight that {name} can compress ({found})"
+        )
     return wanted, dense, notes
 
 

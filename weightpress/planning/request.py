@@ -88,7 +88,8 @@ def parse_options(settings: Iterable[str]) -> dict[str, Any]:
 
 def matches(pattern: re.Pattern[str], weight: ModelWeight) -> bool:
     """Whether the pattern is found in a name of the tensor, or of its module."""
-    names = (weight.name, weight.parameter) if weight.live else (weight.name,)
+    names: tuple[str, ...] = (weight.name, weight.parameter) if weight.live else (weight.name,)
+    names += (f"{weight.component}.{weight.name}",) if weight.component else ()
     return any(pattern.search(name) or pattern.search(module_of(name) or name) for name in names)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any
 
+from weightpress.planning.components import is_diffusers_config
 from weightpress.planning.names import module_of
 from weightpress.specs import Spec
 
@@ -25,6 +26,7 @@ class Role(StrEnum):
     SHARED = "several layers share it"
     READ_BY_PARENT = "its parent module reads the weight"
     REARRANGED = "transformers rearranges it as it loads"
+    KEPT_IN_FP32 = "diffusers keeps it in float32"
     CUSTOM = "no packed module can take its place"
     OTHER = "not a weight matrix"
 
@@ -33,7 +35,7 @@ class Role(StrEnum):
 _PATTERNS = {
     Role.NORM: r"\.[^.]*(?i:norm)[^.]*\.$|\.ln(_\w+)?\.$",
     Role.HEAD: r"\.(lm_head|embed_out|output_layer|vocab_projector|classifier|qa_outputs)\."
-    r"|^\.(head|output|proj_out|score|cls|output_projection)\."
+    r"|^\.(head|output|proj_out(_\d)?|score|cls|output_projection)\."
     r"|\.(shared_head|eh_proj|mtp\.fc)\.",  # of a draft head; engines build these dense
     Role.EMBEDDING: r"embed|\.(wte|wpe|shared|emb|\w+_emb|relative_attention_bias)\.$",
     Role.ROUTER: r"\.(gate|shared_expert_gate|wg)\.$|\.(router|gating)\.",
@@ -65,7 +67,8 @@ def role_of(name: str, spec: Spec, config: Mapping[str, Any]) -> Role:
     if module is None or len(spec.shape) != 2:
         return Role.OTHER
     for role, pattern in _PATTERNS.items():
-        if re.search(pattern, f".{module}."):
+        is_denoiser = role == Role.TOWER and is_diffusers_config(config)  # it is all "visual"
+        if re.search(pattern, f".{module}.") and not is_denoiser:
             return role
     in_a_block = any(part.isdigit() for part in module.split("."))
     is_table = not in_a_block and spec.shape[0] == config.get("vocab_size")

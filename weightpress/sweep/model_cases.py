@@ -2,13 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from weightpress.checkpoint.io.source import Location
-from weightpress.checkpoint.reader import open_checkpoint
+import torch
+
+from weightpress.checkpoint.io.source import Address, Location
+from weightpress.checkpoint.reader import Checkpoint, checkpoint_of, open_any
 from weightpress.errors import InputError
+from weightpress.formats.registry import make_format
 from weightpress.matmul import dispatch
+from weightpress.nn.experts import GroupedLinear
+from weightpress.nn.linear import Linear
 from weightpress.planning import roles
+from weightpress.planning.components import is_packable
 from weightpress.planning.experts import count_experts, find_blocks
 from weightpress.planning.inventory import inventory_of_files
 from weightpress.planning.plan import ModelWeight
@@ -31,7 +38,53 @@ def model_cases(
     A compressed model keeps its own formats, unless `format` or `options` asks for others.
     `fused` joins q/k/v and gate/up into one matmul each.
     """
-    checkpoint = open_checkpoint(src, headers_only=True)
+    at = src if isinstance(src, Address) else Address(src)
+    source = open_any(replace(at, pipeline=True), headers_only=True)
+    models = [s for name, s in source.components.items() if is_packable(name, source.config)]
+    cases = [
+        case
+        for model in (models if source.components else [source])
+        for case in _cases_of(checkpoint_of(model), format, options, batch, activations, fused)
+    ]
+    if not cases:
+        raise InputError(f"{source.name} has no layer to tune; name a --format")
+    return list(dict.fromkeys(cases))
+
+
+def live_cases(
+    model: torch.nn.Module,
+    batch: Sequence[int],
+    activations: str | None,
+    format: str | None,
+    options: dict[str, Any],
+) -> list[Case]:
+    """The matmuls of a model's packed layers, by default in their own formats.
+
+    With experts, `batch` counts the rows of all.
+    """
+    asked = make_format(format or "int4", options) if format or options else None
+    cases = []
+    for layer in model.modules():
+        if isinstance(layer, Linear | GroupedLinear):
+            ready, kind = layer._prepared, activations or layer.activations
+            spec = Spec((layer.out_features, layer.in_features), ready.dtype)
+            experts = layer.experts if isinstance(layer, GroupedLinear) else 0
+            x_dtype = getattr(layer._buffers.get("weight"), "dtype", None)
+            chosen = asked or ready._format
+            cases += [Case("matmul", chosen, spec, M, kind, experts, x_dtype) for M in batch]
+    if not cases:
+        raise InputError(f"{type(model).__name__} has no packed layer; call pack_model first")
+    return cases
+
+
+def _cases_of(
+    checkpoint: Checkpoint,
+    format: str | None,
+    options: dict[str, Any],
+    batch: Sequence[int],
+    activations: str | None,
+    fused: bool,
+) -> list[Case]:
     weights: list[ModelWeight] = [*checkpoint.weights.values()]
     config, specs = checkpoint.source.config, {weight.name: weight.spec for weight in weights}
     if format or options or not checkpoint.config:
@@ -62,6 +115,4 @@ def model_cases(
     for block in blocks:
         for side in (block.first, block.down):
             cases += matmuls(side[0], count_experts(side), top_k if type(top_k) is int else 2)
-    if not cases:
-        raise InputError(f"{checkpoint.source.name} has no layer to tune; name a --format")
-    return list(dict.fromkeys(cases))
+    return cases

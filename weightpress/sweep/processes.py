@@ -5,9 +5,13 @@ import os
 import queue
 import re
 import signal
+import sys
+import threading
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
+from types import ModuleType
 from typing import Any
 
 from weightpress.autotune.targets import Target
@@ -18,6 +22,7 @@ from weightpress.sweep.workers import CompileWorker, Worker
 TIMEOUTS = {"time": 60, "identify": 600, "load": 600, "rebenchmark": 600}
 # Errors that tell of a busy machine, and not of a fault in the candidate.
 _TRANSIENT = re.compile("out of memory|ALLOC_FAILED|allocate|busy or unavailable")
+_STARTING = threading.Lock()
 
 
 class WorkerError(WeightpressError):
@@ -44,6 +49,17 @@ def _serve(worker: Worker, pipe: Connection) -> None:
                 text = " ".join(str(error).split())
                 transient = isinstance(error, MemoryError | OSError) or _TRANSIENT.search(text)
                 pipe.send(WorkerError(f"{type(error).__name__}: {text[-300:]}", bool(transient)))
+
+
+@contextmanager
+def _hiding_main() -> Iterator[None]:
+    """A child would first run the user's script again, which need not have a guard against that."""
+    with _STARTING:
+        main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+        try:
+            yield
+        finally:
+            sys.modules["__main__"] = main
 
 
 class WorkerProcess:
@@ -77,7 +93,8 @@ class WorkerProcess:
         context.set_forkserver_preload([__name__])
         ours, theirs = context.Pipe()
         process = context.Process(target=_serve, args=(self._worker, theirs), daemon=True)
-        process.start()
+        with _hiding_main():
+            process.start()
         theirs.close()
         return process, ours
 

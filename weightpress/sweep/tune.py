@@ -5,11 +5,13 @@ it is made, so a sweep that is cut short goes on where it stopped.
 """
 
 import math
+import re
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,7 +24,7 @@ from weightpress.backends import resolve_device
 from weightpress.errors import BackendError
 from weightpress.sweep.cases import Case, largest_of_each_bucket
 from weightpress.sweep.processes import CompilePool, WorkerError, WorkerProcess
-from weightpress.sweep.results import Candidate, CaseResult
+from weightpress.sweep.results import Candidate, CaseResult, config_text
 from weightpress.sweep.workers import TimingWorker
 
 _FINALISTS = 3  # the fastest candidates, which are timed again
@@ -43,8 +45,14 @@ class Sweep:
     """One run of `tune`, of about `budget` seconds. With a `target` it only compiles."""
 
     def __init__(
-        self, cases: Sequence[Case], target: Target | None, device: str | None, budget: float
+        self,
+        cases: Sequence[Case],
+        target: Target | None,
+        device: str | None,
+        budget: float,
+        code_folder: Path | None = None,
     ) -> None:
+        self._code_folder = code_folder
         self.timers = [] if target else [WorkerProcess(w) for w in timing_workers(device)]
         self._deadline, self._lock = time.monotonic() + budget, threading.Lock()
         self.gpu = ""
@@ -117,6 +125,8 @@ class Sweep:
                     cache.put(config, asdict(candidate))
             if candidate:
                 result.candidates.append(candidate)
+                if self._code_folder and candidate.registers is not None:
+                    self._save_code(self._code_folder, case, config)
             self._report_progress()
         if timer:
             _choose_best(result, timer, cache)
@@ -124,6 +134,16 @@ class Sweep:
             tables_tried = all(config in seen for config in configs if config in tabled)
             if case in self._deciding and tables_tried and result.best and result.best.time_us:
                 store.record(self.gpu, key, result.best.config, result.best.time_us)
+
+    def _save_code(self, root: Path, case: Case, config: Config) -> None:
+        """Write a candidate's assembly to `root`/CASE/CONFIG/."""
+        kind = case.format.plain_options.values(), (case.dtype, case.activations)
+        name = " ".join([str(case), *(str(w) for part in kind for w in part if w is not None)])
+        words = name.replace("torch.", ""), config_text(config)
+        folder = root.joinpath(*(re.sub(r"[^\w=.+-]+", "_", part) for part in words))
+        folder.mkdir(parents=True, exist_ok=True)
+        for file, text in self._compilers.call("machine_code", case, config).items():
+            (folder / file).write_text(text, "utf-8")
 
     def _try(
         self, result: CaseResult, config: Config, compiled: Future[Any], timer: WorkerProcess | None
@@ -189,6 +209,7 @@ def _parse_candidate(entry: dict[str, Any], config: Config) -> Candidate | None:
         return None
     counts = (entry["registers"], entry["spill_bytes"], entry["shared_bytes"])
     counted = all(isinstance(count, int | None) for count in counts)
+    counted &= isinstance(entry["occupancy"], float | None)
     timed = _is_time(entry["time_us"]) and entry["error"] is None
     failed = isinstance(entry["error"], str) and entry["time_us"] is None
     return replace(Candidate(**entry), config=config) if counted and (timed or failed) else None

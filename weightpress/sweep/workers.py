@@ -11,7 +11,7 @@ import torch
 from weightpress.autotune import gpu, store
 from weightpress.autotune.search import check_and_time
 from weightpress.autotune.space import Config, Problem
-from weightpress.autotune.targets import Target
+from weightpress.autotune.targets import Target, occupancy
 from weightpress.sweep.cases import Case, CaseJob, build
 from weightpress.sweep.catalog import Catalog
 
@@ -54,14 +54,31 @@ class CompileWorker(Worker):
             job = self._build(case).job
             return job.problem, store.cache_key(job), job.candidates()
 
-    def compile(self, case: Case, config: Config) -> dict[str, int]:
-        """The largest register, spill and shared-memory use among the kernels of a candidate."""
+    def compile(self, case: Case, config: Config) -> dict[str, float | None]:
+        """A candidate's use of the GPU: for each figure, the worst among its kernels."""
         from weightpress.kernels.common import offline
 
         with offline.compiling(self.target) as kernels:
             self._build(case).job.run(config)
-        columns = zip(*map(offline.resources, kernels), strict=True)
-        return dict(zip(offline.Resources._fields, map(max, columns), strict=True))
+        used = [offline.resources(kernel) for kernel in kernels]
+        filled = (
+            occupancy(self.target, kernel.metadata.num_warps, own.registers, own.shared_bytes)
+            for kernel, own in zip(kernels, used, strict=True)
+        )
+        worst = zip(offline.Resources._fields, map(max, zip(*used, strict=True)), strict=True)
+        return {**dict(worst), "occupancy": min((f for f in filled if f is not None), default=None)}
+
+    def machine_code(self, case: Case, config: Config) -> dict[str, str]:
+        """The assembly of each kernel that a candidate launches, by a name for its file."""
+        from weightpress.kernels.common import offline
+
+        with offline.compiling(self.target) as kernels:
+            self._build(case).job.run(config)
+        return {
+            f"{number}-{kernel.name.strip('_')}.{suffix}": text
+            for number, kernel in enumerate(kernels)
+            for suffix, text in offline.machine_code(kernel).items()
+        }
 
     def precompile(self, run: Callable[[], object], gpu_name: str | None) -> tuple[set[str], float]:
         """Compile what `run` would launch on that GPU. Returns kernel hashes and CPU seconds."""

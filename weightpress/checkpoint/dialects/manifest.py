@@ -8,6 +8,7 @@ from weightpress._version import __version__
 from weightpress.checkpoint.dialects.compressed_tensors import CompressedTensors
 from weightpress.checkpoint.dialects.compressed_tensors.config_groups import STATIC_FP8
 from weightpress.checkpoint.dialects.compressed_tensors.loader_compatibility import rounded_scales
+from weightpress.checkpoint.dialects.compressed_tensors.stock_transformers import StockTransformers
 from weightpress.checkpoint.dialects.config_files import without_settings
 from weightpress.checkpoint.dialects.dialect import WritableDialect
 from weightpress.checkpoint.dialects.native import Native
@@ -15,6 +16,7 @@ from weightpress.checkpoint.dialects.registry import DIALECTS
 from weightpress.checkpoint.io.source import Json
 from weightpress.checkpoint.stored_weight import StoredWeight, place
 from weightpress.errors import InputError
+from weightpress.planning.components import is_diffusers_config
 from weightpress.planning.plan import STATIC_ACTIVATIONS, ModelWeight, Plan
 from weightpress.planning.roles import Role, is_expert
 from weightpress.specs import Spec, dtype_name
@@ -56,7 +58,7 @@ def make_manifest(plan: Plan, model: Json, native_only: bool = False) -> Manifes
         signed = dense_config(model) | {_COPIED_BY: signature(plan)}
         return Manifest([*map(place, plan.weights)], signed, [])
     dialect: WritableDialect = Native()
-    if not native_only and _fits_a_peer(plan.packed):
+    if not native_only and not is_diffusers_config(model) and _fits_a_peer(plan.packed):
         writable = (d for d in DIALECTS.values() if isinstance(d, WritableDialect))
         dialect = next(d for d in writable if d.can_write(plan.packed))
     if misread := dialect.misread(plan.weights, model):
@@ -75,9 +77,16 @@ def make_manifest(plan: Plan, model: Json, native_only: bool = False) -> Manifes
     config = dialect.write_config(plan.weights, model)
     if plan.cache_scales:
         config["kv_cache_scheme"] = STATIC_FP8
+    unloadable = []
+    if plan.skips_hooks and isinstance(dialect, CompressedTensors):
+        if StockTransformers(plan.weights, model).can_decode_on_load():
+            config["dequantize"] = True
+        else:
+            unloadable = ["sentence-transformers can run the output only after `wp.keep_packed()`."]
     note = {} if isinstance(dialect, Native) else _dtype_note(plan.packed)
     config["producer"] = signature(plan) | note
-    return _manifest(dialect, plan, model, config)
+    manifest = _manifest(dialect, plan, model, config)
+    return manifest._replace(warnings=manifest.warnings + unloadable)
 
 
 def make_conversion_manifest(

@@ -2,8 +2,8 @@
 
 A packed module stores `<module>.packed.<name>` and an empty `<module>.weight`. The empty tensor
 stops a loader that does not know the method, which would otherwise give the layer random weights.
-Experts fused in a 3-D tensor have no module of their own, so that tensor's name takes the place of
-both `<module>` and `<module>.weight`.
+Experts that are fused in one 3-D tensor, such as `experts.down_proj`, are stored as
+`experts.down_proj.packed.<name>`, and the empty tensor is `experts.down_proj` itself.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,12 +17,17 @@ from weightpress.checkpoint.io.source import Json, Source
 from weightpress.checkpoint.stored_weight import StoredWeight, place
 from weightpress.errors import InputError, error_context
 from weightpress.formats.registry import make_format
+from weightpress.planning.components import is_diffusers_config
 from weightpress.planning.names import key_of, module_of
 from weightpress.planning.plan import ModelWeight
 from weightpress.specs import Spec, dtype_name
 
 _VERSION = 1
 _FIELDS = {"format": str, "options": dict, "shape": list, "dtype": str, "transposed": bool}
+DIFFUSERS_WARNING = (
+    "Stock diffusers refuses the output. `wp.load_model` runs it, and so does `from_pretrained` "
+    "after `import weightpress.engines.diffusers`."
+)
 
 
 class Native(WritableDialect):
@@ -79,6 +84,9 @@ class Native(WritableDialect):
         return {"quant_method": self.method, "format_version": _VERSION, "layers": layers}
 
     def loader_warnings(self, weights: Sequence[ModelWeight], model: Json) -> Iterator[str]:
+        if is_diffusers_config(model):
+            yield DIFFUSERS_WARNING
+            return
         packed = [weight for weight in weights if weight.format]
         kinds = {w.format.name: None for w in packed if w.format}
         kinds |= {f"{w.activations} activations": None for w in packed if w.activations}

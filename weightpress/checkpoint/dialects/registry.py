@@ -52,6 +52,11 @@ def quantization_config(source: Source) -> Json:
     return config
 
 
+def declared_method(model: Json) -> str | None:
+    """The `quant_method` that a config.json declares by itself, in our spelling."""
+    return _declared(Source("", model, {}), compressed=True).get("quant_method")
+
+
 def _declared(source: Source, compressed: bool) -> Json:
     """The settings, with their `quant_method`. `compressed` is what the tensors' names say."""
     config = next(filter(None, map(source.config.get, CONFIG_KEYS[:2])), None) or {}

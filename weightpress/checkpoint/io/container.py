@@ -14,17 +14,25 @@ from pathlib import Path
 from typing import NamedTuple
 
 from weightpress.checkpoint.io import safetensors_file
-from weightpress.checkpoint.io.filenames import CONFIG, QUANTIZER_CONFIGS, WEIGHTS, WEIGHTS_INDEX
+from weightpress.checkpoint.io.filenames import (
+    CONFIG,
+    DIFFUSERS_WEIGHTS,
+    QUANTIZER_CONFIGS,
+    WEIGHTS,
+)
 from weightpress.checkpoint.io.safetensors_file import TensorLocation
 from weightpress.checkpoint.io.source import Json
 from weightpress.checkpoint.stored_weight import StoredWeight
 from weightpress.errors import InputError
+from weightpress.planning.components import is_diffusers_config
 from weightpress.specs import Spec
 
 DEFAULT_SHARD_SIZE = "5GB"
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)\s*(?:([KMGT])(I?))?B?")
 # The files that hold a model, which a new model in the same folder must not leave behind.
-MODEL_FILES = re.compile(r"config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+MODEL_FILES = re.compile(
+    r"config\.json|(diffusion_pytorch_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+)
 
 
 class Shard(NamedTuple):
@@ -50,7 +58,12 @@ def parse_size(size: int | str, role: str = "the shard size") -> int:
     raise InputError(f"{role} must be like 5GB, 500MiB or a number of bytes, got {size!r}")
 
 
-def split_into_shards(weights: Sequence[StoredWeight], limit: int) -> list[Shard]:
+def _weights_name(config: Json) -> str:
+    """The file in which the model's own library looks for its weights."""
+    return DIFFUSERS_WEIGHTS if is_diffusers_config(config) else WEIGHTS
+
+
+def split_into_shards(weights: Sequence[StoredWeight], config: Json, limit: int) -> list[Shard]:
     """Fill shards in order, up to `limit` bytes. A larger weight gets a shard to itself."""
     runs: list[list[StoredWeight]] = [[]]
     filled = 0
@@ -60,33 +73,45 @@ def split_into_shards(weights: Sequence[StoredWeight], limit: int) -> list[Shard
             filled = 0
         runs[-1].append(weight)
         filled += weight.nbytes
+    name = _weights_name(config)
     if len(runs) == 1:
-        return [Shard(WEIGHTS, runs[0])]
+        return [Shard(name, runs[0])]
     return [
-        Shard(f"model-{number:05}-of-{len(runs):05}.safetensors", run)
+        Shard(f"{Path(name).stem}-{number:05}-of-{len(runs):05}.safetensors", run)
         for number, run in enumerate(runs, 1)
     ]
 
 
-def stage(
-    folder: Path, drafts: Mapping[Path, Shard], config: Json, side_files: Mapping[str, Path]
-) -> list[tuple[Path, str]]:
-    """Add the side files, the index and config.json to `folder`. List each file and its final name.
+def descriptions(shards: Sequence[Shard], config: Json) -> dict[str, str]:
+    """The text of the index and of config.json, as far as the model has them."""
+    weight_map = {key: shard.name for shard in shards for key in shard.specs}
+    total = sum(weight.nbytes for shard in shards for weight in shard.weights)
+    index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(weight_map.items()))}
+    contents = {f"{_weights_name(config)}.index.json": len(shards) > 1 and index, CONFIG: config}
+    return {name: as_text(content) for name, content in contents.items() if content}
 
-    The list ends with the index and config.json, since loaders take those as signs of a model.
+
+def as_text(content: Json) -> str:
+    return json.dumps(content, indent=2) + "\n"
+
+
+def stage(
+    folder: Path,
+    side_files: Mapping[str, Path],
+    weights: Sequence[tuple[Path, str]],
+    texts: Mapping[str, str],
+) -> list[tuple[Path, str]]:
+    """Add the side files and the texts to `folder`. List each file with its final name.
+
+    The list ends with the texts, since loaders take an index or a config as the sign of a model.
     """
     files = [
         (shutil.copyfile(path, folder / f"{number}.copy"), name)
         for number, (name, path) in enumerate(side_files.items())
-        if name not in QUANTIZER_CONFIGS  # these describe only the source's weights
+        if name not in texts and name not in QUANTIZER_CONFIGS  # those describe the source
     ]
-    files += [(draft, shard.name) for draft, shard in drafts.items()]
-    weight_map = {key: shard.name for shard in drafts.values() for key in shard.specs}
-    total = sum(weight.nbytes for shard in drafts.values() for weight in shard.weights)
-    index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(weight_map.items()))}
-    for name, content in {WEIGHTS_INDEX: len(drafts) > 1 and index, CONFIG: config}.items():
-        if content:
-            path = folder / f"{len(files)}.text"
-            path.write_bytes(json.dumps(content, indent=2).encode() + b"\n")
-            files.append((path, name))
+    files += weights
+    for number, (name, text) in enumerate(texts.items()):
+        (path := folder / f"{number}.text").write_bytes(text.encode())
+        files.append((path, name))
     return files

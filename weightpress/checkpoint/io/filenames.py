@@ -12,6 +12,10 @@ INDEX = ".safetensors.index.json"
 PICKLED = "pytorch_model.bin"
 WEIGHTS_INDEX, PICKLED_INDEX = "model" + INDEX, PICKLED + ".index.json"
 STANDARD = (WEIGHTS, WEIGHTS_INDEX, PICKLED, PICKLED_INDEX)  # in order of preference
+MODEL_INDEX = "model_index.json"  # lists the components of a diffusers pipeline
+DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
+MODULES = "modules.json"  # sentence-transformers' list of layers, each with its subfolder
+CARD = "README.md"
 # Files in which quantizers repeat their settings. Older releases wrote them nowhere else.
 QUANTIZER_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 PARTIAL, JOB = ".weightpress-partial", "job.json"  # the folder and file that mark unfinished output
@@ -35,13 +39,19 @@ def is_index(file: str) -> bool:
     return bool(re.search(r"\.index(\.\w+)?\.json$", file))
 
 
+def without_variant(file: str) -> str:
+    """The usual name of a file such as model.fp16.safetensors, or of its index."""
+    plain = re.sub(r"(?<=\.index)\.\w+(?=\.json$)", "", _VARIANT.sub("", file))
+    return plain if CONFIGURED.fullmatch(file) else file
+
+
 def is_hidden(file: str) -> bool:
     return any(part.startswith(".") or part == "__pycache__" for part in file.split("/"))
 
 
 def pick_weights(source: str, files: Collection[str]) -> str:
     """The file, or the index of shards, that holds the model."""
-    for standard in STANDARD:
+    for standard in (*STANDARD, DIFFUSERS_WEIGHTS + ".index.json", DIFFUSERS_WEIGHTS):
         if standard in files:
             return standard
     top = [file for file in files if "/" not in file and not is_hidden(file)]
@@ -49,6 +59,8 @@ def pick_weights(source: str, files: Collection[str]) -> str:
     for pattern in (f"*{INDEX}", "*.safetensors", "*pytorch_model*.bin"):
         found = [file for file in top if fnmatchcase(file, pattern)]
         if found and all(map(SHARD.search, found)):
+            if len(variants := [*filter(CONFIGURED.fullmatch, filter(is_index, top))]) == 1:
+                return variants[0]
             index = PICKLED_INDEX if found[0].endswith(".bin") else WEIGHTS_INDEX
             raise InputError(f"{source} holds shards such as {found[0]} but no {index}")
         if len(found) > 1:  # a variant gives way to its plain file, as in from_pretrained

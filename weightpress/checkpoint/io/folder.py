@@ -47,6 +47,14 @@ def snapshot(folder: Path, revision: str | None) -> Path:
     return found[0]
 
 
+def repository_of(folder: Path) -> str | None:
+    """The Hub id of the model whose snapshot holds `folder`, if it lies in a cache of the Hub."""
+    for snapshots in folder.resolve().parents:
+        if snapshots.name == "snapshots" and snapshots.parent.name.startswith("models--"):
+            return snapshots.parent.name.removeprefix("models--").replace("--", "/")
+    return None
+
+
 def may_lack_config(folder: Path) -> bool:
     """Whether `folder` is part of a snapshot whose config.json was never asked of the Hub.
 

@@ -4,13 +4,23 @@ import glob
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from weightpress.checkpoint.io.filenames import CONFIG
 from weightpress.checkpoint.io.safetensors_file import parse_spec
 from weightpress.specs import Spec
+
+
+@dataclass(frozen=True)
+class Access:
+    """The options of `from_pretrained` that say how the Hub is reached, under the same names."""
+
+    cache_dir: str | None = None
+    token: str | bool | None = field(default=None, repr=False)
+    local_files_only: bool = False
+    force_download: bool = False
 
 
 @dataclass
@@ -20,7 +30,7 @@ class Repo:
     id: str
     revision: str | None
     subfolder: str
-    cache: str | None = None
+    access: Access = field(default_factory=Access)
     commit: str | None = None  # that the revision stands for, once the Hub has answered
 
     def _path(self, file: str) -> str:
@@ -29,8 +39,10 @@ class Repo:
     def list_files(self) -> list[str]:
         from huggingface_hub import errors, model_info
 
-        info, prefix = model_info(self.id, revision=self.revision), self._path("")
-        self.commit = info.sha
+        if self.access.local_files_only:
+            raise errors.OfflineModeIsEnabled("local_files_only is set")
+        info = model_info(self.id, revision=self.revision, token=self.access.token)
+        self.commit, prefix = info.sha, self._path("")
         paths = (sibling.rfilename for sibling in info.siblings or ())
         files = sorted(path.removeprefix(prefix) for path in paths if path.startswith(prefix))
         if CONFIG not in files:
@@ -43,31 +55,31 @@ class Repo:
         from huggingface_hub import hf_hub_download
 
         path, commit = self._path(file), self.commit or self.revision
-        return Path(hf_hub_download(self.id, path, revision=commit, cache_dir=self.cache))
+        return Path(hf_hub_download(self.id, path, revision=commit, **vars(self.access)))
 
     def has_cached(self, file: str) -> bool:
         from huggingface_hub import try_to_load_from_cache
 
-        return isinstance(
-            try_to_load_from_cache(self.id, self._path(file), self.cache, self.revision), str
-        )
+        where = self._path(file), self.access.cache_dir, self.revision
+        return isinstance(try_to_load_from_cache(self.id, *where), str)
 
     def open(self, file: str) -> Any:
         """One file, of which only what is read is downloaded. It has a `size`."""
         from huggingface_hub import HfFileSystem
 
-        return HfFileSystem().open(f"{self.id}/{self._path(file)}", revision=self.revision)
+        files = HfFileSystem(token=self.access.token)
+        return files.open(f"{self.id}/{self._path(file)}", revision=self.revision)
 
     def download(self, files: Iterable[str], *, local_files_only: bool = False) -> Path:
         """The folder in the cache that holds these files."""
         from huggingface_hub import snapshot_download
 
+        access = Access(self.access.cache_dir, local_files_only=True)
         root = snapshot_download(
             self.id,
             revision=self.revision,
-            cache_dir=self.cache,
             allow_patterns=[glob.escape(self._path(file)) for file in files],
-            local_files_only=local_files_only,
+            **vars(access if local_files_only else self.access),
         )
         return Path(root, self.subfolder)
 
@@ -84,7 +96,9 @@ class Repo:
 
         def read(shard: str) -> dict[str, Spec]:
             path, commit = self._path(shard), self.commit or self.revision
-            tensors = parse_safetensors_file_metadata(self.id, path, revision=commit).tensors
+            tensors = parse_safetensors_file_metadata(
+                self.id, path, revision=commit, token=self.access.token
+            ).tensors
             return {name: parse_spec(name, t.dtype, t.shape) for name, t in tensors.items()}
 
         with ThreadPoolExecutor(8) as pool:

@@ -11,12 +11,19 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from weightpress.checkpoint.io import filenames
-from weightpress.checkpoint.io.filenames import ADAPTER_WEIGHTS, ANY_WEIGHTS, CONFIG, SHARD
+from weightpress.checkpoint.io.filenames import (
+    ADAPTER_WEIGHTS,
+    ANY_WEIGHTS,
+    CONFIG,
+    MODEL_INDEX,
+    MODULES,
+    SHARD,
+)
 from weightpress.errors import InputError
+from weightpress.planning.components import is_packable
 
 ReadJson = Callable[[str], Any]  # from a file's relative name to its contents
 WEIGHTS_KEY = "transformers_weights"  # with which config.json names the file of weights
-_MODULES = "modules.json"  # sentence-transformers' list of layers, each with its subfolder
 
 # The model again in another form, or the state of its training.
 _REDUNDANT = re.compile(
@@ -41,6 +48,7 @@ class Selection:
     side_files: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    components: list[str] = field(default_factory=list)  # a pipeline's models, each in a subfolder
 
 
 def select(source: str, files: Collection[str], read: ReadJson, entry: str | None) -> Selection:
@@ -48,9 +56,9 @@ def select(source: str, files: Collection[str], read: ReadJson, entry: str | Non
 
     A name that ends in a slash stands for a folder that was not entered.
     """
-    config = read(CONFIG) if CONFIG in files else {}
-    if not isinstance(config, dict):
-        raise InputError(f"{source}: {CONFIG} must hold a JSON object, got {type(config).__name__}")
+    if MODEL_INDEX in files and entry is None and not {*filenames.STANDARD} & {*files}:
+        return _select_pipeline(source, files, _read_object(source, read, MODEL_INDEX))
+    config = _read_object(source, read, CONFIG) if CONFIG in files else {}
     # The key is dropped, since it would not describe an output's files.
     if (named := config.pop(WEIGHTS_KEY, None)) is not None and entry is None:
         entry = posixpath.normpath(str(named))
@@ -59,8 +67,35 @@ def select(source: str, files: Collection[str], read: ReadJson, entry: str | Non
     weights = select_weights(source, files, read, entry or filenames.pick_weights(source, files))
     used = {CONFIG, weights.entry, *weights.shards}
     others = [file for file in files if file not in used]
-    copied = _side_files(others, _module_folders(read) if _MODULES in files else set())
+    modules = _module_folders(read) if MODULES in files else set()
+    return _with_others(replace(weights, config=config), others, modules)
 
+
+def _read_object(source: str, read: ReadJson, file: str) -> dict[str, Any]:
+    if not isinstance(content := read(file), dict):
+        raise InputError(f"{source}: {file} must hold a JSON object, got {type(content).__name__}")
+    return content
+
+
+def _select_pipeline(source: str, files: Collection[str], index: dict[str, Any]) -> Selection:
+    """A pipeline has no weights of its own. The files of each of its models are sorted later."""
+    parts = {name for name, kind in index.items() if isinstance(kind, list)}
+    weighty = {posixpath.dirname(f) for f in files if f.endswith((".safetensors", ".bin"))}
+    models = [
+        name
+        for name in sorted(parts)
+        if f"{name}/{CONFIG}" in files and "/" not in name
+        if name in weighty or is_packable(name, index)
+    ]
+    if not models:
+        raise InputError(f"{source} holds none of the models that its {MODEL_INDEX} lists")
+    others = [f for f in files if f != MODEL_INDEX and f.split("/")[0] not in models]
+    return _with_others(Selection(MODEL_INDEX, [], config=index, components=models), others, parts)
+
+
+def _with_others(weights: Selection, others: list[str], modules: set[str]) -> Selection:
+    """Add the files to copy, and an account of the rest. The subfolders `modules` are copied."""
+    copied = _side_files(others, modules)
     left = sorted({*others} - {*copied} | {*copied} & {*filenames.QUANTIZER_CONFIGS})
     visible = [file for file in left if not filenames.is_hidden(file)]
     doubtful = (f for f in visible if ANY_WEIGHTS.search(f) or f.endswith("/"))
@@ -76,7 +111,7 @@ def select(source: str, files: Collection[str], read: ReadJson, entry: str | Non
             f"Left out, since {weights.entry} does not include them: {listed(unknown)}. "
             "Copy any that the model needs."
         )
-    return replace(weights, config=config, side_files=copied, notes=notes, warnings=warnings)
+    return replace(weights, side_files=copied, notes=notes, warnings=warnings)
 
 
 def select_weights(source: str, files: Collection[str], read: ReadJson, entry: str) -> Selection:
@@ -111,7 +146,7 @@ def select_weights(source: str, files: Collection[str], read: ReadJson, entry: s
 
 def _module_folders(read: ReadJson) -> set[str]:
     """The subfolders in which sentence-transformers keeps the layers that follow the model."""
-    modules = read(_MODULES)
+    modules = read(MODULES)
     paths = (m.get("path") for m in modules if isinstance(m, dict)) if type(modules) is list else ()
     return {posixpath.normpath(path).split("/")[0] for path in paths if isinstance(path, str)}
 

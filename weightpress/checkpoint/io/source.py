@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from weightpress.checkpoint.io import filenames, hub, torch_file
-from weightpress.checkpoint.io.filenames import CONFIG, JOB, MISTRAL_CONFIG, PARTIAL
+from weightpress.checkpoint.io.filenames import CONFIG, JOB, MISTRAL_CONFIG, MODEL_INDEX, PARTIAL
 from weightpress.checkpoint.io.folder import list_files, may_lack_config, snapshot
 from weightpress.checkpoint.io.safetensors_file import check_tensor_count, refuse_lfs_pointer
 from weightpress.checkpoint.io.selection import (
@@ -44,7 +44,8 @@ class Address:
     subfolder: str | None = None
     entry: str | None = None  # in a local folder, the file of weights or the index to use
     whole: bool = False  # download the weights that are only copied, too
-    cache: str | None = None  # the Hub's cache, if not the usual one
+    access: hub.Access = field(default_factory=hub.Access)
+    pipeline: bool = False  # whether the caller also takes a diffusers pipeline
 
     def __fspath__(self) -> str:
         return os.fspath(self.src)
@@ -70,6 +71,8 @@ class Source:
     is_gguf: bool = False
     packed: list[ModelWeight] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)  # for whoever loads or lists it
+    # A diffusers pipeline has no tensors, but these models. Its config is model_index.json.
+    components: dict[str, "Source"] = field(default_factory=dict)
 
     def read(self, name: str) -> torch.Tensor:
         """One tensor, on the CPU."""
@@ -82,6 +85,8 @@ class Source:
             path.name: [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
             for path, stat in sorted(files.items())
         }
+        for name, component in self.components.items():
+            fingerprints |= {f"{name}/{k}": v for k, v in component.fingerprints().items()}
         return fingerprints | {CONFIG: hashlib.sha256(ascii(self.config).encode()).hexdigest()}
 
 
@@ -102,13 +107,23 @@ def open_source(src: Location, *, headers_only: bool = False) -> Source:
                 raise InputError(f"{name} is a file, which has no revisions or subfolders")
             source = _open_file(name, path)
         elif isinstance(at.src, str) and _could_be_hub_id(name):
-            repo = hub.Repo(name, at.revision, subfolder, at.cache)
+            repo = hub.Repo(name, at.revision, subfolder, at.access)
             source = _open_repo(repo, headers_only, at.whole)
         else:
             raise InputError(f"source {name} does not exist")
     except OSError as error:
         raise InputError(f"cannot read {name}: {error}") from error
-    return replace(source, headers_only=headers_only)
+    if source.components and not at.pipeline:
+        raise InputError(
+            f"{source.name} is a diffusers pipeline, and one model is needed here; name its "
+            f"subfolder: {', '.join(source.components)}"
+        )
+    parts = {n: posixpath.join(subfolder, n) for n in source.components}
+    components = {
+        name: open_source(replace(at, subfolder=part, pipeline=False), headers_only=headers_only)
+        for name, part in parts.items()
+    }
+    return replace(source, headers_only=headers_only, components=components)
 
 
 def path_name(location: object, role: str) -> str:
@@ -224,7 +239,7 @@ def _open_folder(
     chosen = select(name, names, lambda file: _parse_json(folder / file), entry)
     if files:
         chosen = replace(chosen, side_files=[f for f in chosen.side_files if (folder / f).exists()])
-    elif not {CONFIG, MISTRAL_CONFIG} & {*names} and may_lack_config(folder):
+    elif not {CONFIG, MISTRAL_CONFIG, MODEL_INDEX} & {*names} and may_lack_config(folder):
         raise InputError(
             f"{name} is a snapshot whose {CONFIG} was never downloaded; download it, or if the "
             f"model has none name the file {folder / chosen.entry}"
@@ -275,4 +290,6 @@ def _gather(
                 f"{index} omits the shard {shard}, which holds {min(lost)}; add its tensors to "
                 "the index, or move it away if it is no part of the model"
             )
-    return Source(name, chosen.config, specs, notes=chosen.notes, warnings=chosen.warnings), homes
+    source = Source(name, chosen.config, specs, notes=chosen.notes, warnings=chosen.warnings)
+    unopened = {part: Source(part, {}, {}) for part in chosen.components}
+    return replace(source, components=unopened), homes

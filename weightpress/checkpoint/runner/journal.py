@@ -9,6 +9,8 @@ losses.json   what the model loses by each group of layers, for a size to fit
 *.block       a block whose weights are all solved
 *.draft       the shards
 *.done        weights that have reached the disk, with their errors
+*.part/       a component of a pipeline, as an OUT of its own
+*.report      the report of a component that is finished
 publishing    the files are being moved into OUT
 
 When all are there, job.json moves into OUT under a hidden name, and is deleted last. So a job that
@@ -32,6 +34,7 @@ from weightpress.checkpoint.io.source import Json, Location, path_name
 from weightpress.errors import InputError, WeightpressError
 
 _LOCK, _PUBLISHING = "lock", "publishing"
+_RECORDS = ("*.done", "*.block", "samples.json", "*.report", f"*.part/{PARTIAL}/*.done")
 _LITTER = ("lost+found", ".DS_Store")  # which systems put into empty folders
 
 
@@ -95,8 +98,12 @@ class Journal:
         """Whether the hidden folder holds finished work, which must outlive a failure."""
         return self._has_records() or (self.folder / _PUBLISHING).exists()
 
+    def outlives(self, error: BaseException) -> bool:
+        """Whether to keep the finished work. Bad input in a new job leaves nothing behind."""
+        return self.has_progress and (self.resumed or not isinstance(error, InputError))
+
     def _has_records(self) -> bool:
-        return any(any(self.folder.glob(name)) for name in ("*.done", "*.block", "samples.json"))
+        return any(any(self.folder.glob(pattern)) for pattern in _RECORDS)
 
     def open(self, job: Json) -> None:
         """Take OUT for this job, and keep what an earlier run of the same one has finished."""

@@ -17,7 +17,7 @@ import torch
 from weightpress._version import __version__
 from weightpress.backends import Backend, resolve_backend
 from weightpress.checkpoint.io import container
-from weightpress.checkpoint.io.filenames import ANY_WEIGHTS, JOB, PARTIAL
+from weightpress.checkpoint.io.filenames import ANY_WEIGHTS, CARD, JOB, PARTIAL
 from weightpress.checkpoint.io.gguf_file import is_gguf
 from weightpress.checkpoint.io.safetensors_file import TensorLocation, refuse_lfs_pointer
 from weightpress.checkpoint.io.source import Json, Location, Source, path_name
@@ -48,6 +48,8 @@ class Output:
     notes: list[str] = field(default_factory=list)  # for the report
     file: Path | None = None  # OUT, if that is a GGUF file. The journal's folder lies beside it
     warnings: list[str] = field(default_factory=list)
+    # Gives the text of the model card, from the error of each weight.
+    card: Callable[[Mapping[str, float]], str] | None = None
     source: Source = field(init=False)  # set by `begin`
 
     def begin(self, source: Source, options: Json) -> None:
@@ -130,7 +132,8 @@ class Output:
         self, weights: Sequence[StoredWeight], config: Json, work: WriteWeight
     ) -> dict[str, float]:
         """Run `work` on each weight that is not yet on disk, publish OUT, and give the errors."""
-        return self._write(container.split_into_shards(weights, self.max_shard_bytes), config, work)
+        shards = container.split_into_shards(weights, config, self.max_shard_bytes)
+        return self._write(shards, config, work)
 
     def write_file(self, shard: container.Shard, work: WriteWeight) -> dict[str, float]:
         """As `write`, for an OUT that is one file."""
@@ -154,8 +157,11 @@ class Output:
         parts = self.group.gather(lambda: self._fill(drafts, errors, work))
         total = sum(weight.spec.nbytes for weight in weights)
         self.progress(total, total)
-        self.group.on_rank_zero(lambda: self._publish(drafts, config))
-        return errors | {name: error for part in parts for name, error in part.items()}
+        errors |= {name: error for part in parts for name, error in part.items()}
+        texts = {CARD: self.card(errors)} if self.card else {}
+        texts |= container.descriptions(shards, config)
+        self.group.on_rank_zero(lambda: self.publish([*names.items()], texts))
+        return errors
 
     def _fill(
         self, drafts: dict[Path, container.Shard], finished: dict[str, float], work: WriteWeight
@@ -191,12 +197,12 @@ class Output:
             raise InputError(f"{self.source.name} changed while it was being read")
         return {name: error for part in errors.values() for name, error in part.items()}
 
-    def _publish(self, drafts: dict[Path, container.Shard], config: Json) -> None:
-        if self.file and self.file.exists() and all(map(Path.exists, drafts)):
+    def publish(self, files: list[tuple[Path, str]], texts: Mapping[str, str]) -> None:
+        """On rank 0: move the side files, then `files`, then `texts` to their names in OUT."""
+        if self.file and self.file.exists() and all(path.exists() for path, _ in files):
             raise WeightpressError(f"output {self.file} has appeared meanwhile; move it away")
-        files = [(draft, shard.name) for draft, shard in drafts.items()]
         if not self.file:
-            files = container.stage(self.journal.folder, drafts, config, self.source.side_files)
+            files = container.stage(self.journal.folder, self.source.side_files, files, texts)
         for path, _ in files:
             if path.exists():  # else an earlier run has already published it
                 sync(path)
@@ -237,7 +243,7 @@ def open_output(
         try:
             yield output
         except BaseException as error:
-            keep = journal.has_progress and (journal.resumed or not isinstance(error, InputError))
+            keep = journal.outlives(error)
             if keep and journal.ours:
                 output.warn([f"The finished work is kept; the same command completes {out}."])
             if isinstance(error, OSError) and hasattr(output, "source"):

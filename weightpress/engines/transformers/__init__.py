@@ -1,7 +1,7 @@
 """Import this module, and `from_pretrained` loads checkpoints marked `quant_method: "weightpress"`.
 
-Their weights stay packed, and `save_pretrained` writes a packed model as `compress` would. Nothing
-else here is public.
+Their weights stay packed, `save_pretrained` writes a packed model as `compress` would, and
+`num_parameters` counts its weights. Nothing else here is public.
 """
 
 import functools
@@ -18,9 +18,11 @@ from weightpress.checkpoint.dialects.native import Native
 from weightpress.checkpoint.io.container import DEFAULT_SHARD_SIZE
 from weightpress.checkpoint.io.source import Address
 from weightpress.checkpoint.reader import open_checkpoint
-from weightpress.engines._layers import DECLARED
+from weightpress.engines._counting import counting_packed
+from weightpress.engines._layers import DECLARED, is_packed
+from weightpress.engines.transformers import _takeover
 from weightpress.engines.transformers._loading import ModelLoader
-from weightpress.engines.transformers._saving import PackedModule, save_packed
+from weightpress.engines.transformers._saving import save
 from weightpress.errors import BackendError, InputError
 
 __all__: list[str] = []
@@ -58,6 +60,8 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         if not (checkpoint_files or "source" in options):
             raise InputError("a packed model must be loaded from its files, not from a state dict")
         source = options.get("source") or {"src": Path(checkpoint_files[0]).parent}
+        if "source" not in options and len(checkpoint_files) == 1:  # it may be a variant
+            source["entry"] = Path(checkpoint_files[0]).name
         checkpoint = open_checkpoint(Address(**source))
         ours = {path.name for path in checkpoint.source.paths.values()}
         if other := {Path(file).name for file in checkpoint_files} - ours:
@@ -98,13 +102,13 @@ def mark_packed(model: Any, stored: dict[str, Any] | None = None) -> bool:
     earlier = getattr(model.config, "quantization_config", None)
     stored = stored or (earlier.__dict__ if isinstance(earlier, _Config) else {})
     quantizer = _Quantizer(_Config(**stored))
-    if is_packed := any(isinstance(module, PackedModule) for module in model.modules()):
+    if packed := is_packed(model):
         model.config.quantization_config = quantizer.quantization_config
         model.hf_quantizer, model.is_quantized = quantizer, True
         model.quantization_method = Native.method
     elif isinstance(earlier, _Config):
         quantizer.remove_quantization_config(model)
-    return is_packed
+    return packed
 
 
 _stock_save = PreTrainedModel.save_pretrained
@@ -121,7 +125,7 @@ def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
     if getattr(model, "should_save_on_this_rank", bool)(given.get("is_main_process", True)):
         folder, size = given["save_directory"], given.get("max_shard_size", DEFAULT_SHARD_SIZE)
         rename = given.get("save_original_format", True)
-        mark_packed(model, save_packed(model, folder, size, rename))
+        mark_packed(model, save(model, folder, size, rename))
         if given.get("push_to_hub"):
             options = {"repo_id": Path(folder).name, **given.get("kwargs", {})}
             model.push_to_hub(token=given.get("token"), max_shard_size=size, **options)
@@ -129,3 +133,5 @@ def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 PreTrainedModel.save_pretrained = _save_pretrained
+PreTrainedModel.num_parameters = counting_packed(PreTrainedModel.num_parameters)
+_takeover.install()

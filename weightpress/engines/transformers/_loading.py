@@ -71,9 +71,10 @@ def _vacate(module: Any, parameters: Iterable[str], nbytes: int) -> None:
 
 
 def _device_of(vacated: Any) -> torch.device:
+    """A module that `device_map` sends to the disk stays in memory, where it is small."""
     device: torch.device = vacated.room.device
     del vacated.room
-    return device
+    return torch.device("cpu") if device.type == "meta" else device
 
 
 def _shapes(model: torch.nn.Module) -> dict[str, list[int]]:
@@ -261,12 +262,21 @@ class ModelLoader:
         loaded = _shapes(self._model) | wrong
         info.mismatched_keys = set()  # or its own error, which names nothing, would replace ours
         with error_context(self._checkpoint.source.name):
-            refuse("missing", info.missing_keys)
+            lost = (key for key in info.missing_keys if not self._is_new_head(key))
+            refuse("missing", lost)
             check_unused(self._model, info.unexpected_keys)
             info.unexpected_keys = set()
             for key, shape in self._shapes.items():
                 if loaded[key] != shape:
                     raise InputError(f"tensor {key} is {loaded[key]}, but the model needs {shape}")
+
+    def _is_new_head(self, key: str) -> bool:
+        """Whether another class than the checkpoint's adds the tensor, for the user to train."""
+        model, named = self._model, self._checkpoint.source.config.get("architectures")
+        if not isinstance(named, list) or type(model).__name__ in named:
+            return False
+        inside = model.base_model is model or key.startswith(f"{model.base_model_prefix}.")
+        return not inside or ".pooler." in f".{key}"
 
     def _load_experts(self, name: str, block: ExpertBlock, activations: str | None) -> None:
         vacated = self._model.get_submodule(name)

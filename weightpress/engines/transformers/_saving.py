@@ -1,153 +1,25 @@
-"""`save_pretrained` for a model with packed layers: the checkpoint that `compress` would write."""
+"""transformers' part in saving a packed model: its ties, its offloaded tensors and its configs."""
 
-import tempfile
-from collections.abc import Mapping
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import modeling_utils
 
-from weightpress.checkpoint.dialects.manifest import our_signature
-from weightpress.checkpoint.digests import digest_of
 from weightpress.checkpoint.io.filenames import CONFIG
-from weightpress.checkpoint.io.safetensors_file import TensorLocation
 from weightpress.checkpoint.io.source import Json, Location, Source, read_json
-from weightpress.checkpoint.read_back import readable_manifest
-from weightpress.checkpoint.runner.io_workers import IOWorker
-from weightpress.checkpoint.runner.output import open_output
-from weightpress.checkpoint.stored_weight import StoredWeight
-from weightpress.engines._expert_stacks import unstack
-from weightpress.engines._experts import ModelExperts
-from weightpress.engines._layers import ModelEmbedding, ModelLinear
-from weightpress.errors import InputError
-from weightpress.nn.holder import Holder
-from weightpress.packed import Packed
-from weightpress.planning.experts import find_blocks
-from weightpress.planning.inventory import inventory_of_model
-from weightpress.planning.names import key_of
-from weightpress.planning.plan import ModelWeight, Plan
-from weightpress.planning.renaming import as_checkpoint
-from weightpress.specs import Spec
-
-PackedModule = ModelLinear | ModelEmbedding | ModelExperts
+from weightpress.engines._saving import dense_tensors, save_packed
 
 
-def save_packed(model: Any, folder: Location, max_shard_size: int | str, rename: bool) -> Json:
+def save(model: Any, folder: Location, max_shard_size: int | str, rename: bool) -> Json:
     """Returns the `quantization_config`. `rename` restores the names of the model's checkpoints."""
-    modules = {name: m for name, m in model.named_modules() if isinstance(m, PackedModule)}
-    if any(".base_layer" in name for name in modules):
-        raise InputError("this model has PEFT's adapters in it; save the PeftModel, or unload them")
-    weights, packed = _packed_weights(model, modules, rename)
-    dense = _dense_tensors(model, modules)
-    known = inventory_of_model(model, {name: Spec.of(t) for name, t in dense.items()}, rename)
-    listed = {weight.name: weight for weight in known.weights}
-    dense = as_checkpoint(model, dense) if rename else dense
-    for name, spec in ((name, Spec.of(tensor)) for name, tensor in dense.items()):
-        weights.append(replace(listed.get(name, ModelWeight(name, spec)), spec=spec))
-    weights.sort(key=lambda w: (-w.spec.dtype.itemsize, w.name))  # the order of safetensors
-    signature = our_signature({}, vars(model.config.quantization_config)) or {}
-    digests = None
-    if "digests" in signature:  # calibration changes packed weights, and smoothing vectors
-        digests = {
-            w.name: digest_of(packed[w.name].tensors if w.format else dense[w.name])
-            for w in weights
-            if w.format or len(w.spec.shape) == 1
-        }
-    plan = Plan(weights, signature.get("prune"), digests=digests, cast=signature.get("cast"))
-    ours = any(map(_has_irregular_groups, packed.values())) or any(map(_is_dense_expert, weights))
-
-    def write(weight: StoredWeight, _: IOWorker, locations: Mapping[str, TensorLocation]) -> float:
-        if weight.format is None:
-            locations[weight.name].write(dense[weight.name])
-        for part, key in weight.keys.items():
-            locations[key].write(packed[weight.name].tensors[part])
-        return 0.0
-
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        open_output(folder, max_shard_size=max_shard_size, overwrite=True) as output,
-    ):
-        source = _write_configs(model, Path(scratch))
-        manifest = readable_manifest(plan, source.config, native_only=ours)
-        output.begin(source, {"command": "save_pretrained"})
-        output.warn(manifest.warnings)
-        output.write(manifest.weights, manifest.config, write)
-    return dict(manifest.config["quantization_config"])
-
-
-def _packed_weights(
-    model: Any, modules: Mapping[str, PackedModule], rename: bool
-) -> tuple[list[ModelWeight], dict[str, Packed]]:
-    """The plan's entry of each packed weight, and its tensors on the CPU."""
-    layers: dict[str, Any] = {}  # by the name of the parameter that each stands for
-    for name, module in modules.items():
-        held = module.projections() if isinstance(module, ModelExperts) else {"weight": module}
-        layers |= {key_of(name, parameter): layer for parameter, layer in held.items()}
-    transposed = {n: modules[n.rpartition(".")[0]].transposed for n in layers}
-    specs = {name: _dense_spec(layer, transposed[name]) for name, layer in layers.items()}
-
-    weights, packed = [], {}
-    for weight in inventory_of_model(model, specs, rename).weights:
-        layer, whole = layers[weight.parameter], weight.spec == specs[weight.parameter]
-        weight = replace(weight, format=layer._prepared._format, activations=layer.activations)
-        weights.append(replace(weight, transposed=whole and transposed[weight.parameter]))
-        if isinstance(layer, ModelLinear | ModelEmbedding):
-            holder = layer if isinstance(layer, Holder) else layer.packed
-            packed[weight.name] = holder.prepared.to_packed().to("cpu")
-    for block in find_blocks(w for w in weights if w.name not in packed).values():
-        for projection in (block.first, block.down):
-            packed |= unstack(projection, layers[projection[0][0].parameter])
-
-    def as_stored(weight: ModelWeight) -> ModelWeight:
-        stored = packed[weight.name]
-        parts = {part: Spec.of(tensor) for part, tensor in stored.tensors.items()}
-        return replace(weight, format=stored._format, parts=parts)
-
-    return [*map(as_stored, weights)], packed
-
-
-def _dense_spec(layer: Any, transposed: bool) -> Spec:
-    if hasattr(layer, "experts"):
-        *experts, N, K = layer.experts, layer.out_features, layer.in_features
-    else:
-        *experts, N, K = layer._prepared.shape
-    return Spec((*experts, K, N) if transposed else (*experts, N, K), layer._prepared.dtype)
-
-
-def _dense_tensors(model: Any, packed: Mapping[str, PackedModule]) -> dict[str, torch.Tensor]:
-    """The state dict without the packed weights, whose export would double their memory."""
-    tensors = {}
-    for path, module in model.named_modules(remove_duplicate=False):
-        held = module._parameters | module._buffers
-        if path in packed:
-            held = {name: p for name, p in module._parameters.items() if name != "weight"}
-        for name, tensor in held.items():
-            if tensor is not None and name not in module._non_persistent_buffers_set:
-                tensors[key_of(path, name)] = tensor.detach()
-    for name in model._keys_to_ignore_on_save or ():
-        tensors.pop(name, None)
-    return {
-        name: modeling_utils.load_offloaded_parameter(model, name) if tensor.is_meta else tensor
-        for name, tensor in modeling_utils.remove_tied_weights_from_state_dict(
-            tensors, model
-        ).items()
+    ignored = model._keys_to_ignore_on_save or ()
+    tensors = {name: t for name, t in dense_tensors(model).items() if name not in ignored}
+    dense = {
+        name: modeling_utils.load_offloaded_parameter(model, name) if t.is_meta else t
+        for name, t in modeling_utils.remove_tied_weights_from_state_dict(tensors, model).items()
     }
-
-
-def _has_irregular_groups(packed: Packed) -> bool:
-    """Whether columns are shuffled or the last group is short, which no config of ours declares."""
-    K = packed.shape[1]
-    size = packed.options.get("group_size") or getattr(packed._format, "group", K)
-    groups = packed.tensors.get("g_idx", packed.tensors.get("weight_g_idx"))
-    in_order = groups is None or groups.tolist() == [k // size for k in range(K)]
-    return K % size != 0 or "weight_g_idx" in packed.tensors or not in_order
-
-
-def _is_dense_expert(weight: ModelWeight) -> bool:
-    """transformers could not load it again from a peer's dialect, but can from ours."""
-    return weight.format is None and (weight.stacked or weight.experts_module is not None)
+    return save_packed(model, folder, max_shard_size, dense, partial(_write_configs, model), rename)
 
 
 def _write_configs(model: Any, scratch: Path) -> Source:

@@ -18,6 +18,7 @@ from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 
 from weightpress.checkpoint.dialects.native import Native
 from weightpress.checkpoint.io.gguf_file import is_gguf
+from weightpress.checkpoint.io.hub import Access
 from weightpress.checkpoint.io.source import Address
 from weightpress.checkpoint.reader import open_for_tokenizer
 from weightpress.engines.vllm import require_served
@@ -50,7 +51,8 @@ def _taking_gguf(create: Callable[..., Any]) -> Callable[..., Any]:
         if _is_ours(args):
             require_served()
             file = os.fspath(args.model)
-            args.model = _folder_for(Address(file, args.revision, cache=args.download_dir))
+            at = Address(file, args.revision, access=Access(args.download_dir))
+            args.model = _folder_for(at)
             args.model_weights = os.path.abspath(file) if os.path.exists(file) else file
             args.served_model_name = args.served_model_name or [file]
         return create(args, *others, **options)

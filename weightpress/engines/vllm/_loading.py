@@ -23,6 +23,7 @@ from vllm.model_executor.models.utils import is_pp_missing_parameter
 
 from weightpress._version import __version__
 from weightpress.checkpoint.io.gguf_file import is_gguf
+from weightpress.checkpoint.io.hub import Access
 from weightpress.checkpoint.io.source import Address
 from weightpress.checkpoint.reader import open_checkpoint
 from weightpress.checkpoint.stored_weight import StoredWeight
@@ -49,7 +50,7 @@ class VllmLoader:
         if path == engine.model_config.model and is_gguf(engine.model_config.model_weights):
             path = engine.model_config.model_weights
         if not os.path.exists(path):
-            path = Address(path, config.revision, cache=engine.load_config.download_dir)
+            path = Address(path, config.revision, access=Access(engine.load_config.download_dir))
         options = engine.additional_config.get("weightpress", {})
         if unknown := options.keys() - {"backend", "activations"}:
             raise InputError(f"weightpress has the options backend and activations, not {unknown}")

@@ -84,7 +84,7 @@ def _open_files(at: Address, name: str, headers_only: bool) -> list[_File]:
             raise InputError("it is a file, which has no revisions or subfolders")
         file, open_file = str(path), lambda part: _open_local(Path(part))
     elif isinstance(at.src, str) and on_hub and not os.path.isdir(on_hub[1]):
-        repo = hub.Repo(on_hub[1], at.revision, "", at.cache)
+        repo = hub.Repo(on_hub[1], at.revision, "", at.access)
         file = posixpath.join(at.subfolder or "", on_hub[2])
         open_file = partial(_open_remote, repo, headers_only)
     else:

@@ -1,0 +1,161 @@
+"""Import this module, and diffusers' `from_pretrained` loads what weightpress has compressed.
+
+The weights stay packed, in a pipeline's text encoders too, and `save_pretrained` writes a packed
+model or pipeline as `compress` would. Nothing else here is public.
+"""
+
+import functools
+import inspect
+import json
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from diffusers import DiffusionPipeline, ModelMixin
+from diffusers.loaders.lora_base import LoraBaseMixin
+from diffusers.loaders.lora_pipeline import FluxLoraLoaderMixin
+from diffusers.loaders.peft import PeftAdapterMixin
+
+from weightpress.checkpoint.dialects.manifest import dense_config, our_signature
+from weightpress.checkpoint.dialects.native import Native
+from weightpress.checkpoint.dialects.registry import DIALECTS, declared_method
+from weightpress.checkpoint.io.container import DEFAULT_SHARD_SIZE
+from weightpress.checkpoint.io.source import Address, Json, Source
+from weightpress.checkpoint.reader import Checkpoint, checkpoint_of, open_checkpoint
+from weightpress.engines._counting import counting_packed
+from weightpress.engines._layers import ModelLinear, is_packed
+from weightpress.engines._merging import as_one_merge
+from weightpress.engines._plugins import LoadOptions, import_transformers, takeover, taking_over
+from weightpress.engines._saving import dense_tensors, in_pipeline, save_packed
+from weightpress.engines.diffusers._loading import load_component, stored_dtype
+from weightpress.engines.load_model import take_access
+from weightpress.errors import InputError, error_context
+from weightpress.planning.architectures import diffusers_class
+from weightpress.planning.components import is_packable, is_text_encoder
+
+__all__: list[str] = []
+
+import_transformers()
+_stock_load = ModelMixin.from_pretrained.__func__
+_stock_shape = FluxLoraLoaderMixin._calculate_module_shape
+_stock_save, _stock_save_pipeline = ModelMixin.save_pretrained, DiffusionPipeline.save_pretrained
+
+
+def _load(
+    checkpoint: Checkpoint, dtype: torch.dtype | None, loading: LoadOptions, options: dict[str, Any]
+) -> Any:
+    """`load_model` for a pipeline or one of its models."""
+    source = checkpoint.source
+    if not source.components:
+        with error_context(source.name):
+            model_class = diffusers_class(source.config)
+        dtype = dtype or stored_dtype(checkpoint)
+        return _load_model(model_class, checkpoint, dtype, loading, options)
+    # One dtype must serve all the models, and the denoiser's is the one that matters.
+    main = max(
+        source.components,
+        key=lambda name: is_packable(name, source.config) and not is_text_encoder(name),
+    )
+    dtype = dtype or stored_dtype(checkpoint_of(source.components[main]))
+    whole = options["device_map"]
+    device = options.pop("device_map")[""] if isinstance(whole, dict) and "" in whole else None
+    with taking_over(loading):
+        pipeline = DiffusionPipeline.from_pretrained(source.folder, dtype=dtype, **options)
+    return pipeline if device is None else pipeline.to(device)
+
+
+def _load_model(
+    model_class: Any,
+    checkpoint: Checkpoint,
+    dtype: torch.dtype,
+    loading: LoadOptions,
+    options: dict[str, Any],
+) -> Any:
+    model = load_component(model_class, checkpoint, dtype, loading, options)
+    model.register_to_config(_name_or_path=checkpoint.source.name)
+    _mark_packed(model, checkpoint.config)
+    if options.get("output_loading_info"):  # a load that has anything to tell raises
+        kinds = ("missing_keys", "unexpected_keys", "mismatched_keys", "error_msgs")
+        return model, {kind: [] for kind in kinds}
+    return model
+
+
+def _mark_packed(model: Any, stored: Json | None) -> None:
+    """The config keeps the files' settings, so that saving it alone does not spoil those files."""
+    if is_packed(model):
+        known = stored or model.config.get("quantization_config") or {}
+        model.register_to_config(quantization_config={"quant_method": Native.method, **known})
+
+
+@functools.wraps(_stock_load)
+def _from_pretrained(cls: Any, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:
+    path, options, loading = pretrained_model_name_or_path, dict(kwargs), takeover()
+    access = take_access(options)
+    where = {name: options.pop(name, None) for name in ("revision", "subfolder")}
+    config = cls.load_config(path, **where, **vars(access))
+    method = declared_method(config)
+    ours = method and our_signature(config, config.get("quantization_config") or {}) is not None
+    if not (ours or (loading and method in DIALECTS and not kwargs.get("quantization_config"))):
+        return _stock_load(cls, path, **kwargs)
+    revision = None if Path(path).is_dir() else where["revision"]
+    checkpoint = open_checkpoint(Address(path, revision, where["subfolder"], access=access))
+    dtype = options.pop("dtype", None) or options.pop("torch_dtype", None) or torch.float32
+    return _load_model(cls, checkpoint, dtype, loading or LoadOptions(), options)
+
+
+def _refuse_other_files(given: dict[str, Any]) -> None:
+    asked = [name for name in ("variant", "use_flashpack") if given.get(name)]
+    if asked or not given.get("safe_serialization", True):
+        name = asked[0] if asked else "safe_serialization=False"
+        raise InputError(f"a packed model is saved as plain safetensors, so not with {name}")
+
+
+@functools.wraps(_stock_save)
+def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+    if not is_packed(model):
+        return _stock_save(model, *args, **kwargs)
+    given = inspect.signature(_stock_save).bind(model, *args, **kwargs).arguments
+    _refuse_other_files(given)
+    if given.get("is_main_process", True):
+        folder, size = given["save_directory"], given.get("max_shard_size", DEFAULT_SHARD_SIZE)
+        dense = dense_tensors(model)
+        if absent := [name for name, tensor in dense.items() if tensor.is_meta]:
+            raise InputError(f"tensor {absent[0]} is offloaded, or has no data, so cannot be saved")
+        _mark_packed(model, None)
+        config = dense_config(json.loads(model.to_json_string()))
+        source = Source(type(model).__name__, config, {})
+        _mark_packed(model, save_packed(model, folder, size, dense, lambda _: source))
+        if given.get("push_to_hub"):
+            model.push_to_hub(**{"repo_id": Path(folder).name, **given.get("kwargs", {})})
+    return None
+
+
+@functools.wraps(_stock_save_pipeline)
+def _save_pipeline(pipeline: Any, *args: Any, **kwargs: Any) -> Any:
+    models = (part for part in vars(pipeline).values() if isinstance(part, torch.nn.Module))
+    if any(map(is_packed, models)):  # before any model is written
+        signature = inspect.signature(_stock_save_pipeline)
+        _refuse_other_files(signature.bind(pipeline, *args, **kwargs).arguments)
+    token = in_pipeline.set(True)
+    try:
+        return _stock_save_pipeline(pipeline, *args, **kwargs)
+    finally:
+        in_pipeline.reset(token)
+
+
+def _shape_for_lora(model: Any, base_module: Any = None, base_weight_param_name: Any = None) -> Any:
+    """Flux compares a LoRA's shapes with each layer's `weight`, which is empty in ours."""
+    name = str(base_weight_param_name).removesuffix(".weight")
+    layer = model.get_submodule(name) if base_module is None else base_module
+    if isinstance(layer, ModelLinear):
+        return layer.prepared.shape
+    return _stock_shape(model, base_module, base_weight_param_name)
+
+
+FluxLoraLoaderMixin._calculate_module_shape = staticmethod(_shape_for_lora)
+ModelMixin.from_pretrained = classmethod(cast(Any, _from_pretrained))
+ModelMixin.save_pretrained = _save_pretrained
+ModelMixin.num_parameters = counting_packed(ModelMixin.num_parameters)
+DiffusionPipeline.save_pretrained = _save_pipeline
+for _mixin in (PeftAdapterMixin, LoraBaseMixin):
+    _mixin.fuse_lora = as_one_merge(_mixin.fuse_lora)

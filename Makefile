@@ -7,7 +7,7 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO := build/demo-int4
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-rest test-full test-vllm test-llama-cpp lint
+.PHONY: demo test test-rest test-full test-vllm test-llama-cpp test-docs lint
 
 demo: $(VENV)/demo.stamp
 	rm -rf $(DEMO)
@@ -30,6 +30,9 @@ test-vllm: $(VENV)-vllm/vllm.stamp
 # Needs llama.cpp's programs on the PATH, as conda-forge's package has them.
 test-llama-cpp: $(VENV)/dev.stamp
 	$(PYTEST) tests/gguf/llama_cpp.py
+
+test-docs: $(VENV)/dev.stamp
+	$(PYTEST) --full tests/test_docs.py
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .

@@ -4,7 +4,7 @@
 #   bench/gpu_run.sh [--smoke] [--again] [--compile-for TARGET] [PART...]
 #
 # Each row is saved as it is measured, and the next call goes on where this one stopped. A part that
-# fails or crashes does not stop the rest. docs/performance.md lists the parts.
+# fails or crashes does not stop the rest. bench/README.md lists the parts.
 #
 #   DEADLINE  seconds for this call (default 560)          COMMIT  the results' stamp, if no git
 #   RESULTS   their folder (default bench/results)         PYTHON  the interpreter (default python3)

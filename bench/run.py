@@ -128,7 +128,7 @@ def _stop(*_: object) -> NoReturn:
 
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("bench/gpu_run.sh", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help="see docs/performance.md")
+    parser.add_argument("parts", nargs="*", metavar="PART", help="see bench/README.md")
     parser.add_argument("--smoke", action="store_true", help="small cases; needs no GPU")
     parser.add_argument("--again", action="store_true", help="drop these parts' results first")
     parser.add_argument(

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import re
 
 import pytest
 import torch
@@ -124,24 +123,3 @@ def test_the_triton_backend_never_falls_back(rows):
 def test_kernels_is_no_package_of_its_own():
     # With this file, transformers takes our folder for Hugging Face's `kernels`.
     assert not (ROOT / "kernels" / "__init__.py").exists()
-
-
-PAGES = [
-    "README.md",
-    *(
-        f"docs/{name}.md"
-        for name in ("api", "calibration", "compat", "engines", "inference", "paddle", "pruning")
-    ),
-]
-
-
-@pytest.mark.filterwarnings("ignore:Stock transformers")
-@pytest.mark.parametrize("page", PAGES)
-def test_documented_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    scope = {}
-    for block in blocks:
-        if "HuggingFaceTB" not in block:  # the tests that download run those calls
-            exec(block, scope)

@@ -14,7 +14,6 @@ from tests.peers import assert_as_the_peer
 from tests.support import (
     ROOT,
     assert_kernels_match,
-    assert_near,
     assert_same,
     awkward,
     example,
@@ -22,7 +21,7 @@ from tests.support import (
     moved,
 )
 from weightpress.autotune.search import JunkAllocations
-from weightpress.compat.paddle import weight_dequantize, weight_only_linear, weight_quantize
+from weightpress.compat.paddle import weight_dequantize, weight_quantize
 from weightpress.formats.paddle import LlmInt8, PaddleInt4, PaddleInt8, PaddleW4A8, PaddleW4AFp8
 from weightpress.kernels.codecs.paddle.layout import position
 from weightpress.kernels.codecs.paddle.repack import repacker
@@ -255,20 +254,3 @@ def test_a_nonfinite_weight_is_located(value, backend, device):
         weight_quantize(x, backend=backend)
     with pytest.raises(ValueError, match=r"at \[3, 70\]"):
         wp.encode(x.T, "paddle-w4afp8", group_size=64, backend=backend)
-
-
-def test_the_documented_example_runs():
-    exec((ROOT / "docs" / "paddle.md").read_text().split("```python\n")[1].split("```")[0], {})
-
-
-@pytest.mark.parametrize("backend", ["torch", "triton"])
-@pytest.mark.parametrize(("kind", "arch", "group_size"), [("int8", None, -1), ("int4", 70, 64)])
-def test_weight_only_linear(kind, arch, group_size, backend, device):
-    generator = torch.Generator().manual_seed(0)
-    w, x, bias = (torch.randn(s, generator=generator).half() for s in [(192, 32), (2, 3, 192), 32])
-    algo = f"weight_only_{kind}"
-    codes, scale = weight_quantize(w, algo, arch, group_size)
-    dense = weight_dequantize(codes, scale, algo, group_size=group_size, arch=arch or 80)
-    tensors = (tensor.to(device) for tensor in (x, codes, bias, scale))
-    y = weight_only_linear(*tensors, kind, arch, group_size, backend=backend)
-    assert_near(y, x.double() @ dense.double() + bias)

@@ -110,3 +110,31 @@ def test_a_real_model_is_compressed_and_answers(tmp_path, cli, monkeypatch):
     monkeypatch.setattr(reference, "multiply", None)
     run = cli("generate", out, "What is the capital of France?", "--max-new-tokens", 8)
     assert "Paris" in run.out
+
+
+@on_cuda
+def test_a_pipeline_runs_the_fused_matmul(tmp_path, out, monkeypatch):
+    from tests.engines.diffusers.pipelines import dit, image, make
+
+    make(dit).save_pretrained(tmp_path / "src")
+    wp.compress(tmp_path / "src", out, "int8", device="cuda")
+    expected = image(offloaded := wp.load_model(out, device="cpu"))
+    monkeypatch.setattr(reference, "multiply", None)
+    assert_close(image(wp.load_model(out)), expected)
+    offloaded.enable_model_cpu_offload(device="cuda")
+    assert_close(image(offloaded), expected)
+
+
+@on_cuda
+@pytest.mark.filterwarnings("ignore:The adapter was merged")
+def test_an_adapter_is_merged_and_the_result_loaded_from_meta(src):
+    peft = pytest.importorskip("peft")
+    model = wp.pack_model(wp.load_model(src), "int8")
+    config = peft.LoraConfig(target_modules=["q_proj"], use_dora=True, init_lora_weights=False)
+    expected = logits(model := peft.get_peft_model(model, config))
+    assert_close(logits(model := model.merge_and_unload()), expected)
+    layer = model.model.layers[0].self_attn.q_proj
+    empty = torch.nn.Sequential(torch.nn.Linear(128, 128, False, "meta", torch.bfloat16))
+    wp.pack_model(empty, "int8")[0].load_state_dict(layer.state_dict(), assign=True)
+    x = torch.ones(2, 128, dtype=torch.bfloat16, device="cuda")
+    assert torch.equal(empty(x), layer(x))

@@ -68,6 +68,27 @@ def test_a_header_that_is_no_metadata_stays_text(text, src, out):
     assert card_of(out).text.endswith(f"\n{text}\n")
 
 
+def test_the_sources_values_keep_their_spelling(src, out):
+    header = b"language:\n- no\nversion: 1.10\ngated: true\nlicense: mit\n"
+    (src / "README.md").write_bytes(b"---\n" + header + b"---\ncaf\xe9 au lait")
+    wp.compress(src, out)
+    text = (out / "README.md").read_bytes()
+    assert (text.startswith(b"---\n" + header), text.endswith(b" au lait\n")) == (True, True)
+
+
+def test_a_model_saved_over_the_output_does_not_inherit_its_facts(src, out):
+    pytest.importorskip("transformers")
+    (src / "README.md").write_text(CARD, "utf-8")
+    wp.compress(src, out, "int8")
+    wp.pack_model(wp.load_model(src), "int4").save_pretrained(out)
+    card = card_of(out)
+    assert ("int8" in card.text, "speaks" in card.text, card.data.license) == (
+        False,
+        True,
+        "apache-2.0",
+    )
+
+
 def test_a_local_model_is_named_without_its_path(src, out, tmp_path):
     (src / "README.md").write_text(CARD, "utf-8")
     wp.compress(src.rename(tmp_path / "my`<b>model"), out)

@@ -55,6 +55,11 @@ def test_a_new_head_may_be_missing_but_nothing_else(src, out):
         model = load(out, num_labels=3)
     assert (logits(model).shape, len(packed_layers(model))) == ((1, 3), 14)
     assert 0 < model.score.weight.std() < 0.1
+    model.save_pretrained(saved := out.with_name("saved"))
+    with pytest.raises(wp.WeightpressError, match=r"score\.weight is \[3, 64\]"):
+        load(saved, num_labels=5)
+    resized = load(saved, num_labels=5, ignore_mismatched_sizes=True)
+    assert (logits(resized).shape, 0 < resized.score.weight.std() < 0.1) == ((1, 5), True)
     tensors = load_file(out / "model.safetensors")
     del tensors["model.norm.weight"]
     save_file(tensors, out / "model.safetensors")

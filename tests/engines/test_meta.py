@@ -67,6 +67,13 @@ def test_the_tensors_of_a_checkpoint_are_a_state_dict(format, tmp_path, out):
     assert_same(logits(model), logits(wp.load_model(out, device="cpu")))
 
 
+def test_the_tensors_of_another_width_are_refused():
+    tensors = wp.encode(torch.randn(64, 256).bfloat16(), "int8").tensors
+    model = wp.pack_model(layer("meta"), "int7")
+    with pytest.raises(RuntimeError, match="Missing key"):
+        model[0].load_state_dict(tensors | {"bias": torch.ones(64)}, assign=True)
+
+
 def test_nothing_computes_before_the_weights_are_loaded():
     real, x = wp.pack_model(layer("cpu"), "int4"), torch.ones(1, 256).bfloat16()
     model = wp.pack_model(layer("meta"), "int4")

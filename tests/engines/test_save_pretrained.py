@@ -43,6 +43,7 @@ def test_the_files_are_those_of_compress(kind, format, options, tmp_path, out):
     wp.compress(src, out, format, **options)
     packed, loaded = wp.pack_model(stock(src), format, **options), wp.load_model(out, device="cpu")
     assert_same(logits(packed), logits(loaded))
+    (out / "README.md").unlink()
     for name, model in (("packed", packed), ("loaded", loaded)):
         model.save_pretrained(tmp_path / name)
         assert load(tmp_path / name)[1] == load(out)[1]

@@ -292,3 +292,12 @@ def test_pruning_needs_a_code_for_zero(llama, format, tmp_path):
 def test_a_folder_of_gguf_files_gets_a_hint(file):
     with pytest.raises(InputError, match=r"name a GGUF file, such as model\.gguf"):
         wp.inspect(file.parent)
+
+
+@pytest.mark.usefixtures("keeping_packed")
+def test_from_pretrained_keeps_a_file_packed(file):
+    model = stock(file.parent, gguf_file=file.name)
+    asked = stock(file.parent, gguf_file=file.name, attn_implementation="eager", pad_token_id=7)
+    assert (asked.config._attn_implementation, asked.config.pad_token_id) == ("eager", 7)
+    assert packed_layers(model)
+    assert_same(logits(model), logits(wp.load_model(file, device="cpu")))

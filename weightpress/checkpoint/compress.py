@@ -109,7 +109,6 @@ def compress(
                 "`wp.pack_model` with your prompts, and save it"
             )
         card = ModelCard(source, base_model) if not (mix or dry_run) else None
-        output.warn(card.warnings if card else [])
         run = _compress_pipeline if source.components else compress_model
         return run(output, source, job, card)
 

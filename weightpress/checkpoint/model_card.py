@@ -1,15 +1,17 @@
 """The output's README: what it is, what it lost and how to load it, above the source's own card."""
 
+import json
+import os
 import re
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import yaml
 from rich.filesize import decimal
 
-from weightpress.calibration.text import read_text
 from weightpress.checkpoint.dialects.native import Native
 from weightpress.checkpoint.io.filenames import CARD
 from weightpress.checkpoint.io.folder import repository_of
@@ -30,7 +32,7 @@ _SOURCE_ONLY = ("base_model", "model-index", "new_version", "transformers.js_con
 
 
 class ModelCard:
-    """Reads the source's card at once, so that a fault in it is known before any work is done."""
+    """Made before the work, from the source; `compressed` gives the text after it."""
 
     def __init__(self, source: Source, base_model: str | None) -> None:
         if base_model is not None and not re.fullmatch(r"([\w.-]+/)?\w[\w.-]*", str(base_model)):
@@ -40,30 +42,31 @@ class ModelCard:
         # Of a local model only the last name is given, since its path is nobody else's business.
         local = place.resolve().name if place else "a model"
         self._name = re.sub(r"[^\w./ +-]", "_", self._base or local)
-        self._metadata: Json = {}
-        self._body, self.warnings = "", []
-        try:
-            self._body = read_text(path) if (path := source.side_files.get(CARD)) else ""
-        except InputError as error:
-            self.warnings.append(f"The model card lacks the text of the source's: {error}.")
-        self._metadata, self._body = _split_metadata(self._body)
+        self._header, self._body = _split_header(_read(source.side_files.get(CARD)))
+
+    def _metadata(self) -> str:
+        """The header is edited as YAML's nodes, since parsed values would turn `no` into false."""
+        entries = {str(key.value): value for key, value in self._header}
+        listed = entries.get("tags", _node([]))
+        tags = listed.value if isinstance(listed, yaml.SequenceNode) else [listed]
+        kept = [
+            tag for tag in tags if str(tag.value).lower() not in (*_FILE_TAGS, "weightpress", "")
+        ]
+        entries = {key: value for key, value in entries.items() if key not in _SOURCE_ONLY}
+        entries |= {"base_model": _node(self._base)} if self._base else {}
+        entries["base_model_relation"] = _node("quantized")
+        entries["tags"] = yaml.SequenceNode(_node([]).tag, [*kept, _node("weightpress")])
+        if str(entries.get("library_name", _node("")).value).lower() in _FILE_TAGS:
+            del entries["library_name"]
+        whole = yaml.MappingNode(_node({}).tag, [(_node(k), v) for k, v in entries.items()])
+        return str(yaml.serialize(whole, allow_unicode=True))
 
     def compressed(self, report: Report, config: Json, prune: float | str | None) -> str:
         """The card of the output with this report and this config.json."""
-        metadata = {k: v for k, v in self._metadata.items() if k not in _SOURCE_ONLY}
-        metadata |= {"base_model": self._base} if self._base else {}
-        tags = metadata.get("tags") or []
-        tags = [str(tag) for tag in (tags if isinstance(tags, list) else [tags])]
-        kept = (tag for tag in tags if tag.lower() not in _FILE_TAGS)
-        metadata |= {"base_model_relation": "quantized", "tags": [*{*kept, "weightpress"}]}
-        metadata["tags"].sort(key=[*tags, "weightpress"].index)
-        if str(metadata.get("library_name")).lower() in _FILE_TAGS:
-            del metadata["library_name"]
-
         before, _, rest = self._body.partition(_START)
         own = (before + rest.partition(_END)[2]).strip("\n").removeprefix(_ORIGINAL)
         parts = [
-            f"---\n{yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)}---\n",
+            f"---\n{self._metadata()}---\n",
             f"{_START}# `{self._name}`, compressed\n",
             f"weightpress compressed this model from `{self._name}`.\n",
             _facts(report, prune),
@@ -76,30 +79,45 @@ class ModelCard:
 
 def rewritten_card(source: Source, change: str) -> Callable[[object], str] | None:
     """Gives the card for the same weights in other files. None if `compress` did not write it."""
-    with suppress(InputError):
-        text = read_text(path) if (path := source.side_files.get(CARD)) else ""
-        before, loading, rest = text.partition(_LOADING)
-        if _START in before and _END in rest:
-            said = f"The model was then {change}, which changed no value. The format and the size "
-            said += "above are those of the compressed files.\n"
-            return lambda _: f"{before}{loading}\n{said}{_END}{rest.partition(_END)[2]}"
-    return None
+    before, loading, rest = _read(source.side_files.get(CARD)).partition(_LOADING)
+    if _START not in before or _END not in rest:
+        return None
+    said = f"The model was then {change}, which changed no value. The format and the size "
+    said += "above are those of the compressed files.\n"
+    return lambda _: f"{before}{loading}\n{said}{_END}{rest.partition(_END)[2]}"
 
 
-def _split_metadata(card: str) -> tuple[Json, str]:
-    """The YAML header and the text below it. A header that the Hub would not read stays text."""
+def card_without_facts(folder: Path) -> Callable[[object], str] | None:
+    """Gives the folder's card without our part, which would be false of a model saved over it."""
+    before, _, rest = _read(folder / CARD).partition(_START)
+    return (lambda _: before + rest.partition(_END)[2]) if _END in rest else None
+
+
+def _read(path: Path | None) -> str:
+    """A stray byte must not cost the card its licence, nor stop the job."""
+    data = path.read_bytes() if path and path.is_file() and os.access(path, os.R_OK) else b""
+    return re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data), errors="replace"))
+
+
+def _node(value: object) -> Any:
+    return yaml.compose(yaml.safe_dump(value), yaml.SafeLoader)
+
+
+def _split_header(card: str) -> tuple[list[Any], str]:
+    """The entries of the YAML header, and the text. A header that is no mapping stays text."""
     match = re.match(r"\s*---[ \t]*\n(.*?\n)??---[ \t]*(?:\n|\Z)", card[:_MOST_METADATA], re.DOTALL)
-    with suppress(yaml.YAMLError, ValueError, RecursionError):
-        if match and isinstance(metadata := yaml.safe_load(match[1] or "") or {}, dict):
-            return metadata, card[match.end() :]
-    return {}, card
+    with suppress(yaml.YAMLError, RecursionError):
+        header = yaml.compose(match[1] or "", yaml.SafeLoader) if match else None
+        if match and isinstance(header, yaml.MappingNode | None):
+            return header.value if header else [], card[match.end() :]
+    return [], card
 
 
 def _facts(report: Report, prune: float | str | None) -> str:
     packed = [tensor for tensor in report.tensors if tensor.format]
     formats = Counter(map(_format_of, packed)).most_common()
     calibrated = any(tensor.output_error is not None for tensor in packed)
-    errors = sorted(tensor.error or 0 for tensor in packed) or [0]
+    errors = sorted(tensor.error for tensor in packed if tensor.error is not None) or [0]
     method = "calibrated" if calibrated else "rounded to nearest" if errors[-1] else "exact"
     rows: dict[str, Any] = {
         "Format": "; ".join(f"{format} in {count} tensors" for format, count in formats),
@@ -109,6 +127,8 @@ def _facts(report: Report, prune: float | str | None) -> str:
         "Relative error of the weights": f"{_percent(errors[len(errors) // 2])} in the median "
         f"layer, {_percent(errors[-1])} in the worst",
     }
+    if earlier := sum(tensor.error is None for tensor in packed):
+        rows["Not in that error"] = f"{earlier} tensors that the source had compressed already"
     if report.kl is not None:
         rows["KL divergence from the original"] = f"{report.kl:.2g}, on samples kept out of the fit"
     elif errors[-1]:

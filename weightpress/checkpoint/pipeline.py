@@ -128,5 +128,5 @@ def _report(output: Output, source: Source, written: Mapping[str, Report]) -> Re
 
 def _report_of_copy(model: Source) -> Report:
     rows = inspect_source(model).tensors
-    copied = (replace(row, reason=None if row.format else "copied", error=0.0) for row in rows)
+    copied = (row if row.format else replace(row, reason="copied", error=0.0) for row in rows)
     return Report(tuple(copied), notes=tuple(model.notes))

@@ -73,7 +73,9 @@ class ModelLinear(Linear, HasEmptyWeight, torch.nn.Linear):  # type: ignore[misc
             return state
         layer = self._prepared
         parts = layer._format.specs(Spec(tuple(layer.shape), layer.dtype))
-        if not all(prefix + part in state for part in parts):
+        # Exact shapes, since these do not name their format: int8's could pass for an old int7.
+        found = {part: getattr(state.get(prefix + part), "shape", None) for part in parts}
+        if any(found[k] != spec.shape for k, spec in parts.items() if "quant_state" not in k):
             return state
         names = {prefix + part: f"{prefix}packed.{part}" for part in parts}
         empty = state[next(iter(names))].new_empty(0, dtype=self.weight.dtype)

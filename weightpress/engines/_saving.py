@@ -13,6 +13,7 @@ from weightpress.checkpoint.dialects.manifest import our_signature
 from weightpress.checkpoint.digests import digest_of
 from weightpress.checkpoint.io.safetensors_file import TensorLocation
 from weightpress.checkpoint.io.source import Json, Location, Source
+from weightpress.checkpoint.model_card import card_without_facts
 from weightpress.checkpoint.read_back import readable_manifest
 from weightpress.checkpoint.runner.io_workers import IOWorker
 from weightpress.checkpoint.runner.output import open_output
@@ -48,10 +49,7 @@ def save_packed(
     restores the names that the checkpoints of a transformers model have.
     """
     modules = {name: m for name, m in model.named_modules() if isinstance(m, PackedModule)}
-    if any(".base_layer" in name for name in modules):
-        raise InputError(
-            "this model has PEFT's adapters in it; save the adapters alone, or merge or unload them"
-        )
+    refuse_adapters(model)
     weights, packed = _packed_weights(model, modules, rename)
     known = inventory_of_model(model, {name: Spec.of(t) for name, t in dense.items()}, rename)
     listed = {weight.name: weight for weight in known.weights}
@@ -88,8 +86,16 @@ def save_packed(
         manifest = readable_manifest(plan, source.config, native_only=ours or in_pipeline.get())
         output.begin(source, {"command": "save_pretrained"})
         output.warn([] if in_pipeline.get() else manifest.warnings)
+        output.card = card_without_facts(output.journal.out)
         output.write(manifest.weights, manifest.config, write)
     return dict(manifest.config["quantization_config"])
+
+
+def refuse_adapters(model: torch.nn.Module) -> None:
+    if any(name.endswith(".base_layer") for name, _ in model.named_modules()):
+        raise InputError(
+            "this model has PEFT's adapters in it; save the adapters alone, or merge or unload them"
+        )
 
 
 def _packed_weights(

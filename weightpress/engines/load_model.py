@@ -24,7 +24,6 @@ from weightpress.specs import FLOATS
 _BY_PATH = "name the file of weights as the path"
 # Options of `from_pretrained` that would go against what the checkpoint says.
 _REFUSED = {
-    "variant": _BY_PATH,
     "gguf_file": _BY_PATH,
     "use_safetensors": _BY_PATH,
     "state_dict": "call load_state_dict on the result",
@@ -53,8 +52,9 @@ def load_model(
     from the Hub for the other layers, and run them. Other `options` go to `from_pretrained`.
     """
     loading = LoadOptions(backend, activations, use_kernels)
-    options = {name: value for name, value in options.items() if value is not None}
+    unset = {name: options.pop(name) for name in [*options] if options[name] is None}
     dtype = _parse_dtype(options.pop("torch_dtype", None) if dtype is None else dtype)
+    variant = options.pop("variant", None)
     if refused := [name for name in _REFUSED if options.get(name, True) is not True]:
         raise InputError(f"load_model does not take {refused[0]}: {_REFUSED[refused[0]]}")
     if "device_map" not in options:
@@ -64,7 +64,13 @@ def load_model(
         raise InputError("give device or device_map, not both")
     access = take_access(options)
     checkpoint = open_checkpoint(Address(path, revision, subfolder, access=access, pipeline=True))
-    if checkpoint.source.components or is_diffusers_config(checkpoint.source.config):
+    source = checkpoint.source
+    if source.components:  # None leaves a component out
+        options |= {name: None for name in unset if name in source.config}
+        options |= {"variant": variant} if variant else {}
+    elif variant:
+        raise InputError(f"load_model takes a variant only for a pipeline: {_BY_PATH}")
+    if source.components or is_diffusers_config(source.config):
         return import_diffusers_plugin()._load(checkpoint, dtype, loading, options)
     return load_in_transformers(checkpoint, None, loading, options | {"dtype": dtype or "auto"})
 

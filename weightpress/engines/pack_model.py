@@ -21,7 +21,7 @@ from weightpress.engines._pipeline_inputs import record_inputs
 from weightpress.errors import InputError, error_context
 from weightpress.packed import Packed
 from weightpress.placeholder import empty_packed
-from weightpress.planning.components import is_diffusers_model, is_packable, is_pipeline
+from weightpress.planning.components import hooks_of, is_diffusers_model, is_packable, is_pipeline
 from weightpress.planning.encoding import PlanEncoder, measure
 from weightpress.planning.experts import find_blocks, slice_expert
 from weightpress.planning.inventory import inventory_of_model, is_transformers_model
@@ -98,12 +98,13 @@ def _encode_pipeline(
         for name, model in pipeline.components.items()
         if isinstance(model, torch.nn.Module) and is_packable(name, pipeline.config)
     }
-    plans, _, remarks = plan_components(
+    plans, skipped, remarks = plan_components(
         type(pipeline).__name__,
         [*models],
         request,
         lambda name, own: plan_model(models[name], own, backend, name),
     )
+    remarks += [] if request.ignore else skipped
     chosen = {name: models[name] for name in plans}
     fitted = record_inputs(pipeline, chosen, calibration) if calibration else {}
     for name in plans.keys() - fitted.keys() if calibration else ():
@@ -180,6 +181,7 @@ def _apply(change: _Change, backend: Backend) -> None:
 
 def plan_model(model: Any, request: Request, backend: Backend, component: str = "") -> Plan:
     """As for the model's files, except that a layer that no module of ours can replace is dense."""
+    _require_plain_weights(model)
     specs = {name: Spec.of(p) for name, p in model.named_parameters() if not is_lazy(p)}
     inventory = inventory_of_model(model, specs).of_component(component)
     table, matrix, read = token_table(model), _matrix_reader(model), read_by_parents(model)
@@ -199,6 +201,15 @@ def plan_model(model: Any, request: Request, backend: Backend, component: str = 
     weights = [replace(weight, reason=obstacle(weight)) for weight in inventory.weights]
     has_data = not all(parameter.is_meta for parameter in model.parameters())
     return make_plan(inventory._replace(weights=weights), request, sizes if has_data else None)
+
+
+def _require_plain_weights(model: torch.nn.Module) -> None:
+    """These features of diffusers move, cast or copy the weights behind their layers' backs."""
+    features = [name for name in hooks_of(model) if "offload" in name or "casting" in name]
+    if any(vars(module).get("fused_projections") for module in model.modules()):
+        raise InputError("the model's projections are fused; call unfuse_qkv_projections first")
+    if features:
+        raise InputError(f"the model has diffusers' {features[0]} enabled; pack it before that")
 
 
 def _owner(weight: ModelWeight) -> str:

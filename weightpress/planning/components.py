@@ -41,6 +41,12 @@ def is_packable(name: str, index: Mapping[str, Any]) -> bool:
     return False
 
 
+def hooks_of(model: torch.nn.Module) -> dict[str, Any]:
+    """One of each kind of hook that diffusers has put on the model's modules, by its name."""
+    registries = filter(None, (vars(module).get("_diffusers_hook") for module in model.modules()))
+    return {name: hook for registry in registries for name, hook in registry.hooks.items()}
+
+
 def kept_in_fp32(model: Any) -> set[torch.nn.Module]:
     """The modules that diffusers loads in float32, because 16 bits are too few for them."""
     parts = set(model._keep_in_fp32_modules or ())

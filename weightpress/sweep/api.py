@@ -13,6 +13,7 @@ from weightpress.autotune.targets import TARGETS
 from weightpress.checkpoint.io.source import Address, Location, path_name
 from weightpress.errors import BackendError, InputError
 from weightpress.formats.registry import make_format
+from weightpress.planning.components import is_pipeline
 from weightpress.specs import FLOATS, Spec
 from weightpress.sweep.cases import Case, shape_cases
 from weightpress.sweep.model_cases import live_cases, model_cases
@@ -58,6 +59,9 @@ def tune(
         raise BackendError("tune needs the triton package, which is not installed")
     Ms = sorted(set(_sizes([batch] if isinstance(batch, int) else batch, "batch")))
 
+    if is_pipeline(model_or_shapes):
+        parts = vars(model_or_shapes).values()
+        model_or_shapes = torch.nn.ModuleList(p for p in parts if isinstance(p, torch.nn.Module))
     if isinstance(model_or_shapes, str | os.PathLike):
         at = Address(model_or_shapes, revision, subfolder)
         cases = model_cases(at, format, options, Ms, activations, fused)
@@ -101,7 +105,9 @@ def _shapes(given: Any) -> list[tuple[int, ...]]:
     items = list(given) if isinstance(given, Iterable) else []
     shapes = [_sizes(s, "a shape") for s in ([items] if items and type(items[0]) is int else items)]
     if not shapes or any(len(shape) not in (2, 3) for shape in shapes):
-        raise InputError(f"tune needs a model, or shapes (N, K) or (experts, N, K); got {given!r}")
+        raise InputError(
+            f"tune needs a model, or shapes (N, K) or (experts, N, K); got {given!r:.80}"
+        )
     return shapes
 
 

@@ -41,6 +41,8 @@ def model_cases(
     at = src if isinstance(src, Address) else Address(src)
     source = open_any(replace(at, pipeline=True), headers_only=True)
     models = [s for name, s in source.components.items() if is_packable(name, source.config)]
+    if not (format or options):  # what a compressed pipeline has left dense runs no kernel of ours
+        models = [model for model in models if checkpoint_of(model).config] or models
     cases = [
         case
         for model in (models if source.components else [source])

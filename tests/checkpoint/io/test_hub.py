@@ -21,7 +21,7 @@ REPO = "some/model"
 class Hub:
     def __init__(self, httpx):
         self.httpx, self.commits, self.refs = httpx, {}, {}
-        self.gated, self.down, self.downloads = False, False, []
+        self.gated, self.down, self.downloads, self.tokens = False, False, [], []
 
     def push(self, folder, ref="main"):
         self.refs[ref] = commit = hashlib.sha1(bytes(len(self.commits))).hexdigest()
@@ -32,6 +32,8 @@ class Hub:
         return self.httpx.Response(status, headers={"X-Error-Code": code})
 
     def __call__(self, request):
+        if f"/{REPO}" in request.url.path:
+            self.tokens.append(request.headers.get("authorization"))
         if self.down:
             raise self.httpx.ConnectError("no route")
         route = rf"(?:/api/models)?/{REPO}(?:/(revision|tree|resolve)/([^/]+)/?(.*))?"
@@ -170,3 +172,40 @@ def test_a_snapshot_without_its_config_is_no_bare_file(hub, src, out):
     assert wp.verify(REPO, src).ok
     hub.down = True
     assert wp.verify(REPO, src).ok  # the cache knows by now that there is no config
+
+
+def test_load_model_reaches_the_hub_as_it_is_told(hub, src, tmp_path):
+    pytest.importorskip("transformers")
+    hub.push(src)
+    where = {"cache_dir": tmp_path / "own", "device": "cpu"}
+    with pytest.raises(wp.WeightpressError, match="local_files_only"):
+        wp.load_model(REPO, local_files_only=True, **where)
+    assert not hub.tokens
+    wp.load_model(REPO, token="hf_mine", **where)
+    assert (set(hub.tokens), (tmp_path / "cache").exists()) == ({"Bearer hf_mine"}, False)
+    hub.tokens.clear()
+    wp.load_model(REPO, local_files_only=True, **where)
+    assert not hub.tokens
+
+
+def test_a_pipeline_on_the_hub(hub, tmp_path, out):
+    from tests.engines.diffusers.pipelines import diffusers, dit, image, make, packed_counts
+
+    make(dit).save_pretrained(src := tmp_path / "pipeline")
+    (src / "vae" / "diffusion_pytorch_model.bin").write_bytes(b"never downloaded")
+    hub.push(src)
+    planned = wp.compress(REPO, out, "int8", dry_run=True)
+    assert not any(name.endswith(".safetensors") for name in hub.downloads)
+    assert wp.compress(REPO, out, "int8").nbytes == planned.nbytes
+    assert not any(name.endswith(".bin") for name in hub.downloads)
+    assert huggingface_hub.ModelCard.load(out / "README.md").data.base_model == REPO
+
+    hub.push(out, "int8")
+    expected = image(wp.load_model(out, device="cpu"))
+    for load_it in (wp.load_model, diffusers.DiffusionPipeline.from_pretrained):
+        pipeline = load_it(REPO, revision="int8").to("cpu")
+        assert packed_counts(pipeline).keys() == {"transformer"}
+        assert_same(image(pipeline), expected)
+    kind = diffusers.DiTTransformer2DModel
+    model = kind.from_pretrained(REPO, revision="int8", subfolder="transformer")
+    assert isinstance(model.transformer_blocks[0].attn1.to_q, wp.Linear)

@@ -49,6 +49,7 @@ def test_every_file_is_accounted_for(command, src, out):
     if command != "dry run":
         written = {path.as_posix(): data for path, data in contents(out).items()}
         usual = {"config.json", "model.safetensors", "tokenizer.json", "modules.json"}
+        written["README.md"] = written["README.md"].split()[-1]  # the source's ends a new card
         assert {k: v.decode() for k, v in written.items() if k not in usual} == {
             n: n for n in COPIED
         }

@@ -73,7 +73,8 @@ def test_a_hub_cache_of_links_in_a_path_with_accents(src, tmp_path, clean):
         (snapshot / path.name).symlink_to(f"../../blobs/{number}")
     for source in (snapshot, entry, snapshot / "model.safetensors"):
         assert_compresses_to(clean, source, out := tmp_path / "déjà fait" / source.name)
-        assert {path.name for path in out.iterdir()} == {path.name for path in snapshot.iterdir()}
+        expected = {"README.md", *(path.name for path in snapshot.iterdir())}
+        assert {path.name for path in out.iterdir()} == expected
         assert not any(path.is_symlink() for path in out.iterdir())
     (entry / "blobs" / "1").unlink()
     with pytest.raises(wp.WeightpressError, match=r"config\.json is a link to .* missing"):

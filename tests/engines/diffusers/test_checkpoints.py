@@ -213,3 +213,36 @@ def test_verify_sees_a_changed_copy(flux, out):
 def test_what_a_pipeline_cannot_do_is_refused(command, message, flux, out, cli):
     done = cli(*command.replace("SRC", str(flux)).replace("OUT", str(out)).split())
     assert (done.code, message in done.err, out.exists()) == (1, True, False), done.err
+
+
+def test_load_model_takes_a_pipelines_options(flux, out, tmp_path):
+    wp.compress(flux, out, "int8")
+    pipeline = wp.load_model(out, text_encoder_2=None, dtype=torch.bfloat16)
+    assert pipeline.text_encoder_2 is None
+    pipeline.save_pretrained(tmp_path / "saved")
+    assert wp.load_model(tmp_path / "saved", subfolder="transformer").dtype == torch.bfloat16
+    (dense := make(pipelines.flux)).save_pretrained(tmp_path / "fp16", variant="fp16")
+    assert_same(image(wp.load_model(tmp_path / "fp16", device="cpu")), image(dense))
+
+
+def test_each_of_several_controlnets_is_copied(tmp_path, out):
+    plain = make(pipelines.unet)
+    nets = [diffusers.ControlNetModel.from_unet(plain.unet) for _ in range(2)]
+    pipeline = diffusers.StableDiffusionControlNetPipeline.from_pipe(plain, controlnet=nets)
+    pipeline.save_pretrained(tmp_path / "src")
+    wp.compress(tmp_path / "src", out, "int8")
+    assert len(wp.load_model(out).controlnet.nets) == 2
+
+
+def test_the_copies_that_fusing_leaves_are_passed_over(tmp_path, out):
+    (pipeline := make(pipelines.flux)).transformer.fuse_qkv_projections()
+    pipeline.save_pretrained(tmp_path / "src")
+    wp.compress(tmp_path / "src", out, "int8")
+    assert_close(image(wp.load_model(out, device="cpu")), image(pipeline))
+
+
+def test_the_card_does_not_call_an_earlier_compression_exact(flux, out, tmp_path):
+    wp.compress(flux, tmp_path / "half", "int4", ignore="^text_encoder")
+    wp.compress(tmp_path / "half", out, "int8")
+    card = (out / "README.md").read_text()
+    assert (" 0% in the median" in card, "had compressed already" in card) == (False, True)

@@ -96,7 +96,33 @@ def test_a_video_model_keeps_its_sensitive_layers_in_float32(tmp_path, out):
 
 
 def test_what_cannot_be_saved_is_refused_before_anything_is_written(out):
-    pipeline = wp.pack_model(make(pipelines.dit), "int4")
+    pipeline = wp.pack_model(make(pipelines.flux), "int4")
     with pytest.raises(wp.WeightpressError, match="variant"):
         pipeline.save_pretrained(out, variant="fp16")
     assert not out.exists()
+    peft = pytest.importorskip("peft")
+    pipeline.transformer.add_adapter(peft.LoraConfig(target_modules=["to_q"]))
+    with pytest.raises(wp.WeightpressError, match="adapters"):
+        pipeline.save_pretrained(out)
+    assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: m.enable_group_offload("cpu", offload_type="leaf_level"), "offloading"),
+        (lambda m: m.enable_layerwise_casting(), "layerwise_casting"),
+        (lambda m: m.fuse_qkv_projections(), "unfuse_qkv_projections"),
+    ],
+)
+def test_a_model_whose_weights_diffusers_manages_is_refused(change, message):
+    pipeline = make(pipelines.flux)
+    change(pipeline.transformer)
+    with pytest.raises(wp.WeightpressError, match=message):
+        wp.pack_model(pipeline, "int8")
+
+
+def test_a_dense_model_made_from_a_packed_ones_config_saves_as_dense(out):
+    packed = wp.pack_model(make(pipelines.dit), "int8").transformer
+    type(packed).from_config(packed.config).save_pretrained(out)
+    assert not any(tensor.format for tensor in wp.inspect(out).tensors)

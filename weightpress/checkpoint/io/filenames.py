@@ -45,6 +45,11 @@ def without_variant(file: str) -> str:
     return plain if CONFIGURED.fullmatch(file) else file
 
 
+def variant_of(file: str) -> str | None:
+    """Such as fp16, for model.fp16.safetensors."""
+    return next(iter({*file.split(".")} - {*without_variant(file).split(".")}), None)
+
+
 def is_hidden(file: str) -> bool:
     return any(part.startswith(".") or part == "__pycache__" for part in file.split("/"))
 

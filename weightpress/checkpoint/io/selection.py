@@ -79,7 +79,11 @@ def _read_object(source: str, read: ReadJson, file: str) -> dict[str, Any]:
 
 def _select_pipeline(source: str, files: Collection[str], index: dict[str, Any]) -> Selection:
     """A pipeline has no weights of its own. The files of each of its models are sorted later."""
-    parts = {name for name, kind in index.items() if isinstance(kind, list)}
+    kinds = {name: str(v[-1]) for name, v in index.items() if isinstance(v, list) and v}
+    parts = set(kinds)
+    for name in (name for name, kind in kinds.items() if kind.startswith("Multi")):
+        tops = (file.split("/")[0] for file in files)  # controlnet, controlnet_1, and so on
+        parts |= {top for top in tops if re.fullmatch(rf"{re.escape(name)}_\d+", top)}
     weighty = {posixpath.dirname(f) for f in files if f.endswith((".safetensors", ".bin"))}
     models = [
         name

@@ -12,6 +12,7 @@ from typing import Any, cast
 
 import torch
 from diffusers import DiffusionPipeline, ModelMixin
+from diffusers.configuration_utils import FrozenDict
 from diffusers.loaders.lora_base import LoraBaseMixin
 from diffusers.loaders.lora_pipeline import FluxLoraLoaderMixin
 from diffusers.loaders.peft import PeftAdapterMixin
@@ -20,18 +21,19 @@ from weightpress.checkpoint.dialects.manifest import dense_config, our_signature
 from weightpress.checkpoint.dialects.native import Native
 from weightpress.checkpoint.dialects.registry import DIALECTS, declared_method
 from weightpress.checkpoint.io.container import DEFAULT_SHARD_SIZE
+from weightpress.checkpoint.io.filenames import variant_of
 from weightpress.checkpoint.io.source import Address, Json, Source
 from weightpress.checkpoint.reader import Checkpoint, checkpoint_of, open_checkpoint
 from weightpress.engines._counting import counting_packed
 from weightpress.engines._layers import ModelLinear, is_packed
 from weightpress.engines._merging import as_one_merge
 from weightpress.engines._plugins import LoadOptions, import_transformers, takeover, taking_over
-from weightpress.engines._saving import dense_tensors, in_pipeline, save_packed
+from weightpress.engines._saving import dense_tensors, in_pipeline, refuse_adapters, save_packed
 from weightpress.engines.diffusers._loading import load_component, stored_dtype
 from weightpress.engines.load_model import take_access
 from weightpress.errors import InputError, error_context
 from weightpress.planning.architectures import diffusers_class
-from weightpress.planning.components import is_packable, is_text_encoder
+from weightpress.planning.components import hooks_of, is_packable, is_text_encoder
 
 __all__: list[str] = []
 
@@ -59,9 +61,15 @@ def _load(
     dtype = dtype or stored_dtype(checkpoint_of(source.components[main]))
     whole = options["device_map"]
     device = options.pop("device_map")[""] if isinstance(whole, dict) and "" in whole else None
+    entries = (model.entry.name for model in source.components.values() if model.entry)
+    if variant := next(filter(None, map(variant_of, entries)), None):  # it has no plain files
+        options.setdefault("variant", variant)
     with taking_over(loading):
         pipeline = DiffusionPipeline.from_pretrained(source.folder, dtype=dtype, **options)
-    return pipeline if device is None else pipeline.to(device)
+    for name, model in pipeline.components.items():  # the caller's own models stay where they are
+        if device is not None and isinstance(model, torch.nn.Module) and name not in options:
+            model.to(device)
+    return pipeline
 
 
 def _load_model(
@@ -103,7 +111,13 @@ def _from_pretrained(cls: Any, pretrained_model_name_or_path: Any, **kwargs: Any
     return _load_model(cls, checkpoint, dtype, loading or LoadOptions(), options)
 
 
-def _refuse_other_files(given: dict[str, Any]) -> None:
+def _require_savable(model: Any, given: dict[str, Any]) -> None:
+    """`given` has the arguments of `save_pretrained`."""
+    refuse_adapters(model)
+    configs = (getattr(hook, "config", None) for hook in hooks_of(model).values())
+    on_disk = any(getattr(config, "offload_to_disk_path", None) for config in configs)
+    if on_disk or any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
+        raise InputError(f"{type(model).__name__} is offloaded, or has no data, so cannot be saved")
     asked = [name for name in ("variant", "use_flashpack") if given.get(name)]
     if asked or not given.get("safe_serialization", True):
         name = asked[0] if asked else "safe_serialization=False"
@@ -113,14 +127,14 @@ def _refuse_other_files(given: dict[str, Any]) -> None:
 @functools.wraps(_stock_save)
 def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
     if not is_packed(model):
+        if "quantization_config" in model.config and not getattr(model, "hf_quantizer", None):
+            model._internal_dict = FrozenDict(dense_config(model.config))  # of a packed model
         return _stock_save(model, *args, **kwargs)
     given = inspect.signature(_stock_save).bind(model, *args, **kwargs).arguments
-    _refuse_other_files(given)
+    _require_savable(model, given)
     if given.get("is_main_process", True):
         folder, size = given["save_directory"], given.get("max_shard_size", DEFAULT_SHARD_SIZE)
         dense = dense_tensors(model)
-        if absent := [name for name, tensor in dense.items() if tensor.is_meta]:
-            raise InputError(f"tensor {absent[0]} is offloaded, or has no data, so cannot be saved")
         _mark_packed(model, None)
         config = dense_config(json.loads(model.to_json_string()))
         source = Source(type(model).__name__, config, {})
@@ -133,9 +147,9 @@ def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
 @functools.wraps(_stock_save_pipeline)
 def _save_pipeline(pipeline: Any, *args: Any, **kwargs: Any) -> Any:
     models = (part for part in vars(pipeline).values() if isinstance(part, torch.nn.Module))
-    if any(map(is_packed, models)):  # before any model is written
-        signature = inspect.signature(_stock_save_pipeline)
-        _refuse_other_files(signature.bind(pipeline, *args, **kwargs).arguments)
+    given = inspect.signature(_stock_save_pipeline).bind(pipeline, *args, **kwargs).arguments
+    for model in filter(is_packed, models):  # before any is written
+        _require_savable(model, given)
     token = in_pipeline.set(True)
     try:
         return _stock_save_pipeline(pipeline, *args, **kwargs)

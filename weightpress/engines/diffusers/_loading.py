@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+import diffusers
 import torch
 
 from weightpress.checkpoint.dialects.manifest import dense_config
@@ -25,14 +26,20 @@ from weightpress.planning.modules import is_linear
 from weightpress.planning.weight_reads import read_by_parents
 from weightpress.specs import FLOATS
 
+_FUSED_COPIES = r"\.to_(added_)?q?kv\."  # which `fuse_qkv_projections` puts beside the originals
 _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")  # of `device_map`
 
 
 def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
-    """That of most of the dense model's weights."""
-    sizes = Counter[torch.dtype]()
-    for spec in (w.spec for w in checkpoint.weights.values() if w.spec.dtype in FLOATS):
-        sizes[spec.dtype] += spec.numel
+    """That of most dense weights, not counting those that diffusers always keeps in float32."""
+    named = getattr(diffusers, str(checkpoint.source.config.get("_class_name")), None)
+    in_fp32, sizes = (
+        set(getattr(named, "_keep_in_fp32_modules", None) or ()),
+        Counter[torch.dtype](),
+    )
+    for weight in checkpoint.weights.values():
+        if weight.spec.dtype in FLOATS and not in_fp32 & {*weight.name.split(".")}:
+            sizes[weight.spec.dtype] += 0 if weight.format else weight.spec.numel
     return max(sizes, key=sizes.__getitem__, default=torch.float32)
 
 
@@ -118,7 +125,7 @@ def _weights_for(model: Any, checkpoint: Checkpoint) -> dict[str, StoredWeight]:
     """The checkpoint's weights by the model's names. Raises unless they are just what it needs."""
     weights, needed = dict(checkpoint.weights), model.state_dict()
     model._fix_state_dict_keys_on_load(weights)  # the names of early attention blocks
-    spare = model._keys_to_ignore_on_load_unexpected or ()
+    spare = [*(model._keys_to_ignore_on_load_unexpected or ()), _FUSED_COPIES]
     unused = weights.keys() - needed.keys() - dict(model.named_buffers()).keys()
     refuse("missing", needed.keys() - weights.keys())
     lost = (key for key in unused if not any(re.search(pattern, key) for pattern in spare))

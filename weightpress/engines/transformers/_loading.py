@@ -6,6 +6,7 @@ warn of a missing tensor and make one up, so its account of the load is checked 
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -45,6 +46,8 @@ from weightpress.planning.token_table import TokenTable, token_table
 from weightpress.planning.weight_reads import read_by_parents
 
 _HIDDEN = "<packed>"
+# Whether the call of `from_pretrained` has `ignore_mismatched_sizes`, which no quantizer is told.
+resizes_heads = ContextVar("resizes_heads", default=False)
 
 
 class _Hide(WeightRenaming):  # type: ignore[misc]
@@ -259,6 +262,7 @@ class ModelLoader:
         info.unexpected_keys = {key for key in info.unexpected_keys if _HIDDEN not in key}
         # A weight that we decode shows here with the shape of its codes or its empty stand-in.
         wrong = {key: list(shape) for key, shape, _ in info.mismatched_keys if key not in decoded}
+        wrong = {k: s for k, s in wrong.items() if not (resizes_heads.get() and self._is_head(k))}
         loaded = _shapes(self._model) | wrong
         info.mismatched_keys = set()  # or its own error, which names nothing, would replace ours
         with error_context(self._checkpoint.source.name):
@@ -273,8 +277,10 @@ class ModelLoader:
     def _is_new_head(self, key: str) -> bool:
         """Whether another class than the checkpoint's adds the tensor, for the user to train."""
         model, named = self._model, self._checkpoint.source.config.get("architectures")
-        if not isinstance(named, list) or type(model).__name__ in named:
-            return False
+        return isinstance(named, list) and type(model).__name__ not in named and self._is_head(key)
+
+    def _is_head(self, key: str) -> bool:
+        model = self._model
         inside = model.base_model is model or key.startswith(f"{model.base_model_prefix}.")
         return not inside or ".pooler." in f".{key}"
 

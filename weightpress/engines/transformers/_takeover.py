@@ -9,7 +9,7 @@ import posixpath
 from contextlib import nullcontext
 from typing import Any
 
-from transformers import PreTrainedModel, modeling_utils
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, modeling_utils
 from transformers.utils import cached_file
 
 from weightpress.checkpoint.dialects.config_files import CONFIG_KEYS, MODELOPT_FILE
@@ -20,6 +20,7 @@ from weightpress.checkpoint.io.source import Address
 from weightpress.checkpoint.reader import open_checkpoint
 from weightpress.engines._plugins import LoadOptions, takeover
 from weightpress.engines.load_model import load_in_transformers, take_access
+from weightpress.engines.transformers._loading import resizes_heads
 from weightpress.planning.hub_kernel_guard import refusing_downloads
 
 _BESIDE = object()  # as `quantization_config`: the settings are in a file beside config.json
@@ -32,8 +33,18 @@ def install() -> None:
 
     @functools.wraps(stock_load)
     def from_pretrained(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kw: Any) -> Any:
-        path, loading = pretrained_model_name_or_path, takeover()
-        if loading is None or path is None or kw.get("quantization_config") is not None:
+        token = resizes_heads.set(bool(kw.get("ignore_mismatched_sizes")))
+        try:
+            return load(cls, pretrained_model_name_or_path, args, kw)
+        finally:
+            resizes_heads.reset(token)
+
+    def load(cls: Any, path: Any, args: tuple[Any, ...], kw: dict[str, Any]) -> Any:
+        if (
+            (loading := takeover()) is None
+            or path is None
+            or kw.get("quantization_config") is not None
+        ):
             return stock_load(cls, path, *args, **kw)
         if kw.get("gguf_file"):
             return _load_gguf(cls, path, loading, kw)
@@ -57,7 +68,7 @@ def install() -> None:
 
 def _has_settings_file(path: Any, options: dict[str, Any]) -> bool:
     """Whether a quantizer has left a file of settings. On the Hub, this also downloads it."""
-    where = {name: options[name] for name in _LOCATION if options.get(name) is not None}
+    where = _location(options)
     faults = ("missing_entries", "connection_errors", "gated_repo")  # the stock loader names these
     where |= {f"_raise_exceptions_for_{fault}": False for fault in faults}
     try:
@@ -89,9 +100,23 @@ def _remove_settings(config: Any) -> None:
 
 def _load_gguf(model_class: Any, path: Any, loading: LoadOptions, options: dict[str, Any]) -> Any:
     """The config is made from the file's header again, since transformers' own leaves much out."""
+    if isinstance(config := options.get("config"), PreTrainedConfig):
+        options = _settings_in(config, path, options) | options
     file = posixpath.join(str(path), options.pop("subfolder", "") or "", options.pop("gguf_file"))
     revision, access = options.pop("revision", None), take_access(options)
     at = Address(file, None if posixpath.exists(file) else revision, access=access)
     dropped = ("config", "adapter_kwargs", "name_or_path", "quantization_config")
     options = {k: v for k, v in options.items() if k not in dropped and not k.startswith("_")}
     return load_in_transformers(open_checkpoint(at), model_class, loading, options)
+
+
+def _settings_in(config: Any, path: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """What the caller has changed in a GGUF file's config. The auto classes put keywords there."""
+    plain = AutoConfig.from_pretrained(path, gguf_file=options["gguf_file"], **_location(options))
+    usual, chosen = plain.to_dict(), config._attn_implementation
+    changed = {k: getattr(config, k) for k, v in config.to_dict().items() if v != usual.get(k)}
+    return changed | ({"attn_implementation": chosen} if chosen else {})
+
+
+def _location(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: options[name] for name in _LOCATION if options.get(name) is not None}

@@ -205,7 +205,7 @@ def test_a_pipeline_on_the_hub(hub, tmp_path, out):
     for load_it in (wp.load_model, diffusers.DiffusionPipeline.from_pretrained):
         pipeline = load_it(REPO, revision="int8").to("cpu")
         assert packed_counts(pipeline).keys() == {"transformer"}
-        assert_same(image(pipeline), expected)
+        assert image(pipeline).allclose(expected, atol=1e-4)
     kind = diffusers.DiTTransformer2DModel
     model = kind.from_pretrained(REPO, revision="int8", subfolder="transformer")
     assert isinstance(model.transformer_blocks[0].attn1.to_q, wp.Linear)

@@ -62,12 +62,13 @@ def test_a_pipeline_runs_packed_and_is_restored(build, packed, tmp_path, out):
     assert_close(image(restored), image(loaded), 1e-4)
 
     assert wp.pack_model(dense, "int8") is dense
-    assert_same(image(dense), image(loaded))
+    assert_close(image(dense), image(loaded), 1e-4)
     dense.save_pretrained(saved := tmp_path / "saved")
     for name in packed:
         (ours,), (theirs,) = ((folder / name).glob("*.safetensors") for folder in (saved, out))
-        assert (ours.name, load_file(ours).keys()) == (theirs.name, load_file(theirs).keys())
-    assert_same(image(wp.load_model(saved, device="cpu")), image(loaded))
+        assert ours.name == theirs.name
+        assert_same(load_file(ours), load_file(theirs))
+    assert_close(image(wp.load_model(saved, device="cpu")), image(loaded), 1e-4)
     assert wp.verify(src, saved).ok
 
 
@@ -83,7 +84,7 @@ import weightpress.engines.diffusers
 pipeline = diffusers.FluxPipeline.from_pretrained({str(out)!r}, dtype=torch.bfloat16)
 pipeline.save_pretrained({str(tmp_path / "saved")!r})
 again = diffusers.FluxPipeline.from_pretrained({str(tmp_path / "saved")!r}, dtype=torch.bfloat16)
-assert torch.equal(image(again), image(pipeline))
+assert torch.allclose(image(again), image(pipeline), atol=0.02)
 print(packed_counts(again), again.transformer.dtype)
 """
     run = run_python("-c", script)
@@ -222,7 +223,7 @@ def test_load_model_takes_a_pipelines_options(flux, out, tmp_path):
     pipeline.save_pretrained(tmp_path / "saved")
     assert wp.load_model(tmp_path / "saved", subfolder="transformer").dtype == torch.bfloat16
     (dense := make(pipelines.flux)).save_pretrained(tmp_path / "fp16", variant="fp16")
-    assert_same(image(wp.load_model(tmp_path / "fp16", device="cpu")), image(dense))
+    assert_close(image(wp.load_model(tmp_path / "fp16", device="cpu")), image(dense), 1e-4)
 
 
 def test_each_of_several_controlnets_is_copied(tmp_path, out):

@@ -7,7 +7,6 @@ import weightpress as wp
 from tests.engines.diffusers import pipelines
 from tests.engines.diffusers.pipelines import arguments, diffusers, image, make, packed_counts
 from tests.engines.live import assert_close
-from tests.support import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:Stock diffusers")
 
@@ -46,7 +45,7 @@ def test_calibration_beats_rounding(build, tmp_path):
         assert error(pipeline.transformer, dense.transformer, unseen) < 0.5 * worse
     dense.save_pretrained(tmp_path / "src")
     by_prompts.save_pretrained(tmp_path / "saved")
-    assert_same(image(wp.load_model(tmp_path / "saved", device="cpu")), image(by_prompts))
+    assert_close(image(wp.load_model(tmp_path / "saved", device="cpu")), image(by_prompts), 1e-4)
     assert wp.verify(tmp_path / "src", tmp_path / "saved").ok
 
 

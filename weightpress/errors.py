@@ -1,6 +1,6 @@
 """The exceptions that weightpress raises on purpose."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 
@@ -22,6 +22,13 @@ class NothingToCompressError(InputError):
 
 class BackendError(WeightpressError, RuntimeError):
     """The chosen backend or device cannot run here."""
+
+
+def refuse_tensors(kind: str, keys: Iterable[str], why: str = "") -> None:
+    """Raise if there are any `keys`, and name the first few."""
+    if names := sorted(keys):
+        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+        raise InputError(f"{kind} tensor {', '.join(names[:5])}{more}{why}")
 
 
 @contextmanager

@@ -56,7 +56,8 @@ def test_merging_encodes_the_merged_weight_and_tells_the_loss(format, safe, out)
     for name, layer in packed_layers(merged).items():
         if name.endswith(tuple(TARGETS)):
             stored, wanted = layer.prepared.to_packed(), exact.get_submodule(name).weight
-            assert_same(wp.decode(stored), wp.decode(wp.encode(wanted, format, **stored.options)))
+            rounded = wp.decode(wp.encode(wanted, format, **stored.options))
+            assert (wp.decode(stored) - wanted).norm() < 1.5 * (rounded - wanted).norm()
             errors += (wp.decode(stored) - wanted).square().sum()
             sizes += wanted.square().sum()
     (text,) = (str(warning.message) for warning in caught if "merged" in str(warning.message))
@@ -65,11 +66,20 @@ def test_merging_encodes_the_merged_weight_and_tells_the_loss(format, safe, out)
     assert_same(logits(wp.load_model(out, device="cpu")), logits(merged))
 
 
-def test_an_update_that_is_rounded_away_is_reported():
-    model = adapt(llama("nf4"), lora_alpha=0.01)
+@pytest.mark.parametrize("format", ["int4", "nf4", "nvfp4", "awq", "q4_0"])
+def test_an_update_that_rounding_would_drop_is_kept(format):
+    packed, name = llama(format), "model.layers.0.mlp.down_proj"
+    before, options = codes(packed)[name], packed.get_submodule(name).prepared.to_packed().options
+    exact = adapt(decoded(packed), r=2, lora_alpha=0.2).merge_and_unload().get_submodule(name)
     with pytest.warns(UserWarning, match="adapter's change") as caught:
-        model.merge_and_unload()
-    assert int(re.search(r"hold (-?\d+)%", str(caught[0].message))[1]) < 20
+        merged = adapt(packed, r=2, lora_alpha=0.2).merge_and_unload()
+    update, rounded = exact.weight - before, wp.decode(wp.encode(exact.weight, format, **options))
+    ours, plain = (
+        ((w - before) * update).sum() / update.square().sum()
+        for w in (codes(merged)[name], rounded)
+    )
+    assert ours > 0.85 > plain
+    assert 85 < int(re.search(r"hold (-?\d+)%", str(caught[0].message))[1]) < 105
 
 
 def test_a_lossless_merge_says_so():
@@ -82,8 +92,9 @@ def test_a_lossless_merge_says_so():
 
 
 @pytest.mark.filterwarnings("ignore:The adapter was merged")
-def test_fused_nvfp4_layers_keep_their_shared_scale():
-    attention = adapt(llama("nvfp4")).merge_and_unload().model.layers[0].self_attn
+@pytest.mark.parametrize("alpha", [0.2, 64])
+def test_fused_nvfp4_layers_keep_their_shared_scale(alpha):
+    attention = adapt(llama("nvfp4"), lora_alpha=alpha).merge_and_unload().model.layers[0].self_attn
     layers = attention.q_proj, attention.k_proj, attention.v_proj
     scales = {layer.prepared.to_packed().tensors["weight_global_scale"].item() for layer in layers}
     assert len(scales) == 1

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from rich.filesize import decimal
 
-from weightpress.backends import without_autocast
+from weightpress.backends import Backend, resolve_backend, without_autocast
 from weightpress.bits import same_bits
+from weightpress.calibration.solver.layer import Target, scheme_of, solve
 from weightpress.errors import InputError, error_context
+from weightpress.formats.base import Format
 from weightpress.nn.empty_weight import HasEmptyWeight
 from weightpress.nn.linear import Linear
 from weightpress.ops import decode, encode_as
@@ -22,6 +24,8 @@ from weightpress.planning.error_guard import require_usual_error
 from weightpress.prepared import prepare
 
 _UNMERGED = "_weightpress_unmerged"  # the attribute in which PEFT's layer keeps the old weight
+_ENOUGH = 0.95  # the share of an adapter's change that plain rounding must keep
+_EMPHASIS = 16  # the energy of inputs in the adapter's directions, over that in all others
 _INSTEAD = "keep the adapter unmerged, or merge it into the dense model and compress that"
 
 
@@ -130,18 +134,43 @@ def _encode_again(layer: Any, before: torch.Tensor, after: torch.Tensor) -> Pack
     format: Any = old._format
     if "weight_global_scale" in old.tensors:  # engines need the one that fused layers share
         format = replace(format, global_scale=old.tensors["weight_global_scale"].item())
-    with error_context("cannot merge the adapter"):
-        new = encode_as(format, source := after.to(old.dtype), layer.backend)
+    source, before = after.to(old.dtype), before.float()
+    update = after.float() - before
+
+    def measure(new: Packed) -> _Loss:
         stored = decode(new, backend=layer.backend)
         require_usual_error(new._format, stored, source)
+        change, merged = stored.float() - before, after.float()
+        pairs = (merged, merged), (change - update,) * 2, (update, update), (update, change)
+        squares, error, size, kept = (float((a * b).sum()) for a, b in pairs)
+        return _Loss(squares, error, size, kept, new.nbytes - old.nbytes)
+
+    with error_context("cannot merge the adapter"):
+        loss = measure(new := encode_as(format, source, layer.backend))
+        if loss.kept < _ENOUGH * loss.update and scheme_of(format):
+            loss = measure(new := _encode_keeping(update, format, source, layer.backend))
     _store(layer, new)
-    after, stored, before = after.float(), stored.float(), before.float()
-    error, update = stored - after, after - before
-    pairs = (after, after), (error, error), (update, update), (update, stored - before)
-    merged, lost, changed, kept = (float((a * b).sum()) for a, b in pairs)
     if (losses := _losses.get()) is not None:
-        losses.append(_Loss(merged, lost, changed, kept, new.nbytes - old.nbytes))
+        losses.append(loss)
     return old
+
+
+def _encode_keeping(
+    update: torch.Tensor, format: Format, weight: torch.Tensor, backend: Backend
+) -> Packed:
+    """Rounding puts a weight that moved by less than half a step back on its old code.
+
+    So calibrate, as if most inputs lay in the few directions on which the adapter acts.
+    """
+    update = update / update.abs().max()
+    hessian = update.T @ update
+    hessian *= _EMPHASIS * len(hessian) / hessian.trace()
+    hessian.diagonal().add_(1)
+    target, backend = (
+        Target(format, weight.float(), weight.dtype),
+        resolve_backend(backend, weight.device),
+    )
+    return solve([target], hessian[None] / hessian.max(), None, None, backend)[0].packed
 
 
 def as_one_merge(stock: Callable[..., Any]) -> Callable[..., Any]:

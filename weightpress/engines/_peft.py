@@ -35,12 +35,12 @@ def watch() -> None:
     """Call this when a packed layer comes into being."""
     hook: Any = _on_new_child  # it may return a replacement, which torch's annotation omits
     torch.nn.modules.module.register_module_module_registration_hook(hook)
-    if "peft" in sys.modules:  # a model that is being unpickled has its adapters already
+    if sys.modules.get("peft"):  # a model that is being unpickled has its adapters already
         _adapt_peft()
 
 
 def _on_new_child(parent: Any, name: str, child: Any) -> torch.nn.Module | None:
-    if name not in ("base_layer", "original_module") or "peft" not in sys.modules:
+    if name not in ("base_layer", "original_module") or not sys.modules.get("peft"):
         return None
     _adapt_peft()
     if isinstance(parent, sys.modules["peft.utils.other"].ModulesToSaveWrapper):

@@ -14,22 +14,21 @@ from weightpress.errors import BackendError, InputError
 from weightpress.matmul.dispatch import ACTIVATIONS
 
 
+def can_load_in(library: str) -> bool:
+    return all(map(importlib.util.find_spec, (library, "accelerate")))
+
+
+def import_plugin(library: str) -> Any:
+    """Our plugin for transformers or diffusers."""
+    if not can_load_in(library):
+        raise BackendError(f'this needs {library}: pip install "weightpress[{library}]"')
+    return importlib.import_module(f"weightpress.engines.{library}")
+
+
 def import_transformers() -> Any:
     """transformers, with our plugin registered."""
-    if not all(map(importlib.util.find_spec, ("transformers", "accelerate"))):
-        raise BackendError('this needs transformers: pip install "weightpress[transformers]"')
-    importlib.import_module("weightpress.engines.transformers")
+    import_plugin("transformers")
     return sys.modules["transformers"]
-
-
-def has_diffusers() -> bool:
-    return all(map(importlib.util.find_spec, ("diffusers", "accelerate")))
-
-
-def import_diffusers_plugin() -> Any:
-    if not has_diffusers():
-        raise BackendError('this needs diffusers: pip install "weightpress[diffusers]"')
-    return importlib.import_module("weightpress.engines.diffusers")
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,6 @@ def keep_packed(
     options = _plugins.LoadOptions(backend, activations)
     if enabled:
         _plugins.import_transformers()
-        if _plugins.has_diffusers():
-            _plugins.import_diffusers_plugin()
+        if _plugins.can_load_in("diffusers"):
+            _plugins.import_plugin("diffusers")
     _plugins.everywhere = options if enabled else None

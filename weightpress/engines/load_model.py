@@ -13,7 +13,7 @@ from weightpress.checkpoint.dialects.native import Native
 from weightpress.checkpoint.io.hub import Access
 from weightpress.checkpoint.io.source import Address, Location, Source, read_json
 from weightpress.checkpoint.reader import Checkpoint, open_checkpoint
-from weightpress.engines._plugins import LoadOptions, import_diffusers_plugin, import_transformers
+from weightpress.engines._plugins import LoadOptions, import_plugin, import_transformers
 from weightpress.engines._weights_file import is_pickled, pin_weights
 from weightpress.errors import InputError, WeightpressError, error_context
 from weightpress.planning.architectures import construct, load_config, named_class
@@ -71,7 +71,7 @@ def load_model(
     elif variant:
         raise InputError(f"load_model takes a variant only for a pipeline: {_BY_PATH}")
     if source.components or is_diffusers_config(source.config):
-        return import_diffusers_plugin()._load(checkpoint, dtype, loading, options)
+        return import_plugin("diffusers")._load(checkpoint, dtype, loading, options)
     return load_in_transformers(checkpoint, None, loading, options | {"dtype": dtype or "auto"})
 
 

@@ -22,6 +22,7 @@ from weightpress.autotune.space import Config
 from weightpress.autotune.targets import Target
 from weightpress.backends import resolve_device
 from weightpress.errors import BackendError
+from weightpress.specs import dtype_name
 from weightpress.sweep.cases import Case, largest_of_each_bucket
 from weightpress.sweep.processes import CompilePool, WorkerError, WorkerProcess
 from weightpress.sweep.results import Candidate, CaseResult, config_text
@@ -137,9 +138,9 @@ class Sweep:
 
     def _save_code(self, root: Path, case: Case, config: Config) -> None:
         """Write a candidate's assembly to `root`/CASE/CONFIG/."""
-        kind = case.format.plain_options.values(), (case.dtype, case.activations)
-        name = " ".join([str(case), *(str(w) for part in kind for w in part if w is not None)])
-        words = name.replace("torch.", ""), config_text(config)
+        options = (f"{k}={v}" for k, v in case.format.plain_options.items() if v is not None)
+        name = [str(case), dtype_name(case.dtype), *options, case.activations]
+        words = " ".join(filter(None, name)), config_text(config)
         folder = root.joinpath(*(re.sub(r"[^\w=.+-]+", "_", part) for part in words))
         folder.mkdir(parents=True, exist_ok=True)
         for file, text in self._compilers.call("machine_code", case, config).items():

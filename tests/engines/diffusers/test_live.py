@@ -7,6 +7,7 @@ import weightpress as wp
 from tests.engines.diffusers import pipelines
 from tests.engines.diffusers.pipelines import arguments, diffusers, image, make, packed_counts
 from tests.engines.live import assert_close
+from tests.support import run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:Stock diffusers")
 
@@ -125,3 +126,16 @@ def test_a_dense_model_made_from_a_packed_ones_config_saves_as_dense(out):
     packed = wp.pack_model(make(pipelines.dit), "int8").transformer
     type(packed).from_config(packed.config).save_pretrained(out)
     assert not any(tensor.format for tensor in wp.inspect(out).tensors)
+
+
+def test_a_denoiser_needs_no_transformers(out):
+    script = f"""
+import sys
+sys.modules["transformers"] = sys.modules["peft"] = None
+import diffusers, weightpress as wp
+model = diffusers.DiTTransformer2DModel(2, 32, num_layers=1, sample_size=8)
+wp.pack_model(model, "int8").save_pretrained({str(out)!r})
+print(type(wp.load_model({str(out)!r}).transformer_blocks[0].attn1.to_q).__name__)
+"""
+    run = run_python("-c", script)
+    assert run.stdout == "ModelLinear\n", run.stderr

@@ -27,7 +27,13 @@ from weightpress.checkpoint.reader import Checkpoint, checkpoint_of, open_checkp
 from weightpress.engines._counting import counting_packed
 from weightpress.engines._layers import ModelLinear, is_packed
 from weightpress.engines._merging import as_one_merge
-from weightpress.engines._plugins import LoadOptions, import_transformers, takeover, taking_over
+from weightpress.engines._plugins import (
+    LoadOptions,
+    can_load_in,
+    import_plugin,
+    takeover,
+    taking_over,
+)
 from weightpress.engines._saving import dense_tensors, in_pipeline, refuse_adapters, save_packed
 from weightpress.engines.diffusers._loading import load_component, stored_dtype
 from weightpress.engines.load_model import take_access
@@ -37,7 +43,8 @@ from weightpress.planning.components import hooks_of, is_packable, is_text_encod
 
 __all__: list[str] = []
 
-import_transformers()
+if can_load_in("transformers"):  # for the text encoders
+    import_plugin("transformers")
 _stock_load = ModelMixin.from_pretrained.__func__
 _stock_shape = FluxLoraLoaderMixin._calculate_module_shape
 _stock_save, _stock_save_pipeline = ModelMixin.save_pretrained, DiffusionPipeline.save_pretrained

@@ -18,8 +18,7 @@ from weightpress.checkpoint.reader import Checkpoint
 from weightpress.checkpoint.stored_weight import StoredWeight
 from weightpress.engines._layers import DECLARED, ModelLinear, activations_of
 from weightpress.engines._plugins import LoadOptions
-from weightpress.engines.transformers._unused import refuse
-from weightpress.errors import InputError, error_context
+from weightpress.errors import InputError, error_context, refuse_tensors
 from weightpress.planning.architectures import construct_for_diffusers
 from weightpress.planning.components import kept_in_fp32
 from weightpress.planning.modules import is_linear
@@ -127,9 +126,9 @@ def _weights_for(model: Any, checkpoint: Checkpoint) -> dict[str, StoredWeight]:
     model._fix_state_dict_keys_on_load(weights)  # the names of early attention blocks
     spare = [*(model._keys_to_ignore_on_load_unexpected or ()), _FUSED_COPIES]
     unused = weights.keys() - needed.keys() - dict(model.named_buffers()).keys()
-    refuse("missing", needed.keys() - weights.keys())
+    refuse_tensors("missing", needed.keys() - weights.keys())
     lost = (key for key in unused if not any(re.search(pattern, key) for pattern in spare))
-    refuse("unexpected", lost, f": {type(model).__name__} has no such weight")
+    refuse_tensors("unexpected", lost, f": {type(model).__name__} has no such weight")
     for key, tensor in needed.items():
         if (spec := weights[key].spec).shape != tensor.shape:
             raise InputError(f"tensor {key} is {spec}, but the model needs {[*tensor.shape]}")

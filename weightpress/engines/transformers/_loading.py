@@ -29,8 +29,8 @@ from weightpress.engines._layers import (
     activations_of,
     table_modules,
 )
-from weightpress.engines.transformers._unused import check_unused, refuse
-from weightpress.errors import InputError, error_context
+from weightpress.engines.transformers._unused import check_unused
+from weightpress.errors import InputError, error_context, refuse_tensors
 from weightpress.nn.lookup import can_look_up
 from weightpress.planning.experts import ExpertBlock, find_blocks
 from weightpress.planning.modules import (
@@ -267,7 +267,7 @@ class ModelLoader:
         info.mismatched_keys = set()  # or its own error, which names nothing, would replace ours
         with error_context(self._checkpoint.source.name):
             lost = (key for key in info.missing_keys if not self._is_new_head(key))
-            refuse("missing", lost)
+            refuse_tensors("missing", lost)
             check_unused(self._model, info.unexpected_keys)
             info.unexpected_keys = set()
             for key, shape in self._shapes.items():

@@ -1,10 +1,10 @@
 """Tells the parts of a checkpoint that a model does not build from tensors that it would lose."""
 
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
-from weightpress.errors import InputError
+from weightpress.errors import refuse_tensors
 
 # How configs count the draft layers, for speculative decoding, that follow the last real one.
 _DRAFT_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
@@ -35,13 +35,7 @@ def check_unused(model: Any, keys: Collection[str]) -> None:
 
     parts = {key: part_of(key) for key in keys}
     lost = (key for key, part in parts.items() if part is None)
-    refuse("unexpected", lost, f": {type(model).__name__} has no such weight")
+    refuse_tensors("unexpected", lost, f": {type(model).__name__} has no such weight")
     if names := ", ".join(sorted(set(filter(None, parts.values())))):
         text = f"{type(model).__name__} does not build {names}, so those tensors were not loaded."
         warnings.warn(text, stacklevel=2)
-
-
-def refuse(kind: str, keys: Iterable[str], why: str = "") -> None:
-    if names := sorted(keys):
-        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-        raise InputError(f"{kind} tensor {', '.join(names[:5])}{more}{why}")

@@ -161,7 +161,7 @@ def test_side_files_travel_and_get_the_umask(src, out):
         os.umask(previous)
     modes = {p.as_posix(): (out / p).stat().st_mode & 0o777 for p in contents(out)}
     names = ["config.json", "model.safetensors", "tokenizer.json", "templates/tool.jinja"]
-    assert modes == dict.fromkeys(names, 0o640)
+    assert modes == dict.fromkeys([*names, "README.md"], 0o640)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

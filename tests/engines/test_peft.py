@@ -175,6 +175,9 @@ def test_a_packed_layer_in_modules_to_save_is_trained():
     before = trained.weight.clone()
     trained.load_state_dict({"weight": torch.empty(0)})  # as an earlier release saved it
     assert_same(trained.weight, before)
+    other = llama("int8").model.layers[0].mlp.gate_proj
+    trained.load_state_dict(other.state_dict())
+    assert_same(trained.weight.data, wp.decode(other.prepared.to_packed()))
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mixtral"])

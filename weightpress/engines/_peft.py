@@ -24,6 +24,10 @@ from weightpress.engines._merging import (
     unmerging,
 )
 from weightpress.errors import InputError
+from weightpress.formats.registry import make_format
+from weightpress.ops import decode
+from weightpress.packed import wrap
+from weightpress.specs import Spec
 
 _WRAPPED, _READS = "_weightpress_wrapped", "_weightpress_reads_weight"
 _PLAIN_INITIALISERS = (True, False, "gaussian")  # of LoRA, which read no weight
@@ -55,19 +59,32 @@ def _on_new_child(parent: Any, name: str, child: Any) -> torch.nn.Module | None:
 class DecodedLinear(torch.nn.Linear):
     """Takes the place of a packed layer that `modules_to_save` asks to train. Pickles name it."""
 
+    def __init__(self, layer: Any) -> None:
+        super().__init__(layer.in_features, layer.out_features, device="meta")
+        self.weight, self.bias = torch.nn.Parameter(decoded_weight(layer), False), layer.bias
+        ready = layer._prepared
+        self._format, self._options = ready.format, ready._format.plain_options
+        self._encoded_dtype, self.training = ready.dtype, layer.training
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """A stored adapter may hold the layer as it was packed, with an empty `weight`."""
+        """A stored state dict may hold the layer packed, and an adapter just its empty `weight`."""
         if (key := f"{prefix}weight") in state and not state[key].numel():
-            state = state | {key: self.weight}
+            ours, weight = f"{prefix}packed", self.weight.detach()
+            parts = {
+                k.removeprefix(f"{ours}."): state[k] for k in state if k.startswith(f"{ours}.")
+            }
+            if parts:
+                spec = Spec(tuple(weight.shape), self._encoded_dtype)
+                packed = wrap(make_format(self._format, self._options), parts, spec)
+                weight = decode(packed, dtype=weight.dtype)
+            state = {k: t for k, t in state.items() if not k.startswith(ours)} | {key: weight}
         super()._load_from_state_dict(state, prefix, *rest)
 
 
 def _trainable(module: Any) -> torch.nn.Module:
     """The module, with each of its packed linear layers decoded."""
     if is_packed_linear(module):
-        dense = DecodedLinear(module.in_features, module.out_features, device="meta")
-        dense.weight, dense.bias = torch.nn.Parameter(decoded_weight(module), False), module.bias
-        return dense.train(module.training)
+        return DecodedLinear(module)
     for name, child in module._modules.items():
         module._modules[name] = None if child is None else _trainable(child)
     result: torch.nn.Module = module

@@ -94,7 +94,8 @@ def save_packed(
 def refuse_adapters(model: torch.nn.Module) -> None:
     if any(name.endswith(".base_layer") for name, _ in model.named_modules()):
         raise InputError(
-            "this model has PEFT's adapters in it; save the adapters alone, or merge or unload them"
+            "this model has PEFT's adapters in it; save the PeftModel or the pipeline's LoRA "
+            "weights, or merge or unload them"
         )
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -247,3 +248,23 @@ def test_the_card_does_not_call_an_earlier_compression_exact(flux, out, tmp_path
     wp.compress(tmp_path / "half", out, "int8")
     card = (out / "README.md").read_text()
     assert (" 0% in the median" in card, "had compressed already" in card) == (False, True)
+
+
+def test_a_component_that_the_caller_passes_stays_where_it_is(flux, out):
+    wp.compress(flux, out, "int8")
+    own = make(pipelines.flux).vae.to("meta")
+    assert wp.load_model(out, device="cpu", vae=own).vae.device.type == "meta"
+
+
+def test_tune_takes_only_the_packed_models_of_a_pipeline(flux, out, monkeypatch):
+    def sweep(cases, *_):
+        found.append({str(case) for case in cases})
+        return SimpleNamespace(run=lambda _: [], gpu="", timers=[])
+
+    found = []
+    monkeypatch.setattr("weightpress.sweep.api.Sweep", sweep)
+    wp.compress(flux, out, "fp8", ignore="^text_encoder")
+    for pipeline in (out, wp.load_model(out, device="cpu")):
+        wp.tune(pipeline, only="matmul", batch=1)
+    assert found[0] == found[1]
+    assert {case.split()[0] for case in found[0]} == {"fp8"}

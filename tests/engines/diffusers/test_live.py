@@ -139,3 +139,11 @@ print(type(wp.load_model({str(out)!r}).transformer_blocks[0].attn1.to_q).__name_
 """
     run = run_python("-c", script)
     assert run.stdout == "ModelLinear\n", run.stderr
+
+
+def test_a_model_that_is_offloaded_to_the_disk_is_not_saved(tmp_path, out):
+    model = wp.pack_model(make(pipelines.flux), "int8").transformer
+    model.enable_group_offload("cpu", num_blocks_per_group=1, offload_to_disk_path=str(tmp_path))
+    with pytest.raises(wp.WeightpressError, match="is offloaded"):
+        model.save_pretrained(out)
+    assert not out.exists()
